@@ -1,0 +1,5 @@
+workspace(name = "mezzo")
+
+load("//tools/build:repositories.bzl", "mezzo_repositories")
+
+mezzo_repositories()

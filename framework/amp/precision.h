@@ -1,0 +1,107 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+// TF32 stores FP32 and lets Tensor Cores multiply with a 10-bit mantissa. On the CPU it is FP32.
+enum class Precision : uint8_t { kFp16, kBf16, kTf32, kFp32 };
+
+constexpr DType storage_type(Precision precision) {
+  if (precision == Precision::kFp16) return DType::kFloat16;
+  return precision == Precision::kBf16 ? DType::kBFloat16 : DType::kFloat32;
+}
+
+std::string_view name_of(Precision precision);
+Precision parse_precision(std::string_view name);
+
+enum class Op : uint8_t {
+  kConv2d, kMatmul, kLinear, kBatchNorm, kMaxPool, kAvgPool, kAdd, kSubtract, kMultiply, kDivide, kScale, kRelu, kGelu,
+  kSilu, kSigmoid, kTanh, kExp, kLog, kSoftmax, kCrossEntropy, kSum, kMean,
+};
+
+enum class TypeRule : uint8_t {
+  kLow,     // the mode's storage type
+  kWidest,  // the widest type among the inputs
+  kFloat32,
+};
+
+struct OpPrecision {
+  Op op;
+  std::string_view name;
+  TypeRule input;
+  DType accumulator;
+  TypeRule output;
+};
+
+inline constexpr auto kPrecisionTable = [] {
+  using enum TypeRule;
+  constexpr DType kFp32 = DType::kFloat32;
+  return std::to_array<OpPrecision>({
+      {Op::kConv2d, "conv2d", kLow, kFp32, kLow},
+      {Op::kMatmul, "matmul", kLow, kFp32, kLow},
+      {Op::kLinear, "linear", kLow, kFp32, kLow},
+      {Op::kBatchNorm, "batch_norm", kWidest, kFp32, kWidest},
+      {Op::kMaxPool, "max_pool", kWidest, kFp32, kWidest},
+      {Op::kAvgPool, "avg_pool", kWidest, kFp32, kWidest},
+      {Op::kAdd, "add", kWidest, kFp32, kWidest},
+      {Op::kSubtract, "subtract", kWidest, kFp32, kWidest},
+      {Op::kMultiply, "multiply", kWidest, kFp32, kWidest},
+      {Op::kDivide, "divide", kWidest, kFp32, kWidest},
+      {Op::kScale, "scale", kWidest, kFp32, kWidest},
+      {Op::kRelu, "relu", kWidest, kFp32, kWidest},
+      {Op::kGelu, "gelu", kWidest, kFp32, kWidest},
+      {Op::kSilu, "silu", kWidest, kFp32, kWidest},
+      {Op::kSigmoid, "sigmoid", kWidest, kFp32, kWidest},
+      {Op::kTanh, "tanh", kWidest, kFp32, kWidest},
+      {Op::kExp, "exp", kWidest, kFp32, kFloat32},
+      {Op::kLog, "log", kWidest, kFp32, kFloat32},
+      {Op::kSoftmax, "softmax", kWidest, kFp32, kFloat32},
+      {Op::kCrossEntropy, "cross_entropy", kWidest, kFp32, kFloat32},
+      {Op::kSum, "sum", kWidest, kFp32, kFloat32},
+      {Op::kMean, "mean", kWidest, kFp32, kFloat32},
+  });
+}();
+
+constexpr const OpPrecision& precision_of(Op op) { return kPrecisionTable[static_cast<size_t>(op)]; }
+constexpr std::string_view name_of(Op op) { return precision_of(op).name; }
+Op parse_op(std::string_view name);
+
+struct PrecisionPolicy {
+  // With no mode, every op follows the type of its inputs.
+  std::optional<Precision> mode;
+  // These ops take their inputs in the given precision, whatever the table says. A forced FP32 output stays.
+  std::map<Op, Precision> overrides;
+};
+
+// Within its scope, this thread's ops follow the policy. A Module opens one when it is called.
+class [[nodiscard]] PrecisionScope {
+ public:
+  explicit PrecisionScope(PrecisionPolicy policy);
+  explicit PrecisionScope(Precision mode) : PrecisionScope(PrecisionPolicy{.mode = mode}) {}
+
+ private:
+  Scoped<PrecisionPolicy> scoped_;
+};
+
+struct OpTypes {
+  DType input;
+  DType output;
+  bool tf32;
+};
+
+// The types that `op` runs in now. Throws InvalidInput unless the inputs are floating-point and share a device.
+OpTypes types_for(Op op, const std::vector<Tensor>& inputs);
+
+// A differentiable change of type. For a parameter it is the low-precision copy, at no cost.
+Tensor cast(const Tensor& x, DType dtype);
+
+}  // namespace mezzo

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+// Makes a tensor a leaf: backward() adds its gradient to an FP32 total. Returns the same tensor.
+Tensor require_grad(Tensor tensor);
+bool requires_grad(const Tensor& tensor);
+// A leaf's total.
+Tensor grad(const Tensor& leaf);
+
+// Sends `seed`, or 1 for a scalar, back from `output` to the leaves. This uses up the tape.
+void backward(const Tensor& output, const Tensor& seed = {});
+
+// Within its scope, ops record nothing.
+class [[nodiscard]] NoGrad {
+ public:
+  NoGrad();
+
+ private:
+  Scoped<bool> scoped_;
+};
+
+// What an op's backward function reads and fills in. Inputs are numbered as they were given to record().
+class Gradients {
+ public:
+  Gradients(const struct Node& node, Tensor of_output);
+
+  const Tensor& of_output() const { return of_output_; }
+  bool wanted(size_t input) const;
+  // Nothing reads a leaf's gradient before backward() ends, so it may be computed on the side branch.
+  bool is_leaf(size_t input) const;
+  // Ignored if not wanted. It is never changed in place, so one tensor may serve several inputs.
+  void set(size_t input, Tensor gradient) { of_inputs_.at(input) = std::move(gradient); }
+  const Tensor& get(size_t input) const { return of_inputs_.at(input); }
+
+ private:
+  const Node& node_;
+  Tensor of_output_;
+  std::vector<Tensor> of_inputs_;
+};
+
+// Puts `output` on the tape as the result of `op`, if any input needs a gradient, and returns it. Inputs may be
+// undefined. The tape hangs on a new handle, so `backward` may hold `output`.
+Tensor record(std::string_view op, Tensor output, const std::vector<Tensor>& inputs,
+              std::function<void(Gradients&)> backward);
+
+// Whether record() would put an op with this input on the tape.
+bool is_recording(const Tensor& input);
+
+// The path of the innermost module that is running on this thread.
+std::string& current_layer();
+
+}  // namespace mezzo

@@ -1,0 +1,85 @@
+#include <map>
+#include <utility>
+
+#include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/autograd/pending_sum.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/side_branch.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+
+namespace mezzo {
+namespace {
+
+class BackwardPass {
+ public:
+  void send(const std::shared_ptr<Node>& node, const Tensor& gradient) {
+    if (node->is_leaf()) {
+      materialize(gradient);  // or its recipe would keep activations until the end
+      arrived_.push_back({node->total, gradient});
+      return;
+    }
+    const Tensor term = gradient.to(node->dtype);
+    const auto [entry, first] = waiting_.try_emplace(node->sequence, node, term);
+    if (first) return;
+    Tensor& sum = entry->second.second;
+    materialize(sum);
+    sum = defer_like(term, std::make_shared<PendingSum>(sum, term));
+  }
+
+  // Newest first, so that a node runs only when every use of its output has sent its share.
+  void run_nodes() {
+    while (!waiting_.empty()) {
+      auto [node, gradient] = std::move(waiting_.extract(std::prev(waiting_.end())).mapped());
+      run(*node, std::move(gradient));
+    }
+  }
+
+  const std::vector<Accumulation>& arrived() const { return arrived_; }
+
+ private:
+  void run(Node& node, Tensor gradient) {
+    require(node.backward != nullptr, "backward: the tape through {} was used up by an earlier backward", node.op);
+    Gradients gradients(node, std::move(gradient));
+    std::exchange(node.backward, nullptr)(gradients);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const Tensor& result = gradients.get(i);
+      if (!gradients.wanted(i) || !result.defined()) continue;
+      require(result.shape() == node.inputs[i]->shape, "{}: backward gave shape {} for an input of shape {}", node.op,
+              result.shape(), node.inputs[i]->shape);
+      send(node.inputs[i], result);
+    }
+    node.inputs.clear();
+  }
+
+  std::map<uint64_t, std::pair<std::shared_ptr<Node>, Tensor>> waiting_;
+  std::vector<Accumulation> arrived_;
+};
+
+}  // namespace
+
+void backward(const Tensor& output, const Tensor& seed) {
+  require(requires_grad(output), "backward: the tensor depends on no parameter, or was computed under NoGrad");
+  const Device device = output.device();
+  if (seed.defined()) {
+    require(seed.shape() == output.shape() && seed.device() == device,
+            "backward: a seed of shape {} on {} does not match an output of shape {} on {}", seed.shape(),
+            seed.device().name(), output.shape(), device.name());
+  } else {
+    require(output.numel() == 1, "backward: an output of shape {} needs a seed", output.shape());
+  }
+
+  const NoGrad no_grad;
+  BackwardPass pass;
+  try {
+    pass.send(output.impl().node, seed.defined() ? seed : Tensor::full(output.shape(), 1, output.dtype(), device));
+    pass.run_nodes();
+  } catch (...) {
+    join_side_branch(device);
+    throw;
+  }
+  join_side_branch(device);
+  // All leaves at once: a launch or two, and a pass that throws changes no total.
+  dispatch(device, [&](auto backend) { accumulate(backend, pass.arrived()); });
+}
+
+}  // namespace mezzo

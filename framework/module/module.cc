@@ -1,0 +1,116 @@
+#include "mezzo/framework/module/module.h"
+
+#include <algorithm>
+#include <optional>
+#include <unordered_set>
+
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/module/parameter_store.h"
+#include "mezzo/framework/runtime/require.h"
+
+namespace mezzo {
+namespace {
+
+std::string join_names(std::string_view outer, std::string_view inner) {
+  return fmt::format("{}{}{}", outer, outer.empty() || inner.empty() ? "" : ".", inner);
+}
+
+}  // namespace
+
+Tensor Module::operator()(const Tensor& x) {
+  std::optional<PrecisionScope> precision;
+  if (policy_.mode || !policy_.overrides.empty()) precision.emplace(policy_);
+  const Scoped layer(current_layer(), path_);
+  return forward(x);
+}
+
+void Module::to(Device device, Precision precision) {
+  require(path_.empty(), "to: call it on the whole model, not on its layer {}", path_);
+  auto store = std::make_shared<ParameterStore>(parameters(), buffers(), device, storage_type(precision));
+  visit([&](Module& module) {
+    if (module.store_) module.store_->abandoned = true;
+    module.store_ = nullptr;
+    module.device_ = device;
+    module.policy_ = {.mode = precision};
+  });
+  store_ = std::move(store);
+}
+
+void Module::set_precision(Precision precision) {
+  visit([&](Module& module) { module.policy_.mode = precision; });
+}
+
+void Module::set_precision(Op op, Precision precision) {
+  visit([&](Module& module) { module.policy_.overrides[op] = precision; });
+}
+
+void Module::train(bool training) {
+  visit([&](Module& module) { module.training_ = training; });
+}
+
+void Module::visit(const std::function<void(Module&)>& work) {
+  work(*this);
+  for (const auto& [name, child] : children_) child->visit(work);
+}
+
+Module& Module::layer(std::string_view name) {
+  const std::string_view first = name.substr(0, name.find('.'));
+  std::vector<std::string> known;
+  for (const auto& [child_name, child] : children_) {
+    if (child_name == first) return first == name ? *child : child->layer(name.substr(first.size() + 1));
+    known.push_back(child->path_);
+  }
+  fail("the model has no layer '{}'{}{}", join_names(path_, name), known.empty() ? "" : "; it has ",
+       fmt::join(known, ", "));
+}
+
+void Module::collect(std::vector<NamedTensor> Module::* kind, const std::string& prefix,
+                     std::vector<NamedTensor>& into) const {
+  for (const auto& [name, tensor] : this->*kind) into.push_back({join_names(prefix, name), tensor});
+  for (const auto& [name, child] : children_) child->collect(kind, join_names(prefix, name), into);
+}
+
+std::vector<NamedTensor> Module::distinct(std::vector<NamedTensor> Module::* kind) const {
+  std::vector<NamedTensor> all;
+  collect(kind, "", all);
+  std::unordered_set<const TensorImpl*> seen;
+  std::erase_if(all, [&](const NamedTensor& entry) { return !seen.insert(&entry.tensor.impl()).second; });
+  return all;
+}
+
+std::vector<NamedTensor> Module::parameters() const { return distinct(&Module::parameters_); }
+
+std::vector<NamedTensor> Module::buffers() const { return distinct(&Module::buffers_); }
+
+int64_t Module::parameter_count() const {
+  int64_t count = 0;
+  for (const NamedTensor& parameter : parameters()) count += parameter.tensor.numel();
+  return count;
+}
+
+void Module::claim_name(const std::string& name) {
+  require(!name.empty() && name.find('.') == std::string::npos, "a module's part needs a name with no dot, not '{}'", name);
+  require(std::ranges::count(names_, name) == 0, "a module has two parts named '{}'", name);
+  require(!policy_.mode, "'{}' is added after to(); build the whole model first", name);
+  names_.push_back(name);
+}
+
+Module& Module::adopt(const std::string& name, std::unique_ptr<Module> child) {
+  claim_name(name);
+  child->visit([&](Module& module) { module.path_ = join_names(join_names(path_, name), module.path_); });
+  return *children_.emplace_back(name, std::move(child)).second;
+}
+
+Tensor Module::add_parameter(const std::string& name, const Tensor& initial) {
+  claim_name(name);
+  require(initial.dtype() == DType::kFloat32, "parameter '{}' must be fp32, not {}", name, name_of(initial.dtype()));
+  return parameters_.emplace_back(name, requires_grad(initial) ? initial : require_grad(initial.detach())).tensor;
+}
+
+Tensor Module::add_buffer(const std::string& name, const Tensor& initial) {
+  claim_name(name);
+  require(initial.dtype() == DType::kFloat32, "buffer '{}' must be fp32, not {}", name, name_of(initial.dtype()));
+  return buffers_.emplace_back(name, initial.detach()).tensor;
+}
+
+}  // namespace mezzo

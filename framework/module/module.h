@@ -1,0 +1,95 @@
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+struct ParameterStore;
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+};
+
+// A layer, or a network of them. Register the parts as members are initialised, and override forward():
+//
+//   Conv2d& conv = add("conv", Conv2d(3, 16, 3));
+class Module {
+ public:
+  Module() = default;
+  Module(Module&&) = default;
+  Module& operator=(Module&&) = delete;
+  virtual ~Module() = default;
+
+  // forward(), under this module's precision and name.
+  Tensor operator()(const Tensor& x);
+
+  // Moves the parameters into one flat store on the device, with low-precision copies, and sets the precision of every
+  // layer. Call it on the whole model, before making an optimizer.
+  void to(Device device, Precision precision = Precision::kFp16);
+  Device device() const { return device_; }
+  Precision precision() const { return policy_.mode.value_or(Precision::kFp32); }
+
+  // After to(): another precision for this module and all below it, or for one op in them.
+  void set_precision(Precision precision);
+  void set_precision(Op op, Precision precision);
+
+  void train(bool training = true);
+  void eval() { train(false); }
+  bool is_training() const { return training_; }
+
+  // The FP32 masters, under dotted names such as "layer1.0.conv1.weight". A tied one is listed once.
+  std::vector<NamedTensor> parameters() const;
+  // Running statistics.
+  std::vector<NamedTensor> buffers() const;
+  int64_t parameter_count() const;
+
+  // The dotted name within the outermost module; empty for that one.
+  const std::string& path() const { return path_; }
+  // The module at a dotted name below this one. Throws InvalidInput if there is none.
+  Module& layer(std::string_view name);
+  // Calls `work` on this module and all below it, parents first.
+  void visit(const std::function<void(Module&)>& work);
+
+  // Null before to().
+  const std::shared_ptr<ParameterStore>& store() const { return store_; }
+
+ protected:
+  virtual Tensor forward(const Tensor& x) = 0;
+
+  template <std::derived_from<Module> Layer>
+  Layer& add(const std::string& name, Layer layer) {
+    return static_cast<Layer&>(adopt(name, std::make_unique<Layer>(std::move(layer))));
+  }
+  // To tie weights, pass a tensor that is a parameter already.
+  Tensor add_parameter(const std::string& name, const Tensor& initial);
+  // State that forward() changes. The optimizer commits the change, or undoes it when it skips the step.
+  Tensor add_buffer(const std::string& name, const Tensor& initial);
+
+ private:
+  Module& adopt(const std::string& name, std::unique_ptr<Module> child);
+  void claim_name(const std::string& name);
+  void collect(std::vector<NamedTensor> Module::* kind, const std::string& prefix, std::vector<NamedTensor>& into) const;
+  std::vector<NamedTensor> distinct(std::vector<NamedTensor> Module::* kind) const;
+
+  std::string path_;
+  std::vector<std::string> names_;
+  std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
+  std::vector<NamedTensor> parameters_;
+  std::vector<NamedTensor> buffers_;
+  std::shared_ptr<ParameterStore> store_;
+  PrecisionPolicy policy_;
+  Device device_;
+  bool training_ = true;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,121 @@
+#include "mezzo/framework/optim/optimizer.h"
+
+#include <cmath>
+#include <utility>
+
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/optim/kernels.h"
+#include "mezzo/framework/runtime/pending_work.h"
+#include "mezzo/framework/runtime/require.h"
+
+namespace mezzo {
+namespace {
+
+void require_at_least_zero(std::string_view name, float value) {
+  require(value >= 0 && std::isfinite(value), "{} must be 0 or more, not {}", name, value);
+}
+
+void require_fraction(std::string_view name, float value) {
+  require(value >= 0 && value < 1, "{} must be at least 0 and below 1, not {}", name, value);
+}
+
+void check(const Schedule& schedule) {
+  require(schedule.warmup_steps >= 0, "warmup_steps must be 0 or more, not {}", schedule.warmup_steps);
+  if (schedule.decay == Decay::kStep) {
+    require(schedule.step_every > 0, "a step schedule needs step_every of 1 or more");
+    require(schedule.step_factor > 0 && schedule.step_factor <= 1, "step_factor must be above 0 and at most 1, not {}",
+            schedule.step_factor);
+  } else if (schedule.decay != Decay::kConstant) {
+    require(schedule.total_steps >= std::max<int64_t>(schedule.warmup_steps, 1),
+            "a linear or cosine schedule needs total_steps of 1 or more, and no fewer than warmup_steps");
+  }
+}
+
+void check(const LossScaleOptions& options) {
+  // Within these, a scale and its inverse are both normal FP32 numbers.
+  for (const float scale : {options.initial, options.floor, options.cap}) {
+    require(scale >= 0x1p-64F && scale <= 0x1p64F, "a loss scale must be between 2^-64 and 2^64, not {}", scale);
+  }
+  require(options.floor <= options.cap, "the loss scale's floor {} is above its cap {}", options.floor, options.cap);
+  require(options.growth_interval > 0 && options.patience > 0, "growth_interval and patience must be 1 or more");
+}
+
+template <class Options>
+UpdateRule common_rule(const Module& model, const Options& options) {
+  require_at_least_zero("lr", options.lr);
+  require_at_least_zero("weight_decay", options.weight_decay);
+  require_at_least_zero("clip_norm", options.clip_norm);
+  check(options.schedule);
+  const LossScaleOptions loss_scale =
+      options.loss_scale.value_or(model.precision() == Precision::kFp16 ? LossScaleOptions() : LossScaleOptions::none());
+  check(loss_scale);
+  return {.lr = options.lr, .weight_decay = options.weight_decay, .clip_norm = options.clip_norm,
+          .schedule = options.schedule, .loss_scale = loss_scale};
+}
+
+UpdateRule rule_for(const Module& model, const SgdOptions& options) {
+  require_fraction("momentum", options.momentum);
+  UpdateRule rule = common_rule(model, options);
+  rule.beta1 = options.momentum;
+  rule.nesterov = options.nesterov;
+  return rule;
+}
+
+UpdateRule rule_for(const Module& model, const AdamWOptions& options) {
+  require_fraction("beta1", options.beta1);
+  require_fraction("beta2", options.beta2);
+  require(options.epsilon > 0 && std::isnormal(options.epsilon), "epsilon must be above 0, not {}", options.epsilon);
+  UpdateRule rule = common_rule(model, options);
+  rule.adam = true;
+  rule.beta1 = options.beta1;
+  rule.beta2 = options.beta2;
+  rule.epsilon = options.epsilon;
+  return rule;
+}
+
+}  // namespace
+
+Sgd::Sgd(Module& model, const SgdOptions& options) : Optimizer(model, rule_for(model, options)) {}
+
+AdamW::AdamW(Module& model, const AdamWOptions& options) : Optimizer(model, rule_for(model, options)) {}
+
+Optimizer::Optimizer(Module& model, const UpdateRule& rule)
+    : store_(model.store()), rule_(std::make_shared<UpdateRule>(rule)) {
+  require(store_ != nullptr, "call to(device, precision) on the model before making its optimizer");
+  const float scale = rule.loss_scale.initial;
+  const StepState state{.status = {.loss_scale = scale}, .scaler = {.scale = scale}};
+  state_ = Tensor::empty({sizeof state}, DType::kUInt8, model.device());
+  state_.write_bytes(&state);
+  for (int i = 0; i < (rule.adam ? 2 : 1); ++i) {
+    moments_.push_back(Tensor::zeros(store_->masters.shape(), DType::kFloat32, model.device()));
+  }
+}
+
+void Optimizer::backward(const Tensor& loss) {
+  require(!store_->abandoned, "the model has moved since this optimizer was made; make a new one");
+  require(loss.numel() == 1 && loss.device() == state_.device(), "backward: the loss must be a scalar on {}, not {} on {}",
+          state_.device().name(), loss.shape(), loss.device().name());
+  // The default scale, 65536, is not an FP16 number.
+  require(loss.dtype() == DType::kFloat32, "backward: the loss must be fp32, not {}; reduce it with sum() or mean()",
+          name_of(loss.dtype()));
+  require(requires_grad(loss), "backward: the loss depends on no parameter, or was computed under NoGrad");
+  const Tensor seed = empty_like(loss);
+  dispatch(loss.device(), [&](auto backend) { seed_backward(backend, state_, loss, seed); });
+  ++micro_batches_;
+  mezzo::backward(loss, seed);
+}
+
+void Optimizer::step() {
+  require(micro_batches_ > 0, "step: call the optimizer's backward(loss) first");
+  finish_pending_work();
+  const StepArguments arguments{*store_, *rule_, state_, moments_, std::exchange(micro_batches_, 0)};
+  dispatch(state_.device(), [&](auto backend) { run_step(backend, arguments); });
+}
+
+StepStatus Optimizer::status() const {
+  StepState state;
+  state_.read_bytes(&state);
+  return state.status;
+}
+
+}  // namespace mezzo

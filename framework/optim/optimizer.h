@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "mezzo/framework/amp/loss_scaler.h"
+#include "mezzo/framework/module/module.h"
+#include "mezzo/framework/optim/schedule.h"
+
+namespace mezzo {
+
+struct SgdOptions {
+  float lr = 0.1F;
+  float momentum = 0;
+  bool nesterov = false;
+  float weight_decay = 0;
+  Schedule schedule;
+  // The limit on the L2 norm of the true gradient; 0 for none.
+  float clip_norm = 0;
+  // By default dynamic for an FP16 model, else none.
+  std::optional<LossScaleOptions> loss_scale;
+};
+
+struct AdamWOptions {
+  float lr = 1e-3F;
+  float beta1 = 0.9F;
+  float beta2 = 0.999F;
+  float epsilon = 1e-8F;
+  float weight_decay = 0.01F;
+  // As for SGD.
+  Schedule schedule;
+  float clip_norm = 0;
+  std::optional<LossScaleOptions> loss_scale;
+};
+
+// What was not finite in a step that was skipped.
+enum class Overflow : uint8_t {
+  kNone,
+  kBackward,  // only gradients: a smaller loss scale may cure it
+  kForward,   // the loss or a running statistic
+};
+
+struct StepStatus {
+  int64_t steps = 0;  // attempted
+  int64_t skipped_steps = 0;
+  float loss_scale = 1;
+  // Of the last step, even if it was skipped.
+  float loss = 0;
+  float gradient_norm = 0;
+  Overflow overflow = Overflow::kNone;
+  // Of the last update.
+  float lr = 0;
+  // The sum of the loss over all steps that were not skipped.
+  double loss_total = 0;
+  // The scaler's patience ran out. From then on step() changes nothing.
+  bool halted = false;
+
+  constexpr int64_t updates() const { return steps - skipped_steps; }
+};
+
+struct UpdateRule;
+
+// Scales the loss, and makes each step a transaction: if anything in it is not finite, the weights, moments, running
+// statistics and schedule stay as they were. All is decided on the device, so only status() waits for it.
+class Optimizer {
+ public:
+  // Adds the scaled gradient of a scalar loss. Several calls before step() make one step on their mean.
+  void backward(const Tensor& loss);
+  // Updates or skips, and clears the gradients.
+  void step();
+
+  StepStatus status() const;
+  // Momentum, or Adam's two moments, each laid out like the model's flat store.
+  const std::vector<Tensor>& moments() const { return moments_; }
+
+ protected:
+  Optimizer(Module& model, const UpdateRule& rule);
+
+ private:
+  std::shared_ptr<ParameterStore> store_;
+  std::shared_ptr<const UpdateRule> rule_;
+  Tensor state_;
+  std::vector<Tensor> moments_;
+  int micro_batches_ = 0;
+};
+
+class Sgd : public Optimizer {
+ public:
+  explicit Sgd(Module& model, const SgdOptions& options = {});
+};
+
+class AdamW : public Optimizer {
+ public:
+  explicit AdamW(Module& model, const AdamWOptions& options = {});
+};
+
+}  // namespace mezzo

@@ -1,0 +1,94 @@
+#include "mezzo/framework/runtime/allocation.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+
+#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/memory_pool.h"
+#include "mezzo/framework/runtime/require.h"
+
+namespace mezzo {
+namespace {
+
+template <class Change>
+MemoryUse update_use(Device device, Change change) {
+  static std::mutex mutex;
+  static auto& uses = *new std::map<int, MemoryUse>;  // outlives tensors with static lifetime
+  const std::scoped_lock lock(mutex);
+  MemoryUse& use = uses[device.index()];
+  change(use);
+  use.peak = std::max(use.peak, use.current);
+  return use;
+}
+
+void* acquire_host_memory(size_t bytes) {
+  void* memory = nullptr;
+  return posix_memalign(&memory, 64, bytes) == 0 ? memory : nullptr;
+}
+
+double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
+
+}  // namespace
+
+MemoryUse memory_use(Device device) {
+  return update_use(device, [](MemoryUse&) {});
+}
+
+void reset_peak_memory(Device device) {
+  update_use(device, [](MemoryUse& use) { use.peak = 0; });
+}
+
+std::shared_ptr<MemoryPool> make_pool(Device device) {
+  MemoryPool::Source source{acquire_host_memory, std::free};
+  if_cuda(device, [&](auto cuda) {
+    source.acquire = [=](size_t bytes) {
+      activate(cuda, device.index());
+      return acquire_memory(cuda, bytes);
+    };
+    source.release = [=](void* memory) { release_memory(cuda, memory); };
+  });
+  return std::make_shared<MemoryPool>(source, std::getenv("MEZZO_EXACT_ALLOCATIONS") != nullptr);
+}
+
+std::shared_ptr<MemoryPool>& current_pool(Device device) {
+  thread_local std::map<int, std::shared_ptr<MemoryPool>> pools;
+  std::shared_ptr<MemoryPool>& pool = pools[device.index()];
+  if (!pool) pool = make_pool(device);
+  return pool;
+}
+
+UseLog*& open_use_log() {
+  thread_local UseLog* log = nullptr;
+  return log;
+}
+
+Allocation::Allocation(Device device, int64_t bytes)
+    : device_(device), bytes_(bytes), pool_(current_pool(device)), memory_(pool_->allocate(bytes)) {
+  // A graph that is being recorded still needs the blocks that it has freed.
+  if (memory_ == nullptr && !capturing()) {
+    pool_->release_unused();
+    memory_ = pool_->allocate(bytes);
+  }
+  if (memory_ == nullptr) {
+    fail<OutOfMemory>("out of memory on {}: {:.2f} GiB more was needed, with {:.2f} GiB in tensors", device.name(),
+                      gibibytes(bytes), gibibytes(memory_use(device).current));
+  }
+  update_use(device, [&](MemoryUse& use) { use.current += bytes; });
+}
+
+Allocation::~Allocation() {
+  pool_->free(memory_);
+  update_use(device_, [&](MemoryUse& use) { use.current -= bytes_; });
+}
+
+void* Allocation::use() {
+  for (UseLog* log = open_use_log(); log != nullptr; log = log->outer) {
+    if (log->except != pool_.get()) log->used.insert(shared_from_this());
+  }
+  return memory_;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <unordered_set>
+
+#include "mezzo/framework/runtime/device.h"
+#include "mezzo/framework/runtime/scoped.h"
+
+namespace mezzo {
+
+class MemoryPool;
+
+// A block of a device's memory, which returns to its pool with the last owner.
+class Allocation : public std::enable_shared_from_this<Allocation> {
+ public:
+  // Throws OutOfMemory.
+  Allocation(Device device, int64_t bytes);
+  ~Allocation();
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+
+  // The address, for work about to be queued. Every open UseLog notes it.
+  void* use();
+
+ private:
+  Device device_;
+  int64_t bytes_;
+  std::shared_ptr<MemoryPool> pool_;
+  void* memory_;
+};
+
+// Keeps memory alive for work that runs out of the main stream's order: a graph, or the side branch.
+struct UseLog {
+  std::unordered_set<std::shared_ptr<Allocation>> used;
+  const MemoryPool* except = nullptr;
+  UseLog* outer = nullptr;
+};
+
+// The innermost UseLog open on this thread, or null.
+UseLog*& open_use_log();
+
+std::shared_ptr<MemoryPool> make_pool(Device device);
+// The pool that this thread allocates from.
+std::shared_ptr<MemoryPool>& current_pool(Device device);
+
+}  // namespace mezzo

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+
+#include "mezzo/framework/runtime/device.h"
+
+namespace mezzo {
+
+// Every kernel has two overloads, told apart by these tags. The Cuda one is defined only in a CUDA build.
+struct Cpu {};
+struct Cuda {};
+
+inline constexpr bool kWithCuda = MEZZO_WITH_CUDA;
+
+// Makes the GPU current on this thread.
+void activate(Cuda, int index);
+
+// Calls `work` with the device's tag.
+template <class Work>
+decltype(auto) dispatch(Device device, Work&& work) {
+  if constexpr (kWithCuda) {
+    if (device.is_cuda()) {
+      activate(Cuda{}, device.index());
+      return work(Cuda{});
+    }
+  }
+  return work(Cpu{});
+}
+
+// Calls `work` with the Cuda tag if the device is a GPU, and says whether it did.
+template <class Work>
+bool if_cuda(Device device, Work&& work) {
+  if constexpr (kWithCuda) {
+    if (device.is_cuda()) {
+      activate(Cuda{}, device.index());
+      work(Cuda{});
+      return true;
+    }
+  }
+  return false;
+}
+
+// Why GPU `index` cannot be used; empty if it can.
+std::string gpu_obstacle(Cuda, int index);
+std::string gpu_name(Cuda);
+void wait_until_idle(Cuda);
+// Null when the GPU is full.
+void* acquire_memory(Cuda, size_t bytes);
+void release_memory(Cuda, void* memory) noexcept;
+// Copies between any two of host and GPU memory, in order with the queued work.
+void queue_copy(Cuda, void* to, const void* from, size_t bytes);
+// Records what `work` queues, without running it, and returns a function that launches it.
+std::function<void()> record_graph(Cuda, const std::function<void()>& work);
+void fork_side_branch(Cuda, const std::function<void()>& work);
+void join_side_branch(Cuda);
+
+}  // namespace mezzo

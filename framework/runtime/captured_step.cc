@@ -1,0 +1,61 @@
+#include "mezzo/framework/runtime/captured_step.h"
+
+#include <utility>
+
+#include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/memory_pool.h"
+#include "mezzo/framework/runtime/pending_work.h"
+#include "mezzo/framework/runtime/require.h"
+
+namespace mezzo {
+namespace {
+
+thread_local bool in_capture = false;
+
+}  // namespace
+
+bool capturing() { return in_capture; }
+
+void forbid_in_capture(std::string_view action) {
+  require(!in_capture, "{} is not possible inside a captured step, because a replay would not repeat it", action);
+}
+
+CapturedStep::CapturedStep(Device device, std::function<void()> step) : device_(device), step_(std::move(step)) {}
+
+void CapturedStep::operator()() {
+  forbid_in_capture("running another captured step");
+  finish_pending_work();
+  if (!warm_) {
+    step_();
+    warm_ = true;
+  } else if (!device_.is_cuda()) {
+    const Scoped<bool> capture(in_capture, true);
+    step_();
+  } else {
+    if (!replay_) record();
+    replay_();
+  }
+}
+
+void CapturedStep::record() {
+  synchronize(device_);
+  current_pool(device_)->release_unused();
+
+  // The graph's temporaries come from a pool that nothing else draws on, and all else that it touches is kept alive.
+  const std::shared_ptr<MemoryPool> pool = make_pool(device_);
+  UseLog log{.except = pool.get()};
+  std::function<void()> launch;
+  if_cuda(device_, [&](auto cuda) {
+    const Scoped own_pool(current_pool(device_), pool);
+    const Scoped own_log(open_use_log(), &log);
+    const Scoped<bool> capture(in_capture, true);
+    launch = record_graph(cuda, [&] {
+      step_();
+      finish_pending_work();
+    });
+  });
+  replay_ = [device = device_, launch, pool, kept = std::move(log.used)] { if_cuda(device, [&](auto) { launch(); }); };
+}
+
+}  // namespace mezzo

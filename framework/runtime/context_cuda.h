@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <type_traits>
+
+#include "mezzo/framework/runtime/backend.h"
+
+namespace mezzo {
+
+// Throws MachineError, or OutOfMemory.
+void check_cuda(cudaError_t status, const char* action);
+
+template <class Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::integral_constant<decltype(kDestroy), kDestroy>>;
+
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+// An event that marks the work queued on `stream` so far.
+Event record_event(cudaStream_t stream, unsigned flags = cudaEventDisableTiming);
+
+// What one thread holds on one GPU.
+struct CudaContext {
+  explicit CudaContext(int device_index);
+
+  int index;
+  int capability;  // 90 for compute capability 9.0
+  int sm_count;
+  int shared_memory_per_block;
+  std::string name;
+  // The main stream has the higher priority, so that the side branch fills its gaps and does not hold it up.
+  Owned<cudaStream_t, cudaStreamDestroy> main;
+  Owned<cudaStream_t, cudaStreamDestroy> side;
+  cudaStream_t stream;  // where work is queued now: one of those two
+};
+
+// The context of the GPU that this thread last activated.
+CudaContext& cuda_context();
+
+// The GPU time of what `work` queues, without the host's launch cost. It runs `work` several times.
+double time_in_microseconds(const std::function<void()>& work);
+
+}  // namespace mezzo

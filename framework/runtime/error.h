@@ -1,0 +1,36 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace mezzo {
+
+// The base of everything that Mezzo throws.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A bad argument, shape, config or file.
+class InvalidInput : public Error {
+ public:
+  using Error::Error;
+};
+
+// The machine failed: a GPU error, a missing library, a full disk.
+class MachineError : public Error {
+ public:
+  using Error::Error;
+};
+
+class OutOfMemory : public MachineError {
+ public:
+  using MachineError::MachineError;
+};
+
+// Training cannot go on. The model still holds its last good state.
+class Diverged : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,56 @@
+#include <algorithm>
+#include <limits>
+
+#include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/context_cuda.h"
+
+namespace mezzo {
+
+std::function<void()> record_graph(Cuda, const std::function<void()>& work) {
+  cudaStream_t stream = cuda_context().stream;
+  // Relaxed, because the allocator may have to call cudaMalloc.
+  check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting to record a graph");
+  cudaGraph_t recorded = nullptr;
+  try {
+    work();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream, &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
+    cudaGetLastError();
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(stream, &recorded), "recording a graph");
+  const Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
+
+  cudaGraphExec_t built = nullptr;
+  check_cuda(cudaGraphInstantiate(&built, recorded, cudaGraphInstantiateFlagUseNodePriority), "building a graph");
+  return [executable = std::shared_ptr<CUgraphExec_st>(built, cudaGraphExecDestroy)] {
+    check_cuda(cudaGraphLaunch(executable.get(), cuda_context().stream), "launching a graph");
+  };
+}
+
+double time_in_microseconds(const std::function<void()>& work) {
+  constexpr int kRunsPerGraph = 4;
+  constexpr int kTrials = 3;
+  // The GPU is idle before and after, so no memory needs keeping and nothing else is timed.
+  check_cuda(cudaDeviceSynchronize(), "running queued work");
+  const Scoped<UseLog*> no_log(open_use_log(), nullptr);
+  work();  // loads the kernels, and fills the pool so that recording takes no new memory
+  const auto launch = record_graph(Cuda{}, [&] {
+    for (int run = 0; run < kRunsPerGraph; ++run) work();
+  });
+
+  cudaStream_t stream = cuda_context().stream;
+  float best = std::numeric_limits<float>::max();
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const Event start = record_event(stream, cudaEventDefault);
+    launch();
+    const Event stop = record_event(stream, cudaEventDefault);
+    wait_until_idle(Cuda{});
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "timing a kernel");
+    best = std::min(best, milliseconds);
+  }
+  return best * 1e3 / kRunsPerGraph;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,53 @@
+#include <cstdlib>
+#include <deque>
+#include <map>
+
+#include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/context_cuda.h"
+
+namespace mezzo {
+namespace {
+
+// A job holds its inputs until the main stream has waited for it, so a longer lag costs memory.
+const size_t kMaxJobsInFlight = std::getenv("X_JOBS") ? std::atoi(std::getenv("X_JOBS")) : 4;
+
+struct Job {
+  UseLog log;
+  Event done;
+};
+
+std::deque<Job>& jobs_in_flight() {
+  thread_local std::map<int, std::deque<Job>> jobs;
+  return jobs[cuda_context().index];
+}
+
+void wait_for(cudaStream_t stream, const Event& event) {
+  check_cuda(cudaStreamWaitEvent(stream, event.get()), "ordering two streams");
+}
+
+}  // namespace
+
+void fork_side_branch(Cuda, const std::function<void()>& work) {
+  if (kMaxJobsInFlight == 0) return work();
+  CudaContext& context = cuda_context();
+  std::deque<Job>& jobs = jobs_in_flight();
+  if (jobs.size() == kMaxJobsInFlight) {
+    wait_for(context.main.get(), jobs.front().done);
+    jobs.pop_front();
+  }
+
+  wait_for(context.side.get(), record_event(context.main.get()));
+  Job& job = jobs.emplace_back(Job{.log = {.outer = open_use_log()}});
+  const Scoped log(open_use_log(), &job.log);
+  const Scoped stream(context.stream, context.side.get());
+  work();
+  job.done = record_event(context.side.get());
+}
+
+void join_side_branch(Cuda) {
+  std::deque<Job> jobs;
+  jobs.swap(jobs_in_flight());
+  if (!jobs.empty()) wait_for(cuda_context().main.get(), record_event(cuda_context().side.get()));
+}
+
+}  // namespace mezzo

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+// The recipe for a tensor that has not been computed. This is how ops fuse: one that knows the recipe of its input
+// does that work inside its own kernel. Any other just reads the tensor, which runs the recipe.
+class Deferred {
+ public:
+  virtual ~Deferred() = default;
+  // A newly allocated tensor with the result.
+  virtual Tensor compute() const = 0;
+};
+
+// A tensor that `recipe` computes when it is first read; at once, if fusion is off.
+Tensor defer(Shape shape, DType dtype, Device device, std::shared_ptr<const Deferred> recipe);
+
+inline Tensor defer_like(const Tensor& other, std::shared_ptr<const Deferred> recipe) {
+  return defer(other.shape(), other.dtype(), other.device(), std::move(recipe));
+}
+
+// Null once the tensor has been computed.
+std::shared_ptr<const Deferred> any_recipe_of(const Tensor& tensor);
+
+template <class Recipe>
+std::shared_ptr<const Recipe> recipe_of(const Tensor& tensor) {
+  return std::dynamic_pointer_cast<const Recipe>(any_recipe_of(tensor));
+}
+
+// Gives a deferred tensor the memory of `result`, which was computed in place of its recipe.
+void fulfil(const Tensor& deferred, const Tensor& result);
+
+// Runs the tensor's recipe now, if it has one.
+inline void materialize(const Tensor& tensor) { tensor.data(); }
+
+}  // namespace mezzo

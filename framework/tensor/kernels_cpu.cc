@@ -1,0 +1,38 @@
+#include <vector>
+
+#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/tensor/elements.h"
+#include "mezzo/framework/tensor/kernels.h"
+
+namespace mezzo {
+
+void fill(Cpu, const Tensor& tensor, float value) {
+  const Elements out(tensor);
+  parallel_for(tensor.numel(), Elements::kChunk,
+               [&](int64_t begin, int64_t end) { out.write(begin, std::vector<float>(end - begin, value)); });
+}
+
+void convert(Cpu, const Tensor& from, const Tensor& to) {
+  const Elements in(from);
+  const Elements out(to);
+  parallel_for(to.numel(), Elements::kChunk,
+               [&](int64_t begin, int64_t end) { out.write(begin, in.read(begin, end - begin)); });
+}
+
+void add_tensors(Cpu, const Tensor& a, const Tensor& b, const Tensor& out) {
+  const Elements left(a);
+  const Elements right(b);
+  const Elements result(out);
+  parallel_for(out.numel(), Elements::kChunk, [&](int64_t begin, int64_t end) {
+    std::vector<float> sum = left.read(begin, end - begin);
+    const std::vector<float> addend = right.read(begin, end - begin);
+    for (size_t i = 0; i < sum.size(); ++i) sum[i] += addend[i];
+    result.write(begin, sum);
+  });
+}
+
+void accumulate(Cpu cpu, std::span<const Accumulation> accumulations) {
+  for (const auto& [total, addend] : accumulations) add_tensors(cpu, total, addend, total);
+}
+
+}  // namespace mezzo

@@ -1,0 +1,50 @@
+#include "mezzo/framework/tensor/random.h"
+
+#include <cmath>
+#include <numbers>
+#include <utility>
+
+#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/portable.h"
+#include "mezzo/framework/runtime/thread_pool.h"
+
+namespace mezzo {
+namespace {
+
+thread_local uint64_t current_seed = 0;
+thread_local uint64_t tensors_drawn = 0;
+
+// In [0, 1), from the low 24 bits.
+float unit(uint64_t bits) { return static_cast<float>(bits & 0xFFFFFF) * 0x1p-24F; }
+
+template <class FromBits>
+Tensor draw(Shape shape, FromBits from_bits) {
+  forbid_in_capture("drawing random numbers on the host");
+  Tensor tensor = Tensor::empty(std::move(shape));
+  const uint64_t key = random_bits(current_seed, tensors_drawn++);
+  auto* values = tensor.data<float>();
+  parallel_for(tensor.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) values[i] = from_bits(random_bits(key, i));
+  });
+  return tensor;
+}
+
+}  // namespace
+
+void manual_seed(uint64_t seed) {
+  current_seed = seed;
+  tensors_drawn = 0;
+}
+
+Tensor random_uniform(Shape shape, float low, float high) {
+  return draw(std::move(shape), [=](uint64_t bits) { return low + (high - low) * unit(bits); });
+}
+
+Tensor random_normal(Shape shape, float deviation) {
+  return draw(std::move(shape), [=](uint64_t bits) {  // Box-Muller
+    return deviation * std::sqrt(-2 * std::log(1 - unit(bits))) *
+           std::cos(2 * std::numbers::pi_v<float> * unit(bits >> 32));
+  });
+}
+
+}  // namespace mezzo

@@ -1,0 +1,178 @@
+#include "mezzo/framework/tensor/tensor.h"
+
+#include <cstring>
+
+#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/kernels.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+
+namespace mezzo {
+namespace {
+
+constexpr int64_t kMaxElements = int64_t{1} << 48;
+
+int64_t count_elements(const Shape& shape) {
+  int64_t count = 1;
+  for (const int64_t size : shape) {
+    require(size >= 1, "a tensor's sizes must be at least 1, not {}", shape);
+    require(size <= kMaxElements / count, "a tensor of shape {} is too large", shape);
+    count *= size;
+  }
+  return count;
+}
+
+// `device` is the GPU involved, if either side is on one.
+void copy_bytes(Device device, void* to, const void* from, int64_t bytes) {
+  if (!if_cuda(device, [&](auto cuda) { queue_copy(cuda, to, from, bytes); })) std::memmove(to, from, bytes);
+}
+
+// `to` and `from` share a device.
+void copy_elements(const Tensor& to, const Tensor& from) {
+  if (to.dtype() == from.dtype()) {
+    copy_bytes(to.device(), to.data(), from.data(), to.bytes());
+  } else {
+    dispatch(to.device(), [&](auto backend) { convert(backend, from, to); });
+  }
+}
+
+template <class Change>
+void change_in_place(const Tensor& tensor, Change change) {
+  finish_pending_work();
+  change();
+  if (const Tensor& mirror = tensor.impl().mirror; mirror.defined()) copy_elements(mirror, tensor);
+}
+
+// For a tensor that no pending work can read yet.
+void upload(const Tensor& tensor, const void* host) {
+  forbid_in_capture("writing host data to a tensor");
+  copy_bytes(tensor.device(), tensor.data(), host, tensor.bytes());
+  synchronize(tensor.device());
+}
+
+}  // namespace
+
+Tensor make_unfilled(Shape shape, DType dtype, Device device) {
+  const int64_t numel = count_elements(shape);
+  auto storage = std::make_shared<Storage>();
+  storage->device = device;
+  return Tensor(std::make_shared<TensorImpl>(TensorImpl{std::move(storage), 0, std::move(shape), numel, dtype}));
+}
+
+Tensor Tensor::empty(Shape shape, DType dtype, Device device) {
+  Tensor tensor = make_unfilled(std::move(shape), dtype, device);
+  tensor.impl_->storage->allocation = std::make_shared<Allocation>(device, tensor.bytes());
+  return tensor;
+}
+
+Tensor Tensor::zeros(Shape shape, DType dtype, Device device) { return full(std::move(shape), 0, dtype, device); }
+
+Tensor Tensor::full(Shape shape, float value, DType dtype, Device device) {
+  Tensor tensor = empty(std::move(shape), dtype, device);
+  dispatch(device, [&](auto backend) { mezzo::fill(backend, tensor, value); });
+  return tensor;
+}
+
+Tensor Tensor::from_values(const std::vector<float>& values, Shape shape, DType dtype, Device device) {
+  require(std::ssize(values) == count_elements(shape), "from_values: {} values do not fill shape {}", values.size(),
+          shape);
+  const Tensor tensor = empty(std::move(shape), DType::kFloat32, device);
+  upload(tensor, values.data());
+  return tensor.to(dtype);
+}
+
+Tensor Tensor::from_labels(const std::vector<int32_t>& labels, Device device) {
+  Tensor tensor = empty({std::ssize(labels)}, DType::kInt32, device);
+  upload(tensor, labels.data());
+  return tensor;
+}
+
+TensorImpl& Tensor::impl() const {
+  require(defined(), "an undefined tensor was used");
+  return *impl_;
+}
+
+const Shape& Tensor::shape() const { return impl().shape; }
+int64_t Tensor::numel() const { return impl().numel; }
+DType Tensor::dtype() const { return impl().dtype; }
+Device Tensor::device() const { return impl().storage->device; }
+
+int64_t Tensor::size(int axis) const {
+  require(axis >= -rank() && axis < rank(), "a tensor of shape {} has no axis {}", shape(), axis);
+  return shape()[axis < 0 ? axis + rank() : axis];
+}
+
+void* Tensor::address() const {
+  Storage& storage = *impl().storage;
+  storage.finish();
+  return static_cast<std::byte*>(storage.allocation->use()) + impl_->byte_offset;
+}
+
+Tensor Tensor::view(Shape shape, int64_t offset) const {
+  const int64_t count = count_elements(shape);
+  require(offset >= 0 && offset <= numel() - count, "view: shape {} at offset {} does not fit in {}", shape, offset,
+          impl_->shape);
+  const int64_t byte_offset = offset * size_of(dtype());
+  require(byte_offset % 16 == 0, "view: offset {} does not lie on a multiple of 16 bytes", offset);
+  if (shape != impl_->shape) impl_->storage->finish();
+  return Tensor(std::make_shared<TensorImpl>(
+      TensorImpl{impl_->storage, impl_->byte_offset + byte_offset, std::move(shape), count, dtype()}));
+}
+
+Tensor Tensor::clone() const {
+  Tensor copy = empty_like(*this);
+  copy_elements(copy, *this);
+  return copy;
+}
+
+Tensor Tensor::to(Device target) const {
+  if (target == device()) return detach();
+  Tensor copy = empty(shape(), dtype(), target);
+  if (target.is_cuda()) {
+    const void* source = data();
+    synchronize(device());
+    upload(copy, source);
+  } else {
+    read_bytes(copy.data());
+  }
+  return copy;
+}
+
+Tensor Tensor::to(DType target) const {
+  if (target == dtype()) return detach();
+  Tensor copy = empty(shape(), target, device());
+  copy_elements(copy, *this);
+  return copy;
+}
+
+void Tensor::read_bytes(void* host) const {
+  forbid_in_capture("reading a tensor on the host");
+  copy_bytes(device(), host, data(), bytes());
+  synchronize(device());
+}
+
+std::vector<float> Tensor::values() const {
+  std::vector<float> result(numel());
+  to(DType::kFloat32).read_bytes(result.data());
+  return result;
+}
+
+float Tensor::item() const {
+  require(numel() == 1, "item: the tensor has shape {}, not one element", shape());
+  return values()[0];
+}
+
+void Tensor::fill(float value) const {
+  change_in_place(*this, [&] { dispatch(device(), [&](auto backend) { mezzo::fill(backend, *this, value); }); });
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  require(source.shape() == shape(), "copy_from: shape {} does not match {}", source.shape(), shape());
+  change_in_place(*this, [&] { copy_elements(*this, source.to(device())); });
+}
+
+void Tensor::write_bytes(const void* host) const {
+  change_in_place(*this, [&] { upload(*this, host); });
+}
+
+}  // namespace mezzo

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "mezzo/framework/runtime/device.h"
+#include "mezzo/framework/tensor/dtype.h"
+
+namespace mezzo {
+
+using Shape = std::vector<int64_t>;
+struct TensorImpl;
+
+// A handle to a contiguous array; copies of the handle share it. Images are [batch, height, width, channels].
+// No method here is differentiated: use the ops for that.
+class Tensor {
+ public:
+  // No tensor at all, for optional arguments.
+  Tensor() = default;
+  explicit Tensor(std::shared_ptr<TensorImpl> impl) : impl_(std::move(impl)) {}
+
+  static Tensor empty(Shape shape, DType dtype = DType::kFloat32, Device device = {});
+  static Tensor zeros(Shape shape, DType dtype = DType::kFloat32, Device device = {});
+  static Tensor full(Shape shape, float value, DType dtype = DType::kFloat32, Device device = {});
+  static Tensor from_values(const std::vector<float>& values, Shape shape, DType dtype = DType::kFloat32,
+                            Device device = {});
+  // A vector of int32.
+  static Tensor from_labels(const std::vector<int32_t>& labels, Device device = {});
+
+  bool defined() const { return impl_ != nullptr; }
+  const Shape& shape() const;
+  int rank() const { return static_cast<int>(shape().size()); }
+  // A negative axis counts from the last.
+  int64_t size(int axis) const;
+  int64_t numel() const;
+  int64_t bytes() const { return numel() * size_of(dtype()); }
+  DType dtype() const;
+  Device device() const;
+
+  // The first element, in the device's memory, aligned to 16 bytes.
+  template <class T = void>
+  T* data() const {
+    return static_cast<T*>(address());
+  }
+
+  // The same memory, outside autograd.
+  Tensor detach() const { return view(shape()); }
+  // The same memory from element `offset` on, which must lie on a multiple of 16 bytes.
+  Tensor view(Shape shape, int64_t offset = 0) const;
+  Tensor clone() const;
+  // A copy on that device or in that type; the same memory if it is so already.
+  Tensor to(Device device) const;
+  Tensor to(DType dtype) const;
+
+  // These wait for the device.
+  std::vector<float> values() const;
+  float item() const;
+  void read_bytes(void* host) const;
+
+  // In place. A parameter's low-precision copy follows.
+  void fill(float value) const;
+  void copy_from(const Tensor& source) const;
+  void write_bytes(const void* host) const;
+
+  // For Mezzo's own layers. Throws InvalidInput if there is no tensor.
+  TensorImpl& impl() const;
+
+ private:
+  void* address() const;
+
+  std::shared_ptr<TensorImpl> impl_;
+};
+
+// An uninitialised tensor with the other's shape, type and device.
+inline Tensor empty_like(const Tensor& other) { return Tensor::empty(other.shape(), other.dtype(), other.device()); }
+
+}  // namespace mezzo

@@ -1,0 +1,66 @@
+"""The macros that Mezzo's BUILD files are written in."""
+
+load("@mezzo_env//:config.bzl", "PREFIX", "WITH_CUDA")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load(":cuda.bzl", "cuda_objects")
+
+# x86-64-v3 brings AVX2, FMA and the FP16 conversions that the CPU back end runs on.
+_COPTS = ["-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-missing-field-initializers", "-march=x86-64-v3"]
+
+def mezzo_library(name, folder = None, deps = [], **kwargs):
+    """One folder as a library. Its `*.cu` and `*_cuda.cc` files are built only with CUDA.
+
+    Args:
+      name: the target's name.
+      folder: the folder, if it is not the package's own.
+      deps: other libraries.
+      **kwargs: passed to cc_library.
+    """
+    prefix = folder + "/" if folder else ""
+    sources = native.glob([prefix + "*.cc"], exclude = [prefix + "main.cc"] + ([] if WITH_CUDA else [prefix + "*_cuda.cc"]))
+    kernels = native.glob([prefix + "*.cu"]) if WITH_CUDA else []
+    cc_library(
+        name = name + "_headers",
+        hdrs = native.glob([prefix + "*.h", prefix + "*.cuh"]),
+        include_prefix = "mezzo",
+        strip_include_prefix = "/",
+        defines = ["MEZZO_WITH_CUDA=%d" % int(WITH_CUDA)],
+        deps = deps + (["@mezzo_env//:cuda"] if WITH_CUDA else []),
+        visibility = ["//visibility:private"],
+    )
+    if kernels:
+        cuda_objects(name = name + "_kernels", srcs = kernels, deps = [name + "_headers"])
+        sources.append(name + "_kernels")
+    cc_library(name = name, srcs = sources, copts = _COPTS, deps = [name + "_headers"], **kwargs)
+
+def mezzo_binary(name, **kwargs):
+    cc_binary(name = name, copts = _COPTS, **kwargs)
+
+def mezzo_test(name, deps = [], **kwargs):
+    # Tests spend their time in the library; optimising their own code only slows the build.
+    cc_test(name = name, copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"], deps = deps + ["//tests/support"], **kwargs)
+
+def mezzo_proto(name, src, **kwargs):
+    """The C++ library of one .proto file.
+
+    Args:
+      name: the target's name.
+      src: the .proto file.
+      **kwargs: passed to cc_library.
+    """
+    stem = src.removesuffix(".proto")
+    native.genrule(
+        name = name + "_sources",
+        srcs = [src],
+        outs = [stem + ".pb.h", stem + ".pb.cc"],
+        cmd = "'%s/bin/protoc' --cpp_out=$(GENDIR) $<" % PREFIX,
+    )
+    cc_library(
+        name = name,
+        srcs = [stem + ".pb.cc"],
+        hdrs = [stem + ".pb.h"],
+        include_prefix = "mezzo",
+        strip_include_prefix = "/",
+        deps = ["@mezzo_env//:protobuf"],
+        **kwargs
+    )
