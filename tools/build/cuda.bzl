@@ -19,7 +19,7 @@ def _cuda_objects_impl(ctx):
         output = ctx.actions.declare_file(source.short_path.removeprefix(ctx.label.package + "/") + ".pic.o")
         args = ctx.actions.args()
         args.add_all(["-ccbin", PREFIX + "/bin/x86_64-conda-linux-gnu-g++", "-std=c++20", "-O3", "-DNDEBUG"])
-        args.add_all(["--expt-relaxed-constexpr", "-Werror=all-warnings", "-Xcompiler=-fPIC,-Wall,-Wextra,-Werror"])
+        args.add_all(["--expt-relaxed-constexpr", "-Werror=all-warnings", "-Xcompiler=-fPIC,-Wall,-Wextra,-Werror,-Wno-missing-field-initializers"])
         args.add_all(["-gencode=arch=compute_%s,code=sm_%s" % (arch, arch) for arch in archs])
 
         # PTX of the last architecture lets the driver compile for newer GPUs.

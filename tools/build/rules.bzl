@@ -5,7 +5,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load(":cuda.bzl", "cuda_objects")
 
 # x86-64-v3 brings AVX2, FMA and the FP16 conversions that the CPU back end runs on.
-_COPTS = ["-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-missing-field-initializers", "-march=x86-64-v3"]
+_COPTS = ["-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-missing-field-initializers", "-march=x86-64-v3", "-O3", "-fno-trapping-math", "-fno-math-errno"]
 
 def mezzo_library(name, folder = None, deps = [], **kwargs):
     """One folder as a library. Its `*.cu` and `*_cuda.cc` files are built only with CUDA.
