@@ -13,8 +13,7 @@
 namespace mezzo {
 namespace {
 
-template <class Change>
-MemoryUse update_use(Device device, Change change) {
+MemoryUse update_use(Device device, const std::function<void(MemoryUse&)>& change) {
   static std::mutex mutex;
   static auto& uses = *new std::map<int, MemoryUse>;  // outlives tensors with static lifetime
   const std::scoped_lock lock(mutex);

@@ -27,6 +27,6 @@ class SharedLibrary {
 // The function `name` of `library`, with the type that its header declares, looked up once.
 #define MEZZO_IMPORT(library, name)                                  \
   ([] {                                                              \
-    static auto* const function = (library).find<decltype(name)>(#name); \
-    return function;                                                 \
+    static auto* const imported = (library).find<decltype(name)>(#name); \
+    return imported;                                                 \
   }())

@@ -8,7 +8,7 @@ _LIBRARIES = {
     "gtest": (["gtest", "gmock"], ["-lgmock", "-lgtest"]),
     "json": (["nlohmann"], []),
     "png": (["libpng16/png.h", "libpng16/pngconf.h", "libpng16/pnglibconf.h"], ["-lpng16"]),
-    "protobuf": (["google", "absl", "utf8_validity.h"], ["-lprotobuf"]),
+    "protobuf": (["google", "absl", "utf8_range.h", "utf8_validity.h"], ["-lprotobuf"]),
     "turbojpeg": (["turbojpeg.h"], ["-lturbojpeg"]),
     "zlib": (["zlib.h", "zconf.h"], ["-lz"]),
 }

@@ -31,7 +31,7 @@ def mezzo_library(name, folder = None, deps = [], **kwargs):
     if kernels:
         cuda_objects(name = name + "_kernels", srcs = kernels, deps = [name + "_headers"])
         sources.append(name + "_kernels")
-    cc_library(name = name, srcs = sources, copts = _COPTS, deps = [name + "_headers"], **kwargs)
+    cc_library(name = name, srcs = sources, copts = _COPTS, deps = [name + "_headers"], alwayslink = True, linkstatic = True, **kwargs)
 
 def mezzo_binary(name, **kwargs):
     cc_binary(name = name, copts = _COPTS, **kwargs)

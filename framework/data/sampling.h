@@ -1,0 +1,81 @@
+#pragma once
+
+#include "mezzo/framework/data/loader.h"
+#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/portable.h"
+
+namespace mezzo {
+
+// A seeded permutation of [0, count) that needs no table: a Feistel network, repeated until it lands in range.
+constexpr int64_t permuted(int64_t index, int64_t count, uint64_t key) {
+  int half_bits = 1;
+  while ((int64_t{1} << (2 * half_bits)) < count) ++half_bits;
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  auto value = static_cast<uint64_t>(index);
+  do {
+    for (uint64_t round = 0; round < 6; ++round) {
+      const uint64_t low = value & mask;
+      value = low << half_bits | (((value >> half_bits) ^ random_bits(key, low * 8 + round)) & mask);
+    }
+  } while (value >= static_cast<uint64_t>(count));
+  return static_cast<int64_t>(value);
+}
+
+// All that making a batch takes, on either device.
+struct BatchRecipe {
+  static constexpr int kMaxShift = 4;
+
+  struct Draw {
+    int64_t image;  // -1 past the end of the set
+    int down;
+    int right;
+    bool mirrored;
+  };
+
+  constexpr Draw draw(int64_t slot) const {
+    const int64_t place = *cursor % batches_per_epoch * batch_size + slot;
+    const uint64_t key = random_bits(seed, *cursor / batches_per_epoch);
+    if (place >= count) return {.image = -1};
+    const int64_t image = shuffle ? permuted(place, count, key) : place;
+    if (!augment) return {.image = image};
+    const uint64_t bits = random_bits(~key, image);
+    const auto shift = [](uint64_t field) { return static_cast<int>((field & 0xFFFFFF) % (2 * kMaxShift + 1)) - kMaxShift; };
+    return {image, shift(bits), shift(bits >> 24), bits >> 63 != 0};
+  }
+
+  // What is shifted in from outside is the mean, which normalises to 0.
+  constexpr void write_pixel(const Draw& from, int64_t slot, int64_t row, int64_t column) const {
+    if (row == 0 && column == 0) out_labels[slot] = from.image < 0 ? -1 : labels[from.image];
+    const int64_t h = row + from.down;
+    const int64_t w = (from.mirrored ? width - 1 - column : column) + from.right;
+    const bool inside = from.image >= 0 && h >= 0 && h < height && w >= 0 && w < width;
+    float* out = out_images + ((slot * height + row) * width + column) * channels;
+    for (int64_t c = 0; c < channels; ++c) {
+      const float mean = statistics[c];
+      const float value = inside ? static_cast<float>(pixels[((from.image * height + h) * width + w) * channels + c]) : mean;
+      out[c] = (value - mean) / statistics[channels + c];
+    }
+  }
+
+  const uint8_t* pixels;
+  const int32_t* labels;
+  const float* statistics;
+  int64_t* cursor;
+  float* out_images;
+  int32_t* out_labels;
+  int64_t count;
+  int64_t height;
+  int64_t width;
+  int64_t channels;
+  int64_t batch_size;
+  int64_t batches_per_epoch;
+  uint64_t seed;
+  bool shuffle;
+  bool augment;
+};
+
+// Makes the batch at the cursor, and moves the cursor on.
+void make_batch(Cpu, const BatchRecipe& recipe);
+void make_batch(Cuda, const BatchRecipe& recipe);
+
+}  // namespace mezzo

@@ -1,0 +1,72 @@
+#include "mezzo/framework/train/evaluate.h"
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "mezzo/framework/autograd/autograd.h"
+
+namespace mezzo {
+namespace {
+
+// Puts each module back in its own mode afterwards.
+class EvaluationMode {
+ public:
+  explicit EvaluationMode(Module& model) {
+    model.visit([&](Module& module) { modes_.emplace_back(&module, module.is_training()); });
+    model.eval();
+  }
+  ~EvaluationMode() {
+    for (const auto& [module, training] : modes_) module->train(training);
+  }
+  EvaluationMode(const EvaluationMode&) = delete;
+  EvaluationMode& operator=(const EvaluationMode&) = delete;
+
+ private:
+  std::vector<std::pair<Module*, bool>> modes_;
+};
+
+struct Answer {
+  Tensor outputs;
+  Tensor labels;
+  Tensor loss;
+};
+
+// An output with a NaN in it is no guess at all.
+bool is_right(std::span<const float> scores, float label) {
+  return std::ranges::none_of(scores, [](float score) { return std::isnan(score); }) &&
+         static_cast<float>(std::ranges::max_element(scores) - scores.begin()) == label;
+}
+
+void add_totals(const Answer& answer, Evaluation& totals) {
+  const std::vector<float> outputs = answer.outputs.values();
+  const std::vector<float> labels = answer.labels.values();
+  const double loss = answer.loss.item();
+  const size_t classes = outputs.size() / labels.size();
+  for (size_t i = 0; i < labels.size() && labels[i] >= 0; ++i) {
+    totals.top1 += is_right(std::span(outputs).subspan(i * classes, classes), labels[i]) ? 100 : 0;
+    totals.loss += loss;
+    ++totals.images;
+  }
+}
+
+}  // namespace
+
+Evaluation evaluate(Module& model, Loader& loader, const LossFunction& loss) {
+  constexpr size_t kBatchesInFlight = 32;
+  const EvaluationMode mode(model);
+  const NoGrad no_grad;
+  Evaluation totals;
+  std::vector<Answer> answers;
+  loader.seek(0);
+  for (int64_t left = loader.batches_per_epoch(); left > 0; --left) {
+    const Batch batch = loader.next();
+    const Tensor outputs = model(batch.images);
+    answers.push_back({outputs, batch.labels, loss(outputs, batch.labels)});
+    if (answers.size() < kBatchesInFlight && left > 1) continue;
+    for (const Answer& answer : std::exchange(answers, {})) add_totals(answer, totals);
+  }
+  const auto images = static_cast<double>(totals.images);
+  return {totals.top1 / images, totals.loss / images, totals.images};
+}
+
+}  // namespace mezzo

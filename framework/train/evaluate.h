@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+
+#include "mezzo/framework/data/loader.h"
+#include "mezzo/framework/module/module.h"
+
+namespace mezzo {
+
+// The mean loss of a batch, as an FP32 scalar. Rows labelled -1 count for nothing.
+using LossFunction = std::function<Tensor(const Tensor& outputs, const Tensor& labels)>;
+
+struct Evaluation {
+  double top1 = 0;  // percent
+  double loss = 0;
+  int64_t images = 0;
+};
+
+// One epoch of a loader that does not shuffle, with the model in evaluation mode. Each image counts once.
+Evaluation evaluate(Module& model, Loader& loader, const LossFunction& loss);
+
+}  // namespace mezzo

@@ -1,0 +1,27 @@
+#pragma once
+
+// The public API. `make install` copies the headers that this one reaches.
+
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/data/dataset.h"
+#include "mezzo/framework/data/loader.h"
+#include "mezzo/framework/module/module.h"
+#include "mezzo/framework/optim/optimizer.h"
+#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/device.h"
+#include "mezzo/framework/runtime/error.h"
+#include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/tensor/random.h"
+#include "mezzo/framework/tensor/tensor.h"
+#include "mezzo/framework/train/trainer.h"
+#include "mezzo/models/layers.h"
+#include "mezzo/models/resnet.h"
+#include "mezzo/ops/batch_norm/batch_norm.h"
+#include "mezzo/ops/conv/conv.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/matmul/matmul.h"
+#include "mezzo/ops/pool/pool.h"
+#include "mezzo/ops/reduce/reduce.h"
+#include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/softmax/softmax.h"

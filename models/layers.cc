@@ -1,0 +1,57 @@
+#include "mezzo/models/layers.h"
+#include <cmath>
+
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/random.h"
+#include "mezzo/ops/batch_norm/batch_norm.h"
+#include "mezzo/ops/matmul/matmul.h"
+
+namespace mezzo {
+namespace {
+
+Tensor uniform_for(const Shape& shape, int64_t fan_in) {
+  const float bound = 1 / std::sqrt(static_cast<float>(fan_in));
+  return random_uniform(shape, -bound, bound);
+}
+
+}  // namespace
+
+Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2 filter, const Conv2dLayerOptions& options) : options_(options) {
+  require(options.groups >= 1 && in_channels % options.groups == 0 && out_channels % options.groups == 0,
+          "Conv2d: {} groups do not divide {} input and {} output channels", options.groups, in_channels, out_channels);
+  const Shape shape{out_channels, filter.height, filter.width, in_channels / options.groups};
+  const int64_t taps = filter.height * filter.width;
+  weight = add_parameter("weight", options.init == ConvInit::kHe
+                                       ? random_normal(shape, std::sqrt(2 / static_cast<float>(out_channels * taps)))
+                                       : uniform_for(shape, shape[3] * taps));
+  if (options.bias) bias = add_parameter("bias", uniform_for({out_channels}, shape[3] * taps));
+}
+
+Tensor Conv2d::forward(const Tensor& x) {
+  return conv2d(x, weight, {options_.stride, options_.padding, options_.dilation, options_.groups, bias});
+}
+
+BatchNorm::BatchNorm(int64_t channels, const BatchNormLayerOptions& options)
+    : weight(add_parameter("weight", Tensor::full({channels}, 1))),
+      bias(add_parameter("bias", Tensor::zeros({channels}))),
+      running_mean(add_buffer("running_mean", Tensor::zeros({channels}))),
+      running_variance(add_buffer("running_var", Tensor::full({channels}, 1))),
+      options_(options) {}
+
+Tensor BatchNorm::forward(const Tensor& x) {
+  return batch_norm(x, weight, bias, {is_training(), running_mean, running_variance, options_.momentum, options_.epsilon});
+}
+
+Linear::Linear(int64_t in_features, int64_t out_features, const LinearLayerOptions& options)
+    : weight(add_parameter("weight", uniform_for({out_features, in_features}, in_features))),
+      bias(options.bias ? add_parameter("bias", uniform_for({out_features}, in_features)) : Tensor()) {}
+
+Tensor Linear::forward(const Tensor& x) { return linear(x, weight, bias); }
+
+Tensor Sequential::forward(const Tensor& x) {
+  Tensor y = x;
+  for (Module* layer : layers_) y = (*layer)(y);
+  return y;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <functional>
+
+#include "mezzo/framework/module/module.h"
+#include "mezzo/ops/conv/conv.h"
+
+namespace mezzo {
+
+enum class ConvInit : uint8_t {
+  kUniform,  // within 1 / sqrt(fan-in), as PyTorch's layers start
+  kHe,       // normal with variance 2 / fan-out, as torchvision's ResNets start
+};
+
+struct Conv2dLayerOptions {
+  Size2 stride = 1;
+  Size2 padding = 0;
+  Size2 dilation = 1;
+  int64_t groups = 1;
+  bool bias = true;
+  ConvInit init = ConvInit::kUniform;
+};
+
+class Conv2d : public Module {
+ public:
+  Conv2d(int64_t in_channels, int64_t out_channels, Size2 filter, const Conv2dLayerOptions& options = {});
+
+  Tensor weight;
+  Tensor bias;
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  Conv2dLayerOptions options_;
+};
+
+struct BatchNormLayerOptions {
+  float momentum = 0.1F;
+  float epsilon = 1e-5F;
+};
+
+class BatchNorm : public Module {
+ public:
+  explicit BatchNorm(int64_t channels, const BatchNormLayerOptions& options = {});
+
+  Tensor weight;
+  Tensor bias;
+  Tensor running_mean;
+  Tensor running_variance;
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  BatchNormLayerOptions options_;
+};
+
+struct LinearLayerOptions {
+  bool bias = true;
+};
+
+class Linear : public Module {
+ public:
+  Linear(int64_t in_features, int64_t out_features, const LinearLayerOptions& options = {});
+
+  Tensor weight;
+  Tensor bias;
+
+ private:
+  Tensor forward(const Tensor& x) override;
+};
+
+// A function with no parameters as a layer: Lambda(relu).
+class Lambda : public Module {
+ public:
+  explicit Lambda(std::function<Tensor(const Tensor&)> function) : function_(std::move(function)) {}
+
+ private:
+  Tensor forward(const Tensor& x) override { return function_(x); }
+
+  std::function<Tensor(const Tensor&)> function_;
+};
+
+// Layers in a row, named "0", "1" and so on. With none, it returns its input.
+class Sequential : public Module {
+ public:
+  Sequential() = default;
+  template <std::derived_from<Module>... Layers>
+  explicit Sequential(Layers... layers) {
+    (append(std::move(layers)), ...);
+  }
+
+  template <std::derived_from<Module> Layer>
+  Layer& append(Layer layer) {
+    Layer& added = add(std::to_string(layers_.size()), std::move(layer));
+    layers_.push_back(&added);
+    return added;
+  }
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  std::vector<Module*> layers_;
+};
+
+}  // namespace mezzo

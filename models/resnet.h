@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string_view>
+
+#include "mezzo/models/layers.h"
+
+namespace mezzo {
+
+struct ResNetOptions {
+  int64_t classes = 1000;
+  int64_t in_channels = 3;
+  // A 3x3 stem at stride 1 with no max-pool, for images up to about 64 pixels wide. ResNet-8 to 110 always have it.
+  bool small_images = false;
+};
+
+// resnet8, 20, 32, 56 and 110 are He et al.'s CIFAR networks, with projection shortcuts. resnet18, 34, 50 and 101 are
+// torchvision's. All use torchvision's parameter names.
+class ResNet : public Module {
+ public:
+  explicit ResNet(std::string_view name, const ResNetOptions& options = {});
+
+  static std::vector<std::string_view> names();
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  std::vector<Module*> stem_;
+  std::vector<Module*> stages_;
+  Module* classifier_;
+  bool pools_stem_;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,77 @@
+#include "mezzo/ops/batch_norm/batch_norm.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/batch_norm/pending_norm.h"
+#include "mezzo/ops/batch_norm/producers.h"
+
+namespace mezzo {
+namespace {
+
+void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
+  require(x.rank() >= 2, "batch_norm: the input must be [batch, ..., channels], not {}", x.shape());
+  const auto check_vector = [&](std::string_view name, const Tensor& vector) {
+    require(vector.defined(), "batch_norm: {} is missing", name);
+    require(vector.shape() == Shape{x.size(-1)} && vector.dtype() == DType::kFloat32 && vector.device() == x.device(),
+            "batch_norm: for an input of shape {} on {}, {} must be fp32 [{}] there, not {} {} on {}", x.shape(),
+            x.device().name(), name, x.size(-1), name_of(vector.dtype()), vector.shape(), vector.device().name());
+  };
+  check_vector("weight", weight);
+  check_vector("bias", bias);
+  if (!options.training || options.running_mean.defined() || options.running_variance.defined()) {
+    check_vector("running_mean", options.running_mean);
+    check_vector("running_variance", options.running_variance);
+  }
+  require(!options.training || x.numel() > x.size(-1),
+          "batch_norm: training needs more than one value per channel, but the input has shape {}; use a larger batch",
+          x.shape());
+  require(options.epsilon > 0 && std::isfinite(options.epsilon), "batch_norm: epsilon must be above 0, not {}", options.epsilon);
+  require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum must be from 0 to 1, not {}", options.momentum);
+  if (options.addend.defined()) {
+    require(options.addend.shape() == x.shape(), "batch_norm: the addend has shape {}, not the input's {}",
+            options.addend.shape(), x.shape());
+  }
+}
+
+WithSums with_moments(const Tensor& x) {
+  const auto producer = recipe_of<MomentsProducer>(x);
+  if (!producer) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
+  WithSums result = producer->compute_with_moments();
+  fulfil(x, result.values);
+  return result;
+}
+
+Tensor coefficients_for(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
+  Statistics statistics{options.training ? with_moments(x) : WithSums{x}, weight, bias, options.running_mean,
+                        options.running_variance, false, options.momentum, options.epsilon};
+  materialize(x);
+  if (options.training && options.running_mean.defined()) {
+    const Tensor& staged_mean = options.running_mean.impl().mirror;
+    const Tensor& staged_variance = options.running_variance.impl().mirror;
+    statistics.staged = staged_mean.defined() && staged_variance.defined() && staged_mean.dtype() == DType::kFloat32;
+    if (statistics.staged) {
+      statistics.running_mean = staged_mean;
+      statistics.running_variance = staged_variance;
+    }
+  }
+  return dispatch(x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
+}
+
+}  // namespace
+
+Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
+  check(x, weight, bias, options);
+  const bool adds = options.addend.defined();
+  const DType dtype = types_for(Op::kBatchNorm, {x, adds ? options.addend : x}).input;
+  PendingNorm norm;
+  norm.x = cast(x, dtype);
+  norm.weight = weight;
+  norm.bias = bias;
+  norm.coefficients = coefficients_for(norm.x, weight, bias, options);
+  norm.batch_statistics = options.training;
+  norm.addend = adds ? cast(options.addend, dtype) : Tensor();
+  norm.relu = options.relu;
+  return submit(std::move(norm));
+}
+
+}  // namespace mezzo

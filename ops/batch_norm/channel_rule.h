@@ -1,0 +1,111 @@
+#pragma once
+
+#include "mezzo/ops/batch_norm/kernels.h"
+
+namespace mezzo {
+
+// The arithmetic for one channel, which both back ends share.
+
+struct TwoSums {
+  double first = 0;
+  double second = 0;
+};
+
+struct Moments {
+  double mean = 0;
+  double variance = 0;
+};
+
+// From the sums of x - origin and of its square.
+MEZZO_PORTABLE Moments moments_from(TwoSums sums, int64_t rows, double origin = 0) {
+  const double offset = sums.first / static_cast<double>(rows);
+  const double variance = sums.second / static_cast<double>(rows) - offset * offset;
+  return {origin + offset, variance < 0 ? 0 : variance};
+}
+
+// FP32 sums of squares cancel when the mean is over 16 deviations, and can overflow. Such a channel is measured again,
+// around its mean and in double.
+MEZZO_PORTABLE bool needs_second_look(Moments moments) {
+  return std::isfinite(moments.mean) &&
+         !(std::isfinite(moments.variance) && moments.variance * 256 >= moments.mean * moments.mean);
+}
+
+struct ChannelStatistics {
+  ChannelStatistics(const Statistics& of, const Tensor& table)
+      : channels(of.weight.numel()),
+        rows(of.x.values.numel() / channels),
+        weight(of.weight.data<float>()),
+        bias(of.bias.data<float>()),
+        running_mean(of.running_mean.defined() ? of.running_mean.data<float>() : nullptr),
+        running_variance(of.running_mean.defined() ? of.running_variance.data<float>() : nullptr),
+        coefficients(table.data<float>()),
+        staged(of.staged),
+        momentum(of.momentum),
+        epsilon(of.epsilon) {}
+
+  MEZZO_PORTABLE void use_running(int64_t channel) const { use({running_mean[channel], running_variance[channel]}, channel); }
+
+  MEZZO_PORTABLE void use_batch(Moments moments, int64_t channel) const {
+    use(moments, channel);
+    if (running_mean == nullptr) return;
+    const double unbiased = moments.variance * static_cast<double>(rows) / static_cast<double>(rows - 1);
+    const auto mean = static_cast<float>((1 - momentum) * running_mean[channel] + momentum * moments.mean);
+    const auto variance = static_cast<float>((1 - momentum) * running_variance[channel] + momentum * unbiased);
+    if (!staged && !(std::isfinite(mean) && std::isfinite(variance))) return;
+    running_mean[channel] = mean;
+    running_variance[channel] = variance;
+  }
+
+  MEZZO_PORTABLE void use(Moments moments, int64_t channel) const {
+    const auto inverse_deviation = static_cast<float>(1 / sqrt(moments.variance + epsilon));
+    coefficients[kMean * channels + channel] = static_cast<float>(moments.mean);
+    coefficients[kScale * channels + channel] = weight[channel] * inverse_deviation;
+    coefficients[kShift * channels + channel] = bias[channel];
+    coefficients[kInverseDeviation * channels + channel] = inverse_deviation;
+  }
+
+  int64_t channels;
+  int64_t rows;
+  const float* weight;
+  const float* bias;
+  float* running_mean;
+  float* running_variance;
+  float* coefficients;
+  bool staged;
+  double momentum;
+  double epsilon;
+};
+
+// The rows of the FP32 table [kTermRows, channels] that carries the gradient's path through the batch's statistics.
+enum Term : uint8_t { kThroughMean, kThroughVariance, kTermRows };
+
+struct ChannelGradients {
+  ChannelGradients(const Gate& gate, bool batch_statistics, const NormGradients& gradients, const Tensor& table)
+      : channels(gate.x.size(-1)),
+        share(batch_statistics ? static_cast<double>(channels) / static_cast<double>(gate.x.numel()) : 0),
+        coefficients(gate.coefficients.data<float>()),
+        of_weight(gradients.weight.data<float>()),
+        of_bias(gradients.bias.data<float>()),
+        terms(table.data<float>()) {}
+
+  MEZZO_PORTABLE void use(TwoSums sums, int64_t channel) const {
+    const double inverse_deviation = coefficients[kInverseDeviation * channels + channel];
+    of_bias[channel] = static_cast<float>(sums.first);
+    of_weight[channel] = static_cast<float>(sums.second * inverse_deviation);
+    terms[kThroughMean * channels + channel] = static_cast<float>(sums.first * share);
+    terms[kThroughVariance * channels + channel] = static_cast<float>(sums.second * share * inverse_deviation * inverse_deviation);
+  }
+
+  int64_t channels;
+  double share;  // of one row in the statistics
+  const float* coefficients;
+  float* of_weight;
+  float* of_bias;
+  float* terms;
+};
+
+MEZZO_PORTABLE float input_gradient(float g, float centred_x, float scale, float through_mean, float through_variance) {
+  return scale * (g - fmaf(centred_x, through_variance, through_mean));
+}
+
+}  // namespace mezzo

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cmath>
+
+#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/portable.h"
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+// The rows of the FP32 table [kCoefficientRows, channels] that describes a normalisation.
+enum Coefficient : uint8_t { kMean, kScale, kShift, kInverseDeviation, kCoefficientRows };
+
+// The mean is taken off first, so that a constant channel gives the shift exactly.
+MEZZO_PORTABLE float normalized(float x, float mean, float scale, float shift) { return fmaf(x - mean, scale, shift); }
+
+// A tensor, and two sums for each of its channels as FP32 [parts, 2, channels]; the parts are yet to be added.
+struct WithSums {
+  Tensor values;
+  Tensor partial_sums;
+};
+
+// The sums are of x and of its square.
+WithSums sum_moments(Cpu, const Tensor& x);
+WithSums sum_moments(Cuda, const Tensor& x);
+
+struct Statistics {
+  WithSums x;  // with no sums, the running statistics are used
+  Tensor weight;
+  Tensor bias;
+  Tensor running_mean;
+  Tensor running_variance;
+  bool staged;  // an optimizer decides whether the running statistics stand
+  float momentum;
+  float epsilon;
+};
+// Returns the coefficients, and updates the running statistics.
+Tensor finish_statistics(Cpu, const Statistics& statistics);
+Tensor finish_statistics(Cuda, const Statistics& statistics);
+
+// relu(norm(x) + norm(addend)), rounded wherever the separate ops would store.
+struct Normalization {
+  Tensor x;
+  Tensor coefficients;
+  Tensor addend;
+  Tensor addend_coefficients;  // undefined if the addend is taken as it is
+  bool relu;
+};
+struct Normalized {
+  Tensor values;
+  Tensor mask;  // where a ReLU after an addend is open, in the back end's own layout
+};
+Normalized normalize(Cpu, const Normalization& normalization);
+Normalized normalize(Cuda, const Normalization& normalization);
+
+// The way back from a fused result to the normalisation's own output: g = (dy + other), or 0 where the ReLU is shut.
+struct Gate {
+  Tensor x;
+  Tensor coefficients;
+  Tensor mask;
+  bool relu_from_x;  // a ReLU with no mask, which x and the coefficients give again
+  Tensor other;
+
+  // Otherwise dy can stand in for g, because the pass that reads it can shut the ReLU itself.
+  bool must_store() const { return mask.defined() || other.defined(); }
+};
+// Returns g, with the sums of g and of g * (x - mean).
+WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate);
+WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate);
+
+struct NormGradients {
+  Tensor x;  // undefined if it is not wanted
+  Tensor weight;
+  Tensor bias;
+};
+// Fills `gradients`.
+void finish_gradients(Cpu, const WithSums& g, const Gate& gate, bool batch_statistics, const NormGradients& gradients);
+void finish_gradients(Cuda, const WithSums& g, const Gate& gate, bool batch_statistics, const NormGradients& gradients);
+
+}  // namespace mezzo

@@ -1,0 +1,114 @@
+#pragma once
+
+#include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/ops/batch_norm/kernels.h"
+
+namespace mezzo {
+
+// Batch norm's arithmetic on N neighbouring channels, for every kernel that takes part of it in. All is FP32, and
+// rounds to T just where the separate ops would store, so that fusing changes neither values nor overflows.
+
+template <int N>
+struct NormPack {
+  NormPack() = default;
+  __device__ NormPack(const float* coefficients, int64_t channels, int64_t channel)
+      : mean(load_pack<N>(coefficients + kMean * channels + channel)),
+        scale(load_pack<N>(coefficients + kScale * channels + channel)),
+        shift(load_pack<N>(coefficients + kShift * channels + channel)) {}
+
+  template <class T>
+  __device__ __forceinline__ Floats<N> apply(const Pack<T, N>& x) const {
+    Floats<N> values = widen(x);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = normalized(values[i], mean[i], scale[i], shift[i]);
+    return widen(narrow<T>(values));
+  }
+
+  // Zeroes g where a ReLU of the output is shut.
+  template <class T>
+  __device__ __forceinline__ void shut(Floats<N>& g, const Pack<T, N>& x) const {
+    const Floats<N> output = apply(x);
+#pragma unroll
+    for (int i = 0; i < N; ++i) g[i] = output[i] <= 0 ? 0 : g[i];
+  }
+
+  Floats<N> mean;
+  Floats<N> scale;
+  Floats<N> shift;
+};
+
+template <class T, int N>
+__device__ __forceinline__ void add_rounded(Floats<N>& values, const Floats<N>& addend) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] += addend[i];
+  values = widen(narrow<T>(values));
+}
+
+template <int N>
+struct SumsPack {
+  __device__ __forceinline__ void add_moments(const Floats<N>& x) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) add(i, x[i], x[i]);
+  }
+  __device__ __forceinline__ void add(int i, float a, float b) {
+    first[i] += a;
+    second[i] = fmaf(a, b, second[i]);
+  }
+
+  Floats<N> first{};
+  Floats<N> second{};
+};
+
+// A Gate on the GPU. A mask has a bit for each element if channels come in whole packs, else a byte.
+template <class T>
+struct DeviceGate {
+  explicit DeviceGate(const Gate& gate)
+      : x(data_or_null<T>(gate.x)),
+        other(data_or_null<T>(gate.other)),
+        mask(data_or_null<uint8_t>(gate.mask)),
+        coefficients(data_or_null<float>(gate.coefficients)),
+        relu_from_x(gate.relu_from_x) {}
+
+  template <int N>
+  struct Loaded {
+    Pack<T, N> x;
+    Pack<T, N> other;
+    unsigned open;
+  };
+
+  // Loading is apart from using, so that a thread can have several loads in flight.
+  template <int N>
+  __device__ __forceinline__ void load(Loaded<N>& into, int64_t offset) const {
+    into.x = load_pack<N>(x + offset);
+    if (other != nullptr) into.other = load_pack<N>(other + offset);
+    into.open = ~0U;
+    if (mask != nullptr) into.open = mask[N == 1 ? offset : offset >> 3];
+    if constexpr (N == 4) into.open >>= offset & 4;
+  }
+
+  // Returns g, and adds it to the sums. A shut element is multiplied too, so that an x that overflowed shows as NaN.
+  template <int N>
+  __device__ __forceinline__ Pack<T, N> pass(const Pack<T, N>& dy, const Loaded<N>& loaded, const NormPack<N>& norm,
+                                             SumsPack<N>& sums) const {
+    Floats<N> g = widen(dy);
+    if (other != nullptr) add_rounded<T>(g, widen(loaded.other));
+    if (relu_from_x) {
+      norm.shut(g, loaded.x);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) g[i] = (loaded.open & (1U << i)) != 0 ? g[i] : 0;
+    }
+    const Floats<N> input = widen(loaded.x);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums.add(i, g[i], input[i] - norm.mean[i]);
+    return narrow<T>(g);
+  }
+
+  const T* x;
+  const T* other;
+  const uint8_t* mask;
+  const float* coefficients;
+  bool relu_from_x;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,187 @@
+// The kernels that pass over whole tensors.
+
+#include "mezzo/ops/batch_norm/channel_rule.h"
+#include "mezzo/ops/batch_norm/norm_packs.cuh"
+#include "mezzo/ops/batch_norm/row_walk.cuh"
+#include "mezzo/ops/batch_norm/totals.h"
+
+namespace mezzo {
+namespace {
+
+using enum RowWalk::Order;
+
+// Adds up the sums of the threads that share a channel, in a fixed order, and stores them as this block's part.
+template <int N>
+__device__ void store_part(const RowWalk& walk, const SumsPack<N>& sums, float* partial_sums) {
+  __shared__ Floats<N> of_thread[2][kBlockThreads];
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+  of_thread[0][thread] = sums.first;
+  of_thread[1][thread] = sums.second;
+  for (unsigned half = kBlockThreads / 2; half >= blockDim.x; half /= 2) {
+    __syncthreads();
+    if (thread >= half) continue;
+    for (Floats<N>* sum : {of_thread[0], of_thread[1]}) {
+      const Floats<N> upper = sum[thread + half];
+      for (int i = 0; i < N; ++i) sum[thread][i] += upper[i];
+    }
+  }
+  if (threadIdx.y != 0 || walk.channel() >= walk.channels) return;
+  for (int k = 0; k < 2; ++k) {
+    store_pack(partial_sums + (walk.part() * 2 + k) * walk.channels + walk.channel(), of_thread[k][thread]);
+  }
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kBlockThreads, 4) moments_kernel(RowWalk walk, const T* x, float* partial_sums) {
+  await_inputs();
+  SumsPack<N> sums;
+  if (walk.channel() < walk.channels) {
+    walk.each<Pack<T, N>>([&](auto& slot, int64_t offset) { slot = load_pack<N>(x + offset); },
+                          [&](auto& slot, int64_t) { sums.add_moments(widen(slot)); });
+  }
+  store_part(walk, sums, partial_sums);
+}
+
+template <class T, int N>
+struct TwoPacks {
+  Pack<T, N> x;
+  Pack<T, N> other;
+};
+
+enum class Addend : uint8_t { kNone, kPlain, kNormalized };
+
+template <class T, int N, Addend kAddend>
+__global__ void __launch_bounds__(kBlockThreads)
+    normalize_kernel(RowWalk walk, const T* x, const float* coefficients, const T* addend,
+                     const float* addend_coefficients, bool relu, T* out, uint8_t* mask) {
+  await_inputs();
+  if (walk.channel() >= walk.channels) return;
+  const NormPack<N> norm(coefficients, walk.channels, walk.channel());
+  NormPack<N> addend_norm;
+  if constexpr (kAddend == Addend::kNormalized) addend_norm = {addend_coefficients, walk.channels, walk.channel()};
+  walk.each<TwoPacks<T, N>>(
+      [&](auto& slot, int64_t offset) {
+        slot.x = load_pack<N>(x + offset);
+        if constexpr (kAddend != Addend::kNone) slot.other = load_pack<N>(addend + offset);
+      },
+      [&](auto& slot, int64_t offset) {
+        Floats<N> values = norm.apply(slot.x);
+        if constexpr (kAddend == Addend::kPlain) add_rounded<T>(values, widen(slot.other));
+        if constexpr (kAddend == Addend::kNormalized) add_rounded<T>(values, addend_norm.apply(slot.other));
+        if (relu) {
+          unsigned open = 0;
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            open |= values[i] <= 0 ? 0 : 1U << i;
+            values[i] = rectify(values[i]);
+          }
+          if constexpr (kAddend != Addend::kNone) mask[static_cast<uint64_t>(offset) / N] = open;
+        }
+        store_pack(out + offset, narrow<T>(values));
+      });
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    gate_kernel(RowWalk walk, const T* dy, DeviceGate<T> gate, T* out, float* partial_sums) {
+  struct Slot {
+    Pack<T, N> dy;
+    typename DeviceGate<T>::template Loaded<N> rest;
+  };
+  await_inputs();
+  SumsPack<N> sums;
+  if (walk.channel() < walk.channels) {
+    const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
+    walk.each<Slot>(
+        [&](Slot& slot, int64_t offset) {
+          slot.dy = load_pack<N>(dy + offset);
+          gate.load(slot.rest, offset);
+        },
+        [&](Slot& slot, int64_t offset) {
+          const Pack<T, N> g = gate.pass(slot.dy, slot.rest, norm, sums);
+          if (out != nullptr) store_pack(out + offset, g);
+        });
+  }
+  store_part(walk, sums, partial_sums);
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kBlockThreads)
+    input_gradient_kernel(RowWalk walk, const T* gated, DeviceGate<T> gate, const float* terms, T* dx) {
+  await_inputs();
+  if (walk.channel() >= walk.channels) return;
+  const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
+  const Floats<N> through_mean = load_pack<N>(terms + kThroughMean * walk.channels + walk.channel());
+  const Floats<N> through_variance = load_pack<N>(terms + kThroughVariance * walk.channels + walk.channel());
+  walk.each<TwoPacks<T, N>>(
+      [&](auto& slot, int64_t offset) {
+        slot.x = load_pack<N>(gate.x + offset);
+        slot.other = load_pack<N>(gated + offset);
+      },
+      [&](auto& slot, int64_t offset) {
+        Floats<N> g = widen(slot.other);
+        if (gate.relu_from_x) norm.shut(g, slot.x);
+        const Floats<N> x = widen(slot.x);
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          g[i] = input_gradient(g[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
+        }
+        store_pack(dx + offset, narrow<T>(g));
+      });
+}
+
+Tensor new_sums(const RowWalk& walk, Device device) {
+  return Tensor::empty({walk.parts, 2, walk.channels}, DType::kFloat32, device);
+}
+
+}  // namespace
+
+WithSums sum_moments(Cuda, const Tensor& x) {
+  WithSums result{x};
+  with_channel_packs(x, [&]<class T, int N>(T, Int<N>) {
+    const RowWalk walk(x, N, kDescending, 4);
+    result.partial_sums = new_sums(walk, x.device());
+    launch(moments_kernel<T, N>, walk.grid(), walk, x.data<T>(), result.partial_sums.data<float>());
+  });
+  return result;
+}
+
+Normalized normalize(Cuda, const Normalization& normalization) {
+  const Tensor& x = normalization.x;
+  const bool adds = normalization.addend.defined();
+  Normalized result{empty_like(x)};
+  with_channel_packs(x, [&]<class T, int N>(T, Int<N>) {
+    if (adds && normalization.relu) result.mask = Tensor::empty({x.numel() / N}, DType::kUInt8, x.device());
+    auto* kernel = adds ? normalize_kernel<T, N, Addend::kPlain> : normalize_kernel<T, N, Addend::kNone>;
+    if (normalization.addend_coefficients.defined()) kernel = normalize_kernel<T, N, Addend::kNormalized>;
+    const RowWalk walk(x, N, kDescending);
+    launch(kernel, walk.grid(), walk, x.data<T>(), normalization.coefficients.data<float>(),
+           data_or_null<T>(normalization.addend), data_or_null<float>(normalization.addend_coefficients),
+           normalization.relu, result.values.data<T>(), data_or_null<uint8_t>(result.mask));
+  });
+  return result;
+}
+
+WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate) {
+  WithSums result{gate.must_store() ? empty_like(dy) : dy};
+  with_channel_packs(dy, [&]<class T, int N>(T, Int<N>) {
+    const RowWalk walk(dy, N, kDescending, 2);
+    result.partial_sums = new_sums(walk, dy.device());
+    launch(gate_kernel<T, N>, walk.grid(), walk, dy.data<T>(), DeviceGate<T>(gate),
+           gate.must_store() ? result.values.data<T>() : nullptr, result.partial_sums.data<float>());
+  });
+  return result;
+}
+
+void finish_gradients(Cuda, const WithSums& g, const Gate& gate, bool batch_statistics, const NormGradients& gradients) {
+  const Tensor terms = Tensor::empty({kTermRows, gate.x.size(-1)}, DType::kFloat32, gate.x.device());
+  total_gradient_sums(g.partial_sums, ChannelGradients(gate, batch_statistics, gradients, terms));
+  if (!gradients.x.defined()) return;
+  with_channel_packs(gate.x, [&]<class T, int N>(T, Int<N>) {
+    const RowWalk walk(gate.x, N, kAscending);
+    launch(input_gradient_kernel<T, N>, walk.grid(), walk, g.values.data<T>(), DeviceGate<T>(gate), terms.data<float>(),
+           gradients.x.data<T>());
+  });
+}
+
+}  // namespace mezzo

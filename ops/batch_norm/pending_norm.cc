@@ -1,0 +1,94 @@
+#include "mezzo/ops/batch_norm/pending_norm.h"
+#include <optional>
+
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/pending_sum.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/batch_norm/producers.h"
+
+namespace mezzo {
+namespace {
+
+Normalized run(const PendingNorm& norm) {
+  Normalization work{norm.x, norm.coefficients, norm.addend, {}, norm.relu};
+  if (const auto shortcut = norm.addend.defined() ? simple_norm_of(norm.addend) : nullptr; shortcut && !shortcut->relu) {
+    work.addend = shortcut->x;
+    work.addend_coefficients = shortcut->coefficients;
+  }
+  return dispatch(norm.x.device(), [&](auto backend) { return normalize(backend, work); });
+}
+
+WithSums gated_gradient(Tensor dy, Gate gate) {
+  if (const auto sum = recipe_of<PendingSum>(dy)) {
+    gate.other = sum->earlier;
+    materialize(gate.other);
+    dy = sum->later;
+  }
+  if (const auto producer = recipe_of<GatedProducer>(dy)) return producer->compute_gated(gate);
+  return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
+}
+
+void run_backward(const Gate& gate, bool batch_statistics, Gradients& gradients) {
+  const WithSums g = gated_gradient(gradients.of_output(), gate);
+  const auto per_channel = [&] { return Tensor::empty({gate.x.size(-1)}, DType::kFloat32, gate.x.device()); };
+  const NormGradients result{gradients.wanted(0) ? empty_like(gate.x) : Tensor(), per_channel(), per_channel()};
+  dispatch(gate.x.device(), [&](auto backend) { finish_gradients(backend, g, gate, batch_statistics, result); });
+  gradients.set(0, result.x);
+  gradients.set(1, result.weight);
+  gradients.set(2, result.bias);
+  gradients.set(3, g.values);
+}
+
+// A copy of x's recipe to build on. The longer recipe goes on the tape beside x's own entry and bypasses it.
+std::optional<PendingNorm> extensible(const Tensor& x) {
+  const auto recipe = recipe_of<PendingNorm>(x);
+  if (!recipe || recipe->relu) return std::nullopt;
+  PendingNorm norm = *recipe;
+  if (requires_grad(x)) return x.impl().node == norm.node.lock() ? std::optional(norm) : std::nullopt;
+  for (Tensor* input : {&norm.x, &norm.weight, &norm.bias, &norm.addend}) {
+    if (input->defined()) *input = input->detach();
+  }
+  return norm;
+}
+
+}  // namespace
+
+Tensor PendingNorm::compute() const { return run(*this).values; }
+
+Tensor submit(PendingNorm norm) {
+  // Or a long stream of residual sums would be computed by one deep recursion.
+  if (norm.addend.defined() && !simple_norm_of(norm.addend)) materialize(norm.addend);
+  const auto recipe = std::make_shared<PendingNorm>(std::move(norm));
+  // With both an addend and a ReLU there is nothing left to wait for.
+  const bool complete = recipe->relu && recipe->addend.defined();
+  const Normalized result = complete ? run(*recipe) : Normalized{defer_like(recipe->x, recipe)};
+  const Gate gate{recipe->x, recipe->coefficients, result.mask, recipe->relu && !complete};
+  Tensor out = record(name_of(Op::kBatchNorm), result.values, {recipe->x, recipe->weight, recipe->bias, recipe->addend},
+                      [gate, batch_statistics = recipe->batch_statistics](Gradients& gradients) {
+                        run_backward(gate, batch_statistics, gradients);
+                      });
+  recipe->node = out.impl().node;
+  return out;
+}
+
+Tensor absorb_relu(const Tensor& x) {
+  std::optional<PendingNorm> norm = extensible(x);
+  if (!norm) return {};
+  norm->relu = true;
+  return submit(*std::move(norm));
+}
+
+Tensor absorb_add(const Tensor& x, const Tensor& addend) {
+  std::optional<PendingNorm> norm = extensible(x);
+  if (!norm || norm->addend.defined() || addend.shape() != x.shape()) return {};
+  norm->addend = addend;
+  return submit(*std::move(norm));
+}
+
+std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x) {
+  auto recipe = recipe_of<PendingNorm>(x);
+  return recipe && !recipe->addend.defined() ? recipe : nullptr;
+}
+
+}  // namespace mezzo

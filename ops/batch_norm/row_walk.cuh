@@ -1,0 +1,64 @@
+#pragma once
+
+#include <bit>
+
+#include "mezzo/framework/tensor/elements.cuh"
+
+namespace mezzo {
+
+// Deals a tensor's rows out to threads so that each thread keeps to one pack of channels. threadIdx.x and a part of
+// blockIdx.x pick the pack. A block takes kRowsInFlight * blockDim.y rows at a time, which is a band.
+class RowWalk {
+ public:
+  static constexpr int kRowsInFlight = 4;
+
+  // A pass that starts where the last one ended finds those rows still in L2.
+  enum class Order : uint8_t { kAscending, kDescending };
+
+  // With `blocks_per_sm`, blocks take band after band; otherwise each takes one.
+  RowWalk(const Tensor& x, int pack_size, Order order, int blocks_per_sm = 0)
+      : channels(x.size(-1)), rows_(x.numel() / channels), pack_size_(pack_size), descending_(order == Order::kDescending) {
+    lanes_ = static_cast<unsigned>(std::min<uint64_t>(std::bit_ceil<uint64_t>(channels / pack_size), 16));
+    tiles_ = static_cast<unsigned>(ceil_div(channels / pack_size, lanes_));
+    bands_ = ceil_div(rows_, kRowsInFlight * kBlockThreads / lanes_);
+    const int64_t blocks = blocks_per_sm > 0 ? blocks_per_sm * cuda_context().sm_count : 1 << 30;
+    parts = static_cast<int>(std::clamp<int64_t>(blocks / tiles_, 1, bands_));
+  }
+
+  Grid grid() const { return {parts * tiles_, dim3(lanes_, kBlockThreads / lanes_)}; }
+
+  __device__ int part() const { return static_cast<int>(blockIdx.x / tiles_); }
+  __device__ int64_t channel() const { return int64_t{blockIdx.x % tiles_ * lanes_ + threadIdx.x} * pack_size_; }
+
+  // For each band, calls load(slot, offset) for all of this thread's packs, and then use(slot, offset).
+  template <class Slot, class Load, class Use>
+  __device__ __forceinline__ void each(Load load, Use use) const {
+    const int64_t step = blockDim.y * channels;
+    for (int64_t i = part(); i < bands_; i += parts) {
+      const int64_t row = (descending_ ? bands_ - 1 - i : i) * kRowsInFlight * blockDim.y + threadIdx.y;
+      const int64_t offset = row * channels + channel();
+      Slot slots[kRowsInFlight];
+#pragma unroll
+      for (int k = 0; k < kRowsInFlight; ++k) {
+        if (row + k * blockDim.y < rows_) load(slots[k], offset + k * step);
+      }
+#pragma unroll
+      for (int k = 0; k < kRowsInFlight; ++k) {
+        if (row + k * blockDim.y < rows_) use(slots[k], offset + k * step);
+      }
+    }
+  }
+
+  int64_t channels;
+  int parts;  // how many blocks share each channel
+
+ private:
+  int64_t rows_;
+  int64_t bands_;
+  int pack_size_;
+  unsigned lanes_;
+  unsigned tiles_;
+  bool descending_;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,103 @@
+// The kernels that turn partial sums into each channel's coefficients. They add in double.
+
+#include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/ops/batch_norm/totals.h"
+
+namespace mezzo {
+namespace {
+
+// A block takes 32 bytes of each part: threadIdx.x picks the channel, and threadIdx.y the parts.
+constexpr int kChannels = 8;
+constexpr int kLanes = 64;
+
+Grid grid_for_channels(int64_t channels) { return {static_cast<unsigned>(ceil_div(channels, kChannels)), dim3(kChannels, kLanes)}; }
+
+__device__ int64_t own_channel() { return int64_t{blockIdx.x} * kChannels + threadIdx.x; }
+
+// Every thread gets its channel's total.
+__device__ TwoSums add_lanes(TwoSums sums) {
+  constexpr int kLanesPerWarp = kWarpSize / kChannels;
+  __shared__ double2 of_warp[kLanes / kLanesPerWarp][kChannels];
+  for (int step = kChannels; step < kWarpSize; step *= 2) {
+    sums.first += __shfl_xor_sync(kFullWarp, sums.first, step);
+    sums.second += __shfl_xor_sync(kFullWarp, sums.second, step);
+  }
+  if (threadIdx.y % kLanesPerWarp == 0) of_warp[threadIdx.y / kLanesPerWarp][threadIdx.x] = {sums.first, sums.second};
+  __syncthreads();
+  TwoSums total;
+#pragma unroll
+  for (const auto& warp : of_warp) {
+    total.first += warp[threadIdx.x].x;
+    total.second += warp[threadIdx.x].y;
+  }
+  return total;
+}
+
+__device__ TwoSums add_parts(const float* partial_sums, int parts, int64_t channels) {
+  constexpr int kInFlight = 4;
+  TwoSums sums;
+  for (int first = threadIdx.y; first < parts && own_channel() < channels; first += kInFlight * kLanes) {
+    float2 loaded[kInFlight] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const float* part = partial_sums + (first + k * kLanes) * 2 * channels + own_channel();
+      if (first + k * kLanes < parts) loaded[k] = {part[0], part[channels]};
+    }
+#pragma unroll
+    for (const float2& part : loaded) sums = {sums.first + part.x, sums.second + part.y};
+  }
+  return add_lanes(sums);
+}
+
+__global__ void __launch_bounds__(kChannels* kLanes)
+    batch_statistics_kernel(ChannelStatistics rule, const float* partial_sums, int parts, DeviceElements x) {
+  await_inputs();
+  const int64_t channel = own_channel();
+  Moments moments = moments_from(add_parts(partial_sums, parts, rule.channels), rule.rows);
+  const bool again = channel < rule.channels && needs_second_look(moments);
+  if (__syncthreads_or(again)) {
+    TwoSums sums;
+#pragma unroll 8
+    for (int64_t row = threadIdx.y; row < (again ? rule.rows : 0); row += kLanes) {
+      const double offset = x.get(row * rule.channels + channel) - moments.mean;
+      sums = {sums.first + offset, sums.second + offset * offset};
+    }
+    sums = add_lanes(sums);
+    if (again) moments = moments_from(sums, rule.rows, moments.mean);
+  }
+  if (threadIdx.y == 0 && channel < rule.channels) rule.use_batch(moments, channel);
+}
+
+__global__ void running_statistics_kernel(ChannelStatistics rule) {
+  await_inputs();
+  for_each_index(rule.channels, [&](int64_t channel) { rule.use_running(channel); });
+}
+
+__global__ void __launch_bounds__(kChannels* kLanes)
+    gradient_totals_kernel(ChannelGradients rule, const float* partial_sums, int parts) {
+  await_inputs();
+  const TwoSums sums = add_parts(partial_sums, parts, rule.channels);
+  if (threadIdx.y == 0 && own_channel() < rule.channels) rule.use(sums, own_channel());
+}
+
+}  // namespace
+
+Tensor finish_statistics(Cuda, const Statistics& statistics) {
+  const auto& [x, partial_sums] = statistics.x;
+  Tensor coefficients = Tensor::empty({kCoefficientRows, x.size(-1)}, DType::kFloat32, x.device());
+  const ChannelStatistics rule(statistics, coefficients);
+  if (partial_sums.defined()) {
+    launch(batch_statistics_kernel, grid_for_channels(rule.channels), rule, partial_sums.data<float>(),
+           static_cast<int>(partial_sums.size(0)), DeviceElements(x));
+  } else {
+    launch(running_statistics_kernel, grid_for(rule.channels), rule);
+  }
+  return coefficients;
+}
+
+void total_gradient_sums(const Tensor& partial_sums, const ChannelGradients& rule) {
+  launch(gradient_totals_kernel, grid_for_channels(rule.channels), rule, partial_sums.data<float>(),
+         static_cast<int>(partial_sums.size(0)));
+}
+
+}  // namespace mezzo

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "mezzo/ops/conv/kernels.h"
+
+namespace mezzo {
+
+// One way to run a kind of ConvTask on a GPU.
+struct ConvCandidate {
+  std::string name;  // unique among the task's candidates
+  std::function<WithSums(const ConvTask&)> run;
+  // For one that is slow to build: what restore_cudnn() needs.
+  std::function<std::string()> save;
+};
+using ConvCandidates = std::vector<ConvCandidate>;
+
+// Each list is empty if its kernels cannot run the task, and otherwise starts with the best guess.
+ConvCandidates gather_candidates(Cuda, const ConvTask& task);
+ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
+ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
+
+std::optional<ConvCandidate> restore_cudnn(const std::string& name, const std::string& saved);
+size_t cudnn_version();
+
+}  // namespace mezzo

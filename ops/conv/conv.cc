@@ -1,0 +1,143 @@
+#include "mezzo/ops/conv/conv.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/side_branch.h"
+#include "mezzo/ops/batch_norm/pending_norm.h"
+#include "mezzo/ops/batch_norm/producers.h"
+#include "mezzo/ops/conv/kernels.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/shape/padding.h"
+
+namespace mezzo {
+namespace {
+
+WithSums run(const ConvTask& task) {
+  return dispatch(task.device, [&](auto backend) { return convolve(backend, task); });
+}
+
+// A pass that waits to see whether a batch norm wants sums of its result.
+class PendingConv final : public MomentsProducer {
+ public:
+  explicit PendingConv(ConvTask task) : task_(std::move(task)) {}
+
+  Tensor compute() const override { return run(task_).values; }
+  WithSums compute_with_moments() const override {
+    ConvTask task = task_;
+    task.with_sums = true;
+    return run(task);
+  }
+
+ private:
+  ConvTask task_;
+};
+
+class PendingInputGradient final : public GatedProducer {
+ public:
+  explicit PendingInputGradient(ConvTask task) : task_(std::move(task)) {}
+
+  Tensor compute() const override { return run(task_).values; }
+  WithSums compute_gated(const Gate& gate) const override {
+    ConvTask task = task_;
+    task.with_sums = true;
+    task.gate = gate;
+    return run(task);
+  }
+
+ private:
+  ConvTask task_;
+};
+
+// `task` has the weight, and either x or, in `recipe_of_x`, the way to get it back.
+void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradients) {
+  task.dy = gradients.of_output();
+  materialize(task.dy);
+  const auto weight_gradient = [&] {
+    ConvTask pass = task;
+    pass.pass = ConvPass::kWeightGradient;
+    if (recipe_of_x != nullptr) pass.x = recipe_of_x->compute();
+    gradients.set(1, run(pass).values);
+  };
+  if (gradients.is_leaf(1)) {
+    run_on_side_branch(task.device, weight_gradient);
+  } else if (gradients.wanted(1)) {
+    weight_gradient();
+  }
+  if (!gradients.wanted(0)) return;
+  task.pass = ConvPass::kInputGradient;
+  task.x = {};
+  gradients.set(0, defer(task.geometry.x_shape(), task.dtype, task.device, std::make_shared<PendingInputGradient>(task)));
+}
+
+Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry, bool tf32) {
+  // Batch norm keeps its own input for backward, and its output is one pass away from that.
+  const auto recipe_of_x = x.numel() >= execution().recompute_from ? simple_norm_of(x) : nullptr;
+  materialize(x);
+  materialize(weight);
+  ConvTask task{ConvPass::kForward, geometry, x.dtype(), x.device(), tf32, x.detach(), weight.detach()};
+  const Tensor y = defer(geometry.y_shape(), task.dtype, task.device, std::make_shared<PendingConv>(task));
+  if (recipe_of_x || !is_recording(weight)) task.x = {};
+  return record(name_of(Op::kConv2d), y, {x, weight},
+                [task, recipe_of_x](Gradients& gradients) { run_backward(task, recipe_of_x.get(), gradients); });
+}
+
+ConvGeometry geometry_of(const Tensor& x, const Tensor& weight, const Conv2dOptions& options) {
+  constexpr int64_t kLimit = int64_t{1} << 31;
+  const auto& [stride, padding, dilation, groups, bias] = options;
+  require(x.rank() == 4 && weight.rank() == 4,
+          "conv2d: the input {} and weight {} must be [batch, height, width, in] and [out, height, width, in / groups]",
+          x.shape(), weight.shape());
+  require(groups >= 1 && x.size(3) % groups == 0 && weight.size(0) % groups == 0,
+          "conv2d: {} groups do not divide {} input and {} output channels", groups, x.size(3), weight.size(0));
+  require(x.size(3) / groups == weight.size(3), "conv2d: the input {} has {} channels per group, but the weight {} takes {}",
+          x.shape(), x.size(3) / groups, weight.shape(), weight.size(3));
+  const ConvGeometry geometry{x.size(0),
+                              {x.size(1), weight.size(1), stride.height, padding.height, dilation.height},
+                              {x.size(2), weight.size(2), stride.width, padding.width, dilation.width},
+                              x.size(3), weight.size(0), groups};
+  for (const ConvAxis& axis : {geometry.rows, geometry.columns}) {
+    require(std::min({axis.stride, axis.dilation, axis.padding + 1}) >= 1 &&
+                std::max({axis.stride, axis.dilation, axis.padding, axis.filter}) < kLimit,
+            "conv2d: stride {} and dilation {} must be 1 or more, and padding {} 0 or more, all below 2^31", axis.stride,
+            axis.dilation, axis.padding);
+    require(axis.reach() <= axis.length + 2 * axis.padding, "conv2d: the weight {} does not fit the padded input {}",
+            weight.shape(), x.shape());
+  }
+  if (bias.defined()) {
+    require(bias.shape() == Shape{weight.size(0)}, "conv2d: the bias has shape {}, not [{}]", bias.shape(), weight.size(0));
+  }
+  return geometry;
+}
+
+ConvGeometry padded_for_tensor_cores(ConvGeometry geometry) {
+  const int64_t in = geometry.in_channels / geometry.groups;
+  const int64_t out = geometry.out_channels / geometry.groups;
+  // Narrow groups have kernels of their own, and padding would multiply their memory.
+  if (geometry.groups > 1 && std::min(in, out) <= kTensorCoreMultiple) return geometry;
+  geometry.in_channels = geometry.groups * (in <= 4 ? 4 : round_up(in, kTensorCoreMultiple));
+  geometry.out_channels = geometry.groups * round_up(out, kTensorCoreMultiple);
+  return geometry;
+}
+
+}  // namespace
+
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Conv2dOptions& options) {
+  const OpTypes types = types_for(Op::kConv2d, {x, weight});
+  const ConvGeometry given = geometry_of(x, weight, options);
+  const ConvGeometry padded = wants_padding(x.device(), types) ? padded_for_tensor_cores(given) : given;
+  const int64_t groups = given.groups;
+  const RowWidths in{given.in_channels / groups, padded.in_channels / groups};
+  const RowWidths out{given.out_channels / groups, padded.out_channels / groups};
+
+  // New filters go at the end of each group, which takes a second step unless there is one group.
+  Shape wider = padded.weight_shape();
+  if (groups > 1) wider[0] = given.out_channels;
+  const Tensor filters = resize_rows(resize_rows(weight, in, wider, types.input),
+                                     {out.from * padded.patch_size(), out.to * padded.patch_size()},
+                                     padded.weight_shape(), types.input);
+  const Tensor product = convolve_on_tape(resize_rows(x, in, padded.x_shape(), types.input), filters, padded, types.tf32);
+  const Tensor y = resize_rows(product, {out.to, out.from}, given.y_shape(), types.output);
+  return options.bias.defined() ? y + cast(options.bias, y.dtype()) : y;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "mezzo/ops/batch_norm/kernels.h"
+
+namespace mezzo {
+
+struct ConvAxis {
+  int64_t length;
+  int64_t filter;
+  int64_t stride;
+  int64_t padding;
+  int64_t dilation;
+
+  constexpr int64_t reach() const { return (filter - 1) * dilation + 1; }
+  constexpr int64_t out_length() const { return (length + 2 * padding - reach()) / stride + 1; }
+};
+
+struct ConvGeometry {
+  int64_t batch;
+  ConvAxis rows;
+  ConvAxis columns;
+  int64_t in_channels;
+  int64_t out_channels;
+  int64_t groups;
+
+  Shape x_shape() const { return {batch, rows.length, columns.length, in_channels}; }
+  Shape weight_shape() const { return {out_channels, rows.filter, columns.filter, in_channels / groups}; }
+  Shape y_shape() const { return {batch, rows.out_length(), columns.out_length(), out_channels}; }
+  int64_t out_pixels() const { return batch * rows.out_length() * columns.out_length(); }
+  // How many inputs one output reads.
+  int64_t patch_size() const { return rows.filter * columns.filter * in_channels / groups; }
+};
+
+enum class ConvPass : uint8_t { kForward, kInputGradient, kWeightGradient };
+
+// One of a convolution's three products. Each takes two of x, weight and dy, adds up in FP32 and rounds once.
+struct ConvTask {
+  ConvPass pass;
+  ConvGeometry geometry;
+  DType dtype;
+  Device device;
+  bool tf32;
+  Tensor x;
+  Tensor weight;
+  Tensor dy;
+  // Also do batch norm's sum_moments() on the output, or its gate_and_sum() on the input's gradient.
+  bool with_sums;
+  Gate gate;
+
+  Tensor new_result() const {
+    if (pass == ConvPass::kForward) return Tensor::empty(geometry.y_shape(), dtype, device);
+    return Tensor::empty(pass == ConvPass::kInputGradient ? geometry.x_shape() : geometry.weight_shape(), dtype, device);
+  }
+};
+WithSums convolve(Cpu, const ConvTask& task);
+WithSums convolve(Cuda, const ConvTask& task);
+
+// A task with sums as two kernels: the fallback that every device has.
+template <class Backend>
+WithSums convolve_then_sum(Backend backend, ConvTask task) {
+  task.with_sums = false;
+  const Tensor result = convolve(backend, task).values;
+  return task.pass == ConvPass::kForward ? sum_moments(backend, result) : gate_and_sum(backend, result, task.gate);
+}
+
+}  // namespace mezzo

@@ -1,0 +1,158 @@
+// Chooses how each convolution runs on a GPU: by timing the candidates once, and keeping the winner on disk.
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/context_cuda.h"
+#include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/runtime/plan_cache.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/ops/conv/candidates.h"
+#include "mezzo/ops/matmul/gemm.h"
+
+namespace mezzo {
+namespace {
+
+// Raise it when a change to our kernels makes saved timings stale.
+constexpr int kKernelRevision = 1;
+constexpr size_t kCudnnPlansToTime = 12;
+
+std::string describe(const ConvTask& task) {
+  const auto& [batch, rows, columns, in, out, groups] = task.geometry;
+  constexpr std::string_view kPasses[] = {"forward", "input gradient", "weight gradient"};
+  const Gate& gate = task.gate;
+  const std::string sums = fmt::format(" + sums{}{}{}", gate.other.defined() ? ", add" : "", gate.mask.defined() ? ", mask" : "",
+                                       gate.relu_from_x ? ", relu" : "");
+  return fmt::format("conv {} {}x{}x{}x{} to {}, filter {}x{} stride {}x{} pad {}x{} dilation {}x{} groups {}, {}{}",
+                     task.tf32 ? "tf32" : name_of(task.dtype), batch, rows.length, columns.length, in, out, rows.filter,
+                     columns.filter, rows.stride, columns.stride, rows.padding, columns.padding, rows.dilation,
+                     columns.dilation, groups, kPasses[static_cast<int>(task.pass)], task.with_sums ? sums : "");
+}
+
+bool is_matmul(const ConvGeometry& geometry) {
+  const auto pointwise = [](const ConvAxis& axis) { return axis.filter == 1 && axis.stride == 1 && axis.padding == 0; };
+  return pointwise(geometry.rows) && pointwise(geometry.columns) && geometry.groups == 1;
+}
+
+WithSums run_as_matmul(const ConvTask& task) {
+  const LinearShape shape{task.geometry.out_pixels(), task.geometry.in_channels, task.geometry.out_channels, task.tf32};
+  const Tensor out = task.new_result();
+  switch (task.pass) {
+    case ConvPass::kForward: gemm(Cuda{}, shape.forward(), task.x, task.weight, out); break;
+    case ConvPass::kInputGradient: gemm(Cuda{}, shape.input_gradient(), task.dy, task.weight, out); break;
+    case ConvPass::kWeightGradient: gemm(Cuda{}, shape.weight_gradient(), task.dy, task.x, out); break;
+  }
+  return {out};
+}
+
+ConvCandidates own_candidates(const ConvTask& task) {
+  if (execution().conv_kernels == ConvKernels::kCudnn) return {};
+  return task.pass == ConvPass::kWeightGradient ? weight_gradient_candidates(Cuda{}, task) : gather_candidates(Cuda{}, task);
+}
+
+ConvCandidate two_kernels() {
+  return {"the plain pass, then the sums", [](const ConvTask& task) { return convolve_then_sum(Cuda{}, task); }};
+}
+
+// All but cuDNN's, which are slow to list.
+ConvCandidates ready_candidates(const ConvTask& task) {
+  ConvCandidates candidates = own_candidates(task);
+  if (execution().conv_kernels == ConvKernels::kMezzo && !candidates.empty()) return candidates;
+  if (task.with_sums) {
+    candidates.push_back(two_kernels());
+  } else if (is_matmul(task.geometry) && execution().conv_kernels == ConvKernels::kFastest) {
+    candidates.push_back({"cuBLASLt", run_as_matmul});
+  }
+  return candidates;
+}
+
+struct Choice {
+  ConvCandidate candidate;
+  std::string reason;
+};
+
+[[noreturn]] void fail_for_lack_of_kernels(const ConvTask& task) {
+  fail<MachineError>("cuDNN {} has no kernel for {}", cudnn_version(), describe(task));
+}
+
+Choice choose_by_rule(const ConvTask& task) {
+  const ConvGeometry& geometry = task.geometry;
+  const ConvCandidates own = own_candidates(task);
+  const bool suits_ours = geometry.in_channels <= 32 || (is_matmul(geometry) && task.gate.other.defined());
+  if (!own.empty() && (suits_ours || execution().conv_kernels == ConvKernels::kMezzo)) return {own.front(), "by rule"};
+  if (task.with_sums) return {two_kernels(), "by rule"};
+  const ConvCandidates cudnn = cudnn_candidates(Cuda{}, task, 1);
+  if (cudnn.empty()) fail_for_lack_of_kernels(task);
+  return {cudnn.front(), "by rule"};
+}
+
+Choice choose_by_timing(const ConvTask& task) {
+  ConvCandidates candidates = ready_candidates(task);
+  if (execution().conv_kernels != ConvKernels::kMezzo || candidates.empty()) {
+    std::ranges::move(cudnn_candidates(Cuda{}, task, kCudnnPlansToTime), std::back_inserter(candidates));
+  }
+  std::multimap<double, const ConvCandidate*> by_time;
+  std::exception_ptr failure;
+  for (const ConvCandidate& candidate : candidates) {
+    try {
+      by_time.emplace(time_in_microseconds([&] { candidate.run(task); }), &candidate);
+    } catch (const MachineError&) {
+      failure = std::current_exception();  // another may need less workspace
+    }
+  }
+  if (by_time.empty() && failure) std::rethrow_exception(failure);
+  if (by_time.empty()) fail_for_lack_of_kernels(task);
+  const auto& [time, winner] = *by_time.begin();
+  std::string reason = fmt::format("{:.1f} us, the fastest of {}", time, by_time.size());
+  const auto rival = std::ranges::find_if(by_time, [&](const auto& entry) { return !entry.second->name.starts_with(winner->name.substr(0, 4)); });
+  if (rival != by_time.end()) reason += fmt::format("; {} took {:.1f} us", rival->second->name, rival->first);
+  return {*winner, reason};
+}
+
+// An entry is the candidate's name, the reason and its saved state, a line each.
+std::optional<Choice> restore(const ConvTask& task, const std::string& entry) {
+  std::istringstream lines(entry);
+  std::string name;
+  std::string reason;
+  std::getline(std::getline(lines, name), reason);
+  const ConvCandidates ready = ready_candidates(task);
+  if (const auto found = std::ranges::find(ready, name, &ConvCandidate::name); found != ready.end()) return Choice{*found, reason};
+  const std::optional<ConvCandidate> cudnn = restore_cudnn(name, {std::istreambuf_iterator(lines), {}});
+  return cudnn ? std::optional(Choice{*cudnn, reason}) : std::nullopt;
+}
+
+Choice choose(const ConvTask& task, const std::string& problem) {
+  // Timings vary from run to run, and nothing can be timed while a graph is being recorded.
+  if (execution().deterministic || capturing()) return choose_by_rule(task);
+  if (execution().conv_kernels != ConvKernels::kFastest) return choose_by_timing(task);
+
+  const PlanCache cache;
+  const std::string key = fmt::format("{}, {} SMs, CUDA {}, cuDNN {}, kernels {}: {}", cuda_context().name,
+                                      cuda_context().sm_count, CUDART_VERSION, cudnn_version(), kKernelRevision, problem);
+  if (const std::optional<std::string> entry = cache.find(key)) {
+    if (std::optional<Choice> choice = restore(task, *entry)) return *std::move(choice);
+  }
+  Choice choice = choose_by_timing(task);
+  const ConvCandidate& winner = choice.candidate;
+  cache.store(key, fmt::format("{}\n{}\n{}", winner.name, choice.reason, winner.save ? winner.save() : ""));
+  return choice;
+}
+
+}  // namespace
+
+WithSums convolve(Cuda, const ConvTask& task) {
+  const std::string problem = describe(task);
+  const std::tuple key(problem, task.device.index(), execution().deterministic, execution().conv_kernels);
+  thread_local std::map<std::remove_const_t<decltype(key)>, ConvCandidate> chosen;
+  auto found = chosen.find(key);
+  if (found == chosen.end()) {
+    const Choice choice = choose(task, problem);
+    note_kernel_choice({problem, choice.candidate.name, choice.reason});
+    found = chosen.emplace(key, choice.candidate).first;
+  }
+  return found->second.run(task);
+}
+
+}  // namespace mezzo

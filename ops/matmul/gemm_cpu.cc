@@ -1,0 +1,46 @@
+#include <Eigen/Core>
+
+#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/tensor/elements.h"
+#include "mezzo/ops/matmul/gemm.h"
+
+namespace mezzo {
+namespace {
+
+auto as_matrix(FloatMatrix matrix, int64_t rows, int64_t columns) {
+  using RowMajor = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  return Eigen::Map<RowMajor, 0, Eigen::OuterStride<>>(matrix.data, rows, columns, Eigen::OuterStride<>(matrix.row_stride));
+}
+
+}  // namespace
+
+void add_product(const Gemm& problem, FloatMatrix a, FloatMatrix b, FloatMatrix out) {
+  const auto& [rows, columns, inner, transpose_a, transpose_b, tf32] = problem;
+  auto result = as_matrix(out, rows, columns);
+  if (transpose_a) {
+    result.noalias() += as_matrix(a, inner, rows).transpose() * as_matrix(b, inner, columns);
+  } else if (transpose_b) {
+    result.noalias() += as_matrix(a, rows, inner) * as_matrix(b, columns, inner).transpose();
+  } else {
+    result.noalias() += as_matrix(a, rows, inner) * as_matrix(b, inner, columns);
+  }
+}
+
+void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+  constexpr int64_t kRowsPerTask = 64;
+  const Tensor wide_a = a.to(DType::kFloat32);
+  const Tensor wide_b = b.to(DType::kFloat32);
+  const FloatMatrix left{wide_a.data<float>(), problem.transpose_a ? problem.rows : problem.inner};
+  const FloatMatrix right{wide_b.data<float>(), problem.transpose_b ? problem.inner : problem.columns};
+  const Elements result(out);
+  parallel_for(problem.rows, kRowsPerTask, [&](int64_t begin, int64_t end) {
+    Gemm part = problem;
+    part.rows = end - begin;
+    std::vector<float> values(part.rows * part.columns);
+    const int64_t first = problem.transpose_a ? begin : begin * left.row_stride;
+    add_product(part, {left.data + first, left.row_stride}, right, {values.data(), part.columns});
+    result.write(begin * part.columns, values);
+  });
+}
+
+}  // namespace mezzo

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+
+#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/portable.h"
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+// How windows lie along one axis.
+struct PoolAxis {
+  int length;
+  int size;
+  int stride;
+  int padding;
+
+  constexpr int windows() const { return (length + 2 * padding - size) / stride + 1; }
+  constexpr int start_of(int window) const { return window * stride - padding; }
+  // The positions inside a window.
+  constexpr int begin_of(int window) const { return std::max(start_of(window), 0); }
+  constexpr int end_of(int window) const { return std::min(start_of(window) + size, length); }
+};
+
+struct PoolGeometry {
+  PoolAxis rows;
+  PoolAxis columns;
+
+  constexpr int place_in(int p, int q, int h, int w) const { return (h - rows.start_of(p)) * columns.size + w - columns.start_of(q); }
+  constexpr float share() const { return 1 / (static_cast<float>(rows.size) * static_cast<float>(columns.size)); }
+};
+
+// The first of equal values wins, as does any NaN.
+constexpr bool displaces(float value, float best) { return value > best || value != value; }
+
+// `winners` holds each maximum's place in its window; where it is undefined, the pool takes the mean, in FP32.
+// With `coefficients`, x is first normalised, rounded and optionally rectified, as batch norm would.
+struct Pooling {
+  PoolGeometry geometry;
+  Tensor x;
+  Tensor coefficients;
+  bool relu;
+  Tensor winners;
+  Tensor out;
+};
+void pool(Cpu, const Pooling& pooling);
+void pool(Cuda, const Pooling& pooling);
+
+// Each input gathers from its windows, so nothing is added atomically.
+void unpool(Cpu, const PoolGeometry& geometry, const Tensor& dy, const Tensor& winners, const Tensor& dx);
+void unpool(Cuda, const PoolGeometry& geometry, const Tensor& dy, const Tensor& winners, const Tensor& dx);
+
+}  // namespace mezzo

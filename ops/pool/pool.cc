@@ -1,0 +1,77 @@
+#include "mezzo/ops/pool/pool.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/ops/batch_norm/pending_norm.h"
+#include "mezzo/ops/pool/kernels.h"
+#include "mezzo/ops/shape/shape.h"
+
+namespace mezzo {
+namespace {
+
+constexpr int64_t kMaxExtent = 1 << 28;
+constexpr int64_t kMaxWindowOfMaximum = 16;  // a winner's place must fit a byte
+
+void check_image(Op op, const Tensor& x) {
+  require(x.rank() == 4, "{}: the input must be [batch, height, width, channels], not {}", name_of(op), x.shape());
+  require(x.numel() < int64_t{1} << 31 && std::max(x.size(1), x.size(2)) < kMaxExtent,
+          "{}: an input of shape {} is too large; it must have under 2^31 elements", name_of(op), x.shape());
+}
+
+PoolGeometry geometry_of(Op op, const Tensor& x, const Pool2dOptions& options) {
+  check_image(op, x);
+  const auto& [size, stride, padding] = options;
+  const int64_t limit = op == Op::kMaxPool ? kMaxWindowOfMaximum : kMaxExtent;
+  require(size >= 1 && size <= limit, "{}: the window's size must be 1 to {}, not {}", name_of(op), limit, size);
+  require(stride >= 0 && stride < kMaxExtent, "{}: {} is not a stride", name_of(op), stride);
+  require(padding >= 0 && padding <= size / 2, "{}: padding must be 0 to half the window, not {}", name_of(op), padding);
+  require(size <= std::min(x.size(1), x.size(2)) + 2 * padding, "{}: a window of {} does not fit an input of shape {}",
+          name_of(op), size, x.shape());
+  const auto axis = [&](int64_t length) {
+    return PoolAxis{static_cast<int>(length), static_cast<int>(options.size),
+                    static_cast<int>(options.stride > 0 ? options.stride : options.size), static_cast<int>(options.padding)};
+  };
+  return {axis(x.size(1)), axis(x.size(2))};
+}
+
+Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
+  const DType dtype = types_for(op, {input}).input;
+  const Tensor x = cast(input, dtype);
+  const Shape shape{x.size(0), geometry.rows.windows(), geometry.columns.windows(), x.size(3)};
+  Pooling pooling{.geometry = geometry, .x = x, .out = Tensor::empty(shape, dtype, x.device())};
+  require(pooling.out.numel() < int64_t{1} << 31, "{}: an output of shape {} is too large", name_of(op), shape);
+  if (op == Op::kMaxPool) pooling.winners = Tensor::empty(shape, DType::kUInt8, x.device());
+  if (const auto norm = simple_norm_of(x)) {
+    pooling.x = norm->x;
+    pooling.coefficients = norm->coefficients;
+    pooling.relu = norm->relu;
+  }
+  dispatch(x.device(), [&](auto backend) { pool(backend, pooling); });
+  return record(name_of(op), pooling.out, {x}, [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
+    const Tensor& dy = gradients.of_output();
+    const Tensor dx = Tensor::empty(original, dy.dtype(), dy.device());
+    dispatch(dy.device(), [&](auto backend) { unpool(backend, geometry, dy, winners, dx); });
+    gradients.set(0, dx);
+  });
+}
+
+}  // namespace
+
+Tensor max_pool2d(const Tensor& x, const Pool2dOptions& options) {
+  return pool(Op::kMaxPool, x, geometry_of(Op::kMaxPool, x, options));
+}
+
+Tensor avg_pool2d(const Tensor& x, const Pool2dOptions& options) {
+  return pool(Op::kAvgPool, x, geometry_of(Op::kAvgPool, x, options));
+}
+
+Tensor global_avg_pool(const Tensor& x) {
+  check_image(Op::kAvgPool, x);
+  const auto whole = [&](int axis) {
+    const auto length = static_cast<int>(x.size(axis));
+    return PoolAxis{length, length, length, 0};
+  };
+  return reshape(pool(Op::kAvgPool, x, {whole(1), whole(2)}), {x.size(0), x.size(3)});
+}
+
+}  // namespace mezzo

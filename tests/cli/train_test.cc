@@ -1,0 +1,116 @@
+#include <fstream>
+
+#include "mezzo/tests/support/devices.h"
+#include "mezzo/tests/support/scratch_folder.h"
+#include "mezzo/tools/cli/config_file.h"
+#include "invoke.h"
+
+namespace mezzo {
+namespace {
+
+using testing::HasSubstr;
+
+MEZZO_DEVICE_SUITE(Command);
+
+TEST_P(Command, TrainEndsWithTheContractsKeys) {
+  const Invocation run = train_briefly({"--device", device.name(), "--precision", "bf16"});
+  ASSERT_EQ(run.code, 0) << run.err;
+  const nlohmann::json last = run.last_json();
+  for (const char* key : {"loss", "top1", "images_per_s", "seconds"}) EXPECT_GT(last.at(key).get<double>(), 0) << key;
+  EXPECT_EQ(last["steps"], 3);
+  EXPECT_EQ(last["skipped_steps"], 0);
+  EXPECT_EQ(last["loss_scale"], 1);
+  EXPECT_EQ(last["classes"][1], "Trouser");
+  EXPECT_EQ(last["device"], device.name());
+  EXPECT_EQ(last["precision"], "bf16");
+  EXPECT_THAT(run.err, HasSubstr(device.description()));
+}
+
+TEST_P(Command, TheSavedConfigRepeatsTheRun) {
+  const ScratchFolder folder;
+  const auto outcome = [](const Invocation& run) { return std::pair(run.last_json().at("validation_loss").get<double>(), run.last_json().at("steps")); };
+  const Invocation first = train_briefly({"--device", device.name(), "--deterministic", "--optimizer", "adamw", "--loss-scale", "128", "--seed", "9", "--out", folder.path("run")});
+  const std::string config = folder.path("run/config.textproto");
+  EXPECT_EQ(outcome(invoke({"train", "--json", "--config", config, "--out", folder.path("run")})), outcome(first));
+  EXPECT_NE(outcome(invoke({"train", "--json", "--config", config, "--seed", "0"})), outcome(first));
+  EXPECT_THAT(train_briefly({"--out", folder.path("run")}).err, HasSubstr("another run"));
+}
+
+TEST_P(Command, BenchStepEndsWithTheContractsKeys) {
+  const Invocation run = invoke({"bench", "step", "--json", "--device", device.name(), "--model", "resnet8", "--batch-size", "4", "--image-size", "8"});
+  ASSERT_EQ(run.code, 0) << run.err;
+  const nlohmann::json last = run.last_json();
+  EXPECT_EQ(last["model"], "resnet8");
+  EXPECT_EQ(last["batch"], 4);
+  for (const char* key : {"ms", "images_per_s", "peak_gib", "first_step_s"}) EXPECT_GT(last.at(key).get<double>(), 0) << key;
+}
+
+TEST_P(Command, RunningOutOfMemoryExitsWithOne) {
+  const Invocation run = invoke({"bench", "step", "--device", device.name(), "--batch-size", "1000000", "--image-size", "4096"});
+  EXPECT_EQ(run.code, 1);
+  EXPECT_THAT(run.err, testing::AllOf(HasSubstr("out of memory on " + device.name()), HasSubstr("--batch-size")));
+}
+
+TEST(TrainCommand, TrainsOnAFolderWhoseNamesAreNotUtf8) {
+  const ScratchFolder folder;
+  for (uint32_t i = 0; i < 12; ++i) folder.write_image((i % 2 == 0 ? "caf\xE9/" : "\"tea\"/") + std::to_string(i) + ".jpg", 5, 7, i);
+  const Invocation run = train_briefly({"--data", folder.path()});
+  EXPECT_EQ(run.last_json()["classes"], (std::vector<std::string>{"\"tea\"", "caf\uFFFD"}));
+}
+
+TEST(TrainCommand, BadInputGetsOneLineAndExitCodeTwo) {
+  const ScratchFolder folder;
+  const std::pair<std::vector<std::string>, std::string> cases[] = {
+      {{"--epoch", "1"}, "--epoch"},
+      {{"--epochs", "-1"}, "--epochs"},
+      {{"--epochs", "0"}, "--epochs"},
+      {{"--batch-size", "99999999999"}, "--batch-size"},
+      {{"--batch-size", "7001"}, "7000 training images"},
+      {{"--image-size", "5000"}, "at most 4096"},
+      {{"--lr", "0,1"}, "--lr"},
+      {{"--lr", "nan"}, "lr"},
+      {{"--loss-scale", "0"}, "loss scale"},
+      {{"--precision", "fp8"}, "--precision"},
+      {{"--optimizer", "lion"}, "--optimizer"},
+      {{"--model", "vgg"}, "resnet50"},
+      {{"--device", "cuda:99"}, "cuda:99"},
+      {{"--data", ""}, "--data"},
+      {{"--data", folder.path("absent")}, "absent"},
+      {{"--out", folder.write("file", "") + "/run"}, "--out"},
+      {{"--config", folder.path("absent")}, "absent: No such file"},
+      {{"--config", folder.path()}, "Is a directory"},
+      {{"--config", folder.write("typo", "epochs: 1\nbach_size: 2")}, "typo:2:"},
+      {{"--config", folder.write("wide", std::string("\xFF\xFEm\0", 4))}, "UTF-16"},
+      {{"--config", folder.write("long", std::string(2 << 20, ' '))}, "1 MiB"},
+      {{"--config", folder.write("share", "schedule { warmup: 500 }")}, "warmup"},
+  };
+  for (const auto& [arguments, cause] : cases) {
+    const Invocation run = train_briefly(arguments);
+    EXPECT_EQ(run.code, 2) << cause;
+    EXPECT_EQ(run.out, "");
+    EXPECT_THAT(run.err, HasSubstr(cause));
+    EXPECT_EQ(std::ranges::count(run.err, '\n'), 1) << run.err;
+  }
+}
+
+TEST(CommandLine, HelpIsNoErrorButNoCommandIs) {
+  EXPECT_EQ(invoke({"train", "--help"}).code, 0);
+  EXPECT_THAT(invoke({"train", "--help"}).out, HasSubstr("--loss-scale"));
+  EXPECT_EQ(invoke({}).code, 2);
+  EXPECT_EQ(invoke({"bench"}).code, 2);
+}
+
+TEST(ConfigFile, ReadsWhatWindowsSaves) {
+  const ScratchFolder folder;
+  EXPECT_EQ(read_config(folder.write("config", "\xEF\xBB\xBF# café\r\nepochs: 3\r\n")).epochs(), 3);
+}
+
+TEST(ConfigFile, TheExamplesParse) {
+  if (!std::filesystem::exists("examples/configs")) GTEST_SKIP() << "not run from the project's root";
+  EXPECT_EQ(read_config("examples/configs/cifar10_resnet18.textproto").batch_size(), 512);
+  EXPECT_EQ(read_config("examples/configs/cifar10_resnet20.textproto").batch_size(), 128);
+}
+
+}  // namespace
+
+}  // namespace mezzo

@@ -1,0 +1,110 @@
+#include <cmath>
+
+#include "mezzo/tests/support/compare.h"
+#include "mezzo/tests/support/devices.h"
+#include "mezzo/tests/support/toy_model.h"
+
+namespace mezzo {
+namespace {
+
+MEZZO_DEVICE_SUITE(Optimizers);
+
+void step(const ToyModel& model, Optimizer& optimizer) {
+  optimizer.backward(model.loss());
+  optimizer.step();
+}
+
+TEST_P(Optimizers, SgdWithMomentumAndDecay) {
+  for (const bool nesterov : {false, true}) {
+    ToyModel model({{2}}, device);
+    Sgd sgd(model, {.lr = 0.1F, .momentum = 0.9F, .nesterov = nesterov, .weight_decay = 0.01F});
+    double weight = 2;
+    double velocity = 0;
+    for (const float given : {1.0F, -3.0F, 0.5F}) {
+      model.set_gradient(0, {given});
+      step(model, sgd);
+      const double gradient = given + 0.01 * weight;
+      velocity = 0.9 * velocity + gradient;
+      weight -= 0.1 * (nesterov ? gradient + 0.9 * velocity : velocity);
+      EXPECT_NEAR(model.weights[0].item(), weight, 1e-6);
+    }
+  }
+}
+
+TEST_P(Optimizers, AdamWDecaysApartFromTheGradient) {
+  ToyModel model({{2}}, device);
+  AdamW adam(model, {.lr = 0.1F, .weight_decay = 0.5F});
+  double weight = 2;
+  double first = 0;
+  double second = 0;
+  int t = 0;
+  for (const double gradient : {1.0, -3.0, 0.5}) {
+    model.set_gradient(0, {static_cast<float>(gradient)});
+    step(model, adam);
+    ++t;
+    first = 0.9 * first + 0.1 * gradient;
+    second = 0.999 * second + 0.001 * gradient * gradient;
+    weight = weight * 0.95 - 0.1 * first / (1 - std::pow(0.9, t)) / (std::sqrt(second / (1 - std::pow(0.999, t))) + 1e-8);
+    EXPECT_NEAR(model.weights[0].item(), weight, 1e-5);
+  }
+}
+
+TEST_P(Optimizers, Schedules) {
+  const auto rates = [&](const Schedule& schedule) {
+    ToyModel model({{0}}, device);
+    Sgd sgd(model, {.lr = 1, .schedule = schedule});
+    std::vector<float> seen;
+    for (int i = 0; i < 7; ++i) {
+      step(model, sgd);
+      seen.push_back(sgd.status().lr);
+    }
+    return seen;
+  };
+  EXPECT_TRUE(is_close(rates({Decay::kLinear, 2, 6}), {0.5, 1, 1, 0.75, 0.5, 0.25, 0}, 1e-6));
+  EXPECT_TRUE(is_close(rates({Decay::kCosine, 2, 5}), {0.5, 1, 1, 0.75, 0.25, 0, 0}, 1e-6));
+  EXPECT_TRUE(is_close(rates({.decay = Decay::kStep, .warmup_steps = 2, .step_every = 3}), {0.5, 1, 1, 0.1, 0.1, 0.1, 0.01}, 1e-6));
+}
+
+TEST_P(Optimizers, TheLowPrecisionCopyFollowsTheMaster) {
+  ToyModel model({{1}}, device);
+  Sgd sgd(model, {.lr = 1});
+  model.set_gradient(0, {0.25});
+  step(model, sgd);
+  EXPECT_TRUE(has_values(cast(model.weights[0], DType::kFloat16), {0.75}));
+  model.weights[0].fill(3);
+  EXPECT_TRUE(has_values(cast(model.weights[0], DType::kFloat16), {3}));
+}
+
+class Tied : public Module {
+ public:
+  Tensor first = add_parameter("first", Tensor::full({1}, 3));
+  Tensor second = add_parameter("second", first);
+
+ private:
+  Tensor forward(const Tensor& x) override { return x * first * second; }
+};
+
+TEST_P(Optimizers, ATiedWeightIsUpdatedOnce) {
+  Tied model;
+  model.to(device, Precision::kFp32);
+  EXPECT_EQ(model.parameter_count(), 1);
+  Sgd sgd(model, {.lr = 0.25});
+  sgd.backward(sum(model(Tensor::full({1}, 1, DType::kFloat32, device))));
+  sgd.step();
+  EXPECT_TRUE(has_values(model.second, {1.5}));
+}
+
+TEST(OptimizerErrors, NameTheCause) {
+  ToyModel model({{1}}, Device::cpu());
+  EXPECT_TRUE(refuses([&] { Sgd(model, {.lr = kNan}); }, {"lr"}));
+  EXPECT_TRUE(refuses([&] { Sgd(model, {.schedule = {Decay::kCosine}}); }, {"total_steps"}));
+  EXPECT_TRUE(refuses([&] { AdamW(model, {.loss_scale = LossScaleOptions::fixed(0)}); }, {"loss scale"}));
+  Sgd sgd(model);
+  EXPECT_TRUE(refuses([&] { sgd.step(); }, {"backward"}));
+  model.to(Device::cpu());
+  EXPECT_TRUE(refuses([&] { sgd.backward(model.loss()); }, {"moved"}));
+}
+
+}  // namespace
+
+}  // namespace mezzo

@@ -1,0 +1,116 @@
+// The tuner may pick any candidate on some GPU, so each is held against the CPU.
+
+#include <cmath>
+
+#include "mezzo/ops/conv/candidates.h"
+#include "mezzo/tests/support/op_check.h"
+
+namespace mezzo {
+namespace {
+
+using ConvKernelsOnGpu = OnGpu;
+
+ConvGeometry geometry(int64_t batch, int64_t side, int64_t in, int64_t out, int64_t filter, int64_t stride) {
+  return {batch, {side, filter, stride, filter / 2, 1}, {side + 3, filter, stride, filter / 2, 1}, in, out, 1};
+}
+
+enum class Sums : uint8_t { kNone, kPlain, kRelu, kResidual };
+
+struct Problem {
+  ConvGeometry geometry;
+  Precision precision;
+  ConvPass pass;
+  Sums sums;
+
+  // The same numbers on either device. `poison` goes into the last element of the tensor that is read.
+  ConvTask on(Device device, float poison) const {
+    manual_seed(3);
+    const DType dtype = storage_type(precision);
+    const auto draw = [&](const Shape& shape, float last = 1) {
+      std::vector<float> values = random_normal(shape).values();
+      values.back() = last;
+      return Tensor::from_values(values, shape, dtype, device);
+    };
+    ConvTask task{pass, geometry, dtype, device, false, draw(geometry.x_shape(), pass == ConvPass::kForward ? poison : 1),
+                  draw(geometry.weight_shape()), draw(geometry.y_shape(), poison), sums != Sums::kNone};
+    if (pass != ConvPass::kInputGradient || sums == Sums::kNone) return task;
+    task.gate = {task.x, random_normal({kCoefficientRows, geometry.in_channels}).to(device), {}, sums == Sums::kRelu};
+    if (sums == Sums::kResidual) {
+      task.gate.other = draw(geometry.x_shape());
+      const Normalization forward{task.x, task.gate.coefficients, draw(geometry.x_shape()), {}, true};
+      task.gate.mask = dispatch(device, [&](auto backend) { return normalize(backend, forward); }).mask;
+    }
+    return task;
+  }
+};
+
+std::vector<float> totals_of(const Tensor& partial_sums) {
+  const std::vector<float> parts = partial_sums.values();
+  std::vector<float> totals(2 * partial_sums.size(2));
+  for (size_t i = 0; i < parts.size(); ++i) totals[i % totals.size()] += parts[i];
+  return totals;
+}
+
+int64_t count_not_finite(const std::vector<float>& values) {
+  return std::ranges::count_if(values, [](float value) { return !std::isfinite(value); });
+}
+
+// A gradient that is not stored is gated by the pass that reads it.
+Tensor gated(const WithSums& result, const ConvTask& task) {
+  if (!task.gate.relu_from_x) return result.values;
+  Gate gate{task.gate.x.to(Device::cpu()), task.gate.coefficients.to(Device::cpu()), {}, true};
+  gate.other = Tensor::zeros(gate.x.shape(), task.dtype);
+  return gate_and_sum(Cpu{}, result.values.to(Device::cpu()), gate).values;
+}
+
+void check_candidates(const Problem& problem, Device device) {
+  SCOPED_TRACE(testing::Message() << "pass " << static_cast<int>(problem.pass) << ", sums " << static_cast<int>(problem.sums));
+  const ConvTask task = problem.on(device, 1);
+  const ConvTask on_cpu = problem.on(Device::cpu(), 1);
+  const WithSums expected = convolve(Cpu{}, on_cpu);
+  const ConvTask poisoned[] = {problem.on(device, kNan), problem.on(device, kInf)};
+  const bool poison_is_read = count_not_finite(convolve(Cpu{}, problem.on(Device::cpu(), kNan)).values.values()) > 0;
+
+  ConvCandidates candidates;
+  if_cuda(device, [&](auto cuda) {
+    candidates = cudnn_candidates(cuda, task, 2);
+    for (const ConvCandidates& more : {gather_candidates(cuda, task), weight_gradient_candidates(cuda, task)}) {
+      candidates.insert(candidates.end(), more.begin(), more.end());
+    }
+    if (task.with_sums) candidates.push_back({"two kernels", [=](const ConvTask& of) { return convolve_then_sum(cuda, of); }});
+  });
+  ASSERT_FALSE(candidates.empty());
+  const double tolerance = tolerance_of(problem.precision);
+  for (const ConvCandidate& candidate : candidates) {
+    SCOPED_TRACE(candidate.name);
+    const WithSums actual = candidate.run(task);
+    EXPECT_TRUE(is_close(gated(actual, task), gated(expected, on_cpu), tolerance));
+    if (task.with_sums) {
+      EXPECT_TRUE(is_close_overall(totals_of(actual.partial_sums), totals_of(expected.partial_sums), tolerance));
+    }
+    for (const ConvTask& bad : poisoned) {
+      const WithSums result = candidate.run(bad);
+      EXPECT_TRUE(!poison_is_read || count_not_finite(task.with_sums ? totals_of(result.partial_sums) : result.values.values()) > 0);
+    }
+  }
+}
+
+void check_every_pass(const ConvGeometry& shape, Precision precision, Device device) {
+  SCOPED_TRACE(testing::PrintToString(std::pair(shape.x_shape(), shape.weight_shape())));
+  check_candidates({shape, precision, ConvPass::kWeightGradient, Sums::kNone}, device);
+  for (const Sums sums : {Sums::kNone, Sums::kPlain}) check_candidates({shape, precision, ConvPass::kForward, sums}, device);
+  for (const Sums sums : {Sums::kNone, Sums::kPlain, Sums::kRelu, Sums::kResidual}) {
+    check_candidates({shape, precision, ConvPass::kInputGradient, sums}, device);
+  }
+}
+
+TEST_F(ConvKernelsOnGpu, Stem) { check_every_pass(geometry(3, 18, 4, 64, 7, 2), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, ThreeByThree) { check_every_pass(geometry(3, 9, 40, 56, 3, 1), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, Strided) { check_every_pass(geometry(2, 10, 16, 24, 3, 2), Precision::kBf16, device); }
+TEST_F(ConvKernelsOnGpu, Pointwise) { check_every_pass(geometry(5, 7, 136, 64, 1, 1), Precision::kBf16, device); }
+TEST_F(ConvKernelsOnGpu, StridedPointwise) { check_every_pass(geometry(2, 8, 8, 72, 1, 2), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, MorePixelsThanOneWave) { check_every_pass(geometry(16, 80, 8, 8, 3, 1), Precision::kFp16, device); }
+
+}  // namespace
+
+}  // namespace mezzo

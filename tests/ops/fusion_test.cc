@@ -1,0 +1,169 @@
+// Each fused path against the same expression with fusion off.
+
+#include <cmath>
+
+#include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/tests/support/op_check.h"
+
+namespace mezzo {
+namespace {
+
+MEZZO_DEVICE_SUITE(Fusion);
+
+// Convolutions and batch norms with fresh parameters, whose gradients it collects.
+class Parts {
+ public:
+  Parts(Device device, int64_t channels) : device_(device), channels_(channels) {}
+
+  Tensor leaf(const Tensor& initial) { return leaves_.emplace_back(require_grad(initial.to(device_))); }
+  Tensor conv(const Tensor& x, int64_t filter = 3) {
+    const float deviation = 1 / std::sqrt(static_cast<float>(filter * filter * channels_));
+    return conv2d(x, leaf(random_normal({channels_, filter, filter, channels_}, deviation)), {.padding = filter / 2});
+  }
+  Tensor norm(const Tensor& x) {
+    const Tensor weight = leaf(random_normal({channels_}));
+    return batch_norm(x, weight, leaf(random_normal({channels_}, 0.3F)));
+  }
+
+  std::vector<float> gradients() const {
+    std::vector<float> all;
+    for (const Tensor& tensor : leaves_) std::ranges::copy(grad(tensor).values(), std::back_inserter(all));
+    return all;
+  }
+
+ private:
+  Device device_;
+  int64_t channels_;
+  Tensors leaves_;
+};
+
+using Expression = std::function<Tensor(Parts&, const Tensor&)>;
+
+struct Outcome {
+  std::vector<float> result;
+  std::vector<float> gradients;
+};
+
+struct Trial {
+  Device device;
+  int64_t channels;
+  float in_input = 1;
+  float in_seed = 1;
+
+  Outcome run(const Expression& expression, const ExecutionOptions& options) const {
+    manual_seed(5);
+    const ExecutionScope execution(options);
+    const PrecisionScope precision(Precision::kFp16);
+    const auto draw = [&](const Shape& shape, float planted) {
+      std::vector<float> values = random_normal(shape).values();
+      std::fill_n(values.end() - 3 * channels, 2 * channels, planted);
+      return Tensor::from_values(values, shape, DType::kFloat16, device);
+    };
+    Parts parts(device, channels);
+    const Tensor y = expression(parts, parts.leaf(draw({4, 9, 7, channels}, in_input)));
+    backward(y, draw(y.shape(), in_seed));
+    return {y.values(), parts.gradients()};
+  }
+};
+
+std::vector<bool> finite_places(const std::vector<float>& values) {
+  std::vector<bool> places(values.size());
+  std::transform(values.begin(), values.end(), places.begin(), [](float value) { return std::isfinite(value); });
+  return places;
+}
+
+bool all_finite(const std::vector<float>& values) { return std::ranges::count(finite_places(values), false) == 0; }
+
+void check_fused(const Expression& expression, Device device) {
+  // On a GPU the sums are taken in another order, which can flip a ReLU.
+  const double tolerance = device.is_cuda() ? 0.03 : 0;
+  const ExecutionOptions unfused{.deterministic = true, .fuse = false};
+  const ExecutionOptions variants[] = {{.deterministic = true, .conv_kernels = ConvKernels::kMezzo, .recompute_from = 0},
+                                       {.conv_kernels = ConvKernels::kCudnn}};
+  for (const int64_t channels : {16, 5}) {
+    for (const ExecutionOptions& fused : variants) {
+      SCOPED_TRACE(testing::Message() << channels << " channels, kernels " << static_cast<int>(fused.conv_kernels));
+      const Trial clean{device, channels};
+      const Outcome expected = clean.run(expression, unfused);
+      const Outcome actual = clean.run(expression, fused);
+      EXPECT_TRUE(is_close_overall(actual.result, expected.result, tolerance / 10));
+      EXPECT_TRUE(is_close_overall(actual.gradients, expected.gradients, tolerance));
+
+      for (const float bad : {kNan, kInf, -kInf}) {
+        const Trial forward{device, channels, bad};
+        EXPECT_EQ(finite_places(forward.run(expression, fused).result), finite_places(forward.run(expression, unfused).result));
+        EXPECT_FALSE(all_finite(forward.run(expression, fused).gradients));
+        EXPECT_FALSE(all_finite(Trial{device, channels, 1, bad}.run(expression, fused).gradients));
+      }
+    }
+  }
+}
+
+Tensor unit(Parts& parts, const Tensor& x) { return parts.norm(parts.conv(x)); }
+
+TEST_P(Fusion, ConvNormReluConv) {
+  check_fused([](Parts& parts, const Tensor& x) { return unit(parts, relu(unit(parts, x))); }, device);
+}
+
+TEST_P(Fusion, ResidualBlocks) {
+  check_fused([](Parts& parts, const Tensor& x) {
+    const Tensor y = relu(unit(parts, x) + x);
+    return relu(y + unit(parts, y));
+  }, device);
+}
+
+TEST_P(Fusion, ProjectionShortcut) {
+  check_fused([](Parts& parts, const Tensor& x) {
+    const Tensor y = relu(unit(parts, x));
+    const Tensor branch = unit(parts, y);
+    return relu(branch + parts.norm(parts.conv(y, 1)));
+  }, device);
+}
+
+TEST_P(Fusion, AddWithNoRelu) {
+  check_fused([](Parts& parts, const Tensor& x) { return parts.conv(unit(parts, x) + x); }, device);
+}
+
+TEST_P(Fusion, NormReluPool) {
+  check_fused([](Parts& parts, const Tensor& x) { return max_pool2d(relu(unit(parts, x)), {3, 2, 1}); }, device);
+  check_fused([](Parts& parts, const Tensor& x) { return avg_pool2d(relu(unit(parts, x)), {3, 2, 1}); }, device);
+}
+
+TEST_P(Fusion, ANormThatIsUsedTwice) {
+  const Expression twice = [](Parts& parts, const Tensor& x) {
+    const Tensor y = unit(parts, x);
+    return relu(y) * sigmoid(y);
+  };
+  const Trial trial{device, 16};
+  EXPECT_TRUE(is_close_overall(trial.run(twice, {}).gradients, trial.run(twice, {.fuse = false}).gradients, 0.01));
+}
+
+TEST_P(Fusion, StopsAtADetachedTensor) {
+  Parts parts(device, 8);
+  const Tensor y = parts.norm(parts.leaf(random_normal({4, 8})));
+  EXPECT_FALSE(requires_grad(relu(y.detach())));
+  const Tensor cut = require_grad(y.detach());
+  backward(sum(relu(cut)));
+  EXPECT_EQ(parts.gradients(), std::vector<float>(48));
+  EXPECT_GT(sum(grad(cut)).item(), 0);
+}
+
+TEST_P(Fusion, NeedsNothingButThePublicOps) {
+  Parts parts(device, 8);
+  const Tensor x = random_normal({2, 4, 4, 8}).to(device);
+  const std::shared_ptr<Node> node = relu(x + unit(parts, x)).impl().node;
+  EXPECT_EQ(node->op, "batch_norm");
+  EXPECT_EQ(node->inputs[0]->op, "conv2d");
+}
+
+TEST_P(Fusion, PendingWorkSeesItsInputsAsTheyWere) {
+  const Tensor x = Tensor::full({1, 1, 1, 8}, 1, DType::kFloat32, device);
+  const Tensor y = conv2d(x, x);
+  x.fill(2);
+  EXPECT_TRUE(has_values(y, {8}));
+}
+
+}  // namespace
+
+}  // namespace mezzo

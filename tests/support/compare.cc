@@ -1,0 +1,67 @@
+#include "mezzo/tests/support/compare.h"
+#include <cmath>
+
+#include "mezzo/framework/module/parameter_store.h"
+
+namespace mezzo {
+
+double tolerance_of(Precision precision) {
+  if (precision == Precision::kFp32) return 2e-5;
+  return precision == Precision::kBf16 ? 0x1p-6 : 0x1p-9;
+}
+
+testing::AssertionResult is_close(const std::vector<float>& actual, const std::vector<double>& expected, double tolerance) {
+  if (actual.size() != expected.size()) return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
+  double squares = 0;
+  for (const double value : expected) squares += value * value;
+  const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
+  for (size_t i = 0; i < actual.size(); ++i) {
+    if (!std::isfinite(typical) || !(std::abs(actual[i] - expected[i]) <= tolerance * (std::abs(expected[i]) + typical))) {
+      return testing::AssertionFailure() << "element " << i << " of " << actual.size() << " is " << actual[i] << ", not "
+                                         << expected[i] << "; typical size " << typical;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, double tolerance) {
+  if (actual.shape() != expected.shape()) return testing::AssertionFailure() << "the shapes differ";
+  const std::vector<float> values = expected.values();
+  return is_close(actual.values(), {values.begin(), values.end()}, tolerance);
+}
+
+testing::AssertionResult is_close_overall(const std::vector<float>& actual, const std::vector<float>& expected, double tolerance) {
+  if (actual.size() != expected.size()) return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    error += std::pow(static_cast<double>(actual[i]) - expected[i], 2);
+    size += std::pow(static_cast<double>(expected[i]), 2);
+  }
+  if (std::isfinite(size) && error <= tolerance * tolerance * size) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the relative error is " << std::sqrt(error / size);
+}
+
+testing::AssertionResult has_values(const Tensor& actual, const std::vector<float>& expected) {
+  if (actual.values() == expected) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "it holds " << testing::PrintToString(actual.values());
+}
+
+std::vector<uint8_t> bytes_of(const Tensor& tensor) {
+  std::vector<uint8_t> bytes(tensor.bytes());
+  tensor.read_bytes(bytes.data());
+  return bytes;
+}
+
+std::vector<uint8_t> state_of(const Module& model, const Optimizer& optimizer) {
+  const ParameterStore& store = *model.store();
+  std::vector<Tensor> parts = optimizer.moments();
+  parts.insert(parts.end(), {store.masters, store.low_copies, store.statistics, store.staged_statistics});
+  std::vector<uint8_t> state;
+  for (const Tensor& part : parts) {
+    if (part.defined()) std::ranges::copy(bytes_of(part), std::back_inserter(state));
+  }
+  return state;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "mezzo/mezzo.h"
+
+namespace mezzo {
+
+// A test that runs once on the CPU and once on the GPU, where it is skipped if there is none.
+class OnDevice : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+
+  Device device;
+};
+
+// A test of the GPU alone.
+class OnGpu : public testing::Test {
+ protected:
+  void SetUp() override;
+
+  Device device;
+};
+
+#define MEZZO_RUN_ON(Suite, ...) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(__VA_ARGS__), [](const auto& test) { return test.param; })
+
+#define MEZZO_DEVICE_SUITE(Suite) \
+  using Suite = OnDevice;         \
+  MEZZO_RUN_ON(Suite, "cpu", "cuda")
+
+inline constexpr Precision kPrecisions[] = {Precision::kFp32, Precision::kTf32, Precision::kFp16, Precision::kBf16};
+
+}  // namespace mezzo

@@ -1,0 +1,71 @@
+#include "mezzo/tools/cli/console.h"
+#include <fmt/format.h>
+
+#include <chrono>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <ostream>
+
+namespace mezzo {
+namespace {
+
+const auto kProcessStart = std::chrono::steady_clock::now();
+
+std::string progress_line(const Progress& progress) {
+  constexpr int64_t kWidth = 10;
+  const StepStatus& status = progress.status;
+  const auto left = std::llround(progress.seconds_left);
+  return fmt::format("[{:<{}}] {}/{} loss {:.3f} scale {:g} skipped {} {:.0f} images/s {}:{:02} left",
+                     std::string(kWidth * status.steps / progress.total_steps, '='), kWidth, progress.epoch, progress.total_epochs,
+                     progress.loss, status.loss_scale, status.skipped_steps, progress.images_per_second, left / 60, left % 60);
+}
+
+}  // namespace
+
+void Console::clear_bar() {
+  if (std::exchange(bar_is_showing_, false)) err_ << "\r\33[K" << std::flush;
+}
+
+void Console::notice(std::string_view text) {
+  clear_bar();
+  err_ << text << '\n' << std::flush;
+}
+
+void Console::progress(const Progress& progress) {
+  constexpr double kSecondsBetweenLines = 10;
+  if (redraws_) {
+    // Wrapping is off meanwhile, or a narrow terminal would fill with old bars.
+    err_ << "\r\33[?7l" << progress_line(progress) << "\33[K\33[?7h" << std::flush;
+    bar_is_showing_ = true;
+  } else if (last_printed_at_ == 0 || progress.seconds >= last_printed_at_ + kSecondsBetweenLines) {
+    last_printed_at_ = progress.seconds;
+    notice(progress_line(progress));
+  }
+}
+
+void Console::log(const Record& record) {
+  if (!json) return;
+  clear_bar();
+  nlohmann::ordered_json line;
+  for (const auto& field : record) std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
+  out_ << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n' << std::flush;
+}
+
+void Console::result(const Record& record, std::string_view text) {
+  if (json) return log(record);
+  clear_bar();
+  out_ << text << '\n' << std::flush;
+}
+
+std::string describe_device(Device device, std::string_view requested) {
+  if (device.is_cuda()) return fmt::format("{} ({})", device.description(), device.name());
+  return device.description() + (requested == "cpu" ? "" : fmt::format(" (no GPU: {})", why_no_gpu()));
+}
+
+void explain_kernels(Console& console) {
+  for (const auto& [problem, kernel, reason] : kernel_choices()) console.notice(fmt::format("{}\n    {}: {}", problem, kernel, reason));
+}
+
+double seconds_since_start() { return std::chrono::duration<double>(std::chrono::steady_clock::now() - kProcessStart).count(); }
+
+}  // namespace mezzo

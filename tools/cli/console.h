@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "mezzo/mezzo.h"
+
+namespace mezzo {
+
+// Where a command's words go: results to `out`, everything else to `err`.
+class Console {
+ public:
+  using Value = std::variant<int64_t, double, std::string, std::vector<std::string>>;
+  using Record = std::vector<std::pair<std::string_view, Value>>;
+
+  Console(std::ostream& out, std::ostream& err, bool err_is_terminal) : out_(out), err_(err), redraws_(err_is_terminal) {}
+
+  void notice(std::string_view text);
+  // Redrawn in place on a terminal; elsewhere printed every few seconds.
+  void progress(const Progress& progress);
+  // The record as a JSON line, or else the text.
+  void result(const Record& record, std::string_view text);
+  // A JSON line, or nothing.
+  void log(const Record& record);
+
+  bool json = false;
+
+ private:
+  void clear_bar();
+
+  std::ostream& out_;
+  std::ostream& err_;
+  bool redraws_;
+  bool bar_is_showing_ = false;
+  double last_printed_at_ = 0;
+};
+
+// "NVIDIA H100 (cuda:0)", or the CPU and, if it was not asked for, why.
+std::string describe_device(Device device, std::string_view requested);
+
+// Lists kernel_choices().
+void explain_kernels(Console& console);
+
+double seconds_since_start();
+
+}  // namespace mezzo

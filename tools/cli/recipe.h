@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "mezzo/mezzo.h"
+#include "mezzo/tools/cli/run_config.pb.h"
+
+namespace mezzo {
+
+// Turns a run's config into the library's objects.
+
+// Images up to this wide get the small stem.
+inline constexpr int64_t kSmallImageSize = 64;
+
+// Refuses what can be known to be wrong before the data is read.
+void check_config(const config::Run& run);
+Dataset load_data(const config::Run& run);
+// Sets the fields whose defaults depend on the data or on other fields.
+void resolve_config(config::Run& run, const Dataset& data);
+
+// These take a resolved config.
+Precision precision_of(const config::Run& run);
+TrainOptions train_options(const config::Run& run);
+std::unique_ptr<Module> make_model(const config::Run& run, const Dataset& data, Device device);
+Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps);
+LossFunction make_loss(const config::Run& run);
+
+}  // namespace mezzo
