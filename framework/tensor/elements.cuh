@@ -51,6 +51,9 @@ __device__ __forceinline__ void store_pack(T* address, const Pack<T, N>& pack) {
   copy_words(reinterpret_cast<Pack<T, N>*>(address), &pack);
 }
 
+// Starts bringing a cache line into L2.
+__device__ __forceinline__ void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 template <class T, int N>
 __device__ __forceinline__ Floats<N> widen(const Pack<T, N>& pack) {
   Floats<N> values;

@@ -175,20 +175,21 @@ WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
   return result;
 }
 
-void finish_gradients(Cpu, const WithSums& g, const Gate& gate, bool batch_statistics, const NormGradients& gradients) {
-  const Tensor terms = Tensor::empty({kTermRows, gate.x.size(-1)});
-  const ChannelGradients rule(gate, batch_statistics, gradients, terms);
-  const std::vector<TwoSums> sums = add_parts(g.partial_sums);
-  for (int64_t c = 0; c < rule.channels; ++c) rule.use(sums[c], c);
-  if (!gradients.x.defined()) return;
+void finish_gradient_sums(Cpu, const GradientSums& sums) {
+  const ChannelGradients rule(sums);
+  const std::vector<TwoSums> totals = add_parts(sums.partial_sums);
+  for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], c);
+}
 
+Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms) {
+  Tensor dx = empty_like(g);
   const Parts parts(gate.x);
   const TiledNorm norm(parts, gate.coefficients);
   const std::vector<float> through_mean = parts.tiled(terms, kThroughMean);
   const std::vector<float> through_variance = parts.tiled(terms, kThroughVariance);
   const Elements input(gate.x);
-  const Elements gradient(g.values);
-  const Elements out(gradients.x);
+  const Elements gradient(g);
+  const Elements out(dx);
   parts.each([&](int64_t offset, int64_t count) {
     std::vector<float> values = gradient.read(offset, count);
     const std::vector<float> x = input.read(offset, count);
@@ -198,6 +199,7 @@ void finish_gradients(Cpu, const WithSums& g, const Gate& gate, bool batch_stati
     }
     out.write(offset, values);
   });
+  return dx;
 }
 
 }  // namespace mezzo

@@ -76,17 +76,14 @@ struct ChannelStatistics {
   double epsilon;
 };
 
-// The rows of the FP32 table [kTermRows, channels] that carries the gradient's path through the batch's statistics.
-enum Term : uint8_t { kThroughMean, kThroughVariance, kTermRows };
-
 struct ChannelGradients {
-  ChannelGradients(const Gate& gate, bool batch_statistics, const NormGradients& gradients, const Tensor& table)
-      : channels(gate.x.size(-1)),
-        share(batch_statistics ? static_cast<double>(channels) / static_cast<double>(gate.x.numel()) : 0),
-        coefficients(gate.coefficients.data<float>()),
-        of_weight(gradients.weight.data<float>()),
-        of_bias(gradients.bias.data<float>()),
-        terms(table.data<float>()) {}
+  explicit ChannelGradients(const GradientSums& sums)
+      : channels(sums.of_weight.numel()),
+        share(sums.share),
+        coefficients(sums.coefficients.data<float>()),
+        of_weight(sums.of_weight.data<float>()),
+        of_bias(sums.of_bias.data<float>()),
+        terms(sums.terms.data<float>()) {}
 
   MEZZO_PORTABLE void use(TwoSums sums, int64_t channel) const {
     const double inverse_deviation = coefficients[kInverseDeviation * channels + channel];
@@ -97,15 +94,11 @@ struct ChannelGradients {
   }
 
   int64_t channels;
-  double share;  // of one row in the statistics
+  double share;
   const float* coefficients;
   float* of_weight;
   float* of_bias;
   float* terms;
 };
-
-MEZZO_PORTABLE float input_gradient(float g, float centred_x, float scale, float through_mean, float through_variance) {
-  return scale * (g - fmaf(centred_x, through_variance, through_mean));
-}
 
 }  // namespace mezzo

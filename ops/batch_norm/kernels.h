@@ -60,21 +60,35 @@ struct Gate {
   Tensor mask;
   bool relu_from_x;  // a ReLU with no mask, which x and the coefficients give again
   Tensor other;
+  bool always_store;
 
   // Otherwise dy can stand in for g, because the pass that reads it can shut the ReLU itself.
-  bool must_store() const { return mask.defined() || other.defined(); }
+  bool must_store() const { return always_store || mask.defined() || other.defined(); }
 };
 // Returns g, with the sums of g and of g * (x - mean).
 WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate);
 WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate);
 
-struct NormGradients {
-  Tensor x;  // undefined if it is not wanted
-  Tensor weight;
-  Tensor bias;
+// The rows of the FP32 table [kTermRows, channels] that carries the gradient's path through the batch's statistics.
+enum Term : uint8_t { kThroughMean, kThroughVariance, kTermRows };
+
+struct GradientSums {
+  Tensor partial_sums;
+  Tensor coefficients;
+  double share;  // of one row in the statistics; 0 if they were the running ones
+  // To be filled in.
+  Tensor of_weight;
+  Tensor of_bias;
+  Tensor terms;
 };
-// Fills `gradients`.
-void finish_gradients(Cpu, const WithSums& g, const Gate& gate, bool batch_statistics, const NormGradients& gradients);
-void finish_gradients(Cuda, const WithSums& g, const Gate& gate, bool batch_statistics, const NormGradients& gradients);
+void finish_gradient_sums(Cpu, const GradientSums& sums);
+void finish_gradient_sums(Cuda, const GradientSums& sums);
+
+Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms);
+Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms);
+
+MEZZO_PORTABLE float input_gradient(float g, float centred_x, float scale, float through_mean, float through_variance) {
+  return scale * (g - fmaf(centred_x, through_variance, through_mean));
+}
 
 }  // namespace mezzo

@@ -37,6 +37,24 @@ struct NormPack {
   Floats<N> shift;
 };
 
+template <int N>
+struct TermsPack {
+  __device__ TermsPack(const float* terms, int64_t channels, int64_t channel)
+      : through_mean(load_pack<N>(terms + kThroughMean * channels + channel)),
+        through_variance(load_pack<N>(terms + kThroughVariance * channels + channel)) {}
+
+  template <class T>
+  __device__ __forceinline__ Pack<T, N> input_gradient_of(Floats<N> g, const Pack<T, N>& input, const NormPack<N>& norm) const {
+    const Floats<N> x = widen(input);
+#pragma unroll
+    for (int i = 0; i < N; ++i) g[i] = input_gradient(g[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
+    return narrow<T>(g);
+  }
+
+  Floats<N> through_mean;
+  Floats<N> through_variance;
+};
+
 template <class T, int N>
 __device__ __forceinline__ void add_rounded(Floats<N>& values, const Floats<N>& addend) {
 #pragma unroll
@@ -75,6 +93,12 @@ struct DeviceGate {
     Pack<T, N> other;
     unsigned open;
   };
+
+  __device__ __forceinline__ void prefetch(int offset) const {
+    prefetch_line(x + offset);
+    if (other != nullptr) prefetch_line(other + offset);
+    if (mask != nullptr) prefetch_line(mask + offset / 8);
+  }
 
   // Loading is apart from using, so that a thread can have several loads in flight.
   template <int N>

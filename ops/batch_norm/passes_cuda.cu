@@ -1,14 +1,13 @@
 // The kernels that pass over whole tensors.
 
-#include "mezzo/ops/batch_norm/channel_rule.h"
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
 #include "mezzo/ops/batch_norm/row_walk.cuh"
-#include "mezzo/ops/batch_norm/totals.h"
 
 namespace mezzo {
 namespace {
 
 using enum RowWalk::Order;
+
 
 // Adds up the sums of the threads that share a channel, in a fixed order, and stores them as this block's part.
 template <int N>
@@ -111,8 +110,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   await_inputs();
   if (walk.channel() >= walk.channels) return;
   const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
-  const Floats<N> through_mean = load_pack<N>(terms + kThroughMean * walk.channels + walk.channel());
-  const Floats<N> through_variance = load_pack<N>(terms + kThroughVariance * walk.channels + walk.channel());
+  const TermsPack<N> through(terms, walk.channels, walk.channel());
   walk.each<TwoPacks<T, N>>(
       [&](auto& slot, int64_t offset) {
         slot.x = load_pack<N>(gate.x + offset);
@@ -121,12 +119,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       [&](auto& slot, int64_t offset) {
         Floats<N> g = widen(slot.other);
         if (gate.relu_from_x) norm.shut(g, slot.x);
-        const Floats<N> x = widen(slot.x);
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-          g[i] = input_gradient(g[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
-        }
-        store_pack(dx + offset, narrow<T>(g));
+        store_pack(dx + offset, through.input_gradient_of(g, slot.x, norm));
       });
 }
 
@@ -173,15 +166,13 @@ WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate) {
   return result;
 }
 
-void finish_gradients(Cuda, const WithSums& g, const Gate& gate, bool batch_statistics, const NormGradients& gradients) {
-  const Tensor terms = Tensor::empty({kTermRows, gate.x.size(-1)}, DType::kFloat32, gate.x.device());
-  total_gradient_sums(g.partial_sums, ChannelGradients(gate, batch_statistics, gradients, terms));
-  if (!gradients.x.defined()) return;
-  with_channel_packs(gate.x, [&]<class T, int N>(T, Int<N>) {
-    const RowWalk walk(gate.x, N, kAscending);
-    launch(input_gradient_kernel<T, N>, walk.grid(), walk, g.values.data<T>(), DeviceGate<T>(gate), terms.data<float>(),
-           gradients.x.data<T>());
+Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms) {
+  Tensor dx = empty_like(g);
+  with_channel_packs(g, [&]<class T, int N>(T, Int<N>) {
+    const RowWalk walk(g, N, kAscending);
+    launch(input_gradient_kernel<T, N>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), terms.data<float>(), dx.data<T>());
   });
+  return dx;
 }
 
 }  // namespace mezzo

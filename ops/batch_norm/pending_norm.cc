@@ -1,6 +1,4 @@
 #include "mezzo/ops/batch_norm/pending_norm.h"
-#include <optional>
-
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/autograd/pending_sum.h"
@@ -29,21 +27,25 @@ WithSums gated_gradient(Tensor dy, Gate gate) {
   return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
 }
 
-void run_backward(const Gate& gate, bool batch_statistics, Gradients& gradients) {
+}  // namespace
+
+NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients) {
   const WithSums g = gated_gradient(gradients.of_output(), gate);
-  const auto per_channel = [&] { return Tensor::empty({gate.x.size(-1)}, DType::kFloat32, gate.x.device()); };
-  const NormGradients result{gradients.wanted(0) ? empty_like(gate.x) : Tensor(), per_channel(), per_channel()};
-  dispatch(gate.x.device(), [&](auto backend) { finish_gradients(backend, g, gate, batch_statistics, result); });
-  gradients.set(0, result.x);
-  gradients.set(1, result.weight);
-  gradients.set(2, result.bias);
-  gradients.set(3, g.values);
+  const Device device = gate.x.device();
+  const auto table = [&](Shape shape) {
+    shape.push_back(gate.x.size(-1));
+    return Tensor::empty(std::move(shape), DType::kFloat32, device);
+  };
+  const GradientSums sums{g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
+  dispatch(device, [&](auto backend) { finish_gradient_sums(backend, sums); });
+  gradients.set(1, sums.of_weight);
+  gradients.set(2, sums.of_bias);
+  return {g.values, sums.terms};
 }
 
-// A copy of x's recipe to build on. The longer recipe goes on the tape beside x's own entry and bypasses it.
-std::optional<PendingNorm> extensible(const Tensor& x) {
+std::optional<PendingNorm> bypass(const Tensor& x) {
   const auto recipe = recipe_of<PendingNorm>(x);
-  if (!recipe || recipe->relu) return std::nullopt;
+  if (!recipe) return std::nullopt;
   PendingNorm norm = *recipe;
   if (requires_grad(x)) return x.impl().node == norm.node.lock() ? std::optional(norm) : std::nullopt;
   for (Tensor* input : {&norm.x, &norm.weight, &norm.bias, &norm.addend}) {
@@ -51,8 +53,6 @@ std::optional<PendingNorm> extensible(const Tensor& x) {
   }
   return norm;
 }
-
-}  // namespace
 
 Tensor PendingNorm::compute() const { return run(*this).values; }
 
@@ -65,23 +65,26 @@ Tensor submit(PendingNorm norm) {
   const Normalized result = complete ? run(*recipe) : Normalized{defer_like(recipe->x, recipe)};
   const Gate gate{recipe->x, recipe->coefficients, result.mask, recipe->relu && !complete};
   Tensor out = record(name_of(Op::kBatchNorm), result.values, {recipe->x, recipe->weight, recipe->bias, recipe->addend},
-                      [gate, batch_statistics = recipe->batch_statistics](Gradients& gradients) {
-                        run_backward(gate, batch_statistics, gradients);
+                      [gate, share = recipe->share_of_row()](Gradients& gradients) {
+                        const auto [g, terms] = start_norm_backward(gate, share, gradients);
+                        gradients.set(3, g);
+                        if (!gradients.wanted(0)) return;
+                        dispatch(g.device(), [&](auto backend) { gradients.set(0, norm_input_gradient(backend, g, gate, terms)); });
                       });
   recipe->node = out.impl().node;
   return out;
 }
 
 Tensor absorb_relu(const Tensor& x) {
-  std::optional<PendingNorm> norm = extensible(x);
-  if (!norm) return {};
+  std::optional<PendingNorm> norm = bypass(x);
+  if (!norm || norm->relu) return {};
   norm->relu = true;
   return submit(*std::move(norm));
 }
 
 Tensor absorb_add(const Tensor& x, const Tensor& addend) {
-  std::optional<PendingNorm> norm = extensible(x);
-  if (!norm || norm->addend.defined() || addend.shape() != x.shape()) return {};
+  std::optional<PendingNorm> norm = bypass(x);
+  if (!norm || norm->relu || norm->addend.defined() || addend.shape() != x.shape()) return {};
   norm->addend = addend;
   return submit(*std::move(norm));
 }

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/ops/batch_norm/kernels.h"
 
 namespace mezzo {
 
@@ -11,6 +13,7 @@ namespace mezzo {
 // become part of it, so that all three take one pass forward and share their passes backward.
 struct PendingNorm final : Deferred {
   Tensor compute() const override;
+  double share_of_row() const { return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0; }
 
   Tensor x;
   Tensor weight;
@@ -28,6 +31,16 @@ Tensor submit(PendingNorm norm);
 // relu(x) and x + addend; undefined unless x is a pending norm that can take them in.
 Tensor absorb_relu(const Tensor& x);
 Tensor absorb_add(const Tensor& x, const Tensor& addend);
+
+// A copy of x's recipe, if it is a pending norm, for an op that goes on the tape beside x's own entry.
+std::optional<PendingNorm> bypass(const Tensor& x);
+
+struct NormBackward {
+  Tensor g;
+  Tensor terms;
+};
+// Gates the output's gradient, and sets those of the weight and the bias, which are inputs 1 and 2.
+NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients);
 
 // The recipe of x if it is a pending norm with no addend, which a kernel can apply as it reads. Else null.
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x);

@@ -1,7 +1,7 @@
 // The kernels that turn partial sums into each channel's coefficients. They add in double.
 
 #include "mezzo/framework/tensor/elements.cuh"
-#include "mezzo/ops/batch_norm/totals.h"
+#include "mezzo/ops/batch_norm/channel_rule.h"
 
 namespace mezzo {
 namespace {
@@ -95,9 +95,10 @@ Tensor finish_statistics(Cuda, const Statistics& statistics) {
   return coefficients;
 }
 
-void total_gradient_sums(const Tensor& partial_sums, const ChannelGradients& rule) {
-  launch(gradient_totals_kernel, grid_for_channels(rule.channels), rule, partial_sums.data<float>(),
-         static_cast<int>(partial_sums.size(0)));
+void finish_gradient_sums(Cuda, const GradientSums& sums) {
+  const ChannelGradients rule(sums);
+  launch(gradient_totals_kernel, grid_for_channels(rule.channels), rule, sums.partial_sums.data<float>(),
+         static_cast<int>(sums.partial_sums.size(0)));
 }
 
 }  // namespace mezzo

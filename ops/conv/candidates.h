@@ -18,6 +18,7 @@ struct ConvCandidate {
 using ConvCandidates = std::vector<ConvCandidate>;
 
 // Each list is empty if its kernels cannot run the task, and otherwise starts with the best guess.
+ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);

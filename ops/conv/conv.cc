@@ -58,7 +58,9 @@ void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradien
     if (recipe_of_x != nullptr) pass.x = recipe_of_x->compute();
     gradients.set(1, run(pass).values);
   };
-  if (gradients.is_leaf(1)) {
+  // A large product fills the GPU by itself, and beside others only spoils their use of L2.
+  static const int64_t kMaxSideElements = std::getenv("X_SIDE") ? std::atol(std::getenv("X_SIDE")) : 1 << 22;
+  if (gradients.is_leaf(1) && task.dy.numel() <= kMaxSideElements) {
     run_on_side_branch(task.device, weight_gradient);
   } else if (gradients.wanted(1)) {
     weight_gradient();

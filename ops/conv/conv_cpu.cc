@@ -113,7 +113,7 @@ void each_image(const ConvTask& task, Work work) {
 
 void read_image(const Elements& from, int64_t image, std::vector<float>& into) { from.read(image * std::ssize(into), into); }
 
-void forward(const ConvTask& task, float* weight, const Elements& y) {
+void run_forward(const ConvTask& task, float* weight, const Elements& y) {
   const Elements x(task.x);
   each_image(task, [&](Patches& patches, int64_t image) {
     read_image(x, image, patches.image());
@@ -126,7 +126,7 @@ void forward(const ConvTask& task, float* weight, const Elements& y) {
   });
 }
 
-void input_gradient(const ConvTask& task, float* weight, const Elements& dx) {
+void run_input_gradient(const ConvTask& task, float* weight, const Elements& dx) {
   const Elements dy(task.dy);
   each_image(task, [&](Patches& patches, int64_t image) {
     read_image(dy, image, patches.outputs());
@@ -140,7 +140,7 @@ void input_gradient(const ConvTask& task, float* weight, const Elements& dx) {
   });
 }
 
-void weight_gradient(const ConvTask& task, const Tensor& result) {
+void run_weight_gradient(const ConvTask& task, const Tensor& result) {
   const Elements x(task.x);
   const Elements dy(task.dy);
   const int64_t size = result.numel();
@@ -161,12 +161,12 @@ void weight_gradient(const ConvTask& task, const Tensor& result) {
 
 WithSums convolve(Cpu cpu, const ConvTask& task) {
   if (task.with_sums) return convolve_then_sum(cpu, task);
-  const Tensor result = task.new_result();
+  const Tensor result = task.new_result().values;
   if (task.pass == ConvPass::kWeightGradient) {
-    weight_gradient(task, result);
+    run_weight_gradient(task, result);
   } else {
     const Tensor weight = task.weight.to(DType::kFloat32);
-    (task.pass == ConvPass::kForward ? forward : input_gradient)(task, weight.data<float>(), Elements(result));
+    (task.pass == ConvPass::kForward ? run_forward : run_input_gradient)(task, weight.data<float>(), Elements(result));
   }
   return {result};
 }

@@ -115,13 +115,12 @@ bool is_allowed(const Descriptor& engine, const ConvTask& task) {
 }
 
 WithSums execute(const Descriptor& plan, int64_t workspace_bytes, const ConvTask& task) {
-  WithSums result{task.new_result()};
+  WithSums result = task.new_result();
   const auto operand = [&](ConvPass writer, const Tensor& input) { return (task.pass == writer ? result.values : input).data(); };
   std::vector<int64_t> ids = {kX, kWeight, kY};
   std::vector<void*> addresses = {operand(ConvPass::kInputGradient, task.x), operand(ConvPass::kWeightGradient, task.weight),
                                   operand(ConvPass::kForward, task.dy)};
   if (task.with_sums) {
-    result.partial_sums = Tensor::empty({1, 2, task.geometry.out_channels}, DType::kFloat32, task.device);
     auto* sums = result.partial_sums.data<float>();
     ids.insert(ids.end(), {kSum, kSumOfSquares});
     addresses.insert(addresses.end(), {sums, sums + task.geometry.out_channels});

@@ -66,6 +66,16 @@ class Gather {
     return {((index * rows.length + down.offset) * columns.length + across.offset) * depth, down.bits | across.bits << 16};
   }
 
+  // Sends for the last two rows of an output pixel's patch, which no pixel above it has read.
+  template <class T>
+  __device__ void prefetch(const T* source, int index) const {
+    const Reach at = pixel(index);
+    for (int r = max(rows.filter - 2, 0); r < rows.filter; ++r) {
+      const Reach middle = tap((r * columns.filter + columns.padding) * depth);
+      if ((at.bits & middle.bits) == middle.bits) prefetch_line(source + (at.offset + middle.offset));
+    }
+  }
+
   // `index` counts along the patch. Past its end, no pixel has the tap's bits.
   __device__ Reach tap(int index) const {
     if (index >= patch_size) return {0, ~0U};

@@ -17,6 +17,9 @@ constexpr int kRowsPerLane = 4;
 
 enum class Epilogue : uint8_t { kStore, kMoments, kGate };
 
+// Fewer warps leave each the registers that the widest gate needs.
+constexpr int most_warps(int tiles, bool gates) { return tiles == 8 && gates ? 8 : kMaxWarps; }
+
 template <class T>
 struct Problem {
   Gather gather;
@@ -149,11 +152,9 @@ __device__ __forceinline__ void store_part(const Problem<T>& problem, int first_
   problem.partial_sums[(blockIdx.x / problem.channel_blocks * 2 + which) * problem.channels + first_channel + channel] = total;
 }
 
-__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // The product rounds to T before batch norm sees it, as it would if it were stored first.
 template <class T, int P, int kTiles, Epilogue kEpilogue>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize) gather_kernel(const __grid_constant__ Problem<T> problem) {
+__global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGate) * kWarpSize) gather_kernel(const __grid_constant__ Problem<T> problem) {
   using Tiles = Tiling<kTiles>;
   constexpr int N = Tiles::kPack;
   extern __shared__ uint4 filters[];
@@ -177,16 +178,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) gather_kernel(const __gr
   SumsPack<N> channel_sums[Tiles::kPacks];
   const int warps = blockDim.x / kWarpSize;
   const int strips = (gather.pixels + kWarpSize - 1) / kWarpSize;
-  for (int i = blockIdx.x / problem.channel_blocks * warps + threadIdx.x / kWarpSize; i < strips;
-       i += gridDim.x / problem.channel_blocks * warps) {
+  const int stride = gridDim.x / problem.channel_blocks * warps;
+  for (int i = blockIdx.x / problem.channel_blocks * warps + threadIdx.x / kWarpSize; i < strips; i += stride) {
     // Batch norm wrote dy in ascending order, so its end is still in L2.
     const int first_pixel = (gather.transposed ? strips - 1 - i : i) * kWarpSize;
     if constexpr (kEpilogue == Epilogue::kGate) {
-      const int offset = min(first_pixel + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1) * problem.channels + first_channel;
-      prefetch(gate.x + offset);
-      if (gate.other != nullptr) prefetch(gate.other + offset);
-      if (gate.mask != nullptr) prefetch(gate.mask + offset / 8);
+      gate.prefetch(min(first_pixel + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1) * problem.channels + first_channel);
     }
+    if constexpr (P == 4) gather.prefetch(problem.source, first_pixel + stride * kWarpSize + threadIdx.x % kWarpSize);
     float sums[2][kTiles][4] = {};
     multiply_patches<T, P, kTiles>(problem, first_pixel, filters, taps, sums);
 
@@ -249,17 +248,17 @@ void add_candidates(const ConvTask& example, const Gather& gather, int channels,
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit), "preparing a kernel");
 
   for (const int warps : {kMaxWarps, 8, 4}) {
+    if (warps > most_warps(kTiles, example.with_sums && gather.transposed)) continue;
     int resident = 0;
     check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, warps * kWarpSize, shared_bytes), "preparing a kernel");
     const int channel_blocks = static_cast<int>(ceil_div(channels, kTiles * 8));
     const int64_t parts = std::clamp<int64_t>(resident * context.sm_count / channel_blocks, 1, ceil_div(gather.pixels, warps * kWarpSize));
     const Grid grid{static_cast<unsigned>(parts * channel_blocks), static_cast<unsigned>(warps * kWarpSize), shared_bytes};
     const auto run = [=](const ConvTask& task) {
-      WithSums result{task.new_result()};
-      if (task.with_sums) result.partial_sums = Tensor::empty({parts, 2, channels}, DType::kFloat32, task.device);
+      const WithSums result = task.new_result(parts);
       launch(kernel, grid,
              Problem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(), result.values.data<T>(),
-                        data_or_null<float>(result.partial_sums), DeviceGate<T>(task.with_sums ? task.gate : Gate{}), channels, steps, channel_blocks});
+                        data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate), channels, steps, channel_blocks});
       return result;
     };
     candidates.push_back({"Mezzo gather, " + std::to_string(kTiles * 8) + " channels, " + std::to_string(warps) + " warps", run});

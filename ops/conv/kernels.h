@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "mezzo/ops/batch_norm/kernels.h"
 
 namespace mezzo {
@@ -47,9 +49,11 @@ struct ConvTask {
   bool with_sums;
   Gate gate;
 
-  Tensor new_result() const {
-    if (pass == ConvPass::kForward) return Tensor::empty(geometry.y_shape(), dtype, device);
-    return Tensor::empty(pass == ConvPass::kInputGradient ? geometry.x_shape() : geometry.weight_shape(), dtype, device);
+  // With room for that many parts of sums, if they are wanted.
+  WithSums new_result(int64_t parts = 1) const {
+    const Shape shapes[] = {geometry.y_shape(), geometry.x_shape(), geometry.weight_shape()};
+    const Tensor values = Tensor::empty(shapes[static_cast<int>(pass)], dtype, device);
+    return {values, with_sums ? Tensor::empty({parts, 2, values.size(-1)}, DType::kFloat32, device) : Tensor()};
   }
 };
 WithSums convolve(Cpu, const ConvTask& task);
@@ -59,8 +63,9 @@ WithSums convolve(Cuda, const ConvTask& task);
 template <class Backend>
 WithSums convolve_then_sum(Backend backend, ConvTask task) {
   task.with_sums = false;
+  const Gate gate = std::exchange(task.gate, {});
   const Tensor result = convolve(backend, task).values;
-  return task.pass == ConvPass::kForward ? sum_moments(backend, result) : gate_and_sum(backend, result, task.gate);
+  return task.pass == ConvPass::kForward ? sum_moments(backend, result) : gate_and_sum(backend, result, gate);
 }
 
 }  // namespace mezzo

@@ -38,7 +38,7 @@ bool is_matmul(const ConvGeometry& geometry) {
 
 WithSums run_as_matmul(const ConvTask& task) {
   const LinearShape shape{task.geometry.out_pixels(), task.geometry.in_channels, task.geometry.out_channels, task.tf32};
-  const Tensor out = task.new_result();
+  const Tensor out = task.new_result().values;
   switch (task.pass) {
     case ConvPass::kForward: gemm(Cuda{}, shape.forward(), task.x, task.weight, out); break;
     case ConvPass::kInputGradient: gemm(Cuda{}, shape.input_gradient(), task.dy, task.weight, out); break;
@@ -49,7 +49,9 @@ WithSums run_as_matmul(const ConvTask& task) {
 
 ConvCandidates own_candidates(const ConvTask& task) {
   if (execution().conv_kernels == ConvKernels::kCudnn) return {};
-  return task.pass == ConvPass::kWeightGradient ? weight_gradient_candidates(Cuda{}, task) : gather_candidates(Cuda{}, task);
+  if (task.pass == ConvPass::kWeightGradient) return weight_gradient_candidates(Cuda{}, task);
+  ConvCandidates candidates = warpgroup_candidates(Cuda{}, task);
+  return candidates.empty() ? gather_candidates(Cuda{}, task) : candidates;
 }
 
 ConvCandidate two_kernels() {
@@ -80,7 +82,7 @@ struct Choice {
 Choice choose_by_rule(const ConvTask& task) {
   const ConvGeometry& geometry = task.geometry;
   const ConvCandidates own = own_candidates(task);
-  const bool suits_ours = geometry.in_channels <= 32 || (is_matmul(geometry) && task.gate.other.defined());
+  const bool suits_ours = geometry.in_channels <= 32 || (task.with_sums && !warpgroup_candidates(Cuda{}, task).empty());
   if (!own.empty() && (suits_ours || execution().conv_kernels == ConvKernels::kMezzo)) return {own.front(), "by rule"};
   if (task.with_sums) return {two_kernels(), "by rule"};
   const ConvCandidates cudnn = cudnn_candidates(Cuda{}, task, 1);

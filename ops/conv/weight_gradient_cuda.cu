@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kPixelsPerLane = 8;
+constexpr int kPrefetchDistance = 6 * kWarpSize;
 
 struct Split {
   int channels;
@@ -40,8 +41,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (slice >= split.slices) return;
 
   float sums[P / 2][kTiles][4] = {};
+  int until_turn = warp % split.tiles;
   const int end = min(gather.pixels, (slice + 1) * split.pixels_per_slice);
   for (int first = slice * split.pixels_per_slice; first < end; first += kWarpSize) {
+    // The warps of a slice all read the same pixels, so too few bytes would be in flight. They take turns to send ahead.
+    if (const int ahead = first + kPrefetchDistance + threadIdx.x % kWarpSize; --until_turn < 0 && ahead < end) {
+      until_turn = split.tiles - 1;
+      for (int c = 0; c < split.channels; c += 64) prefetch_line(dy + (ahead * split.channels + c));
+      gather.prefetch(x, ahead);
+    }
     const Reach located = gather.pixel(first + threadIdx.x % kWarpSize);
     Words<P> inputs[kPixelsPerLane];
     Words<kTiles> gradients[kPixelsPerLane];
@@ -85,7 +93,7 @@ ConvCandidate candidate(const Gather& gather, int channels, int warps_per_sm) {
   split.pixels_per_slice = static_cast<int>(round_up(ceil_div(gather.pixels, wanted), kWarpSize));
   split.slices = static_cast<int>(ceil_div(gather.pixels, split.pixels_per_slice));
   const auto run = [=](const ConvTask& task) {
-    const Tensor result = task.new_result();
+    const Tensor result = task.new_result().values;
     const Tensor slices = Tensor::empty({split.slices, result.numel()}, DType::kFloat32, task.device);
     launch(weight_gradient_kernel<T, P, kTiles>, {static_cast<unsigned>(ceil_div(split.slices * split.tiles, kWarps)), kWarps * kWarpSize},
            gather, split, task.x.data<T>(), task.dy.data<T>(), slices.data<float>());

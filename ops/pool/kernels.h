@@ -34,12 +34,9 @@ struct PoolGeometry {
 constexpr bool displaces(float value, float best) { return value > best || value != value; }
 
 // `winners` holds each maximum's place in its window; where it is undefined, the pool takes the mean, in FP32.
-// With `coefficients`, x is first normalised, rounded and optionally rectified, as batch norm would.
 struct Pooling {
   PoolGeometry geometry;
   Tensor x;
-  Tensor coefficients;
-  bool relu;
   Tensor winners;
   Tensor out;
 };

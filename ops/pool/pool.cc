@@ -2,7 +2,7 @@
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/batch_norm/pending_norm.h"
+#include "mezzo/ops/pool/normalized_pool.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/shape/shape.h"
 
@@ -37,15 +37,11 @@ PoolGeometry geometry_of(Op op, const Tensor& x, const Pool2dOptions& options) {
 Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   const DType dtype = types_for(op, {input}).input;
   const Tensor x = cast(input, dtype);
+  if (Tensor fused = op == Op::kMaxPool ? absorb_max_pool(x, geometry) : Tensor(); fused.defined()) return fused;
   const Shape shape{x.size(0), geometry.rows.windows(), geometry.columns.windows(), x.size(3)};
   Pooling pooling{.geometry = geometry, .x = x, .out = Tensor::empty(shape, dtype, x.device())};
   require(pooling.out.numel() < int64_t{1} << 31, "{}: an output of shape {} is too large", name_of(op), shape);
   if (op == Op::kMaxPool) pooling.winners = Tensor::empty(shape, DType::kUInt8, x.device());
-  if (const auto norm = simple_norm_of(x)) {
-    pooling.x = norm->x;
-    pooling.coefficients = norm->coefficients;
-    pooling.relu = norm->relu;
-  }
   dispatch(x.device(), [&](auto backend) { pool(backend, pooling); });
   return record(name_of(op), pooling.out, {x}, [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
     const Tensor& dy = gradients.of_output();

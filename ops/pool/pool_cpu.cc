@@ -1,8 +1,7 @@
-#include <limits>
+#include <utility>
 
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
-#include "mezzo/ops/batch_norm/kernels.h"
 #include "mezzo/ops/pool/kernels.h"
 
 namespace mezzo {
@@ -28,10 +27,8 @@ int64_t image_size(const Tensor& images) { return images.numel() / images.size(0
 
 }  // namespace
 
-void pool(Cpu cpu, const Pooling& pooling) {
-  const Tensor input = pooling.coefficients.defined()
-                           ? normalize(cpu, {.x = pooling.x, .coefficients = pooling.coefficients, .relu = pooling.relu}).values
-                           : pooling.x;
+void pool(Cpu, const Pooling& pooling) {
+  const Tensor& input = pooling.x;
   const Elements in(input);
   const Elements out(pooling.out);
   const int64_t channels = input.size(3);

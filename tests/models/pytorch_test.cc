@@ -70,7 +70,7 @@ void check(const Trace& trace, Device device) {
 }
 
 TEST_P(AgainstPyTorch, Sgd) {
-  check({[](Module& model) { return Sgd(model, {0.02F, 0.9F, true, 5e-4F}); }, kSgdLosses, kSgdMovements}, device);
+  check({[](Module& model) { return Sgd(model, {0.002F, 0.9F, true, 5e-4F}); }, kSgdLosses, kSgdMovements}, device);
 }
 
 TEST_P(AgainstPyTorch, AdamWWithClipping) {

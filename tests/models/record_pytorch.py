@@ -61,6 +61,7 @@ def record(title, make_optimizer, clip_norm):
 
 print(f"// Written by record_pytorch.py with PyTorch {torch.__version__}.\n\n#pragma once\n\nnamespace mezzo {{\n")
 print("// How far a tensor moved in all, as an L2 norm.\nstruct Movement { const char* name; double distance; };\n")
-record("Sgd", lambda weights: torch.optim.SGD(weights, 0.02, 0.9, weight_decay=5e-4, nesterov=True), float("inf"))
+# At ten times this rate, one rounding of noise moves PyTorch's own result by a tenth.
+record("Sgd", lambda weights: torch.optim.SGD(weights, 0.002, 0.9, weight_decay=5e-4, nesterov=True), float("inf"))
 record("AdamW", lambda weights: torch.optim.AdamW(weights, 1e-3, eps=1e-4), 0.25)
 print("}  // namespace mezzo")

@@ -145,7 +145,7 @@ TEST_P(KernelCase, HiddenNan) {
         [&](const Tensor& x) { return relu(norm(x)); },
         [&](const Tensor& x) { return relu(norm(x) + clean); },
         [&](const Tensor& x) { return relu(norm(clean) + x); },
-        [&](const Tensor& x) { return max_pool2d(relu(norm(x)), {3}); }};
+        [&](const Tensor& x) { return max_pool2d(relu(norm(x)), {3, 2}); }};
     for (int64_t position = 0; position < 9; ++position) {
       std::vector<float> values(9 * channels, -5);
       values[position * channels] = kNan;

@@ -74,7 +74,7 @@ void check_candidates(const Problem& problem, Device device) {
   ConvCandidates candidates;
   if_cuda(device, [&](auto cuda) {
     candidates = cudnn_candidates(cuda, task, 2);
-    for (const ConvCandidates& more : {gather_candidates(cuda, task), weight_gradient_candidates(cuda, task)}) {
+    for (const ConvCandidates& more : {warpgroup_candidates(cuda, task), gather_candidates(cuda, task), weight_gradient_candidates(cuda, task)}) {
       candidates.insert(candidates.end(), more.begin(), more.end());
     }
     if (task.with_sums) candidates.push_back({"two kernels", [=](const ConvTask& of) { return convolve_then_sum(cuda, of); }});
@@ -109,6 +109,9 @@ TEST_F(ConvKernelsOnGpu, ThreeByThree) { check_every_pass(geometry(3, 9, 40, 56,
 TEST_F(ConvKernelsOnGpu, Strided) { check_every_pass(geometry(2, 10, 16, 24, 3, 2), Precision::kBf16, device); }
 TEST_F(ConvKernelsOnGpu, Pointwise) { check_every_pass(geometry(5, 7, 136, 64, 1, 1), Precision::kBf16, device); }
 TEST_F(ConvKernelsOnGpu, StridedPointwise) { check_every_pass(geometry(2, 8, 8, 72, 1, 2), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, WideThreeByThree) { check_every_pass(geometry(3, 10, 64, 128, 3, 1), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, WidePointwise) { check_every_pass(geometry(3, 7, 384, 128, 1, 1), Precision::kBf16, device); }
+TEST_F(ConvKernelsOnGpu, MoreTilesThanGroups) { check_every_pass(geometry(9, 22, 1024, 64, 1, 1), Precision::kFp16, device); }
 TEST_F(ConvKernelsOnGpu, MorePixelsThanOneWave) { check_every_pass(geometry(16, 80, 8, 8, 3, 1), Precision::kFp16, device); }
 
 }  // namespace

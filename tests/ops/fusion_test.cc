@@ -127,7 +127,8 @@ TEST_P(Fusion, AddWithNoRelu) {
 
 TEST_P(Fusion, NormReluPool) {
   check_fused([](Parts& parts, const Tensor& x) { return max_pool2d(relu(unit(parts, x)), {3, 2, 1}); }, device);
-  check_fused([](Parts& parts, const Tensor& x) { return avg_pool2d(relu(unit(parts, x)), {3, 2, 1}); }, device);
+  check_fused([](Parts& parts, const Tensor& x) { return max_pool2d(unit(parts, x), {3, 2}); }, device);
+  check_fused([](Parts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); }, device);
 }
 
 TEST_P(Fusion, ANormThatIsUsedTwice) {

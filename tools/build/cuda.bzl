@@ -20,7 +20,10 @@ def _cuda_objects_impl(ctx):
         args = ctx.actions.args()
         args.add_all(["-ccbin", PREFIX + "/bin/x86_64-conda-linux-gnu-g++", "-std=c++20", "-O3", "-DNDEBUG"])
         args.add_all(["--expt-relaxed-constexpr", "-Werror=all-warnings", "-Xcompiler=-fPIC,-Wall,-Wextra,-Werror,-Wno-missing-field-initializers"])
-        args.add_all(["-gencode=arch=compute_%s,code=sm_%s" % (arch, arch) for arch in archs])
+        for arch in archs:
+            # Instructions that only one architecture has need a target of their own.
+            target = arch + "a" if source.basename.endswith("_sm%sa.cu" % arch) else arch
+            args.add("-gencode=arch=compute_%s,code=sm_%s" % (target, target))
 
         # PTX of the last architecture lets the driver compile for newer GPUs.
         args.add("-gencode=arch=compute_%s,code=compute_%s" % (archs[-1], archs[-1]))

@@ -56,7 +56,7 @@ void bench_step_command(const Request& request, Console& console) {
   check_config(run);
   const Workload workload = workload_of(run);
   const Device device = Device::parse(run.device());
-  const ExecutionScope execution({.deterministic = run.deterministic(), .fuse = request.fuse});
+  const ExecutionScope execution({.deterministic = run.deterministic(), .fuse = request.fuse, .recompute_from = std::getenv("X_RE") ? std::atol(std::getenv("X_RE")) : 24000000});
   ResNet model(workload.model, {.classes = workload.classes, .small_images = workload.side <= kSmallImageSize});
   model.to(device, precision_of(run));
   Sgd optimizer(model, {.lr = 0.01F, .momentum = 0.9F, .weight_decay = 5e-4F});

@@ -1,0 +1,27 @@
+#include "mezzo/ops/pool/normalized_pool.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/ops/batch_norm/pending_norm.h"
+
+namespace mezzo {
+
+Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
+  const std::optional<PendingNorm> norm = bypass(x);
+  const auto& [rows, columns] = geometry;
+  if (!norm || norm->addend.defined() || !x.device().is_cuda() || rows.stride != 2 || rows.size < 2 || rows.size > 3) return {};
+
+  const Shape shape{x.size(0), rows.windows(), columns.windows(), x.size(3)};
+  const Gate gate{.x = Tensor::empty(shape, x.dtype(), x.device()), .coefficients = norm->coefficients,
+                  .relu_from_x = norm->relu, .always_store = true};
+  const NormalizedPool pooling{geometry, norm->x, Tensor::empty(shape, DType::kUInt8, x.device()), gate};
+  Tensor out;
+  if_cuda(x.device(), [&](auto cuda) { out = pool_normalized(cuda, pooling); });
+  return record(name_of(Op::kMaxPool), out, {norm->x, norm->weight, norm->bias},
+                [pooling, share = norm->share_of_row()](Gradients& gradients) {
+                  const auto [g, terms] = start_norm_backward(pooling.gate, share, gradients);
+                  if (!gradients.wanted(0)) return;
+                  if_cuda(g.device(), [&](auto cuda) { gradients.set(0, unpool_normalized(cuda, pooling, g, terms)); });
+                });
+}
+
+}  // namespace mezzo
