@@ -15,7 +15,8 @@ class Hourglass : public Module {
  public:
   explicit Hourglass(int64_t width)
       : squeeze_(add("squeeze", Sequential(Conv2d(width, width / 2, 1, {.bias = false}), BatchNorm(width / 2)))),
-        mix_(add("mix", Sequential(Conv2d(width / 2, width / 2, 5, {.padding = 2, .bias = false}), BatchNorm(width / 2)))),
+        mix_(add("mix",
+                 Sequential(Conv2d(width / 2, width / 2, 5, {.padding = 2, .bias = false}), BatchNorm(width / 2)))),
         expand_(add("expand", Sequential(Conv2d(width / 2, width, 1, {.bias = false}), BatchNorm(width)))) {}
 
  private:
@@ -52,7 +53,8 @@ void run(const Dataset& data, Device device, bool fuse) {
   const std::chrono::duration<double, std::milli> each = (std::chrono::steady_clock::now() - start) / (steps - 2);
 
   Loader held_out(data.validation, device, {.shuffle = false, .statistics = measure_pixels(data.train)});
-  const Evaluation result = evaluate(model, held_out, [](const Tensor& logits, const Tensor& labels) { return cross_entropy(logits, labels); });
+  const Evaluation result = evaluate(
+      model, held_out, [](const Tensor& logits, const Tensor& labels) { return cross_entropy(logits, labels); });
   std::cout << (fuse ? "fused:   " : "unfused: ") << each.count() << " ms a step, top-1 " << result.top1 << "%\n";
 }
 

@@ -16,7 +16,8 @@ Tensor uniform_for(const Shape& shape, int64_t fan_in) {
 
 }  // namespace
 
-Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2 filter, const Conv2dLayerOptions& options) : options_(options) {
+Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2 filter, const Conv2dLayerOptions& options)
+    : options_(options) {
   require(options.groups >= 1 && in_channels % options.groups == 0 && out_channels % options.groups == 0,
           "Conv2d: {} groups do not divide {} input and {} output channels", options.groups, in_channels, out_channels);
   const Shape shape{out_channels, filter.height, filter.width, in_channels / options.groups};
@@ -39,7 +40,8 @@ BatchNorm::BatchNorm(int64_t channels, const BatchNormLayerOptions& options)
       options_(options) {}
 
 Tensor BatchNorm::forward(const Tensor& x) {
-  return batch_norm(x, weight, bias, {is_training(), running_mean, running_variance, options_.momentum, options_.epsilon});
+  return batch_norm(x, weight, bias,
+                    {is_training(), running_mean, running_variance, options_.momentum, options_.epsilon});
 }
 
 Linear::Linear(int64_t in_features, int64_t out_features, const LinearLayerOptions& options)

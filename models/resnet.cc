@@ -19,9 +19,9 @@ struct Architecture {
 };
 
 constexpr Architecture kArchitectures[] = {
-    {"resnet8", 16, {1, 1, 1}},         {"resnet20", 16, {3, 3, 3}},          {"resnet32", 16, {5, 5, 5}},
-    {"resnet56", 16, {9, 9, 9}},        {"resnet110", 16, {18, 18, 18}},      {"resnet18", 64, {2, 2, 2, 2}},
-    {"resnet34", 64, {3, 4, 6, 3}},     {"resnet50", 64, {3, 4, 6, 3}, true}, {"resnet101", 64, {3, 4, 23, 3}, true},
+    {"resnet8", 16, {1, 1, 1}},     {"resnet20", 16, {3, 3, 3}},          {"resnet32", 16, {5, 5, 5}},
+    {"resnet56", 16, {9, 9, 9}},    {"resnet110", 16, {18, 18, 18}},      {"resnet18", 64, {2, 2, 2, 2}},
+    {"resnet34", 64, {3, 4, 6, 3}}, {"resnet50", 64, {3, 4, 6, 3}, true}, {"resnet101", 64, {3, 4, 23, 3}, true},
 };
 
 struct ConvSpec {
@@ -31,7 +31,10 @@ struct ConvSpec {
 };
 
 Conv2d make_conv(int64_t in_channels, ConvSpec spec, ConvInit init) {
-  return {in_channels, spec.channels, spec.filter, {.stride = spec.stride, .padding = spec.filter / 2, .bias = false, .init = init}};
+  return {in_channels,
+          spec.channels,
+          spec.filter,
+          {.stride = spec.stride, .padding = spec.filter / 2, .bias = false, .init = init}};
 }
 
 class ResidualBlock : public Module {

@@ -11,7 +11,8 @@
 namespace mezzo {
 namespace {
 
-static_assert(std::ranges::all_of(kPrecisionTable, [](const OpPrecision& row) { return &precision_of(row.op) == &row; }),
+static_assert(std::ranges::all_of(kPrecisionTable,
+                                  [](const OpPrecision& row) { return &precision_of(row.op) == &row; }),
               "the table's rows must be in the order of Op");
 
 constexpr std::array<std::string_view, 4> kPrecisionNames = {"fp16", "bf16", "tf32", "fp32"};
@@ -22,7 +23,8 @@ DType widest_type(Op op, const std::vector<Tensor>& inputs) {
   const Tensor& first = inputs.front();
   DType widest = first.dtype();
   for (const Tensor& input : inputs) {
-    require(is_floating(input.dtype()), "{}: takes floating-point tensors, not {}", name_of(op), name_of(input.dtype()));
+    require(is_floating(input.dtype()), "{}: takes floating-point tensors, not {}", name_of(op),
+            name_of(input.dtype()));
     require(input.device() == first.device(), "{}: one input is on {} and another on {}", name_of(op),
             first.device().name(), input.device().name());
     if (input.dtype() != widest) widest = DType::kFloat32;  // neither half type holds the other
@@ -55,7 +57,9 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
   const auto types = [&](DType input, bool tf32) {
     return OpTypes{input, row.output == TypeRule::kFloat32 ? DType::kFloat32 : input, tf32};
   };
-  const auto types_in = [&](Precision precision) { return types(storage_type(precision), precision == Precision::kTf32); };
+  const auto types_in = [&](Precision precision) {
+    return types(storage_type(precision), precision == Precision::kTf32);
+  };
   const auto& [mode, overrides] = current_policy;
   if (const auto found = overrides.find(op); found != overrides.end()) return types_in(found->second);
   return row.input == TypeRule::kLow && mode ? types_in(*mode) : types(widest, false);

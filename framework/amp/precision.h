@@ -24,8 +24,28 @@ std::string_view name_of(Precision precision);
 Precision parse_precision(std::string_view name);
 
 enum class Op : uint8_t {
-  kConv2d, kMatmul, kLinear, kBatchNorm, kMaxPool, kAvgPool, kAdd, kSubtract, kMultiply, kDivide, kScale, kRelu, kGelu,
-  kSilu, kSigmoid, kTanh, kExp, kLog, kSoftmax, kCrossEntropy, kSum, kMean,
+  kConv2d,
+  kMatmul,
+  kLinear,
+  kBatchNorm,
+  kMaxPool,
+  kAvgPool,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kScale,
+  kRelu,
+  kGelu,
+  kSilu,
+  kSigmoid,
+  kTanh,
+  kExp,
+  kLog,
+  kSoftmax,
+  kCrossEntropy,
+  kSum,
+  kMean,
 };
 
 enum class TypeRule : uint8_t {

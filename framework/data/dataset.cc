@@ -42,7 +42,8 @@ std::vector<bool> pick_held_out(const std::vector<int32_t>& labels, uint64_t see
   std::vector<bool> held_out(labels.size());
   for (auto& [label, images] : members) {
     std::ranges::sort(images, {}, [&](size_t image) { return random_bits(seed, image); });
-    for (int64_t i = 0; i < std::min(ceil_div(std::ssize(images), 10), std::ssize(images) - 1); ++i) held_out[images[i]] = true;
+    for (int64_t i = 0; i < std::min(ceil_div(std::ssize(images), 10), std::ssize(images) - 1); ++i)
+      held_out[images[i]] = true;
   }
   return held_out;
 }
@@ -80,21 +81,26 @@ ImageSet allocate_images(int64_t count, int64_t height, int64_t width, int64_t c
   };
   const double needed = gibibytes({count, height, width, channels});
   const double limit = gibibytes({sysconf(_SC_PHYS_PAGES), sysconf(_SC_PAGESIZE)}) / 2;
-  require(needed <= limit, "{} images of {}x{} take {:.1f} GiB, and the limit is half this machine's memory, {:.1f} GiB",
-          count, width, height, needed, limit);
-  return {height, width, channels, std::vector<uint8_t>(count * height * width * channels), std::vector<int32_t>(count)};
+  require(needed <= limit,
+          "{} images of {}x{} take {:.1f} GiB, and the limit is half this machine's memory, {:.1f} GiB", count, width,
+          height, needed, limit);
+  return {height, width, channels, std::vector<uint8_t>(count * height * width * channels),
+          std::vector<int32_t>(count)};
 }
 
 Dataset load_dataset(const std::filesystem::path& path, const DatasetOptions& options) try {
   check(options);
   require(std::filesystem::exists(path), "{}: no such folder", path.string());
-  require(std::filesystem::is_directory(path), "{}: not a folder; give the folder that holds the images or IDX files", path.string());
+  require(std::filesystem::is_directory(path), "{}: not a folder; give the folder that holds the images or IDX files",
+          path.string());
   std::optional<Dataset> idx = read_idx(path);
   Dataset data = idx ? *std::move(idx) : read_image_folder(path, options.image_size);
-  require(data.classes.size() >= 2, "{}: there is only one class, '{}'; give the folder that holds a folder for each class",
-          path.string(), data.classes.front());
+  require(data.classes.size() >= 2,
+          "{}: there is only one class, '{}'; give the folder that holds a folder for each class", path.string(),
+          data.classes.front());
   if (data.validation.size() == 0) move_to_validation(data, pick_held_out(data.train.labels, options.seed));
-  require(data.validation.size() > 0, "{}: each class has one image, so none can be held out for validation", path.string());
+  require(data.validation.size() > 0, "{}: each class has one image, so none can be held out for validation",
+          path.string());
   return resized(std::move(data), options.image_size);
 } catch (const std::filesystem::filesystem_error& error) {
   fail("{}: {}", (error.path1().empty() ? path : error.path1()).string(), error.code().message());
@@ -105,7 +111,8 @@ Dataset sample_dataset(const DatasetOptions& options) {
   check(options);
   Image column = decode_image({mezzo_sample_begin, mezzo_sample_end}, 1);
   Dataset data{.train = {column.width, column.width, 1, std::move(column.pixels)},
-               .classes = {"T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"}};
+               .classes = {"T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag",
+                           "Ankle boot"}};
   std::vector<bool> held_out;
   for (int32_t i = 0; i < column.height / column.width; ++i) {
     data.train.labels.push_back(i % 10);

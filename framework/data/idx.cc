@@ -79,7 +79,8 @@ std::optional<ImageSet> read_split(const fs::path& folder, std::string_view spli
   }
   IdxFile images(*image_path, 3);
   IdxFile labels(*label_path, 1);
-  require(images.sizes[0] == labels.sizes[0], "{}: it has {} labels for {} images", label_path->string(), labels.sizes[0], images.sizes[0]);
+  require(images.sizes[0] == labels.sizes[0], "{}: it has {} labels for {} images", label_path->string(),
+          labels.sizes[0], images.sizes[0]);
   ImageSet set;
   try {
     set = allocate_images(images.sizes[0], images.sizes[1], images.sizes[2], 1);

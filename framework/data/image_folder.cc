@@ -30,7 +30,8 @@ std::vector<fs::directory_entry> visible_entries(const fs::path& folder) {
     const std::string name = entry.path().filename();
     if (!name.starts_with('.') && name != "__MACOSX") entries.push_back(entry);
   }
-  std::ranges::sort(entries, {}, [](const fs::directory_entry& entry) -> const std::string& { return entry.path().native(); });
+  std::ranges::sort(entries, {},
+                    [](const fs::directory_entry& entry) -> const std::string& { return entry.path().native(); });
   return entries;
 }
 
@@ -62,7 +63,8 @@ Listing list_classes(const fs::path& folder, std::vector<std::string>& classes, 
     require(found != classes.end(), "{}: the training images have no class of this name", entry.path().string());
     listing.labels.resize(listing.files.size(), static_cast<int32_t>(found - classes.begin()));
   }
-  require(!listing.files.empty(), "{}: found no IDX files, and no class folders with JPEG or PNG files", folder.string());
+  require(!listing.files.empty(), "{}: found no IDX files, and no class folders with JPEG or PNG files",
+          folder.string());
   return listing;
 }
 
@@ -105,7 +107,8 @@ std::optional<fs::path> find_split(const fs::path& folder, std::initializer_list
 }
 
 bool has_folders(const fs::path& folder) {
-  return std::ranges::any_of(visible_entries(folder), [](const fs::directory_entry& entry) { return entry.is_directory(); });
+  return std::ranges::any_of(visible_entries(folder),
+                             [](const fs::directory_entry& entry) { return entry.is_directory(); });
 }
 
 }  // namespace
@@ -115,7 +118,8 @@ Dataset read_image_folder(const fs::path& folder, int64_t image_size) {
   // A "train" that holds pictures and no folders is a class: the vehicle.
   std::optional<fs::path> train_folder = find_split(folder, {"train", "training"});
   if (train_folder && !has_folders(*train_folder)) train_folder.reset();
-  const auto validation_folder = train_folder ? find_split(folder, {"val", "valid", "validation", "test", "testing"}) : std::nullopt;
+  const auto validation_folder =
+      train_folder ? find_split(folder, {"val", "valid", "validation", "test", "testing"}) : std::nullopt;
   const Listing train = list_classes(train_folder.value_or(folder), classes, true);
   const Listing validation = validation_folder ? list_classes(*validation_folder, classes, false) : Listing();
 

@@ -30,16 +30,18 @@ PixelStatistics measure_pixels(const ImageSet& images) {
     const double mean = static_cast<double>(sum) / count;
     statistics.mean.push_back(static_cast<float>(mean));
     // A constant channel must not divide by 0.
-    statistics.deviation.push_back(static_cast<float>(std::sqrt(std::max(static_cast<double>(squares) / count - mean * mean, 1.0))));
+    statistics.deviation.push_back(
+        static_cast<float>(std::sqrt(std::max(static_cast<double>(squares) / count - mean * mean, 1.0))));
   }
   return statistics;
 }
 
 Loader::Loader(const ImageSet& images, Device device, const LoaderOptions& options) : options_(options) {
   check(images);
-  require(options.batch_size >= 1 && options.batch_size < int64_t{1} << 31, "{} is not a batch size", options.batch_size);
-  require(!options.shuffle || options.batch_size <= images.size(), "a batch of {} is larger than the {} training images",
-          options.batch_size, images.size());
+  require(options.batch_size >= 1 && options.batch_size < int64_t{1} << 31, "{} is not a batch size",
+          options.batch_size);
+  require(!options.shuffle || options.batch_size <= images.size(),
+          "a batch of {} is larger than the {} training images", options.batch_size, images.size());
   auto [table, deviation] = options.statistics.mean.empty() ? measure_pixels(images) : options.statistics;
   require(std::ssize(table) == images.channels && deviation.size() == table.size(),
           "the pixel statistics must have a mean and a deviation for each of {} channels", images.channels);
@@ -56,9 +58,21 @@ Batch Loader::next() {
   Shape shape = pixels_.shape();
   shape[0] = options_.batch_size;
   Batch batch{Tensor::empty(shape, DType::kFloat32, device), Tensor::empty({shape[0]}, DType::kInt32, device)};
-  const BatchRecipe recipe{pixels_.data<uint8_t>(), labels_.data<int32_t>(), statistics_.data<float>(), cursor_.data<int64_t>(),
-                           batch.images.data<float>(), batch.labels.data<int32_t>(), pixels_.size(0), shape[1], shape[2], shape[3],
-                           shape[0], batches_per_epoch(), options_.seed, options_.shuffle, options_.augment};
+  const BatchRecipe recipe{pixels_.data<uint8_t>(),
+                           labels_.data<int32_t>(),
+                           statistics_.data<float>(),
+                           cursor_.data<int64_t>(),
+                           batch.images.data<float>(),
+                           batch.labels.data<int32_t>(),
+                           pixels_.size(0),
+                           shape[1],
+                           shape[2],
+                           shape[3],
+                           shape[0],
+                           batches_per_epoch(),
+                           options_.seed,
+                           options_.shuffle,
+                           options_.augment};
   dispatch(device, [&](auto backend) { make_batch(backend, recipe); });
   return batch;
 }

@@ -39,7 +39,9 @@ struct BatchRecipe {
     const int64_t image = shuffle ? permuted(place, count, key) : place;
     if (!augment) return {.image = image};
     const uint64_t bits = random_bits(~key, image);
-    const auto shift = [](uint64_t field) { return static_cast<int>((field & 0xFFFFFF) % (2 * kMaxShift + 1)) - kMaxShift; };
+    const auto shift = [](uint64_t field) {
+      return static_cast<int>((field & 0xFFFFFF) % (2 * kMaxShift + 1)) - kMaxShift;
+    };
     return {image, shift(bits), shift(bits >> 24), bits >> 63 != 0};
   }
 
@@ -52,7 +54,8 @@ struct BatchRecipe {
     float* out = out_images + ((slot * height + row) * width + column) * channels;
     for (int64_t c = 0; c < channels; ++c) {
       const float mean = statistics[c];
-      const float value = inside ? static_cast<float>(pixels[((from.image * height + h) * width + w) * channels + c]) : mean;
+      const float value =
+          inside ? static_cast<float>(pixels[((from.image * height + h) * width + w) * channels + c]) : mean;
       out[c] = (value - mean) / statistics[channels + c];
     }
   }

@@ -9,7 +9,8 @@ __global__ void batch_kernel(BatchRecipe recipe) {
   await_inputs();
   const BatchRecipe::Draw draw = recipe.draw(blockIdx.x);
   for (int64_t row = threadIdx.y; row < recipe.height; row += blockDim.y) {
-    for (int64_t column = threadIdx.x; column < recipe.width; column += blockDim.x) recipe.write_pixel(draw, blockIdx.x, row, column);
+    for (int64_t column = threadIdx.x; column < recipe.width; column += blockDim.x)
+      recipe.write_pixel(draw, blockIdx.x, row, column);
   }
 }
 

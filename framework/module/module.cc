@@ -89,7 +89,8 @@ int64_t Module::parameter_count() const {
 }
 
 void Module::claim_name(const std::string& name) {
-  require(!name.empty() && name.find('.') == std::string::npos, "a module's part needs a name with no dot, not '{}'", name);
+  require(!name.empty() && name.find('.') == std::string::npos, "a module's part needs a name with no dot, not '{}'",
+          name);
   require(std::ranges::count(names_, name) == 0, "a module has two parts named '{}'", name);
   require(!policy_.mode, "'{}' is added after to(); build the whole model first", name);
   names_.push_back(name);

@@ -78,7 +78,8 @@ class Module {
  private:
   Module& adopt(const std::string& name, std::unique_ptr<Module> child);
   void claim_name(const std::string& name);
-  void collect(std::vector<NamedTensor> Module::* kind, const std::string& prefix, std::vector<NamedTensor>& into) const;
+  void collect(std::vector<NamedTensor> Module::* kind, const std::string& prefix,
+               std::vector<NamedTensor>& into) const;
   std::vector<NamedTensor> distinct(std::vector<NamedTensor> Module::* kind) const;
 
   std::string path_;

@@ -18,7 +18,8 @@ Tensor flat_zeros(const std::vector<NamedTensor>& entries, Device device) {
   return Tensor::zeros({std::max(size, kSliceAlignment)}, DType::kFloat32, device);
 }
 
-void move_into(const std::vector<NamedTensor>& entries, const Tensor& flat, const Tensor& mirrors, const Tensor& gradients) {
+void move_into(const std::vector<NamedTensor>& entries, const Tensor& flat, const Tensor& mirrors,
+               const Tensor& gradients) {
   int64_t offset = 0;
   for (const auto& [name, tensor] : entries) {
     const auto slice = [&](const Tensor& of) { return of.defined() ? of.view(tensor.shape(), offset) : Tensor(); };

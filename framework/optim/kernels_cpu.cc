@@ -31,7 +31,8 @@ void update_weights(const StepArguments& step, const Decision& decision) {
   const std::span<float> second = floats_of(step.moments.back());  // SGD leaves it alone
   const Elements low_copies(step.store.low_copies);
   parallel_for(std::ssize(weights), kGrain, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) update_weight(step.rule, decision, gradients[i], weights[i], first[i], second[i]);
+    for (int64_t i = begin; i < end; ++i)
+      update_weight(step.rule, decision, gradients[i], weights[i], first[i], second[i]);
     if (low_copies) low_copies.write(begin, weights.subspan(begin, end - begin));
   });
 }

@@ -92,10 +92,10 @@ void seed_backward(Cuda, const Tensor& state, const Tensor& loss, const Tensor& 
 
 void run_step(Cuda, const StepArguments& step) {
   const ParameterStore& store = step.store;
-  const FlatState flat{store.masters.data<float>(), DeviceElements(store.low_copies), store.gradients.data<float>(),
-                       step.moments.front().data<float>(), step.moments.back().data<float>(),
-                       store.masters.numel() / kWidth, store.statistics.data<float>(),
-                       store.staged_statistics.data<float>(), store.statistics.numel()};
+  const FlatState flat{
+      store.masters.data<float>(),        DeviceElements(store.low_copies),      store.gradients.data<float>(),
+      step.moments.front().data<float>(), step.moments.back().data<float>(),     store.masters.numel() / kWidth,
+      store.statistics.data<float>(),     store.staged_statistics.data<float>(), store.statistics.numel()};
   auto* state = step.state.data<StepState>();
   const Grid grid = grid_for(flat.weight_packs);
   const unsigned scan_count = std::min<unsigned>(grid.blocks.x, cuda_context().sm_count * 8);

@@ -46,11 +46,14 @@ UpdateRule common_rule(const Module& model, const Options& options) {
   require_at_least_zero("weight_decay", options.weight_decay);
   require_at_least_zero("clip_norm", options.clip_norm);
   check(options.schedule);
-  const LossScaleOptions loss_scale =
-      options.loss_scale.value_or(model.precision() == Precision::kFp16 ? LossScaleOptions() : LossScaleOptions::none());
+  const LossScaleOptions loss_scale = options.loss_scale.value_or(
+      model.precision() == Precision::kFp16 ? LossScaleOptions() : LossScaleOptions::none());
   check(loss_scale);
-  return {.lr = options.lr, .weight_decay = options.weight_decay, .clip_norm = options.clip_norm,
-          .schedule = options.schedule, .loss_scale = loss_scale};
+  return {.lr = options.lr,
+          .weight_decay = options.weight_decay,
+          .clip_norm = options.clip_norm,
+          .schedule = options.schedule,
+          .loss_scale = loss_scale};
 }
 
 UpdateRule rule_for(const Module& model, const SgdOptions& options) {
@@ -93,8 +96,9 @@ Optimizer::Optimizer(Module& model, const UpdateRule& rule)
 
 void Optimizer::backward(const Tensor& loss) {
   require(!store_->abandoned, "the model has moved since this optimizer was made; make a new one");
-  require(loss.numel() == 1 && loss.device() == state_.device(), "backward: the loss must be a scalar on {}, not {} on {}",
-          state_.device().name(), loss.shape(), loss.device().name());
+  require(loss.numel() == 1 && loss.device() == state_.device(),
+          "backward: the loss must be a scalar on {}, not {} on {}", state_.device().name(), loss.shape(),
+          loss.device().name());
   // The default scale, 65536, is not an FP16 number.
   require(loss.dtype() == DType::kFloat32, "backward: the loss must be fp32, not {}; reduce it with sum() or mean()",
           name_of(loss.dtype()));

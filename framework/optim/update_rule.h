@@ -40,7 +40,8 @@ struct StepState {
 
 // The share of the peak rate for update number `update`, from 0.
 MEZZO_PORTABLE double rate_factor(const Schedule& schedule, int64_t update) {
-  if (update < schedule.warmup_steps) return static_cast<double>(update + 1) / static_cast<double>(schedule.warmup_steps);
+  if (update < schedule.warmup_steps)
+    return static_cast<double>(update + 1) / static_cast<double>(schedule.warmup_steps);
   if (schedule.decay == Decay::kConstant) return 1;
   if (schedule.decay == Decay::kStep) {
     const int64_t drops = update / schedule.step_every;
@@ -103,13 +104,14 @@ MEZZO_PORTABLE void decide(StepState& state, const UpdateRule& rule, double grad
 }
 
 // All in FP32; only the low-precision copy is rounded afterwards.
-MEZZO_PORTABLE void update_weight(const UpdateRule& rule, const Decision& decision, float scaled_gradient, float& weight,
-                                  float& first, float& second) {
+MEZZO_PORTABLE void update_weight(const UpdateRule& rule, const Decision& decision, float scaled_gradient,
+                                  float& weight, float& first, float& second) {
   float gradient = scaled_gradient * decision.gradient_factor;
   if (rule.adam) {
     first = rule.beta1 * first + (1 - rule.beta1) * gradient;
     second = rule.beta2 * second + (1 - rule.beta2) * gradient * gradient;
-    const float direction = first * decision.first_correction / (sqrtf(second * decision.second_correction) + rule.epsilon);
+    const float direction =
+        first * decision.first_correction / (sqrtf(second * decision.second_correction) + rule.epsilon);
     weight -= decision.lr * (direction + rule.weight_decay * weight);
   } else {
     gradient += rule.weight_decay * weight;

@@ -21,7 +21,9 @@ struct ExecutionOptions {
   // Off, every op stores its own result. That path is the oracle for the fused ones.
   bool fuse = true;
   ConvKernels conv_kernels = ConvKernels::kFastest;
-  // A normalised tensor of this many elements or more is recomputed for backward instead of kept.
+  // Once tensors hold `recompute_above` bytes, a normalised one of `recompute_from` elements or more is recomputed for
+  // backward instead of kept. The results are the same.
+  int64_t recompute_above = int64_t{1} << 30;
   int64_t recompute_from = 24'000'000;
 };
 

@@ -29,13 +29,12 @@ inline Grid grid_for(int64_t items) {
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
   const CudaContext& context = cuda_context();
-  static const bool kNoPdl = std::getenv("X_NOPDL");
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
   // Code compiled for an older GPU has no wait in it, even when a newer one runs it.
   constexpr int kCompiledFor[] = {__CUDA_ARCH_LIST__};
-  const bool can_wait = context.capability >= 90 && std::ranges::max(kCompiledFor) >= 900 && !kNoPdl;
+  const bool can_wait = context.capability >= 90 && std::ranges::max(kCompiledFor) >= 900;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, context.stream, &early, can_wait};
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
@@ -55,7 +54,9 @@ __device__ __forceinline__ void for_each_index(int64_t count, Work work) {
 
 struct Plus {
   template <class T>
-  __device__ T operator()(T a, T b) const { return a + b; }
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 // Combines a value from each thread of a one-dimensional block, in a fixed order. Every thread gets the result.
@@ -78,11 +79,11 @@ class Divisor {
     while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
     multiplier_ = static_cast<uint32_t>(((uint64_t{1} << shift_) + divisor - 1) / divisor);
   }
-  __device__ int quotient(int value) const {
+  constexpr int quotient(int value) const {
     return static_cast<int>((uint64_t{static_cast<uint32_t>(value)} * multiplier_) >> shift_);
   }
   // Returns the remainder and leaves the quotient in `value`.
-  __device__ int split(int& value) const {
+  constexpr int split(int& value) const {
     const int whole = value;
     value = quotient(whole);
     return whole - value * divisor_;

@@ -25,8 +25,8 @@ class SharedLibrary {
 }  // namespace mezzo
 
 // The function `name` of `library`, with the type that its header declares, looked up once.
-#define MEZZO_IMPORT(library, name)                                  \
-  ([] {                                                              \
+#define MEZZO_IMPORT(library, name)                                      \
+  ([] {                                                                  \
     static auto* const imported = (library).find<decltype(name)>(#name); \
-    return imported;                                                 \
+    return imported;                                                     \
   }())

@@ -9,7 +9,7 @@ namespace mezzo {
 namespace {
 
 // A job holds its inputs until the main stream has waited for it, so a longer lag costs memory.
-const size_t kMaxJobsInFlight = std::getenv("X_JOBS") ? std::atoi(std::getenv("X_JOBS")) : 4;
+constexpr size_t kMaxJobsInFlight = 4;
 
 struct Job {
   UseLog log;
@@ -28,7 +28,6 @@ void wait_for(cudaStream_t stream, const Event& event) {
 }  // namespace
 
 void fork_side_branch(Cuda, const std::function<void()>& work) {
-  if (kMaxJobsInFlight == 0) return work();
   CudaContext& context = cuda_context();
   std::deque<Job>& jobs = jobs_in_flight();
   if (jobs.size() == kMaxJobsInFlight) {

@@ -15,11 +15,16 @@ auto array_at(T* data, size_t count) {
 template <class Work>
 void with_type(DType dtype, void* data, Work work) {
   switch (dtype) {
-    case DType::kFloat32: return work(static_cast<float*>(data));
-    case DType::kFloat16: return work(static_cast<Eigen::half*>(data));
-    case DType::kBFloat16: return work(static_cast<Eigen::bfloat16*>(data));
-    case DType::kInt32: return work(static_cast<int32_t*>(data));
-    case DType::kUInt8: return work(static_cast<uint8_t*>(data));
+    case DType::kFloat32:
+      return work(static_cast<float*>(data));
+    case DType::kFloat16:
+      return work(static_cast<Eigen::half*>(data));
+    case DType::kBFloat16:
+      return work(static_cast<Eigen::bfloat16*>(data));
+    case DType::kInt32:
+      return work(static_cast<int32_t*>(data));
+    case DType::kUInt8:
+      return work(static_cast<uint8_t*>(data));
   }
 }
 

@@ -28,8 +28,10 @@ template <int N>
 using Floats = Pack<float, N>;
 
 template <size_t kBytes>
-using Word = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2,
-             std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
+using Word = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
 
 // Left to itself, the compiler copies a struct of halves one half at a time.
 template <class P>
@@ -52,7 +54,9 @@ __device__ __forceinline__ void store_pack(T* address, const Pack<T, N>& pack) {
 }
 
 // Starts bringing a cache line into L2.
-__device__ __forceinline__ void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 template <class T, int N>
 __device__ __forceinline__ Floats<N> widen(const Pack<T, N>& pack) {
@@ -88,7 +92,8 @@ class DeviceElements {
   DeviceElements() = default;
   // Of an undefined tensor, this is false.
   explicit DeviceElements(const Tensor& tensor)
-      : data_(tensor.defined() ? tensor.data() : nullptr), dtype_(tensor.defined() ? tensor.dtype() : DType::kFloat32) {}
+      : data_(tensor.defined() ? tensor.data() : nullptr),
+        dtype_(tensor.defined() ? tensor.dtype() : DType::kFloat32) {}
   __device__ explicit operator bool() const { return data_ != nullptr; }
 
   // `offset` is a multiple of N.
@@ -109,11 +114,16 @@ class DeviceElements {
   template <class Work>
   __device__ __forceinline__ void with_type(Work work) const {
     switch (dtype_) {
-      case DType::kFloat32: return work(static_cast<float*>(data_));
-      case DType::kFloat16: return work(static_cast<__half*>(data_));
-      case DType::kBFloat16: return work(static_cast<__nv_bfloat16*>(data_));
-      case DType::kInt32: return work(static_cast<int32_t*>(data_));
-      default: return work(static_cast<uint8_t*>(data_));
+      case DType::kFloat32:
+        return work(static_cast<float*>(data_));
+      case DType::kFloat16:
+        return work(static_cast<__half*>(data_));
+      case DType::kBFloat16:
+        return work(static_cast<__nv_bfloat16*>(data_));
+      case DType::kInt32:
+        return work(static_cast<int32_t*>(data_));
+      default:
+        return work(static_cast<uint8_t*>(data_));
     }
   }
 

@@ -17,7 +17,8 @@ double seconds_since(Clock::time_point start) { return std::chrono::duration<dou
 
 int64_t steps_per_epoch(const Dataset& data, const TrainOptions& options) {
   constexpr int64_t kMaxEpochs = 1'000'000'000;
-  require(options.epochs >= 1 && options.epochs <= kMaxEpochs, "epochs must be 1 to {}, not {}", kMaxEpochs, options.epochs);
+  require(options.epochs >= 1 && options.epochs <= kMaxEpochs, "epochs must be 1 to {}, not {}", kMaxEpochs,
+          options.epochs);
   require(options.batch_size >= 1 && options.accumulate >= 1 && options.max_steps >= 0,
           "batch_size and accumulate must be 1 or more, and max_steps 0 or more");
   const int64_t steps = data.train.size() / options.batch_size / options.accumulate;
@@ -28,7 +29,8 @@ int64_t steps_per_epoch(const Dataset& data, const TrainOptions& options) {
 
 class Trainer {
  public:
-  Trainer(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss, const TrainOptions& options)
+  Trainer(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
+          const TrainOptions& options)
       : model_(model),
         optimizer_(optimizer),
         loss_(loss),
@@ -36,7 +38,8 @@ class Trainer {
         steps_per_epoch_(steps_per_epoch(data, options)),
         statistics_(measure_pixels(data.train)),
         batches_(data.train, model.device(), {options.batch_size, true, options.augment, options.seed, statistics_}),
-        validation_(data.validation, model.device(), {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics_}),
+        validation_(data.validation, model.device(),
+                    {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics_}),
         progress_{.status = optimizer.status(), .total_steps = planned_steps(data, options)} {
     progress_.total_epochs = ceil_div(progress_.total_steps, steps_per_epoch_);
   }
@@ -77,7 +80,8 @@ class Trainer {
   // The host waits for the device only between bursts of about a tenth of a second.
   void run_burst(CapturedStep& step, int64_t end, const StepStatus& epoch_start) {
     const double images_per_step = static_cast<double>(options_.batch_size * options_.accumulate);
-    const int64_t count = std::clamp<int64_t>(std::llround(0.1 * progress_.images_per_second / images_per_step), 1, end - done_);
+    const int64_t count =
+        std::clamp<int64_t>(std::llround(0.1 * progress_.images_per_second / images_per_step), 1, end - done_);
     const Clock::time_point start = Clock::now();
     for (int64_t i = 0; i < count; ++i) step();
     const StepStatus& status = progress_.status = optimizer_.status();
@@ -90,7 +94,8 @@ class Trainer {
     timed_seconds_ += seconds_since(start);
     progress_.images_per_second = timed_images_ / timed_seconds_;
     progress_.seconds = seconds_since(started_);
-    progress_.seconds_left = static_cast<double>(progress_.total_steps - done_) * images_per_step / progress_.images_per_second;
+    progress_.seconds_left =
+        static_cast<double>(progress_.total_steps - done_) * images_per_step / progress_.images_per_second;
     const int64_t updates = status.updates() - epoch_start.updates();
     progress_.loss = updates > 0 ? (status.loss_total - epoch_start.loss_total) / static_cast<double>(updates)
                                  : std::numeric_limits<double>::quiet_NaN();
@@ -98,7 +103,8 @@ class Trainer {
 
   [[noreturn]] void give_up() const {
     fail<Diverged>("training diverged at step {}: the {} pass is not finite at loss scale {}", progress_.status.steps,
-                   progress_.status.overflow == Overflow::kForward ? "forward" : "backward", progress_.status.loss_scale);
+                   progress_.status.overflow == Overflow::kForward ? "forward" : "backward",
+                   progress_.status.loss_scale);
   }
 
   Clock::time_point started_ = Clock::now();

@@ -25,8 +25,10 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
   require(!options.training || x.numel() > x.size(-1),
           "batch_norm: training needs more than one value per channel, but the input has shape {}; use a larger batch",
           x.shape());
-  require(options.epsilon > 0 && std::isfinite(options.epsilon), "batch_norm: epsilon must be above 0, not {}", options.epsilon);
-  require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum must be from 0 to 1, not {}", options.momentum);
+  require(options.epsilon > 0 && std::isfinite(options.epsilon), "batch_norm: epsilon must be above 0, not {}",
+          options.epsilon);
+  require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum must be from 0 to 1, not {}",
+          options.momentum);
   if (options.addend.defined()) {
     require(options.addend.shape() == x.shape(), "batch_norm: the addend has shape {}, not the input's {}",
             options.addend.shape(), x.shape());
@@ -42,8 +44,14 @@ WithSums with_moments(const Tensor& x) {
 }
 
 Tensor coefficients_for(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
-  Statistics statistics{options.training ? with_moments(x) : WithSums{x}, weight, bias, options.running_mean,
-                        options.running_variance, false, options.momentum, options.epsilon};
+  Statistics statistics{options.training ? with_moments(x) : WithSums{x},
+                        weight,
+                        bias,
+                        options.running_mean,
+                        options.running_variance,
+                        false,
+                        options.momentum,
+                        options.epsilon};
   materialize(x);
   if (options.training && options.running_mean.defined()) {
     const Tensor& staged_mean = options.running_mean.impl().mirror;

@@ -51,7 +51,9 @@ class Parts {
 
 struct TiledNorm {
   TiledNorm(const Parts& parts, const Tensor& coefficients)
-      : mean(parts.tiled(coefficients, kMean)), scale(parts.tiled(coefficients, kScale)), shift(parts.tiled(coefficients, kShift)) {}
+      : mean(parts.tiled(coefficients, kMean)),
+        scale(parts.tiled(coefficients, kScale)),
+        shift(parts.tiled(coefficients, kShift)) {}
 
   std::vector<float> apply(std::vector<float> values, const Elements& type) const {
     for (size_t i = 0; i < values.size(); ++i) values[i] = normalized(values[i], mean[i], scale[i], shift[i]);

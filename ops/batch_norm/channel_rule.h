@@ -43,7 +43,9 @@ struct ChannelStatistics {
         momentum(of.momentum),
         epsilon(of.epsilon) {}
 
-  MEZZO_PORTABLE void use_running(int64_t channel) const { use({running_mean[channel], running_variance[channel]}, channel); }
+  MEZZO_PORTABLE void use_running(int64_t channel) const {
+    use({running_mean[channel], running_variance[channel]}, channel);
+  }
 
   MEZZO_PORTABLE void use_batch(Moments moments, int64_t channel) const {
     use(moments, channel);
@@ -90,7 +92,8 @@ struct ChannelGradients {
     of_bias[channel] = static_cast<float>(sums.first);
     of_weight[channel] = static_cast<float>(sums.second * inverse_deviation);
     terms[kThroughMean * channels + channel] = static_cast<float>(sums.first * share);
-    terms[kThroughVariance * channels + channel] = static_cast<float>(sums.second * share * inverse_deviation * inverse_deviation);
+    terms[kThroughVariance * channels + channel] =
+        static_cast<float>(sums.second * share * inverse_deviation * inverse_deviation);
   }
 
   int64_t channels;

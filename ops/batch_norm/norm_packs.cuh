@@ -44,10 +44,12 @@ struct TermsPack {
         through_variance(load_pack<N>(terms + kThroughVariance * channels + channel)) {}
 
   template <class T>
-  __device__ __forceinline__ Pack<T, N> input_gradient_of(Floats<N> g, const Pack<T, N>& input, const NormPack<N>& norm) const {
+  __device__ __forceinline__ Pack<T, N> input_gradient_of(Floats<N> g, const Pack<T, N>& input,
+                                                          const NormPack<N>& norm) const {
     const Floats<N> x = widen(input);
 #pragma unroll
-    for (int i = 0; i < N; ++i) g[i] = input_gradient(g[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
+    for (int i = 0; i < N; ++i)
+      g[i] = input_gradient(g[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
     return narrow<T>(g);
   }
 

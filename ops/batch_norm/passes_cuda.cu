@@ -8,7 +8,6 @@ namespace {
 
 using enum RowWalk::Order;
 
-
 // Adds up the sums of the threads that share a channel, in a fixed order, and stores them as this block's part.
 template <int N>
 __device__ void store_part(const RowWalk& walk, const SumsPack<N>& sums, float* partial_sums) {
@@ -170,7 +169,8 @@ Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor
   Tensor dx = empty_like(g);
   with_channel_packs(g, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(g, N, kAscending);
-    launch(input_gradient_kernel<T, N>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), terms.data<float>(), dx.data<T>());
+    launch(input_gradient_kernel<T, N>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), terms.data<float>(),
+           dx.data<T>());
   });
   return dx;
 }

@@ -10,7 +10,8 @@ namespace {
 
 Normalized run(const PendingNorm& norm) {
   Normalization work{norm.x, norm.coefficients, norm.addend, {}, norm.relu};
-  if (const auto shortcut = norm.addend.defined() ? simple_norm_of(norm.addend) : nullptr; shortcut && !shortcut->relu) {
+  if (const auto shortcut = norm.addend.defined() ? simple_norm_of(norm.addend) : nullptr;
+      shortcut && !shortcut->relu) {
     work.addend = shortcut->x;
     work.addend_coefficients = shortcut->coefficients;
   }
@@ -69,7 +70,8 @@ Tensor submit(PendingNorm norm) {
                         const auto [g, terms] = start_norm_backward(gate, share, gradients);
                         gradients.set(3, g);
                         if (!gradients.wanted(0)) return;
-                        dispatch(g.device(), [&](auto backend) { gradients.set(0, norm_input_gradient(backend, g, gate, terms)); });
+                        dispatch(g.device(),
+                                 [&](auto backend) { gradients.set(0, norm_input_gradient(backend, g, gate, terms)); });
                       });
   recipe->node = out.impl().node;
   return out;

@@ -13,7 +13,9 @@ namespace mezzo {
 // become part of it, so that all three take one pass forward and share their passes backward.
 struct PendingNorm final : Deferred {
   Tensor compute() const override;
-  double share_of_row() const { return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0; }
+  double share_of_row() const {
+    return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0;
+  }
 
   Tensor x;
   Tensor weight;

@@ -17,7 +17,10 @@ class RowWalk {
 
   // With `blocks_per_sm`, blocks take band after band; otherwise each takes one.
   RowWalk(const Tensor& x, int pack_size, Order order, int blocks_per_sm = 0)
-      : channels(x.size(-1)), rows_(x.numel() / channels), pack_size_(pack_size), descending_(order == Order::kDescending) {
+      : channels(x.size(-1)),
+        rows_(x.numel() / channels),
+        pack_size_(pack_size),
+        descending_(order == Order::kDescending) {
     lanes_ = static_cast<unsigned>(std::min<uint64_t>(std::bit_ceil<uint64_t>(channels / pack_size), 16));
     tiles_ = static_cast<unsigned>(ceil_div(channels / pack_size, lanes_));
     bands_ = ceil_div(rows_, kRowsInFlight * kBlockThreads / lanes_);

@@ -10,7 +10,9 @@ namespace {
 constexpr int kChannels = 8;
 constexpr int kLanes = 64;
 
-Grid grid_for_channels(int64_t channels) { return {static_cast<unsigned>(ceil_div(channels, kChannels)), dim3(kChannels, kLanes)}; }
+Grid grid_for_channels(int64_t channels) {
+  return {static_cast<unsigned>(ceil_div(channels, kChannels)), dim3(kChannels, kLanes)};
+}
 
 __device__ int64_t own_channel() { return int64_t{blockIdx.x} * kChannels + threadIdx.x; }
 

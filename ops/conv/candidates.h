@@ -21,7 +21,18 @@ using ConvCandidates = std::vector<ConvCandidate>;
 ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
+ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
+
+// All of ours.
+template <class Backend>
+ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
+  const bool of_weight = task.pass == ConvPass::kWeightGradient;
+  ConvCandidates candidates = of_weight ? stem_gradient_candidates(cuda, task) : warpgroup_candidates(cuda, task);
+  for (ConvCandidate& other : of_weight ? weight_gradient_candidates(cuda, task) : gather_candidates(cuda, task))
+    candidates.push_back(std::move(other));
+  return candidates;
+}
 
 std::optional<ConvCandidate> restore_cudnn(const std::string& name, const std::string& saved);
 size_t cudnn_version();

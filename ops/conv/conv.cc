@@ -59,7 +59,7 @@ void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradien
     gradients.set(1, run(pass).values);
   };
   // A large product fills the GPU by itself, and beside others only spoils their use of L2.
-  static const int64_t kMaxSideElements = std::getenv("X_SIDE") ? std::atol(std::getenv("X_SIDE")) : 1 << 22;
+  constexpr int64_t kMaxSideElements = 1 << 21;
   if (gradients.is_leaf(1) && task.dy.numel() <= kMaxSideElements) {
     run_on_side_branch(task.device, weight_gradient);
   } else if (gradients.wanted(1)) {
@@ -68,12 +68,15 @@ void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradien
   if (!gradients.wanted(0)) return;
   task.pass = ConvPass::kInputGradient;
   task.x = {};
-  gradients.set(0, defer(task.geometry.x_shape(), task.dtype, task.device, std::make_shared<PendingInputGradient>(task)));
+  gradients.set(0,
+                defer(task.geometry.x_shape(), task.dtype, task.device, std::make_shared<PendingInputGradient>(task)));
 }
 
 Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry, bool tf32) {
   // Batch norm keeps its own input for backward, and its output is one pass away from that.
-  const auto recipe_of_x = x.numel() >= execution().recompute_from ? simple_norm_of(x) : nullptr;
+  const bool saves_memory =
+      x.numel() >= execution().recompute_from && memory_use(x.device()).current >= execution().recompute_above;
+  const auto recipe_of_x = saves_memory ? simple_norm_of(x) : nullptr;
   materialize(x);
   materialize(weight);
   ConvTask task{ConvPass::kForward, geometry, x.dtype(), x.device(), tf32, x.detach(), weight.detach()};
@@ -91,22 +94,26 @@ ConvGeometry geometry_of(const Tensor& x, const Tensor& weight, const Conv2dOpti
           x.shape(), weight.shape());
   require(groups >= 1 && x.size(3) % groups == 0 && weight.size(0) % groups == 0,
           "conv2d: {} groups do not divide {} input and {} output channels", groups, x.size(3), weight.size(0));
-  require(x.size(3) / groups == weight.size(3), "conv2d: the input {} has {} channels per group, but the weight {} takes {}",
-          x.shape(), x.size(3) / groups, weight.shape(), weight.size(3));
+  require(x.size(3) / groups == weight.size(3),
+          "conv2d: the input {} has {} channels per group, but the weight {} takes {}", x.shape(), x.size(3) / groups,
+          weight.shape(), weight.size(3));
   const ConvGeometry geometry{x.size(0),
                               {x.size(1), weight.size(1), stride.height, padding.height, dilation.height},
                               {x.size(2), weight.size(2), stride.width, padding.width, dilation.width},
-                              x.size(3), weight.size(0), groups};
+                              x.size(3),
+                              weight.size(0),
+                              groups};
   for (const ConvAxis& axis : {geometry.rows, geometry.columns}) {
     require(std::min({axis.stride, axis.dilation, axis.padding + 1}) >= 1 &&
                 std::max({axis.stride, axis.dilation, axis.padding, axis.filter}) < kLimit,
-            "conv2d: stride {} and dilation {} must be 1 or more, and padding {} 0 or more, all below 2^31", axis.stride,
-            axis.dilation, axis.padding);
+            "conv2d: stride {} and dilation {} must be 1 or more, and padding {} 0 or more, all below 2^31",
+            axis.stride, axis.dilation, axis.padding);
     require(axis.reach() <= axis.length + 2 * axis.padding, "conv2d: the weight {} does not fit the padded input {}",
             weight.shape(), x.shape());
   }
   if (bias.defined()) {
-    require(bias.shape() == Shape{weight.size(0)}, "conv2d: the bias has shape {}, not [{}]", bias.shape(), weight.size(0));
+    require(bias.shape() == Shape{weight.size(0)}, "conv2d: the bias has shape {}, not [{}]", bias.shape(),
+            weight.size(0));
   }
   return geometry;
 }
@@ -134,10 +141,11 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Conv2dOptions& option
   // New filters go at the end of each group, which takes a second step unless there is one group.
   Shape wider = padded.weight_shape();
   if (groups > 1) wider[0] = given.out_channels;
-  const Tensor filters = resize_rows(resize_rows(weight, in, wider, types.input),
-                                     {out.from * padded.patch_size(), out.to * padded.patch_size()},
-                                     padded.weight_shape(), types.input);
-  const Tensor product = convolve_on_tape(resize_rows(x, in, padded.x_shape(), types.input), filters, padded, types.tf32);
+  const Tensor filters =
+      resize_rows(resize_rows(weight, in, wider, types.input),
+                  {out.from * padded.patch_size(), out.to * padded.patch_size()}, padded.weight_shape(), types.input);
+  const Tensor product =
+      convolve_on_tape(resize_rows(x, in, padded.x_shape(), types.input), filters, padded, types.tf32);
   const Tensor y = resize_rows(product, {out.to, out.from}, given.y_shape(), types.output);
   return options.bias.defined() ? y + cast(options.bias, y.dtype()) : y;
 }

@@ -45,7 +45,9 @@ class Patches {
         work(Strip{{std::min(strip_, pixels_ - first), size, filters},
                    {patches_.data(), size},
                    {&outputs_[first * geometry_.out_channels + group * filters], geometry_.out_channels},
-                   group * filters * size, first, group});
+                   group * filters * size,
+                   first,
+                   group});
       }
     }
   }
@@ -77,14 +79,16 @@ class Patches {
     for (int64_t pixel = strip.first_pixel; pixel < strip.first_pixel + strip.shape.rows; ++pixel) {
       const int64_t top = pixel / width * rows.stride - rows.padding;
       const int64_t left = pixel % width * columns.stride - columns.padding;
-      const bool whole_rows = geometry_.groups == 1 && columns.dilation == 1 && left >= 0 && left + columns.filter <= columns.length;
+      const bool whole_rows =
+          geometry_.groups == 1 && columns.dilation == 1 && left >= 0 && left + columns.filter <= columns.length;
       const int64_t taps = whole_rows ? columns.filter : 1;
       for (int64_t r = 0; r < rows.filter; ++r) {
         for (int64_t s = 0; s < columns.filter; s += taps, patch += taps * depth_) {
           const int64_t h = top + r * rows.dilation;
           const int64_t w = left + s * columns.dilation;
           const bool inside = h >= 0 && h < rows.length && w >= 0 && w < columns.length;
-          work(patch, inside ? &image_[(h * columns.length + w) * geometry_.in_channels + strip.group * depth_] : nullptr,
+          work(patch,
+               inside ? &image_[(h * columns.length + w) * geometry_.in_channels + strip.group * depth_] : nullptr,
                taps * depth_);
         }
       }
@@ -111,7 +115,9 @@ void each_image(const ConvTask& task, Work work) {
   });
 }
 
-void read_image(const Elements& from, int64_t image, std::vector<float>& into) { from.read(image * std::ssize(into), into); }
+void read_image(const Elements& from, int64_t image, std::vector<float>& into) {
+  from.read(image * std::ssize(into), into);
+}
 
 void run_forward(const ConvTask& task, float* weight, const Elements& y) {
   const Elements x(task.x);
@@ -133,7 +139,8 @@ void run_input_gradient(const ConvTask& task, float* weight, const Elements& dx)
     std::ranges::fill(patches.image(), 0);
     patches.each_strip([&](const Patches::Strip& strip) {
       patches.clear();
-      add_product(strip.shape.input_gradient(), strip.outputs, {weight + strip.first_weight, strip.shape.in}, strip.patches);
+      add_product(strip.shape.input_gradient(), strip.outputs, {weight + strip.first_weight, strip.shape.in},
+                  strip.patches);
       patches.scatter(strip);
     });
     dx.write(image * std::ssize(patches.image()), patches.image());
@@ -151,7 +158,8 @@ void run_weight_gradient(const ConvTask& task, const Tensor& result) {
     read_image(dy, image, patches.outputs());
     patches.each_strip([&](const Patches::Strip& strip) {
       patches.gather(strip);
-      add_product(strip.shape.weight_gradient(), strip.outputs, strip.patches, {sum + strip.first_weight, strip.shape.in});
+      add_product(strip.shape.weight_gradient(), strip.outputs, strip.patches,
+                  {sum + strip.first_weight, strip.shape.in});
     });
   });
   sum_rows(Cpu{}, slices, result);

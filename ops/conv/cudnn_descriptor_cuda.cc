@@ -16,7 +16,8 @@ const SharedLibrary& library() {
 
 void check(cudnnStatus_t status, const char* function) {
   if (status == CUDNN_STATUS_SUCCESS) return;
-  require<OutOfMemory>(status != CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED, "out of GPU memory in {}", function);
+  require<OutOfMemory>(status != CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED, "out of GPU memory in {}",
+                       function);
   fail<MachineError>("{} failed: {}", function, MEZZO_IMPORT(library(), cudnnGetErrorString)(status));
 }
 
@@ -41,7 +42,8 @@ Descriptor::Descriptor(cudnnBackendDescriptorType_t type) {
   handle_.reset(created, MEZZO_IMPORT(library(), cudnnBackendDestroyDescriptor));
 }
 
-Descriptor& Descriptor::set_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t count, const void* values) {
+Descriptor& Descriptor::set_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t count,
+                                  const void* values) {
   CUDNN(cudnnBackendSetAttribute, handle_.get(), name, type, count, values);
   return *this;
 }
@@ -57,7 +59,8 @@ Descriptor& Descriptor::finalize() {
   return *this;
 }
 
-int64_t Descriptor::get_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t limit, void* values) const {
+int64_t Descriptor::get_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t limit,
+                              void* values) const {
   int64_t count = 0;
   CUDNN(cudnnBackendGetAttribute, handle_.get(), name, type, limit, &count, values);
   return count;
@@ -69,7 +72,8 @@ int64_t Descriptor::get_integer(cudnnBackendAttributeName_t name) const {
   return value;
 }
 
-std::vector<Descriptor> Descriptor::get_parts(cudnnBackendAttributeName_t name, cudnnBackendDescriptorType_t type, int64_t limit) const {
+std::vector<Descriptor> Descriptor::get_parts(cudnnBackendAttributeName_t name, cudnnBackendDescriptorType_t type,
+                                              int64_t limit) const {
   std::vector<Descriptor> parts;
   std::vector<cudnnBackendDescriptor_t> handles;
   for (int64_t i = 0; i < limit; ++i) {

@@ -34,14 +34,17 @@ class Descriptor {
   }
   int64_t get_integer(cudnnBackendAttributeName_t name) const;
   // At most `limit` of them.
-  std::vector<Descriptor> get_parts(cudnnBackendAttributeName_t name, cudnnBackendDescriptorType_t type, int64_t limit) const;
+  std::vector<Descriptor> get_parts(cudnnBackendAttributeName_t name, cudnnBackendDescriptorType_t type,
+                                    int64_t limit) const;
 
   // Of an execution plan.
   void execute(const Descriptor& variant_pack) const;
 
  private:
-  Descriptor& set_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t count, const void* values);
-  int64_t get_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t limit, void* values) const;
+  Descriptor& set_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t count,
+                        const void* values);
+  int64_t get_array(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t limit,
+                    void* values) const;
 
   std::vector<Descriptor> parts_;
   std::shared_ptr<void> handle_;

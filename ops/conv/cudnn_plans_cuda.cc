@@ -33,7 +33,8 @@ Descriptor tensor(Operand id, const Shape& nhwc, DType dtype) {
       .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, type)
       .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, int64_t{16})
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, Shape{nhwc[0], nhwc[3], nhwc[1], nhwc[2]})
-      .set(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, Shape{nhwc[1] * nhwc[2] * nhwc[3], 1, nhwc[2] * nhwc[3], nhwc[3]})
+      .set(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64,
+           Shape{nhwc[1] * nhwc[2] * nhwc[3], 1, nhwc[2] * nhwc[3], nhwc[3]})
       .finalize();
 }
 
@@ -84,13 +85,14 @@ Descriptor graph_of(const ConvTask& task) {
                                             .finalize()};
   if (task.with_sums) {
     const Shape per_channel{1, 1, 1, geometry.out_channels};
-    operations.push_back(Descriptor(CUDNN_BACKEND_OPERATION_GEN_STATS_DESCRIPTOR)
-                             .set(CUDNN_ATTR_OPERATION_GENSTATS_MODE, CUDNN_TYPE_GENSTATS_MODE, CUDNN_GENSTATS_SUM_SQSUM)
-                             .set(CUDNN_ATTR_OPERATION_GENSTATS_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
-                             .set(CUDNN_ATTR_OPERATION_GENSTATS_XDESC, {y})
-                             .set(CUDNN_ATTR_OPERATION_GENSTATS_SUMDESC, {tensor(kSum, per_channel, DType::kFloat32)})
-                             .set(CUDNN_ATTR_OPERATION_GENSTATS_SQSUMDESC, {tensor(kSumOfSquares, per_channel, DType::kFloat32)})
-                             .finalize());
+    operations.push_back(
+        Descriptor(CUDNN_BACKEND_OPERATION_GEN_STATS_DESCRIPTOR)
+            .set(CUDNN_ATTR_OPERATION_GENSTATS_MODE, CUDNN_TYPE_GENSTATS_MODE, CUDNN_GENSTATS_SUM_SQSUM)
+            .set(CUDNN_ATTR_OPERATION_GENSTATS_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+            .set(CUDNN_ATTR_OPERATION_GENSTATS_XDESC, {y})
+            .set(CUDNN_ATTR_OPERATION_GENSTATS_SUMDESC, {tensor(kSum, per_channel, DType::kFloat32)})
+            .set(CUDNN_ATTR_OPERATION_GENSTATS_SQSUMDESC, {tensor(kSumOfSquares, per_channel, DType::kFloat32)})
+            .finalize());
   }
   return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
       .set(kGraphHandle, CUDNN_TYPE_HANDLE, cudnn_handle())
@@ -100,25 +102,33 @@ Descriptor graph_of(const ConvTask& task) {
 
 // An engine must compute what the precision table says. Transforms would spread one inf over its neighbours.
 bool is_allowed(const Descriptor& engine, const ConvTask& task) {
-  return std::ranges::none_of(engine.get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE),
-                              [&](cudnnBackendNumericalNote_t note) {
-    switch (note) {
-      case CUDNN_NUMERICAL_NOTE_TENSOR_CORE: return task.dtype == DType::kFloat32 && !task.tf32;
-      case CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC: return execution().deterministic;
-      case CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS:
-      case CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION:
-      case CUDNN_NUMERICAL_NOTE_FFT:
-      case CUDNN_NUMERICAL_NOTE_WINOGRAD: return true;
-      default: return false;
-    }
-  });
+  return std::ranges::none_of(
+      engine.get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE),
+      [&](cudnnBackendNumericalNote_t note) {
+        switch (note) {
+          case CUDNN_NUMERICAL_NOTE_TENSOR_CORE:
+            return task.dtype == DType::kFloat32 && !task.tf32;
+          case CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC:
+            return execution().deterministic;
+          case CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS:
+          case CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION:
+          case CUDNN_NUMERICAL_NOTE_FFT:
+          case CUDNN_NUMERICAL_NOTE_WINOGRAD:
+            return true;
+          default:
+            return false;
+        }
+      });
 }
 
 WithSums execute(const Descriptor& plan, int64_t workspace_bytes, const ConvTask& task) {
   WithSums result = task.new_result();
-  const auto operand = [&](ConvPass writer, const Tensor& input) { return (task.pass == writer ? result.values : input).data(); };
+  const auto operand = [&](ConvPass writer, const Tensor& input) {
+    return (task.pass == writer ? result.values : input).data();
+  };
   std::vector<int64_t> ids = {kX, kWeight, kY};
-  std::vector<void*> addresses = {operand(ConvPass::kInputGradient, task.x), operand(ConvPass::kWeightGradient, task.weight),
+  std::vector<void*> addresses = {operand(ConvPass::kInputGradient, task.x),
+                                  operand(ConvPass::kWeightGradient, task.weight),
                                   operand(ConvPass::kForward, task.dy)};
   if (task.with_sums) {
     auto* sums = result.partial_sums.data<float>();
@@ -155,7 +165,8 @@ std::optional<ConvCandidate> build(const std::string& name, Describe describe) {
     const int64_t workspace_bytes = plan.finalize().get_integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
     if (workspace_bytes > kMaxWorkspaceBytes) return std::nullopt;
     const auto save = [plan] {
-      const auto json = attempt([&] { return plan.get<char>(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR); });
+      const auto json =
+          attempt([&] { return plan.get<char>(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR); });
       return std::string(json.begin(), json.end());
     };
     return ConvCandidate{name, [=](const ConvTask& task) { return execute(plan, workspace_bytes, task); }, save};
@@ -166,16 +177,19 @@ using NamedConfigs = std::vector<std::pair<std::string, Descriptor>>;
 
 NamedConfigs suggest(const ConvTask& task, cudnnBackendHeurMode_t mode) {
   constexpr int64_t kMaxSuggestions = 48;
-  const std::vector<Descriptor> configs = Descriptor(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
-                                              .set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, {graph_of(task)})
-                                              .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
-                                              .finalize()
-                                              .get_parts(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kMaxSuggestions);
+  const std::vector<Descriptor> configs =
+      Descriptor(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
+          .set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, {graph_of(task)})
+          .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
+          .finalize()
+          .get_parts(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kMaxSuggestions);
   NamedConfigs allowed;
   for (const Descriptor& config : configs) {
     const Descriptor engine = config.get_parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
     if (!is_allowed(engine, task)) continue;
-    allowed.emplace_back(fmt::format("cuDNN engine {}, suggestion {}", engine.get_integer(CUDNN_ATTR_ENGINE_GLOBAL_INDEX), allowed.size() + 1), config);
+    allowed.emplace_back(fmt::format("cuDNN engine {}, suggestion {}",
+                                     engine.get_integer(CUDNN_ATTR_ENGINE_GLOBAL_INDEX), allowed.size() + 1),
+                         config);
   }
   return allowed;
 }
@@ -187,7 +201,9 @@ ConvCandidates build_first(std::span<const NamedConfigs::value_type> configs, si
     std::vector<std::optional<ConvCandidate>> built(std::min(configs.size(), limit - candidates.size()));
     parallel_for(std::ssize(built), 1, [&](int64_t i, int64_t) {
       activate(Cuda{}, gpu);
-      built[i] = build(configs[i].first, [&](Descriptor& plan) { plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, {configs[i].second}); });
+      built[i] = build(configs[i].first, [&](Descriptor& plan) {
+        plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, {configs[i].second});
+      });
     });
     for (std::optional<ConvCandidate>& candidate : built) {
       if (candidate) candidates.push_back(*std::move(candidate));
@@ -200,7 +216,8 @@ ConvCandidates build_first(std::span<const NamedConfigs::value_type> configs, si
 }  // namespace
 
 ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit) {
-  const bool can_sum = task.pass == ConvPass::kForward && is_half(task.dtype) && task.geometry.out_channels % 8 == 0 && task.geometry.groups == 1;
+  const bool can_sum = task.pass == ConvPass::kForward && is_half(task.dtype) && task.geometry.out_channels % 8 == 0 &&
+                       task.geometry.groups == 1;
   if (task.with_sums && !can_sum) return {};
   cudnn_handle();  // a missing library must not pass for a missing kernel
   const auto from = [&](cudnnBackendHeurMode_t mode) {
@@ -213,7 +230,8 @@ ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit) {
 std::optional<ConvCandidate> restore_cudnn(const std::string& name, const std::string& saved) {
   if (saved.empty()) return std::nullopt;
   return build(name, [&](Descriptor& plan) {
-    plan.set(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, std::vector<char>(saved.begin(), saved.end()));
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
+             std::vector<char>(saved.begin(), saved.end()));
   });
 }
 

@@ -14,7 +14,10 @@ struct alignas(8) Reach {
   int offset;
   unsigned bits;
 
-  __device__ Reach of_lane(int lane) const { return {__shfl_sync(kFullWarp, offset, lane), __shfl_sync(kFullWarp, bits, lane)}; }
+  constexpr bool has(Reach tap) const { return (bits & tap.bits) == tap.bits; }
+  __device__ Reach of_lane(int lane) const {
+    return {__shfl_sync(kFullWarp, offset, lane), __shfl_sync(kFullWarp, bits, lane)};
+  }
 };
 
 // N elements as 32-bit words, for mma.
@@ -30,7 +33,7 @@ __device__ __forceinline__ Words<N> load_words_if(bool condition, const T* addre
 
 template <int N, class T>
 __device__ __forceinline__ Words<N> load_tap(const T* source, Reach pixel, Reach tap) {
-  return load_words_if<N>((pixel.bits & tap.bits) == tap.bits, source + (pixel.offset + tap.offset));
+  return load_words_if<N>(pixel.has(tap), source + (pixel.offset + tap.offset));
 }
 
 // Finds what each pixel reads: for an output pixel its patch of x, or, transposed, for an input pixel its share of dy.
@@ -63,26 +66,18 @@ class Gather {
     if (index >= pixels) return {0, 0};
     const Reach across = columns.locate(by_width_.split(index), transposed);
     const Reach down = rows.locate(by_height_.split(index), transposed);
-    return {((index * rows.length + down.offset) * columns.length + across.offset) * depth, down.bits | across.bits << 16};
-  }
-
-  // Sends for the last two rows of an output pixel's patch, which no pixel above it has read.
-  template <class T>
-  __device__ void prefetch(const T* source, int index) const {
-    const Reach at = pixel(index);
-    for (int r = max(rows.filter - 2, 0); r < rows.filter; ++r) {
-      const Reach middle = tap((r * columns.filter + columns.padding) * depth);
-      if ((at.bits & middle.bits) == middle.bits) prefetch_line(source + (at.offset + middle.offset));
-    }
+    return {((index * rows.length + down.offset) * columns.length + across.offset) * depth,
+            down.bits | across.bits << 16};
   }
 
   // `index` counts along the patch. Past its end, no pixel has the tap's bits.
-  __device__ Reach tap(int index) const {
+  constexpr Reach tap(int index) const {
     if (index >= patch_size) return {0, ~0U};
     const int channel = by_depth.split(index);
     const int s = by_filter_width_.split(index);
     const int r = index;
-    const int moved = transposed ? -((r >> rows.shift) * columns.length + (s >> columns.shift)) : r * columns.length + s;
+    const int moved =
+        transposed ? -((r >> rows.shift) * columns.length + (s >> columns.shift)) : r * columns.length + s;
     return {moved * depth + channel, 1U << r | 1U << (16 + s)};
   }
 
@@ -132,11 +127,13 @@ __device__ __forceinline__ int lane_column() { return static_cast<int>(threadIdx
 
 // sums += a * b for a 16x16 by 16x8 tile, in FP32.
 template <class T>
-__device__ __forceinline__ void multiply_add([[maybe_unused]] float (&sums)[4], [[maybe_unused]] uint4 a, [[maybe_unused]] uint2 b) {
+__device__ __forceinline__ void multiply_add([[maybe_unused]] float (&sums)[4], [[maybe_unused]] uint4 a,
+                                             [[maybe_unused]] uint2 b) {
 #if __CUDA_ARCH__ >= 800
-#define MEZZO_MMA(type)                                                                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                   \
+#define MEZZO_MMA(type)                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (std::is_same_v<T, __half>) {
     MEZZO_MMA("f16");

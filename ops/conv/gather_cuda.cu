@@ -149,12 +149,14 @@ __device__ __forceinline__ void store_part(const Problem<T>& problem, int first_
   if (which >= 2 || first_channel + channel >= problem.channels) return;
   float total = 0;
   for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) total += of_warp[warp][which][channel];
-  problem.partial_sums[(blockIdx.x / problem.channel_blocks * 2 + which) * problem.channels + first_channel + channel] = total;
+  problem.partial_sums[(blockIdx.x / problem.channel_blocks * 2 + which) * problem.channels + first_channel + channel] =
+      total;
 }
 
 // The product rounds to T before batch norm sees it, as it would if it were stored first.
 template <class T, int P, int kTiles, Epilogue kEpilogue>
-__global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGate) * kWarpSize) gather_kernel(const __grid_constant__ Problem<T> problem) {
+__global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGate) * kWarpSize)
+    gather_kernel(const __grid_constant__ Problem<T> problem) {
   using Tiles = Tiling<kTiles>;
   constexpr int N = Tiles::kPack;
   extern __shared__ uint4 filters[];
@@ -183,9 +185,9 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGat
     // Batch norm wrote dy in ascending order, so its end is still in L2.
     const int first_pixel = (gather.transposed ? strips - 1 - i : i) * kWarpSize;
     if constexpr (kEpilogue == Epilogue::kGate) {
-      gate.prefetch(min(first_pixel + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1) * problem.channels + first_channel);
+      gate.prefetch(min(first_pixel + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1) * problem.channels +
+                    first_channel);
     }
-    if constexpr (P == 4) gather.prefetch(problem.source, first_pixel + stride * kWarpSize + threadIdx.x % kWarpSize);
     float sums[2][kTiles][4] = {};
     multiply_patches<T, P, kTiles>(problem, first_pixel, filters, taps, sums);
 
@@ -233,7 +235,8 @@ auto* kernel_for(const ConvTask& task) {
   if constexpr (P == kPackSize) {
     if (task.with_sums && task.pass == ConvPass::kInputGradient) return gather_kernel<T, P, kTiles, Epilogue::kGate>;
   }
-  return task.with_sums ? gather_kernel<T, P, kTiles, Epilogue::kMoments> : gather_kernel<T, P, kTiles, Epilogue::kStore>;
+  return task.with_sums ? gather_kernel<T, P, kTiles, Epilogue::kMoments>
+                        : gather_kernel<T, P, kTiles, Epilogue::kStore>;
 }
 
 template <class T, int P, int kTiles>
@@ -245,23 +248,29 @@ void add_candidates(const ConvTask& example, const Gather& gather, int channels,
   const int shared_limit = context.shared_memory_per_block - kStaticSharedBytes;
   if (shared_bytes > static_cast<size_t>(shared_limit)) return;
   auto* kernel = kernel_for<T, P, kTiles>(example);
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit), "preparing a kernel");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit),
+             "preparing a kernel");
 
   for (const int warps : {kMaxWarps, 8, 4}) {
     if (warps > most_warps(kTiles, example.with_sums && gather.transposed)) continue;
     int resident = 0;
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, warps * kWarpSize, shared_bytes), "preparing a kernel");
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, warps * kWarpSize, shared_bytes),
+               "preparing a kernel");
     const int channel_blocks = static_cast<int>(ceil_div(channels, kTiles * 8));
-    const int64_t parts = std::clamp<int64_t>(resident * context.sm_count / channel_blocks, 1, ceil_div(gather.pixels, warps * kWarpSize));
-    const Grid grid{static_cast<unsigned>(parts * channel_blocks), static_cast<unsigned>(warps * kWarpSize), shared_bytes};
+    const int64_t parts = std::clamp<int64_t>(resident * context.sm_count / channel_blocks, 1,
+                                              ceil_div(gather.pixels, warps * kWarpSize));
+    const Grid grid{static_cast<unsigned>(parts * channel_blocks), static_cast<unsigned>(warps * kWarpSize),
+                    shared_bytes};
     const auto run = [=](const ConvTask& task) {
       const WithSums result = task.new_result(parts);
       launch(kernel, grid,
-             Problem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(), result.values.data<T>(),
-                        data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate), channels, steps, channel_blocks});
+             Problem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
+                        result.values.data<T>(), data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate),
+                        channels, steps, channel_blocks});
       return result;
     };
-    candidates.push_back({"Mezzo gather, " + std::to_string(kTiles * 8) + " channels, " + std::to_string(warps) + " warps", run});
+    candidates.push_back(
+        {"Mezzo gather, " + std::to_string(kTiles * 8) + " channels, " + std::to_string(warps) + " warps", run});
   }
 }
 

@@ -23,8 +23,8 @@ std::string describe(const ConvTask& task) {
   const auto& [batch, rows, columns, in, out, groups] = task.geometry;
   constexpr std::string_view kPasses[] = {"forward", "input gradient", "weight gradient"};
   const Gate& gate = task.gate;
-  const std::string sums = fmt::format(" + sums{}{}{}", gate.other.defined() ? ", add" : "", gate.mask.defined() ? ", mask" : "",
-                                       gate.relu_from_x ? ", relu" : "");
+  const std::string sums = fmt::format(" + sums{}{}{}", gate.other.defined() ? ", add" : "",
+                                       gate.mask.defined() ? ", mask" : "", gate.relu_from_x ? ", relu" : "");
   return fmt::format("conv {} {}x{}x{}x{} to {}, filter {}x{} stride {}x{} pad {}x{} dilation {}x{} groups {}, {}{}",
                      task.tf32 ? "tf32" : name_of(task.dtype), batch, rows.length, columns.length, in, out, rows.filter,
                      columns.filter, rows.stride, columns.stride, rows.padding, columns.padding, rows.dilation,
@@ -40,18 +40,21 @@ WithSums run_as_matmul(const ConvTask& task) {
   const LinearShape shape{task.geometry.out_pixels(), task.geometry.in_channels, task.geometry.out_channels, task.tf32};
   const Tensor out = task.new_result().values;
   switch (task.pass) {
-    case ConvPass::kForward: gemm(Cuda{}, shape.forward(), task.x, task.weight, out); break;
-    case ConvPass::kInputGradient: gemm(Cuda{}, shape.input_gradient(), task.dy, task.weight, out); break;
-    case ConvPass::kWeightGradient: gemm(Cuda{}, shape.weight_gradient(), task.dy, task.x, out); break;
+    case ConvPass::kForward:
+      gemm(Cuda{}, shape.forward(), task.x, task.weight, out);
+      break;
+    case ConvPass::kInputGradient:
+      gemm(Cuda{}, shape.input_gradient(), task.dy, task.weight, out);
+      break;
+    case ConvPass::kWeightGradient:
+      gemm(Cuda{}, shape.weight_gradient(), task.dy, task.x, out);
+      break;
   }
   return {out};
 }
 
-ConvCandidates own_candidates(const ConvTask& task) {
-  if (execution().conv_kernels == ConvKernels::kCudnn) return {};
-  if (task.pass == ConvPass::kWeightGradient) return weight_gradient_candidates(Cuda{}, task);
-  ConvCandidates candidates = warpgroup_candidates(Cuda{}, task);
-  return candidates.empty() ? gather_candidates(Cuda{}, task) : candidates;
+ConvCandidates allowed_own_candidates(const ConvTask& task) {
+  return execution().conv_kernels == ConvKernels::kCudnn ? ConvCandidates() : own_candidates(Cuda{}, task);
 }
 
 ConvCandidate two_kernels() {
@@ -60,7 +63,7 @@ ConvCandidate two_kernels() {
 
 // All but cuDNN's, which are slow to list.
 ConvCandidates ready_candidates(const ConvTask& task) {
-  ConvCandidates candidates = own_candidates(task);
+  ConvCandidates candidates = allowed_own_candidates(task);
   if (execution().conv_kernels == ConvKernels::kMezzo && !candidates.empty()) return candidates;
   if (task.with_sums) {
     candidates.push_back(two_kernels());
@@ -81,8 +84,11 @@ struct Choice {
 
 Choice choose_by_rule(const ConvTask& task) {
   const ConvGeometry& geometry = task.geometry;
-  const ConvCandidates own = own_candidates(task);
-  const bool suits_ours = geometry.in_channels <= 32 || (task.with_sums && !warpgroup_candidates(Cuda{}, task).empty());
+  const ConvCandidates own = allowed_own_candidates(task);
+  const int64_t depth = task.pass == ConvPass::kForward ? geometry.in_channels : geometry.out_channels;
+  const bool is_shallow = depth * geometry.rows.filter * geometry.columns.filter <= 576;
+  const bool suits_ours =
+      geometry.in_channels <= 32 || (task.with_sums && is_shallow && !warpgroup_candidates(Cuda{}, task).empty());
   if (!own.empty() && (suits_ours || execution().conv_kernels == ConvKernels::kMezzo)) return {own.front(), "by rule"};
   if (task.with_sums) return {two_kernels(), "by rule"};
   const ConvCandidates cudnn = cudnn_candidates(Cuda{}, task, 1);
@@ -108,7 +114,8 @@ Choice choose_by_timing(const ConvTask& task) {
   if (by_time.empty()) fail_for_lack_of_kernels(task);
   const auto& [time, winner] = *by_time.begin();
   std::string reason = fmt::format("{:.1f} us, the fastest of {}", time, by_time.size());
-  const auto rival = std::ranges::find_if(by_time, [&](const auto& entry) { return !entry.second->name.starts_with(winner->name.substr(0, 4)); });
+  const auto rival = std::ranges::find_if(
+      by_time, [&](const auto& entry) { return !entry.second->name.starts_with(winner->name.substr(0, 4)); });
   if (rival != by_time.end()) reason += fmt::format("; {} took {:.1f} us", rival->second->name, rival->first);
   return {*winner, reason};
 }
@@ -120,7 +127,8 @@ std::optional<Choice> restore(const ConvTask& task, const std::string& entry) {
   std::string reason;
   std::getline(std::getline(lines, name), reason);
   const ConvCandidates ready = ready_candidates(task);
-  if (const auto found = std::ranges::find(ready, name, &ConvCandidate::name); found != ready.end()) return Choice{*found, reason};
+  if (const auto found = std::ranges::find(ready, name, &ConvCandidate::name); found != ready.end())
+    return Choice{*found, reason};
   const std::optional<ConvCandidate> cudnn = restore_cudnn(name, {std::istreambuf_iterator(lines), {}});
   return cudnn ? std::optional(Choice{*cudnn, reason}) : std::nullopt;
 }
@@ -131,8 +139,9 @@ Choice choose(const ConvTask& task, const std::string& problem) {
   if (execution().conv_kernels != ConvKernels::kFastest) return choose_by_timing(task);
 
   const PlanCache cache;
-  const std::string key = fmt::format("{}, {} SMs, CUDA {}, cuDNN {}, kernels {}: {}", cuda_context().name,
-                                      cuda_context().sm_count, CUDART_VERSION, cudnn_version(), kKernelRevision, problem);
+  const std::string key =
+      fmt::format("{}, {} SMs, CUDA {}, cuDNN {}, kernels {}: {}", cuda_context().name, cuda_context().sm_count,
+                  CUDART_VERSION, cudnn_version(), kKernelRevision, problem);
   if (const std::optional<std::string> entry = cache.find(key)) {
     if (std::optional<Choice> choice = restore(task, *entry)) return *std::move(choice);
   }

@@ -15,6 +15,14 @@ inline constexpr int kRowBytes = 128;
 inline constexpr int kTileBytes = kTileSide * kRowBytes;
 inline constexpr int kSwizzleBytes = 8 * kRowBytes;
 
+inline bool has_warpgroups() {
+  return cuda_context().capability == 90 && std::ranges::count(std::initializer_list<int>{__CUDA_ARCH_LIST__}, 900) > 0;
+}
+
+// The compiler keeps descriptors in uniform registers only if it can see that a warp agrees on them.
+__device__ __forceinline__ int own_group() { return __shfl_sync(kFullWarp, threadIdx.x / kGroupThreads, 0); }
+__device__ __forceinline__ int thread_in_group() { return threadIdx.x % kGroupThreads; }
+
 __device__ __forceinline__ int swizzled(int row, int piece) { return row * kRowBytes + (piece ^ (row & 7)) * 16; }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
@@ -26,6 +34,11 @@ __device__ __forceinline__ void copy_piece(uint32_t to, const void* from, bool p
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 
+// The same for half a piece, through L1.
+__device__ __forceinline__ void copy_half_piece(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(present ? 8 : 0) : "memory");
+}
+
 // Waits for this thread's copies, and makes them visible to the Tensor Cores.
 __device__ __forceinline__ void finish_copies() {
   asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory");
@@ -35,42 +48,78 @@ __device__ __forceinline__ void sync_group() {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / kGroupThreads), "n"(kGroupThreads) : "memory");
 }
 
-// The shuffle follows the address, so an operand may start at any row.
-__device__ __forceinline__ uint64_t describe_operand(uint32_t address) {
-  constexpr uint64_t kStride = kSwizzleBytes / 16;
-  return uint64_t{1} << 62 | kStride << 32 | kStride << 16 | (address & 0x3FFFF) >> 4;
+// Groups pass a turn round among themselves, which keeps them out of step.
+__device__ __forceinline__ void await_turn(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(8 + group), "n"(2 * kGroupThreads) : "memory");
+}
+__device__ __forceinline__ void give_turn(int group) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(8 + group), "n"(2 * kGroupThreads) : "memory");
 }
 
-// A thread's share of a 64x64 product: in each 8 columns, two neighbours in each of two rows.
-using TileSums = float[32];
+// A tile in shared memory whose rows run along the inner dimension or, if kAlongOutput, along the product's side.
+template <bool kAlongOutput>
+struct SharedOperand {
+  // Of the 16 inner positions from `k`. The shuffle follows the address, so an operand may start at any row.
+  __device__ __forceinline__ uint64_t describe(int k) const {
+    const uint32_t start = address + k * (kAlongOutput ? kRowBytes : 2);
+    return uint64_t{1} << 62 | uint64_t{kSwizzleBytes / 16} << 32 | uint64_t{kTileBytes / 16} << 16 | start / 16;
+  }
+
+  uint32_t address;
+};
+
+// A thread's share of a 64x128 product: in each 8 columns, two neighbours in each of two rows. A narrower product
+// would be held up by shared memory.
+inline constexpr int kProductColumns = 128;
+using ProductSums = float[64];
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Starts sums += a * b over 16 of the inner dimension. Rows of b are output columns or, if transposed, inner positions.
-template <class T, bool kTransposed>
-__device__ __forceinline__ void start_product(TileSums& sums, uint32_t a, uint32_t b) {
-#define MEZZO_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+// Starts sums += a * b over one tile's 64 inner positions, in FP32.
+template <class T, bool kAlongRows, bool kAlongColumns>
+__device__ __forceinline__ void start_product(ProductSums& sums, SharedOperand<kAlongRows> a,
+                                              SharedOperand<kAlongColumns> b) {
+#define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
 #define MEZZO_WGMMA(type)                                                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                                           \
                " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26," \
-               "%27,%28,%29,%30,%31}, %32, %33, 1, 1, 1, 0, %34;"                                                     \
-               : MEZZO_FOUR(0), MEZZO_FOUR(4), MEZZO_FOUR(8), MEZZO_FOUR(12), MEZZO_FOUR(16), MEZZO_FOUR(20),         \
-                 MEZZO_FOUR(24), MEZZO_FOUR(28)                                                                       \
-               : "l"(describe_operand(a)), "l"(describe_operand(b)), "n"(int{kTransposed}))
-  if constexpr (std::is_same_v<T, __half>) {
-    MEZZO_WGMMA("f16");
-  } else {
-    MEZZO_WGMMA("bf16");
+               "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51," \
+               "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, 1, 1, 1, %66, %67;"                       \
+               : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48)                                                \
+               : "l"(a.describe(k)), "l"(b.describe(k)), "n"(int{kAlongRows}), "n"(int{kAlongColumns}))
+#pragma unroll
+  for (int k = 0; k < kTileSide; k += 16) {
+    if constexpr (std::is_same_v<T, __half>) {
+      MEZZO_WGMMA("f16");
+    } else {
+      MEZZO_WGMMA("bf16");
+    }
   }
 #undef MEZZO_WGMMA
-#undef MEZZO_FOUR
+#undef MEZZO_16
+#undef MEZZO_4
 }
 
 // Keeps the compiler from moving a use of the sums across this point.
-template <int kCount>
-__device__ __forceinline__ void pin(TileSums (&sums)[kCount]) {
+__device__ __forceinline__ void pin(ProductSums& sums) {
 #pragma unroll
-  for (int i = 0; i < kCount * 32; ++i) asm volatile("" : "+f"(sums[i / 32][i % 32])::"memory");
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// Stores a warp's 16x16 part of a product. Each lane gives the address of 8 elements: lanes 8 to 15 and 24 to 31 for
+// the lower rows, and lanes from 16 for the right columns.
+template <bool kTranspose>
+__device__ __forceinline__ void store_square(uint32_t to, uint4 words) {
+  if constexpr (kTranspose) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(words.x), "r"(words.y),
+                 "r"(words.z), "r"(words.w)
+                 : "memory");
+  }
 }
 
 __device__ __forceinline__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -1,6 +1,6 @@
 // Our kernel for 1x1 and 3x3 filters at stride 1 on compute capability 9.0: the forward pass and the input's gradient.
 // A block keeps the filters of 64 or 128 channels in shared memory. Its groups of four warps each take tile after tile
-// of pixels on their own, so that one's loads hide behind another's products. A tile is loaded once, with its halo, and
+// of pixels, so that one's loads hide behind another's products. A tile is loaded once, with its halo, and
 // the nine taps read it at nine offsets. Batch norm's work is done on the way out.
 
 #include <string>
@@ -25,7 +25,6 @@ struct Layout {
   int chunk_bytes;  // one chunk of a tile and its halo
   int chunks_at_once;
   int group_bytes;
-  bool prefetch;
 };
 
 template <class T>
@@ -37,7 +36,7 @@ struct Problem : Layout {
   DeviceGate<T> gate;
 };
 
-// A tile is two 64x64 products, side by side (`across` is 2) or one above the other.
+// A tile is 64 pixels by 128 channels (`across` is 2), or 128 by 64, which is computed transposed.
 constexpr int tile_channels(int across) { return across * kTileSide; }
 constexpr int tile_rows(int across) { return 2 / across * kTileSide; }
 
@@ -53,7 +52,7 @@ class Group {
   __device__ Group(const Problem<T>& problem, std::byte* shared)
       : problem_(problem),
         filters_(shared),
-        buffer_(shared + problem.filter_bytes + threadIdx.x / kGroupThreads * problem.group_bytes),
+        buffer_(shared + problem.filter_bytes + own_group() * problem.group_bytes),
         first_channel_(blockIdx.x % problem.channel_blocks * kChannels) {}
 
   // By the whole block. The layout is [chunk][tap][kAcross] tiles.
@@ -65,21 +64,26 @@ class Group {
       const int channel = first_channel_ + tile % kAcross * kTileSide;
       const int tap = tile / kAcross % problem_.taps;
       const int inner = tile / kAcross / problem_.taps * kTileSide;
-      const int offset = kTransposed ? ((inner + row) * problem_.taps + problem_.taps - 1 - tap) * problem_.channels + channel
-                                     : ((channel + row) * problem_.taps + tap) * problem_.depth + inner;
+      const int offset = kTransposed
+                             ? ((inner + row) * problem_.taps + problem_.taps - 1 - tap) * problem_.channels + channel
+                             : ((channel + row) * problem_.taps + tap) * problem_.depth + inner;
       copy_piece(shared_address(filters_) + swizzled(i / 8, piece), problem_.weight + offset + piece * kPackSize, true);
     }
   }
 
-  __device__ __forceinline__ void run_tile(int first) {
-    if (kTransposed && kWithSums && problem_.prefetch) prefetch_gate(first);
-    TileSums sums[2] = {};
+  // Left alone, the groups would stay in step, and all load, then all multiply. So where a tile is one load, they
+  // multiply in turn. `successor` is the group with the block's next tile, or -1.
+  __device__ __forceinline__ void run_tile(int first, bool has_predecessor, int successor) {
+    ProductSums sums = {};
     const int chunks = problem_.depth / kTileSide;
+    const bool in_turn = problem_.chunks_at_once == chunks;
     for (int chunk = 0; chunk < chunks; chunk += problem_.chunks_at_once) {
       const int count = min(problem_.chunks_at_once, chunks - chunk);
       load(first, chunk, count);
+      if (in_turn && has_predecessor) await_turn(own_group());
       multiply(chunk, count, sums);
     }
+    if (in_turn && successor >= 0) give_turn(successor);
     stage_result(sums);
     write_out(first);
     sync_group();
@@ -96,23 +100,18 @@ class Group {
     const int which = threadIdx.x / kChannels;
     const int channel = threadIdx.x % kChannels;
     float total = 0;
-    for (unsigned row = 0; row < blockDim.x / kLanes; ++row) total += of_thread[which * blockDim.x * kPackSize + row * kChannels + channel];
-    problem_.partial_sums[(blockIdx.x / problem_.channel_blocks * 2 + which) * problem_.channels + first_channel_ + channel] = total;
+    for (unsigned row = 0; row < blockDim.x / kLanes; ++row)
+      total += of_thread[which * blockDim.x * kPackSize + row * kChannels + channel];
+    problem_.partial_sums[(blockIdx.x / problem_.channel_blocks * 2 + which) * problem_.channels + first_channel_ +
+                          channel] = total;
   }
 
  private:
-  __device__ static int thread() { return threadIdx.x % kGroupThreads; }
-
-  __device__ __forceinline__ void prefetch_gate(int first) const {
-    const int pixel = problem_.positions.pixel_at(first + thread() / kAcross);
-    if (pixel >= 0) problem_.gate.prefetch(pixel * problem_.channels + first_channel_ + thread() % kAcross * kTileSide);
-  }
-
   __device__ __forceinline__ void load(int first, int chunk, int count) const {
     const Positions& positions = problem_.positions;
-    const int piece = thread() % 8;
+    const int piece = thread_in_group() % 8;
 #pragma unroll 4
-    for (int row = thread() / 8; row < kRows + 2 * positions.halo; row += kGroupThreads / 8) {
+    for (int row = thread_in_group() / 8; row < kRows + 2 * positions.halo; row += kGroupThreads / 8) {
       const int pixel = positions.pixel_at(first - positions.halo + row);
       const T* from = problem_.source + (max(pixel, 0) * problem_.depth + chunk * kTileSide + piece * kPackSize);
       const uint32_t to = shared_address(buffer_) + swizzled(row, piece);
@@ -123,22 +122,21 @@ class Group {
     sync_group();
   }
 
-  __device__ __forceinline__ void multiply(int chunk, int count, TileSums (&sums)[2]) const {
+  __device__ __forceinline__ void multiply(int chunk, int count, ProductSums& sums) const {
     uint32_t b = shared_address(filters_) + chunk * problem_.taps * kAcross * kTileBytes;
     pin(sums);
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
 #pragma unroll 1
       for (int tap = 0; tap < problem_.taps; ++tap, b += kAcross * kTileBytes) {
-        const uint32_t a = shared_address(buffer_) + i * problem_.chunk_bytes + (tap / 3 * problem_.positions.pitch + tap % 3) * kRowBytes;
+        const SharedOperand<false> pixels{shared_address(buffer_) + i * problem_.chunk_bytes +
+                                          (tap / 3 * problem_.positions.pitch + tap % 3) * kRowBytes};
+        const SharedOperand<kTransposed> filters{b};
         begin_products();
-#pragma unroll
-        for (int k = 0; k < kTileSide; k += 16) {
-#pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            start_product<T, kTransposed>(sums[half], a + (kAcross == 1 ? half * kTileBytes : 0) + k * 2,
-                                          b + (kAcross == 2 ? half * kTileBytes : 0) + k * (kTransposed ? kRowBytes : 2));
-          }
+        if constexpr (kAcross == 2) {
+          start_product<T>(sums, pixels, filters);
+        } else {
+          start_product<T>(sums, filters, pixels);
         }
         end_products();
       }
@@ -149,12 +147,19 @@ class Group {
   }
 
   // The product rounds to T here, before batch norm sees it, as it would if it were stored first.
-  __device__ __forceinline__ void stage_result(const TileSums (&sums)[2]) const {
-    const int row = thread() / kWarpSize * 16 + thread() % kWarpSize / 4;
+  __device__ __forceinline__ void stage_result(const ProductSums& sums) const {
+    const int lane = thread_in_group() % kWarpSize;
+    const int eighth = thread_in_group() / kWarpSize * 2 + lane / 8 % 2;  // of the product's rows
 #pragma unroll
-    for (int i = 0; i < 64; i += 2) {
-      std::byte* to = buffer_ + swizzled(i / 32 * kTileSide + i / 2 % 2 * 8 + row, i % 32 / 4) + thread() % 4 * 4;
-      store_pack(reinterpret_cast<T*>(to), narrow<T>(Floats<2>{sums[i / 32][i % 32], sums[i / 32][i % 32 + 1]}));
+    for (int square = 0; square < kProductColumns / 16; ++square) {
+      Floats<8> values;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = sums[square * 8 + i];
+      const Pack<T, 8> rounded = narrow<T>(values);
+      const int sixteenth = square * 2 + lane / 16;  // of its columns
+      const int place = kAcross == 2 ? swizzled(square / 4 * kTileSide + eighth * 8 + lane % 8, sixteenth % 8)
+                                     : swizzled(sixteenth * 8 + lane % 8, eighth);
+      store_square<kAcross == 1>(shared_address(buffer_) + place, reinterpret_cast<const uint4&>(rounded));
     }
     sync_group();
   }
@@ -162,12 +167,12 @@ class Group {
   __device__ __forceinline__ void write_out(int first) {
     constexpr bool kGates = kTransposed && kWithSums;
     constexpr int kInFlight = 4;
-    const int lane = thread() % kLanes;
+    const int lane = thread_in_group() % kLanes;
     const int channel = first_channel_ + lane * kPackSize;
     NormPack<kPackSize> norm;
     if constexpr (kGates) norm = {problem_.gate.coefficients, problem_.channels, channel};
 #pragma unroll 1
-    for (int top = thread() / kLanes; top < kRows; top += kInFlight * kRowStep) {
+    for (int top = thread_in_group() / kLanes; top < kRows; top += kInFlight * kRowStep) {
       int offsets[kInFlight];
       typename DeviceGate<T>::template Loaded<kPackSize> loaded[kInFlight];
 #pragma unroll
@@ -195,7 +200,8 @@ class Group {
 };
 
 template <class T, int kAcross, bool kTransposed, bool kWithSums>
-__global__ void __launch_bounds__(kMaxGroups* kGroupThreads) warpgroup_kernel([[maybe_unused]] const __grid_constant__ Problem<T> problem) {
+__global__ void __launch_bounds__(kMaxGroups* kGroupThreads)
+    warpgroup_kernel([[maybe_unused]] const __grid_constant__ Problem<T> problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
   Group<T, kAcross, kTransposed, kWithSums> group(problem, shared);
@@ -207,10 +213,11 @@ __global__ void __launch_bounds__(kMaxGroups* kGroupThreads) warpgroup_kernel([[
   // Neighbouring tiles go to different blocks, so that all blocks have about as many.
   const int parts = gridDim.x / problem.channel_blocks;
   const int tiles = (problem.positions.count + group.kRows - 1) / group.kRows;
-  const int own = __shfl_sync(kFullWarp, threadIdx.x / kGroupThreads, 0);
-  for (int i = own * parts + blockIdx.x / problem.channel_blocks; i < tiles; i += blockDim.x / kGroupThreads * parts) {
+  const int groups = blockDim.x / kGroupThreads;
+  for (int i = own_group() * parts + blockIdx.x / problem.channel_blocks; i < tiles; i += groups * parts) {
     // Batch norm wrote dy in ascending order, so its end is still in L2.
-    group.run_tile((kTransposed ? tiles - 1 - i : i) * group.kRows);
+    group.run_tile((kTransposed ? tiles - 1 - i : i) * group.kRows, i >= parts,
+                   i + parts < tiles ? (own_group() + 1) % groups : -1);
   }
   if constexpr (kWithSums) group.store_part();
 #endif
@@ -223,14 +230,14 @@ bool supports(const ConvTask& task) {
       return axis.filter == filter && axis.padding == filter / 2 && axis.stride == 1 && axis.dilation == 1;
     });
   };
-  return cuda_context().capability == 90 && std::ranges::count(std::array{__CUDA_ARCH_LIST__}, 900) > 0 &&
-         task.pass != ConvPass::kWeightGradient && is_half(task.dtype) && groups == 1 && (is_square(1) || is_square(3)) &&
-         in % kTileSide == 0 && out % kTileSide == 0 && std::max({in, out, columns.length}) <= 4096 &&
+  return has_warpgroups() && task.pass != ConvPass::kWeightGradient && is_half(task.dtype) && groups == 1 &&
+         (is_square(1) || is_square(3)) && in % kTileSide == 0 && out % kTileSide == 0 &&
+         std::max({in, out, columns.length}) <= 4096 &&
          batch * (rows.length + 1) * (columns.length + 1) * std::max(in, out) < int64_t{1} << 31;
 }
 
 template <class T, int kAcross>
-void add_candidate(const ConvTask& example, bool prefetch, ConvCandidates& candidates) {
+void add_candidate(const ConvTask& example, ConvCandidates& candidates) {
   const CudaContext& context = cuda_context();
   const ConvGeometry& geometry = example.geometry;
   const bool transposed = example.pass == ConvPass::kInputGradient;
@@ -240,30 +247,34 @@ void add_candidate(const ConvTask& example, bool prefetch, ConvCandidates& candi
   Layout layout{Positions(geometry), static_cast<int>(transposed ? geometry.out_channels : geometry.in_channels),
                 static_cast<int>(transposed ? geometry.in_channels : geometry.out_channels),
                 static_cast<int>(geometry.rows.filter * geometry.columns.filter)};
-  layout.prefetch = prefetch;
   layout.channel_blocks = layout.channels / kChannels;
   layout.filter_bytes = layout.taps * layout.depth * kChannels * static_cast<int>(sizeof(T));
   layout.chunk_bytes = static_cast<int>(round_up((kRows + 2 * layout.positions.halo) * kRowBytes, kSwizzleBytes));
   const int free_bytes = context.shared_memory_per_block - layout.filter_bytes;
-  layout.chunks_at_once = std::clamp(free_bytes / kMaxGroups / layout.chunk_bytes, 1, std::min(layout.depth / kTileSide, 4));
+  layout.chunks_at_once =
+      std::clamp(free_bytes / kMaxGroups / layout.chunk_bytes, 1, std::min(layout.depth / kTileSide, 4));
   layout.group_bytes = std::max(layout.chunks_at_once * layout.chunk_bytes, 2 * kTileBytes);
   const int groups = std::min(free_bytes / layout.group_bytes, kMaxGroups);
   if (layout.channels % kChannels != 0 || groups < 2) return;
 
-  auto* kernel = example.with_sums ? warpgroup_kernel<T, kAcross, false, true> : warpgroup_kernel<T, kAcross, false, false>;
-  if (transposed) kernel = example.with_sums ? warpgroup_kernel<T, kAcross, true, true> : warpgroup_kernel<T, kAcross, true, false>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, context.shared_memory_per_block), "preparing a kernel");
-  const int64_t parts = std::clamp<int64_t>(context.sm_count / layout.channel_blocks, 1, ceil_div(layout.positions.count, kRows));
+  auto* kernel =
+      example.with_sums ? warpgroup_kernel<T, kAcross, false, true> : warpgroup_kernel<T, kAcross, false, false>;
+  if (transposed)
+    kernel = example.with_sums ? warpgroup_kernel<T, kAcross, true, true> : warpgroup_kernel<T, kAcross, true, false>;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, context.shared_memory_per_block),
+             "preparing a kernel");
+  const int64_t parts =
+      std::clamp<int64_t>(context.sm_count / layout.channel_blocks, 1, ceil_div(layout.positions.count, kRows));
   const Grid grid{static_cast<unsigned>(parts * layout.channel_blocks), static_cast<unsigned>(groups * kGroupThreads),
                   static_cast<size_t>(layout.filter_bytes + groups * layout.group_bytes)};
   const auto run = [=](const ConvTask& task) {
     const WithSums result = task.new_result(parts);
     launch(kernel, grid,
-           Problem<T>{layout, (transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(), result.values.data<T>(),
-                      data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate)});
+           Problem<T>{layout, (transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
+                      result.values.data<T>(), data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate)});
     return result;
   };
-  candidates.push_back({"Mezzo warpgroup, " + std::to_string(kChannels) + " channels" + (prefetch ? ", prefetching" : ""), run});
+  candidates.push_back({"Mezzo warpgroup, " + std::to_string(kChannels) + " channels", run});
 }
 
 }  // namespace
@@ -272,11 +283,8 @@ ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task) {
   ConvCandidates candidates;
   if (!supports(task)) return candidates;
   with_half_type(task.dtype, [&]<class T>(T) {
-    for (const bool prefetch : {false, true}) {
-      if (prefetch && !task.gate.x.defined()) break;
-      add_candidate<T, 2>(task, prefetch, candidates);
-      add_candidate<T, 1>(task, prefetch, candidates);
-    }
+    add_candidate<T, 2>(task, candidates);
+    add_candidate<T, 1>(task, candidates);
   });
   return candidates;
 }

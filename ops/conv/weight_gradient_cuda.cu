@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kPixelsPerLane = 8;
-constexpr int kPrefetchDistance = 6 * kWarpSize;
 
 struct Split {
   int channels;
@@ -41,15 +40,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (slice >= split.slices) return;
 
   float sums[P / 2][kTiles][4] = {};
-  int until_turn = warp % split.tiles;
   const int end = min(gather.pixels, (slice + 1) * split.pixels_per_slice);
   for (int first = slice * split.pixels_per_slice; first < end; first += kWarpSize) {
-    // The warps of a slice all read the same pixels, so too few bytes would be in flight. They take turns to send ahead.
-    if (const int ahead = first + kPrefetchDistance + threadIdx.x % kWarpSize; --until_turn < 0 && ahead < end) {
-      until_turn = split.tiles - 1;
-      for (int c = 0; c < split.channels; c += 64) prefetch_line(dy + (ahead * split.channels + c));
-      gather.prefetch(x, ahead);
-    }
     const Reach located = gather.pixel(first + threadIdx.x % kWarpSize);
     Words<P> inputs[kPixelsPerLane];
     Words<kTiles> gradients[kPixelsPerLane];
@@ -57,7 +49,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     for (int i = 0; i < kPixelsPerLane; ++i) {
       const int pixel = i * 4 + lane_column();
       inputs[i] = load_tap<P>(x, located.of_lane(pixel), tap);
-      gradients[i] = load_words_if<kTiles>(first + pixel < end && channel < split.channels, dy + ((first + pixel) * split.channels + channel));
+      gradients[i] = load_words_if<kTiles>(first + pixel < end && channel < split.channels,
+                                           dy + ((first + pixel) * split.channels + channel));
     }
 #pragma unroll
     for (int i = 0; i < kPixelsPerLane; i += 4) {
@@ -67,7 +60,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
                       pair_up<P>(inputs + i + 2, 2 * word), pair_up<P>(inputs + i + 2, 2 * word + 1)};
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
-          multiply_add<T>(sums[word][tile], a, {pair_up<kTiles>(gradients + i, tile), pair_up<kTiles>(gradients + i + 2, tile)});
+          multiply_add<T>(sums[word][tile], a,
+                          {pair_up<kTiles>(gradients + i, tile), pair_up<kTiles>(gradients + i + 2, tile)});
         }
       }
     }
@@ -95,12 +89,15 @@ ConvCandidate candidate(const Gather& gather, int channels, int warps_per_sm) {
   const auto run = [=](const ConvTask& task) {
     const Tensor result = task.new_result().values;
     const Tensor slices = Tensor::empty({split.slices, result.numel()}, DType::kFloat32, task.device);
-    launch(weight_gradient_kernel<T, P, kTiles>, {static_cast<unsigned>(ceil_div(split.slices * split.tiles, kWarps)), kWarps * kWarpSize},
-           gather, split, task.x.data<T>(), task.dy.data<T>(), slices.data<float>());
+    launch(weight_gradient_kernel<T, P, kTiles>,
+           {static_cast<unsigned>(ceil_div(split.slices * split.tiles, kWarps)), kWarps * kWarpSize}, gather, split,
+           task.x.data<T>(), task.dy.data<T>(), slices.data<float>());
     sum_rows(Cuda{}, slices, result);
     return WithSums{result};
   };
-  return {"Mezzo slices, " + std::to_string(kTiles * 8) + " channels, " + std::to_string(warps_per_sm) + " warps per SM", run};
+  return {
+      "Mezzo slices, " + std::to_string(kTiles * 8) + " channels, " + std::to_string(warps_per_sm) + " warps per SM",
+      run};
 }
 
 }  // namespace
@@ -109,10 +106,13 @@ ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task) {
   ConvCandidates candidates;
   const int64_t channels = task.geometry.out_channels;
   // Every tile of the weight reads x or dy again, which only a small weight can afford.
-  if (task.pass != ConvPass::kWeightGradient || !Gather::supports(task) || channels * task.geometry.patch_size() > 64 * 576) return candidates;
+  if (task.pass != ConvPass::kWeightGradient || !Gather::supports(task) ||
+      channels * task.geometry.patch_size() > 64 * 576)
+    return candidates;
   const Gather gather(task.geometry, false);
   for_each_tiling(task.dtype, gather.depth, channels, [&]<class T, int P, int kTiles>(T, Int<P>, Int<kTiles>) {
-    for (const int warps_per_sm : {8, 4, 12, 16}) candidates.push_back(candidate<T, P, kTiles>(gather, static_cast<int>(channels), warps_per_sm));
+    for (const int warps_per_sm : {8, 4, 12, 16})
+      candidates.push_back(candidate<T, P, kTiles>(gather, static_cast<int>(channels), warps_per_sm));
   });
   return candidates;
 }

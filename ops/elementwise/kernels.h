@@ -30,18 +30,29 @@ MEZZO_PORTABLE float normal_cdf(float x) { return erfcf(-x / std::numbers::sqrt2
 
 MEZZO_PORTABLE float value_of(Op op, float a, float b) {
   switch (op) {
-    case Op::kAdd: return a + b;
-    case Op::kSubtract: return a - b;
+    case Op::kAdd:
+      return a + b;
+    case Op::kSubtract:
+      return a - b;
     case Op::kMultiply:
-    case Op::kScale: return a * b;
-    case Op::kDivide: return a / b;
-    case Op::kRelu: return rectify(a);
-    case Op::kGelu: return a * normal_cdf(a);
-    case Op::kSilu: return a * logistic(a);
-    case Op::kSigmoid: return logistic(a);
-    case Op::kTanh: return tanhf(a);
-    case Op::kExp: return expf(a);
-    default: return logf(a);
+    case Op::kScale:
+      return a * b;
+    case Op::kDivide:
+      return a / b;
+    case Op::kRelu:
+      return rectify(a);
+    case Op::kGelu:
+      return a * normal_cdf(a);
+    case Op::kSilu:
+      return a * logistic(a);
+    case Op::kSigmoid:
+      return logistic(a);
+    case Op::kTanh:
+      return tanhf(a);
+    case Op::kExp:
+      return expf(a);
+    default:
+      return logf(a);
   }
 }
 
@@ -49,26 +60,40 @@ MEZZO_PORTABLE float gradient_of_a(Op op, float a, float b, float dy) {
   constexpr float kNormalPeak = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
   switch (op) {
     case Op::kAdd:
-    case Op::kSubtract: return dy;
+    case Op::kSubtract:
+      return dy;
     case Op::kMultiply:
-    case Op::kScale: return dy * b;
-    case Op::kDivide: return dy / b;
-    case Op::kRelu: return a <= 0 ? 0 : dy;
-    case Op::kGelu: return dy * (normal_cdf(a) + a * kNormalPeak * expf(-a * a / 2));
-    case Op::kSilu: return dy * logistic(a) * (1 + a * logistic(-a));
-    case Op::kSigmoid: return dy * logistic(a) * logistic(-a);
-    case Op::kTanh: return dy * 4 * logistic(2 * a) * logistic(-2 * a);
-    case Op::kExp: return dy * expf(a);
-    default: return dy / a;
+    case Op::kScale:
+      return dy * b;
+    case Op::kDivide:
+      return dy / b;
+    case Op::kRelu:
+      return a <= 0 ? 0 : dy;
+    case Op::kGelu:
+      return dy * (normal_cdf(a) + a * kNormalPeak * expf(-a * a / 2));
+    case Op::kSilu:
+      return dy * logistic(a) * (1 + a * logistic(-a));
+    case Op::kSigmoid:
+      return dy * logistic(a) * logistic(-a);
+    case Op::kTanh:
+      return dy * 4 * logistic(2 * a) * logistic(-2 * a);
+    case Op::kExp:
+      return dy * expf(a);
+    default:
+      return dy / a;
   }
 }
 
 MEZZO_PORTABLE float gradient_of_b(Op op, float a, float b, float dy) {
   switch (op) {
-    case Op::kAdd: return dy;
-    case Op::kSubtract: return -dy;
-    case Op::kMultiply: return dy * a;
-    default: return -(dy / b) * (a / b);  // b * b could overflow
+    case Op::kAdd:
+      return dy;
+    case Op::kSubtract:
+      return -dy;
+    case Op::kMultiply:
+      return dy * a;
+    default:
+      return -(dy / b) * (a / b);  // b * b could overflow
   }
 }
 

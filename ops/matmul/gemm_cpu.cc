@@ -9,7 +9,8 @@ namespace {
 
 auto as_matrix(FloatMatrix matrix, int64_t rows, int64_t columns) {
   using RowMajor = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-  return Eigen::Map<RowMajor, 0, Eigen::OuterStride<>>(matrix.data, rows, columns, Eigen::OuterStride<>(matrix.row_stride));
+  return Eigen::Map<RowMajor, 0, Eigen::OuterStride<>>(matrix.data, rows, columns,
+                                                       Eigen::OuterStride<>(matrix.row_stride));
 }
 
 }  // namespace

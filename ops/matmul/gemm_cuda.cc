@@ -56,7 +56,8 @@ Held<cublasLtMatrixLayout_t> layout(DType dtype, int64_t rows, int64_t columns, 
 class Plan {
  public:
   Plan(const Gemm& problem, DType dtype)
-      : operation_(CUBLAS_CREATE(cublasLtMatmulDesc, problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F)),
+      : operation_(CUBLAS_CREATE(cublasLtMatmulDesc, problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                                 CUDA_R_32F)),
         a_(layout(dtype, problem.rows, problem.inner, problem.transpose_a)),
         b_(layout(dtype, problem.inner, problem.columns, problem.transpose_b)),
         out_(layout(dtype, problem.rows, problem.columns, false)) {
@@ -72,7 +73,8 @@ class Plan {
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{32} << 20);
     // The other schemes add up the pieces of a split product in the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    for (const auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES}) {
+    for (const auto operand :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES}) {
       prefer(operand, uint32_t{16});
     }
     int found = 0;
@@ -86,11 +88,13 @@ class Plan {
   }
 
   void run(const Tensor& a, const Tensor& b, const Tensor& out) const {
-    const Tensor workspace = Tensor::empty({static_cast<int64_t>(choice_.workspaceSize) + 1}, DType::kUInt8, out.device());
+    const Tensor workspace =
+        Tensor::empty({static_cast<int64_t>(choice_.workspaceSize) + 1}, DType::kUInt8, out.device());
     const float one = 1;
     const float zero = 0;
     CUBLAS(cublasLtMatmul, handle(), operation_.get(), &one, b.data(), b_.get(), a.data(), a_.get(), &zero, out.data(),
-           out_.get(), out.data(), out_.get(), &choice_.algo, workspace.data(), choice_.workspaceSize, cuda_context().stream);
+           out_.get(), out.data(), out_.get(), &choice_.algo, workspace.data(), choice_.workspaceSize,
+           cuda_context().stream);
   }
 
  private:
@@ -104,8 +108,8 @@ class Plan {
 }  // namespace
 
 void gemm(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
-  const std::tuple key(cuda_context().index, a.dtype(), problem.rows, problem.columns, problem.inner, problem.transpose_a,
-                       problem.transpose_b, problem.tf32);
+  const std::tuple key(cuda_context().index, a.dtype(), problem.rows, problem.columns, problem.inner,
+                       problem.transpose_a, problem.transpose_b, problem.tf32);
   thread_local std::map<std::remove_const_t<decltype(key)>, Plan> plans;
   plans.try_emplace(key, problem, a.dtype()).first->second.run(a, b, out);
 }

@@ -28,7 +28,8 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight) {
           transposed ? "[..., in] and [out, in]" : "[..., inner] and [inner, columns]");
   const int64_t columns = weight.size(transposed ? 0 : 1);
   const int64_t multiple = wants_padding(input.device(), types) ? kTensorCoreMultiple : 1;
-  const LinearShape shape{input.numel() / input.size(-1), round_up(input.size(-1), multiple), round_up(columns, multiple), types.tf32};
+  const LinearShape shape{input.numel() / input.size(-1), round_up(input.size(-1), multiple),
+                          round_up(columns, multiple), types.tf32};
 
   const Tensor x = resize(input, with_last(input.shape(), shape.in), types.input);
   const Tensor w = resize(weight, transposed ? Shape{shape.out, shape.in} : Shape{shape.in, shape.out}, types.input);
@@ -36,15 +37,15 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight) {
   forward.transpose_b = transposed;
   const Tensor y = record(name_of(op), run(forward, x, w, with_last(x.shape(), shape.out)), {x, w},
                           [x, w, shape, transposed](Gradients& gradients) {
-    const Tensor& dy = gradients.of_output();
-    Gemm to_input = shape.input_gradient();
-    to_input.transpose_b = !transposed;
-    if (gradients.wanted(0)) gradients.set(0, run(to_input, dy, w, x.shape()));
-    if (!gradients.wanted(1)) return;
-    Gemm to_weight = shape.weight_gradient();
-    if (!transposed) std::swap(to_weight.rows, to_weight.columns);
-    gradients.set(1, run(to_weight, transposed ? dy : x, transposed ? x : dy, w.shape()));
-  });
+                            const Tensor& dy = gradients.of_output();
+                            Gemm to_input = shape.input_gradient();
+                            to_input.transpose_b = !transposed;
+                            if (gradients.wanted(0)) gradients.set(0, run(to_input, dy, w, x.shape()));
+                            if (!gradients.wanted(1)) return;
+                            Gemm to_weight = shape.weight_gradient();
+                            if (!transposed) std::swap(to_weight.rows, to_weight.columns);
+                            gradients.set(1, run(to_weight, transposed ? dy : x, transposed ? x : dy, w.shape()));
+                          });
   return resize(y, with_last(y.shape(), columns), types.output);
 }
 

@@ -26,7 +26,9 @@ struct PoolGeometry {
   PoolAxis rows;
   PoolAxis columns;
 
-  constexpr int place_in(int p, int q, int h, int w) const { return (h - rows.start_of(p)) * columns.size + w - columns.start_of(q); }
+  constexpr int place_in(int p, int q, int h, int w) const {
+    return (h - rows.start_of(p)) * columns.size + w - columns.start_of(q);
+  }
   constexpr float share() const { return 1 / (static_cast<float>(rows.size) * static_cast<float>(columns.size)); }
 };
 

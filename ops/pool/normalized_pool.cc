@@ -8,11 +8,14 @@ namespace mezzo {
 Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
   const std::optional<PendingNorm> norm = bypass(x);
   const auto& [rows, columns] = geometry;
-  if (!norm || norm->addend.defined() || !x.device().is_cuda() || rows.stride != 2 || rows.size < 2 || rows.size > 3) return {};
+  if (!norm || norm->addend.defined() || !x.device().is_cuda() || rows.stride != 2 || rows.size < 2 || rows.size > 3)
+    return {};
 
   const Shape shape{x.size(0), rows.windows(), columns.windows(), x.size(3)};
-  const Gate gate{.x = Tensor::empty(shape, x.dtype(), x.device()), .coefficients = norm->coefficients,
-                  .relu_from_x = norm->relu, .always_store = true};
+  const Gate gate{.x = Tensor::empty(shape, x.dtype(), x.device()),
+                  .coefficients = norm->coefficients,
+                  .relu_from_x = norm->relu,
+                  .always_store = true};
   const NormalizedPool pooling{geometry, norm->x, Tensor::empty(shape, DType::kUInt8, x.device()), gate};
   Tensor out;
   if_cuda(x.device(), [&](auto cuda) { out = pool_normalized(cuda, pooling); });

@@ -8,8 +8,9 @@ namespace {
 constexpr int kMaxWindow = 3;
 
 template <class T, int N>
-__global__ void __launch_bounds__(kBlockThreads, 3) pick_kernel(PoolGeometry geometry, Locator outputs, const T* x,
-                                                                const float* coefficients, bool relu, uint8_t* winners, T* raw, T* out) {
+__global__ void __launch_bounds__(kBlockThreads, 3)
+    pick_kernel(PoolGeometry geometry, Locator outputs, const T* x, const float* coefficients, bool relu,
+                uint8_t* winners, T* raw, T* out) {
   await_inputs();
   const auto& [rows, columns] = geometry;
   const int64_t from_end = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x;
@@ -95,7 +96,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 #pragma unroll
       for (int i = 0; i < N; ++i) total[i] += places[k][i] == place ? static_cast<float>(gradients[k][i]) : 0;
     }
-    if (offsets[input] >= 0) store_pack(dx + offsets[input], through.input_gradient_of(widen(narrow<T>(total)), inputs[input], norm));
+    if (offsets[input] >= 0)
+      store_pack(dx + offsets[input], through.input_gradient_of(widen(narrow<T>(total)), inputs[input], norm));
   }
 }
 
@@ -107,7 +109,8 @@ Tensor pool_normalized(Cuda, const NormalizedPool& pooling) {
   with_channel_packs(out, [&]<class T, int N>(T, Int<N>) {
     const Locator outputs(out.shape(), N);
     launch(pick_kernel<T, N>, grid_for(outputs.count), pooling.geometry, outputs, pooling.x.data<T>(),
-           gate.coefficients.data<float>(), gate.relu_from_x, pooling.winners.data<uint8_t>(), gate.x.data<T>(), out.data<T>());
+           gate.coefficients.data<float>(), gate.relu_from_x, pooling.winners.data<uint8_t>(), gate.x.data<T>(),
+           out.data<T>());
   });
   return out;
 }
@@ -118,9 +121,9 @@ Tensor unpool_normalized(Cuda, const NormalizedPool& pooling, const Tensor& g, c
   Tensor dx = empty_like(pooling.x);
   with_channel_packs(dx, [&]<class T, int N>(T, Int<N>) {
     const Locator cells({dx.size(0), cells_along(geometry.rows), cells_along(geometry.columns), dx.size(3)}, N);
-    launch(scatter_kernel<T, N>, grid_for(cells.count), geometry, cells, geometry.rows.windows(), geometry.columns.windows(),
-           pooling.x.data<T>(), g.data<T>(), pooling.winners.data<uint8_t>(), pooling.gate.coefficients.data<float>(),
-           terms.data<float>(), dx.data<T>());
+    launch(scatter_kernel<T, N>, grid_for(cells.count), geometry, cells, geometry.rows.windows(),
+           geometry.columns.windows(), pooling.x.data<T>(), g.data<T>(), pooling.winners.data<uint8_t>(),
+           pooling.gate.coefficients.data<float>(), terms.data<float>(), dx.data<T>());
   });
   return dx;
 }

@@ -2,8 +2,8 @@
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/pool/normalized_pool.h"
 #include "mezzo/ops/pool/kernels.h"
+#include "mezzo/ops/pool/normalized_pool.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
@@ -24,12 +24,14 @@ PoolGeometry geometry_of(Op op, const Tensor& x, const Pool2dOptions& options) {
   const int64_t limit = op == Op::kMaxPool ? kMaxWindowOfMaximum : kMaxExtent;
   require(size >= 1 && size <= limit, "{}: the window's size must be 1 to {}, not {}", name_of(op), limit, size);
   require(stride >= 0 && stride < kMaxExtent, "{}: {} is not a stride", name_of(op), stride);
-  require(padding >= 0 && padding <= size / 2, "{}: padding must be 0 to half the window, not {}", name_of(op), padding);
+  require(padding >= 0 && padding <= size / 2, "{}: padding must be 0 to half the window, not {}", name_of(op),
+          padding);
   require(size <= std::min(x.size(1), x.size(2)) + 2 * padding, "{}: a window of {} does not fit an input of shape {}",
           name_of(op), size, x.shape());
   const auto axis = [&](int64_t length) {
     return PoolAxis{static_cast<int>(length), static_cast<int>(options.size),
-                    static_cast<int>(options.stride > 0 ? options.stride : options.size), static_cast<int>(options.padding)};
+                    static_cast<int>(options.stride > 0 ? options.stride : options.size),
+                    static_cast<int>(options.padding)};
   };
   return {axis(x.size(1)), axis(x.size(2))};
 }
@@ -43,12 +45,13 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   require(pooling.out.numel() < int64_t{1} << 31, "{}: an output of shape {} is too large", name_of(op), shape);
   if (op == Op::kMaxPool) pooling.winners = Tensor::empty(shape, DType::kUInt8, x.device());
   dispatch(x.device(), [&](auto backend) { pool(backend, pooling); });
-  return record(name_of(op), pooling.out, {x}, [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
-    const Tensor& dy = gradients.of_output();
-    const Tensor dx = Tensor::empty(original, dy.dtype(), dy.device());
-    dispatch(dy.device(), [&](auto backend) { unpool(backend, geometry, dy, winners, dx); });
-    gradients.set(0, dx);
-  });
+  return record(name_of(op), pooling.out, {x},
+                [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
+                  const Tensor& dy = gradients.of_output();
+                  const Tensor dx = Tensor::empty(original, dy.dtype(), dy.device());
+                  dispatch(dy.device(), [&](auto backend) { unpool(backend, geometry, dy, winners, dx); });
+                  gradients.set(0, dx);
+                });
 }
 
 }  // namespace

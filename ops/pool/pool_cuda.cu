@@ -1,11 +1,12 @@
-#include "mezzo/ops/pool/locator.cuh"
 #include "mezzo/ops/pool/kernels.h"
+#include "mezzo/ops/pool/locator.cuh"
 
 namespace mezzo {
 namespace {
 
 template <class T, int N, bool kMaximum>
-__global__ void __launch_bounds__(kBlockThreads) pool_kernel(PoolGeometry geometry, Locator outputs, const T* x, uint8_t* winners, T* out) {
+__global__ void __launch_bounds__(kBlockThreads)
+    pool_kernel(PoolGeometry geometry, Locator outputs, const T* x, uint8_t* winners, T* out) {
   await_inputs();
   const auto& [rows, columns] = geometry;
   for_each_index(outputs.count, [&](int64_t pack) {
@@ -39,8 +40,8 @@ __global__ void __launch_bounds__(kBlockThreads) pool_kernel(PoolGeometry geomet
 
 template <class T, int N>
 __global__ void __launch_bounds__(kBlockThreads)
-    unpool_kernel(PoolGeometry geometry, Locator inputs, Divisor row_stride, Divisor column_stride, int height, int width,
-                  const T* dy, const uint8_t* winners, T* dx) {
+    unpool_kernel(PoolGeometry geometry, Locator inputs, Divisor row_stride, Divisor column_stride, int height,
+                  int width, const T* dy, const uint8_t* winners, T* dx) {
   await_inputs();
   const auto& [rows, columns] = geometry;
   for_each_index(inputs.count, [&](int64_t pack) {
@@ -69,8 +70,8 @@ void pool(Cuda, const Pooling& pooling) {
   with_channel_packs(pooling.x, [&]<class T, int N>(T, Int<N>) {
     const Locator outputs(pooling.out.shape(), N);
     launch(pooling.winners.defined() ? pool_kernel<T, N, true> : pool_kernel<T, N, false>, grid_for(outputs.count),
-           pooling.geometry, outputs, pooling.x.data<T>(),
-           data_or_null<uint8_t>(pooling.winners), pooling.out.data<T>());
+           pooling.geometry, outputs, pooling.x.data<T>(), data_or_null<uint8_t>(pooling.winners),
+           pooling.out.data<T>());
   });
 }
 

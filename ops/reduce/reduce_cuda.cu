@@ -47,7 +47,8 @@ void sum_rows(Cuda cuda, const Tensor& x, const Tensor& out, float factor) {
   const int64_t width = out.numel();
   const int64_t rows = x.numel() / width;
   const int pack = width % 4 == 0 ? 4 : 1;
-  const auto lanes = static_cast<unsigned>(std::min<uint64_t>(std::bit_ceil<uint64_t>(width / pack), rows > 64 ? 8 : 32));
+  const auto lanes =
+      static_cast<unsigned>(std::min<uint64_t>(std::bit_ceil<uint64_t>(width / pack), rows > 64 ? 8 : 32));
   const dim3 threads(lanes, kBlockThreads / lanes);
   const int64_t slices = std::min<int64_t>(ceil_div(rows, threads.y * kRowsPerThread), 1024);
   const Tensor partial = slices == 1 ? out : Tensor::empty({slices, width}, DType::kFloat32, x.device());

@@ -11,7 +11,8 @@ void copy_rows(Cpu, const Tensor& from, const Tensor& to, RowWidths widths) {
   std::vector<float> row(widths.to);
   for (int64_t i = 0; i < to.numel() / widths.to; ++i) {
     std::ranges::fill(row, 0);
-    if (i * widths.from < from.numel()) in.read(i * widths.from, std::span(row).first(std::min(widths.from, widths.to)));
+    if (i * widths.from < from.numel())
+      in.read(i * widths.from, std::span(row).first(std::min(widths.from, widths.to)));
     out.write(i * widths.to, row);
   }
 }

@@ -44,7 +44,8 @@ MEZZO_PORTABLE float row_loss(RowSummary row, float label_logit, float mean_gap,
   return logf(row.sum_of_exponentials) + (1 - smoothing) * (row.maximum - label_logit) + smoothed;
 }
 
-MEZZO_PORTABLE float logit_gradient(RowSummary row, float logit, int64_t column, int32_t label, int64_t classes, float smoothing) {
+MEZZO_PORTABLE float logit_gradient(RowSummary row, float logit, int64_t column, int32_t label, int64_t classes,
+                                    float smoothing) {
   if (label == kIgnoredLabel) return 0;
   if (label < 0 || label >= classes) return NAN;
   return row.probability(logit) - smoothing / static_cast<float>(classes) - (column == label ? 1 - smoothing : 0);

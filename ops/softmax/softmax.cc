@@ -23,12 +23,15 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
   const OpTypes types = types_for(Op::kCrossEntropy, {logits});
   const Device device = logits.device();
   require(logits.rank() == 2 && labels.shape() == Shape{logits.size(0)},
-          "cross_entropy: logits {} and labels {} must be [batch, classes] and [batch]", logits.shape(), labels.shape());
-  require(labels.dtype() == DType::kInt32 && labels.device() == device, "cross_entropy: the labels must be int32 on {}, not {} on {}",
-          device.name(), name_of(labels.dtype()), labels.device().name());
+          "cross_entropy: logits {} and labels {} must be [batch, classes] and [batch]", logits.shape(),
+          labels.shape());
+  require(labels.dtype() == DType::kInt32 && labels.device() == device,
+          "cross_entropy: the labels must be int32 on {}, not {} on {}", device.name(), name_of(labels.dtype()),
+          labels.device().name());
   require(options.label_smoothing >= 0 && options.label_smoothing < 1,
           "cross_entropy: label_smoothing must be at least 0 and below 1, not {}", options.label_smoothing);
-  const CrossEntropy problem{cast(logits, types.input), labels, options.label_smoothing, Tensor::empty({}, DType::kFloat32, device)};
+  const CrossEntropy problem{cast(logits, types.input), labels, options.label_smoothing,
+                             Tensor::empty({}, DType::kFloat32, device)};
   const Tensor loss = Tensor::empty({}, types.output, device);
   dispatch(device, [&](auto backend) { mean_loss(backend, problem, loss); });
   return record(name_of(Op::kCrossEntropy), loss, {problem.logits}, [problem](Gradients& gradients) {

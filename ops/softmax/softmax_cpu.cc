@@ -60,7 +60,8 @@ void mean_loss(Cpu, const CrossEntropy& problem, const Tensor& loss) {
     const float label_logit = label >= 0 && label < std::ssize(logits) ? logits[label] : NAN;
     losses[row] = row_loss(summary, label_logit, static_cast<float>(mean_gap), problem.smoothing);
   });
-  const auto counted = static_cast<double>(std::max<int64_t>(std::ssize(labels) - std::ranges::count(labels, kIgnoredLabel), 1));
+  const auto counted =
+      static_cast<double>(std::max<int64_t>(std::ssize(labels) - std::ranges::count(labels, kIgnoredLabel), 1));
   *problem.row_weight.data<float>() = static_cast<float>(1 / counted);
   *loss.data<float>() = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / counted);
 }

@@ -22,7 +22,8 @@ struct Rows {
   // Calls work(column, value) for this thread's share of a row.
   template <class Work>
   __device__ void along(int64_t row, Work work) const {
-    for (int64_t column = threadIdx.x; column < width; column += blockDim.x) work(column, elements.get(row * width + column));
+    for (int64_t column = threadIdx.x; column < width; column += blockDim.x)
+      work(column, elements.get(row * width + column));
   }
 
   template <class Term>
@@ -47,7 +48,8 @@ struct Rows {
 __global__ void softmax_kernel(Rows logits, float* out) {
   logits.each([&](int64_t row) {
     const RowSummary summary = logits.summarize(row);
-    logits.along(row, [&](int64_t column, float logit) { out[row * logits.width + column] = summary.probability(logit); });
+    logits.along(row,
+                 [&](int64_t column, float logit) { out[row * logits.width + column] = summary.probability(logit); });
   });
 }
 
@@ -62,15 +64,18 @@ __global__ void softmax_gradient_kernel(Rows dy, const float* y, DeviceElements 
 __global__ void row_losses_kernel(Rows logits, const int32_t* labels, float smoothing, float* losses) {
   logits.each([&](int64_t row) {
     const RowSummary summary = logits.summarize(row);
-    const float mean_gap = logits.sum(row, [&](int64_t, float logit) { return (summary.maximum - logit) / logits.width; });
+    const float mean_gap =
+        logits.sum(row, [&](int64_t, float logit) { return (summary.maximum - logit) / logits.width; });
     if (threadIdx.x != 0) return;
     const int32_t label = labels[row];
-    const float label_logit = label >= 0 && label < logits.width ? logits.elements.get(row * logits.width + label) : NAN;
+    const float label_logit =
+        label >= 0 && label < logits.width ? logits.elements.get(row * logits.width + label) : NAN;
     losses[row] = label == kIgnoredLabel ? 0 : row_loss(summary, label_logit, mean_gap, smoothing);
   });
 }
 
-__global__ void mean_loss_kernel(const float* losses, const int32_t* labels, int64_t rows, float* row_weight, float* loss) {
+__global__ void mean_loss_kernel(const float* losses, const int32_t* labels, int64_t rows, float* row_weight,
+                                 float* loss) {
   await_inputs();
   double total = 0;
   double counted = 0;
@@ -91,7 +96,8 @@ __global__ void loss_gradient_kernel(Rows logits, const int32_t* labels, float s
     const RowSummary summary = logits.summarize(row);
     const float factor = *dy * *row_weight;
     logits.along(row, [&](int64_t column, float logit) {
-      dx.set(row * logits.width + column, factor * logit_gradient(summary, logit, column, labels[row], logits.width, smoothing));
+      dx.set(row * logits.width + column,
+             factor * logit_gradient(summary, logit, column, labels[row], logits.width, smoothing));
     });
   });
 }
@@ -113,7 +119,8 @@ void mean_loss(Cuda, const CrossEntropy& problem, const Tensor& loss) {
   const Tensor losses = Tensor::empty({rows.count}, DType::kFloat32, loss.device());
   const auto* labels = problem.labels.data<int32_t>();
   launch(row_losses_kernel, rows.grid(), rows, labels, problem.smoothing, losses.data<float>());
-  launch(mean_loss_kernel, {1}, losses.data<float>(), labels, rows.count, problem.row_weight.data<float>(), loss.data<float>());
+  launch(mean_loss_kernel, {1}, losses.data<float>(), labels, rows.count, problem.row_weight.data<float>(),
+         loss.data<float>());
 }
 
 void loss_gradient(Cuda, const CrossEntropy& problem, const Tensor& dy, const Tensor& dx) {

@@ -1,9 +1,9 @@
 #include <fstream>
 
+#include "invoke.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
 #include "mezzo/tools/cli/config_file.h"
-#include "invoke.h"
 
 namespace mezzo {
 namespace {
@@ -28,8 +28,11 @@ TEST_P(Command, TrainEndsWithTheContractsKeys) {
 
 TEST_P(Command, TheSavedConfigRepeatsTheRun) {
   const ScratchFolder folder;
-  const auto outcome = [](const Invocation& run) { return std::pair(run.last_json().at("validation_loss").get<double>(), run.last_json().at("steps")); };
-  const Invocation first = train_briefly({"--device", device.name(), "--deterministic", "--optimizer", "adamw", "--loss-scale", "128", "--seed", "9", "--out", folder.path("run")});
+  const auto outcome = [](const Invocation& run) {
+    return std::pair(run.last_json().at("validation_loss").get<double>(), run.last_json().at("steps"));
+  };
+  const Invocation first = train_briefly({"--device", device.name(), "--deterministic", "--optimizer", "adamw",
+                                          "--loss-scale", "128", "--seed", "9", "--out", folder.path("run")});
   const std::string config = folder.path("run/config.textproto");
   EXPECT_EQ(outcome(invoke({"train", "--json", "--config", config, "--out", folder.path("run")})), outcome(first));
   EXPECT_NE(outcome(invoke({"train", "--json", "--config", config, "--seed", "0"})), outcome(first));
@@ -37,23 +40,27 @@ TEST_P(Command, TheSavedConfigRepeatsTheRun) {
 }
 
 TEST_P(Command, BenchStepEndsWithTheContractsKeys) {
-  const Invocation run = invoke({"bench", "step", "--json", "--device", device.name(), "--model", "resnet8", "--batch-size", "4", "--image-size", "8"});
+  const Invocation run = invoke({"bench", "step", "--json", "--device", device.name(), "--model", "resnet8",
+                                 "--batch-size", "4", "--image-size", "8"});
   ASSERT_EQ(run.code, 0) << run.err;
   const nlohmann::json last = run.last_json();
   EXPECT_EQ(last["model"], "resnet8");
   EXPECT_EQ(last["batch"], 4);
-  for (const char* key : {"ms", "images_per_s", "peak_gib", "first_step_s"}) EXPECT_GT(last.at(key).get<double>(), 0) << key;
+  for (const char* key : {"ms", "images_per_s", "peak_gib", "first_step_s"})
+    EXPECT_GT(last.at(key).get<double>(), 0) << key;
 }
 
 TEST_P(Command, RunningOutOfMemoryExitsWithOne) {
-  const Invocation run = invoke({"bench", "step", "--device", device.name(), "--batch-size", "1000000", "--image-size", "4096"});
+  const Invocation run =
+      invoke({"bench", "step", "--device", device.name(), "--batch-size", "1000000", "--image-size", "4096"});
   EXPECT_EQ(run.code, 1);
   EXPECT_THAT(run.err, testing::AllOf(HasSubstr("out of memory on " + device.name()), HasSubstr("--batch-size")));
 }
 
 TEST(TrainCommand, TrainsOnAFolderWhoseNamesAreNotUtf8) {
   const ScratchFolder folder;
-  for (uint32_t i = 0; i < 12; ++i) folder.write_image((i % 2 == 0 ? "caf\xE9/" : "\"tea\"/") + std::to_string(i) + ".jpg", 5, 7, i);
+  for (uint32_t i = 0; i < 12; ++i)
+    folder.write_image((i % 2 == 0 ? "caf\xE9/" : "\"tea\"/") + std::to_string(i) + ".jpg", 5, 7, i);
   const Invocation run = train_briefly({"--data", folder.path()});
   EXPECT_EQ(run.last_json()["classes"], (std::vector<std::string>{"\"tea\"", "caf\uFFFD"}));
 }

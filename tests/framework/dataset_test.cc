@@ -15,18 +15,21 @@ TEST(ImageFolder, ReadsSplitsOfPngAndJpegAndPassesOverStrayFiles) {
   folder.write_image("train/cat/a.png", 6, 4, 0x102030);
   folder.write_image("train/dög/more/b.JPG", 6, 4, 0x808080);
   folder.write_image("test/dög/c.png", 6, 4, 0);
-  for (const char* stray : {"train/cat/._a.png", "train/cat/Thumbs.db", "train/.DS_Store", "train/notes/a.txt"}) folder.write(stray, "x");
+  for (const char* stray : {"train/cat/._a.png", "train/cat/Thumbs.db", "train/.DS_Store", "train/notes/a.txt"})
+    folder.write(stray, "x");
   const Dataset data = load_dataset(folder.path());
   EXPECT_EQ(data.classes, (Names{"cat", "dög"}));
   EXPECT_EQ(data.train.labels, (Labels{0, 1}));
   EXPECT_EQ(data.validation.labels, Labels{1});
   EXPECT_EQ((Shape{data.train.height, data.train.width, data.train.channels}), (Shape{4, 6, 3}));
-  EXPECT_EQ((Shape{data.train.pixels[0], data.train.pixels[1], data.train.pixels[2], data.train.pixels.back()}), (Shape{16, 32, 48, 128}));
+  EXPECT_EQ((Shape{data.train.pixels[0], data.train.pixels[1], data.train.pixels[2], data.train.pixels.back()}),
+            (Shape{16, 32, 48, 128}));
 }
 
 TEST(ImageFolder, SplitsClassesAloneBySeed) {
   const ScratchFolder folder;
-  for (uint32_t i = 0; i < 40; ++i) folder.write_image((i % 2 == 0 ? "bus/" : "train/") + std::to_string(i) + ".png", 1, 1, i);
+  for (uint32_t i = 0; i < 40; ++i)
+    folder.write_image((i % 2 == 0 ? "bus/" : "train/") + std::to_string(i) + ".png", 1, 1, i);
   const Dataset data = load_dataset(folder.path());
   EXPECT_EQ(data.classes, (Names{"bus", "train"}));
   EXPECT_EQ(data.train.size(), 36);
@@ -107,7 +110,8 @@ TEST(Idx, NamesWhatIsWrong) {
 
 TEST(Sample, HasTenEvenClasses) {
   const Dataset data = sample_dataset();
-  EXPECT_EQ((Shape{data.train.size(), data.validation.size(), data.train.height, data.train.width}), (Shape{7000, 1500, 28, 28}));
+  EXPECT_EQ((Shape{data.train.size(), data.validation.size(), data.train.height, data.train.width}),
+            (Shape{7000, 1500, 28, 28}));
   EXPECT_EQ(std::ranges::count(data.validation.labels, 9), 150);
 }
 

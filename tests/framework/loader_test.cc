@@ -41,7 +41,8 @@ TEST_P(Loading, AugmentationReachesEveryShiftAndMirror) {
   const Tensor batch = Loader(numbered(3000, 11), device, options).next().images;
   const std::vector<float> pixels = batch.values();
   std::set<std::pair<float, float>> seen;
-  for (size_t centre = 60; centre < pixels.size(); centre += 121) seen.emplace(pixels[centre], pixels[centre + 1] - pixels[centre]);
+  for (size_t centre = 60; centre < pixels.size(); centre += 121)
+    seen.emplace(pixels[centre], pixels[centre + 1] - pixels[centre]);
   EXPECT_EQ(seen.size(), 9 * 9 * 2);
   EXPECT_EQ(*seen.begin(), std::pair(13.0F, -1.0F));
   EXPECT_EQ(*seen.rbegin(), std::pair(109.0F, 1.0F));
@@ -54,7 +55,8 @@ TEST_P(Loading, EvaluationCountsEachImageOnce) {
   Lambda model([](const Tensor& x) { return reshape(x, {-1, 2}); });
   for (const int64_t batch_size : {1, 2, 5, 9}) {
     Loader loader(images, device, {.batch_size = batch_size, .shuffle = false, .statistics = {{0, 0}, {1, 1}}});
-    const Evaluation result = evaluate(model, loader, [](const Tensor& logits, const Tensor& labels) { return cross_entropy(logits, labels); });
+    const Evaluation result = evaluate(
+        model, loader, [](const Tensor& logits, const Tensor& labels) { return cross_entropy(logits, labels); });
     EXPECT_EQ(result.images, 5);
     EXPECT_EQ(result.top1, 60);
     EXPECT_NEAR(result.loss, 0.313262 + 0.4, 1e-6);

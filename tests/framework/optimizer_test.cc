@@ -44,7 +44,8 @@ TEST_P(Optimizers, AdamWDecaysApartFromTheGradient) {
     ++t;
     first = 0.9 * first + 0.1 * gradient;
     second = 0.999 * second + 0.001 * gradient * gradient;
-    weight = weight * 0.95 - 0.1 * first / (1 - std::pow(0.9, t)) / (std::sqrt(second / (1 - std::pow(0.999, t))) + 1e-8);
+    weight =
+        weight * 0.95 - 0.1 * first / (1 - std::pow(0.9, t)) / (std::sqrt(second / (1 - std::pow(0.999, t))) + 1e-8);
     EXPECT_NEAR(model.weights[0].item(), weight, 1e-5);
   }
 }
@@ -62,7 +63,8 @@ TEST_P(Optimizers, Schedules) {
   };
   EXPECT_TRUE(is_close(rates({Decay::kLinear, 2, 6}), {0.5, 1, 1, 0.75, 0.5, 0.25, 0}, 1e-6));
   EXPECT_TRUE(is_close(rates({Decay::kCosine, 2, 5}), {0.5, 1, 1, 0.75, 0.25, 0, 0}, 1e-6));
-  EXPECT_TRUE(is_close(rates({.decay = Decay::kStep, .warmup_steps = 2, .step_every = 3}), {0.5, 1, 1, 0.1, 0.1, 0.1, 0.01}, 1e-6));
+  EXPECT_TRUE(is_close(rates({.decay = Decay::kStep, .warmup_steps = 2, .step_every = 3}),
+                       {0.5, 1, 1, 0.1, 0.1, 0.1, 0.01}, 1e-6));
 }
 
 TEST_P(Optimizers, TheLowPrecisionCopyFollowsTheMaster) {

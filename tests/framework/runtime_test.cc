@@ -13,7 +13,9 @@ namespace {
 
 TEST(MemoryPool, BlocksNeverOverlapAndAllComeBack) {
   int segments = 0;
-  MemoryPool pool({[&](size_t bytes) { return ++segments, std::malloc(bytes); }, [&](void* memory) { --segments, std::free(memory); }}, false);
+  MemoryPool pool({[&](size_t bytes) { return ++segments, std::malloc(bytes); },
+                   [&](void* memory) { --segments, std::free(memory); }},
+                  false);
   std::mt19937 random(1);
   std::map<std::byte*, size_t> live;
   for (int i = 0; i < 2000; ++i) {

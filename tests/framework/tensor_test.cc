@@ -1,6 +1,5 @@
 
 
-
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 
@@ -35,7 +34,8 @@ TEST_P(TensorBasics, CountsItsMemory) {
 }
 
 TEST_P(TensorBasics, SurvivesRunningOutOfMemory) {
-  EXPECT_TRUE(refuses<OutOfMemory>([&] { Tensor::empty({int64_t{1} << 46}, DType::kFloat32, device); }, {"out of memory", device.name()}));
+  EXPECT_TRUE(refuses<OutOfMemory>([&] { Tensor::empty({int64_t{1} << 46}, DType::kFloat32, device); },
+                                   {"out of memory", device.name()}));
   EXPECT_TRUE(has_values(Tensor::full({1}, 3, DType::kFloat32, device), {3}));
 }
 

@@ -74,7 +74,9 @@ TEST_P(AgainstPyTorch, Sgd) {
 }
 
 TEST_P(AgainstPyTorch, AdamWWithClipping) {
-  check({[](Module& model) { return AdamW(model, {.epsilon = 1e-4F, .clip_norm = 0.25F}); }, kAdamWLosses, kAdamWMovements}, device);
+  check({[](Module& model) { return AdamW(model, {.epsilon = 1e-4F, .clip_norm = 0.25F}); }, kAdamWLosses,
+         kAdamWMovements},
+        device);
 }
 
 }  // namespace

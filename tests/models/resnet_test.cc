@@ -13,7 +13,8 @@ TEST(ResNetStructure, HasThePublishedParameterCounts) {
   EXPECT_EQ(ResNet("resnet18", {.classes = 10, .small_images = true}).parameter_count(), 11'173'962);
   // One more block in each stage has 97,216 parameters.
   for (const int depth : {8, 20, 32, 56, 110}) {
-    EXPECT_EQ(ResNet("resnet" + std::to_string(depth), {.classes = 10}).parameter_count(), 272'474 + (depth - 20) / 6 * 97'216);
+    EXPECT_EQ(ResNet("resnet" + std::to_string(depth), {.classes = 10}).parameter_count(),
+              272'474 + (depth - 20) / 6 * 97'216);
   }
 }
 
@@ -52,7 +53,9 @@ TEST_P(Training, ReplayIsBitIdenticalToEager) {
     ResNet model("resnet8", {.classes = 10, .in_channels = 1});
     model.to(device);
     // The first steps overflow.
-    Sgd sgd(model, {.momentum = 0.9F, .schedule = {Decay::kCosine, 2, 12}, .loss_scale = LossScaleOptions{.initial = 0x1p21F}});
+    Sgd sgd(
+        model,
+        {.momentum = 0.9F, .schedule = {Decay::kCosine, 2, 12}, .loss_scale = LossScaleOptions{.initial = 0x1p21F}});
     Loader loader(data.train, device, {.batch_size = 8, .augment = true});
     const std::function<void()> step = [&] {
       const Batch batch = loader.next();
@@ -84,7 +87,8 @@ TEST_P(Training, ABottleneckNetworkFusesWithoutChangingItsResult) {
     backward(loss_of(logits, Tensor::from_labels({0, 1, 2, 3}, device)));
     return std::pair(logits.values(), grad(model.parameters().front().tensor).values());
   };
-  const auto [logits, gradient] = logits_and_gradient({.deterministic = true, .recompute_from = 0});
+  const auto [logits, gradient] =
+      logits_and_gradient({.deterministic = true, .recompute_above = 0, .recompute_from = 0});
   const auto [plain_logits, plain_gradient] = logits_and_gradient({.deterministic = true, .fuse = false});
   EXPECT_TRUE(is_close_overall(logits, plain_logits, 1e-5));
   EXPECT_TRUE(is_close_overall(gradient, plain_gradient, 1e-5));
@@ -97,7 +101,8 @@ TEST_P(Training, LearnsTheSample) {
   const TrainOptions options{.epochs = 4, .max_steps = 70, .batch_size = 16, .accumulate = 2, .augment = false};
   Sgd sgd(model, {.momentum = 0.9F, .schedule = {Decay::kLinear, 10, planned_steps(data, options)}});
   std::vector<int64_t> epoch_ends;
-  const Progress end = train(model, sgd, data, loss_of, options, {.on_epoch = [&](const Progress& at) { epoch_ends.push_back(at.status.steps); }});
+  const Progress end = train(model, sgd, data, loss_of, options,
+                             {.on_epoch = [&](const Progress& at) { epoch_ends.push_back(at.status.steps); }});
   EXPECT_EQ(epoch_ends, (Shape{20, 40, 60, 70}));
   EXPECT_EQ(end.validation.images, 150);
   EXPECT_GT(end.validation.top1, 55);

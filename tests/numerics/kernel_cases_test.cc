@@ -81,7 +81,8 @@ TEST_P(KernelCase, OldOutput) {
 class NormCase : public OnDeviceAndPath {
  protected:
   // The output and the biased variance of one channel, with and without a convolution that takes the sums.
-  void check(const std::vector<float>& channel, float epsilon, const std::vector<double>& output, double variance) const {
+  void check(const std::vector<float>& channel, float epsilon, const std::vector<double>& output,
+             double variance) const {
     const int64_t count = std::ssize(channel);
     const Tensor x = half(channel, {1, count, 1, 1});
     const Tensor spread = filled({8, 1, 1, 1}, 1, DType::kFloat16);
@@ -89,7 +90,8 @@ class NormCase : public OnDeviceAndPath {
       const Tensor one = filled({channels}, 1);
       const Tensor shift = filled({channels}, 0.5);
       const BatchNormOptions options{true, one.clone(), one.clone(), 1, epsilon};
-      const std::vector<float> all = result_of([&] { return batch_norm(channels == 1 ? x : conv2d(x, spread), one, shift, options); }).values();
+      const std::vector<float> all =
+          result_of([&] { return batch_norm(channels == 1 ? x : conv2d(x, spread), one, shift, options); }).values();
       for (size_t i = 0; i < output.size(); ++i) EXPECT_NEAR(all[i * channels], output[i] + 0.5, 1e-6);
       const double unbiased = variance * static_cast<double>(count) / static_cast<double>(count - 1);
       EXPECT_NEAR(options.running_variance.values().back(), unbiased, unbiased * 1e-3);
@@ -110,7 +112,8 @@ TEST_P(NormCase, SmallEpsilon) { check(std::vector(999, 33.3F), 1e-12F, {0, 0}, 
 
 // The worst case of the one-pass sums is just short of the ratio at which a channel is measured again.
 TEST_P(NormCase, VarianceAtEveryRatioOfMeanToDeviation) {
-  for (const float ratio : {1.0F, 15.75F, 16.25F, 200.0F}) check(alternating(3 * ratio - 3, 3 * ratio + 3), 1e-5F, {-1, 1}, 9);
+  for (const float ratio : {1.0F, 15.75F, 16.25F, 200.0F})
+    check(alternating(3 * ratio - 3, 3 * ratio + 3), 1e-5F, {-1, 1}, 9);
 }
 
 TEST_P(KernelCase, Softmax) {
@@ -140,7 +143,11 @@ TEST_P(KernelCase, HiddenNan) {
     const auto norm = [&](const Tensor& x) { return batch_norm(x, one, one, {false, one, one}); };
     const Tensor clean = filled({1, 3, 3, channels}, -5, DType::kFloat16);
     const std::function<Tensor(const Tensor&)> ops[] = {
-        relu, gelu, silu, sigmoid, softmax,
+        relu,
+        gelu,
+        silu,
+        sigmoid,
+        softmax,
         [](const Tensor& x) { return max_pool2d(x, {3}); },
         [&](const Tensor& x) { return relu(norm(x)); },
         [&](const Tensor& x) { return relu(norm(x) + clean); },
@@ -151,7 +158,8 @@ TEST_P(KernelCase, HiddenNan) {
       values[position * channels] = kNan;
       const Tensor x = half(values, clean.shape());
       for (const auto& op : ops) {
-        EXPECT_TRUE(std::isnan(result_of([&] { return sum(op(x)); }).item())) << "op " << &op - ops << ", position " << position;
+        EXPECT_TRUE(std::isnan(result_of([&] { return sum(op(x)); }).item()))
+            << "op " << &op - ops << ", position " << position;
       }
     }
   }

@@ -24,8 +24,12 @@ class OnDeviceAndPath : public OnDevice {
     return result;
   }
 
-  Tensor half(const std::vector<float>& values, const Shape& shape) const { return Tensor::from_values(values, shape, DType::kFloat16, device); }
-  Tensor filled(const Shape& shape, float value, DType dtype = DType::kFloat32) const { return Tensor::full(shape, value, dtype, device); }
+  Tensor half(const std::vector<float>& values, const Shape& shape) const {
+    return Tensor::from_values(values, shape, DType::kFloat16, device);
+  }
+  Tensor filled(const Shape& shape, float value, DType dtype = DType::kFloat32) const {
+    return Tensor::full(shape, value, dtype, device);
+  }
 };
 
 #define MEZZO_PATH_SUITE(Suite)  \

@@ -42,7 +42,8 @@ TEST_P(ScalerCase, TheRule) {
 // Recorded from torch.amp.GradScaler(growth_interval=3), with an overflow at each x.
 TEST_P(ScalerCase, TheRuleMatchesGradScaler) {
   const std::string overflows = "..x...xx......x.x....";
-  const std::vector<int> exponents = {16, 16, 15, 15, 15, 16, 15, 14, 14, 14, 15, 15, 15, 16, 15, 15, 14, 14, 14, 15, 15};
+  const std::vector<int> exponents = {16, 16, 15, 15, 15, 16, 15, 14, 14, 14, 15,
+                                      15, 15, 16, 15, 15, 14, 14, 14, 15, 15};
   ToyModel model({{1}}, device);
   Sgd sgd(model, {.loss_scale = LossScaleOptions{.growth_interval = 3}});
   const auto step = step_of(model, sgd);
@@ -81,10 +82,10 @@ TEST_P(ScalerCase, ScaleAboveFp16sRange) {
   model.set_gradient(0, {1});
   Tensor scaled;
   repeat(3, as_step([&] {
-    sgd.backward(model.loss());
-    scaled = grad(model.weights[0]).clone();
-    sgd.step();
-  }));
+           sgd.backward(model.loss());
+           scaled = grad(model.weights[0]).clone();
+           sgd.step();
+         }));
   EXPECT_TRUE(has_values(scaled, {65536}));
   EXPECT_TRUE(refuses([&] { sgd.backward(cast(model.loss(), DType::kFloat16)); }, {"fp32"}));
 }
@@ -93,9 +94,9 @@ TEST_P(ScalerCase, ScaleBelowOne) {
   ToyModel model({{0}}, device);
   Sgd sgd(model, {.lr = 0x1p-17F, .loss_scale = LossScaleOptions::fixed(0x1p-16F)});
   repeat(3, as_step([&] {
-    sgd.backward(sum(cast(model.weights[0], DType::kFloat16)) * 131072);
-    sgd.step();
-  }));
+           sgd.backward(sum(cast(model.weights[0], DType::kFloat16)) * 131072);
+           sgd.step();
+         }));
   EXPECT_EQ(sgd.status().gradient_norm, 131072);
   EXPECT_TRUE(has_values(model.weights[0], {-3}));
 }
@@ -190,9 +191,9 @@ TEST_P(ScalerCase, AVarianceBeyondFp32IsNotCommitted) {
   Sgd sgd(model);
   const Tensor x = Tensor::from_values({1e25F, -1e25F}, {2, 1}, DType::kFloat32, device);
   repeat(3, as_step([&] {
-    sgd.backward(sum(model(x)));
-    sgd.step();
-  }));
+           sgd.backward(sum(model(x)));
+           sgd.step();
+         }));
   EXPECT_EQ(sgd.status().skipped_steps, 3);
   EXPECT_TRUE(has_values(model.running_variance, {1}));
 }

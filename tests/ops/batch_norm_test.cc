@@ -10,18 +10,26 @@ MEZZO_DEVICE_SUITE(BatchNormOp);
 std::vector<Shape> shapes() { return {{9, 3}, {3, 5, 4, 8}, {2, 3, 3, 21}, {2, 2, 3, 136}, {1100, 16}}; }
 
 Tensors inputs_for(const Shape& shape) {
-  return {random_uniform(shape, -1, 3), random_uniform({shape.back()}, 0.5, 1.5), random_uniform({shape.back()}, -1, 1)};
+  return {random_uniform(shape, -1, 3), random_uniform({shape.back()}, 0.5, 1.5),
+          random_uniform({shape.back()}, -1, 1)};
 }
 
-reference::Array normalize(const Arrays& x) { return reference::batch_norm(x[0], reference::moments(x[0]), x[1], x[2]); }
-reference::Array rectify(const reference::Array& x) { return reference::map(x, [](double value) { return std::max(value, 0.0); }); }
+reference::Array normalize(const Arrays& x) {
+  return reference::batch_norm(x[0], reference::moments(x[0]), x[1], x[2]);
+}
+reference::Array rectify(const reference::Array& x) {
+  return reference::map(x, [](double value) { return std::max(value, 0.0); });
+}
 
 TEST_P(BatchNormOp, MatchesTheReference) {
   for (const Shape& shape : shapes()) {
     for (const bool relu : {false, true}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(shape, relu)));
-      check_op({inputs_for(shape), [&](const Tensors& x) { return batch_norm(x[0], x[1], x[2], {.relu = relu}); },
-                [&](const Arrays& x) { return relu ? rectify(normalize(x)) : normalize(x); }, {1, 2}}, device);
+      check_op({inputs_for(shape),
+                [&](const Tensors& x) { return batch_norm(x[0], x[1], x[2], {.relu = relu}); },
+                [&](const Arrays& x) { return relu ? rectify(normalize(x)) : normalize(x); },
+                {1, 2}},
+               device);
     }
   }
 }
@@ -39,7 +47,11 @@ TEST_P(BatchNormOp, WithAnAddendMatchesTheReference) {
         const reference::Array sum = reference::zip(normalize(x), x[3], std::plus());
         return relu ? rectify(sum) : sum;
       };
-      check_op({inputs, [&](const Tensors& x) { return batch_norm(x[0], x[1], x[2], {.addend = x[3], .relu = relu}); }, expected, {1, 2}}, device);
+      check_op({inputs,
+                [&](const Tensors& x) { return batch_norm(x[0], x[1], x[2], {.addend = x[3], .relu = relu}); },
+                expected,
+                {1, 2}},
+               device);
     }
   }
 }
@@ -47,9 +59,15 @@ TEST_P(BatchNormOp, WithAnAddendMatchesTheReference) {
 TEST_P(BatchNormOp, EvaluationUsesTheRunningStatistics) {
   const Tensor mean = random_normal({5});
   const Tensor variance = random_uniform({5}, 0.5, 2);
-  const auto op = [&](const Tensors& x) { return batch_norm(x[0], x[1], x[2], {false, mean.to(x[0].device()), variance.to(x[0].device())}); };
+  const auto op = [&](const Tensors& x) {
+    return batch_norm(x[0], x[1], x[2], {false, mean.to(x[0].device()), variance.to(x[0].device())});
+  };
   const reference::Moments moments{reference::Array(mean), reference::Array(variance)};
-  check_op({inputs_for({1, 3, 2, 5}), op, [&](const Arrays& x) { return reference::batch_norm(x[0], moments, x[1], x[2]); }, {1, 2}}, device);
+  check_op({inputs_for({1, 3, 2, 5}),
+            op,
+            [&](const Arrays& x) { return reference::batch_norm(x[0], moments, x[1], x[2]); },
+            {1, 2}},
+           device);
 }
 
 TEST_P(BatchNormOp, RunningStatisticsTakeTheUnbiasedVarianceAndNothingInfinite) {
@@ -64,7 +82,8 @@ TEST(BatchNormErrors, NameTheCause) {
   const Tensor vector = Tensor::zeros({3});
   EXPECT_TRUE(refuses([&] { batch_norm(Tensor::zeros({2, 4}), vector, vector); }, {"batch_norm", "weight", "[4]"}));
   EXPECT_TRUE(refuses([&] { batch_norm(Tensor::zeros({1, 3}), vector, vector); }, {"more than one value"}));
-  EXPECT_TRUE(refuses([&] { batch_norm(Tensor::zeros({2, 3}), vector, vector, {.training = false}); }, {"running_mean"}));
+  EXPECT_TRUE(
+      refuses([&] { batch_norm(Tensor::zeros({2, 3}), vector, vector, {.training = false}); }, {"running_mean"}));
   EXPECT_TRUE(refuses([&] { batch_norm(Tensor::zeros({2, 3}), vector, vector, {.addend = vector}); }, {"addend"}));
 }
 

@@ -31,8 +31,15 @@ struct Problem {
       values.back() = last;
       return Tensor::from_values(values, shape, dtype, device);
     };
-    ConvTask task{pass, geometry, dtype, device, false, draw(geometry.x_shape(), pass == ConvPass::kForward ? poison : 1),
-                  draw(geometry.weight_shape()), draw(geometry.y_shape(), poison), sums != Sums::kNone};
+    ConvTask task{pass,
+                  geometry,
+                  dtype,
+                  device,
+                  false,
+                  draw(geometry.x_shape(), pass == ConvPass::kForward ? poison : 1),
+                  draw(geometry.weight_shape()),
+                  draw(geometry.y_shape(), poison),
+                  sums != Sums::kNone};
     if (pass != ConvPass::kInputGradient || sums == Sums::kNone) return task;
     task.gate = {task.x, random_normal({kCoefficientRows, geometry.in_channels}).to(device), {}, sums == Sums::kRelu};
     if (sums == Sums::kResidual) {
@@ -64,7 +71,8 @@ Tensor gated(const WithSums& result, const ConvTask& task) {
 }
 
 void check_candidates(const Problem& problem, Device device) {
-  SCOPED_TRACE(testing::Message() << "pass " << static_cast<int>(problem.pass) << ", sums " << static_cast<int>(problem.sums));
+  SCOPED_TRACE(testing::Message() << "pass " << static_cast<int>(problem.pass) << ", sums "
+                                  << static_cast<int>(problem.sums));
   const ConvTask task = problem.on(device, 1);
   const ConvTask on_cpu = problem.on(Device::cpu(), 1);
   const WithSums expected = convolve(Cpu{}, on_cpu);
@@ -73,11 +81,10 @@ void check_candidates(const Problem& problem, Device device) {
 
   ConvCandidates candidates;
   if_cuda(device, [&](auto cuda) {
-    candidates = cudnn_candidates(cuda, task, 2);
-    for (const ConvCandidates& more : {warpgroup_candidates(cuda, task), gather_candidates(cuda, task), weight_gradient_candidates(cuda, task)}) {
-      candidates.insert(candidates.end(), more.begin(), more.end());
-    }
-    if (task.with_sums) candidates.push_back({"two kernels", [=](const ConvTask& of) { return convolve_then_sum(cuda, of); }});
+    candidates = own_candidates(cuda, task);
+    std::ranges::move(cudnn_candidates(cuda, task, 2), std::back_inserter(candidates));
+    if (task.with_sums)
+      candidates.push_back({"two kernels", [=](const ConvTask& of) { return convolve_then_sum(cuda, of); }});
   });
   ASSERT_FALSE(candidates.empty());
   const double tolerance = tolerance_of(problem.precision);
@@ -90,7 +97,8 @@ void check_candidates(const Problem& problem, Device device) {
     }
     for (const ConvTask& bad : poisoned) {
       const WithSums result = candidate.run(bad);
-      EXPECT_TRUE(!poison_is_read || count_not_finite(task.with_sums ? totals_of(result.partial_sums) : result.values.values()) > 0);
+      EXPECT_TRUE(!poison_is_read ||
+                  count_not_finite(task.with_sums ? totals_of(result.partial_sums) : result.values.values()) > 0);
     }
   }
 }
@@ -98,21 +106,29 @@ void check_candidates(const Problem& problem, Device device) {
 void check_every_pass(const ConvGeometry& shape, Precision precision, Device device) {
   SCOPED_TRACE(testing::PrintToString(std::pair(shape.x_shape(), shape.weight_shape())));
   check_candidates({shape, precision, ConvPass::kWeightGradient, Sums::kNone}, device);
-  for (const Sums sums : {Sums::kNone, Sums::kPlain}) check_candidates({shape, precision, ConvPass::kForward, sums}, device);
+  for (const Sums sums : {Sums::kNone, Sums::kPlain})
+    check_candidates({shape, precision, ConvPass::kForward, sums}, device);
   for (const Sums sums : {Sums::kNone, Sums::kPlain, Sums::kRelu, Sums::kResidual}) {
     check_candidates({shape, precision, ConvPass::kInputGradient, sums}, device);
   }
 }
 
 TEST_F(ConvKernelsOnGpu, Stem) { check_every_pass(geometry(3, 18, 4, 64, 7, 2), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, SmallStem) { check_every_pass(geometry(9, 70, 4, 128, 3, 1), Precision::kBf16, device); }
 TEST_F(ConvKernelsOnGpu, ThreeByThree) { check_every_pass(geometry(3, 9, 40, 56, 3, 1), Precision::kFp16, device); }
 TEST_F(ConvKernelsOnGpu, Strided) { check_every_pass(geometry(2, 10, 16, 24, 3, 2), Precision::kBf16, device); }
 TEST_F(ConvKernelsOnGpu, Pointwise) { check_every_pass(geometry(5, 7, 136, 64, 1, 1), Precision::kBf16, device); }
 TEST_F(ConvKernelsOnGpu, StridedPointwise) { check_every_pass(geometry(2, 8, 8, 72, 1, 2), Precision::kFp16, device); }
-TEST_F(ConvKernelsOnGpu, WideThreeByThree) { check_every_pass(geometry(3, 10, 64, 128, 3, 1), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, WideThreeByThree) {
+  check_every_pass(geometry(3, 10, 64, 128, 3, 1), Precision::kFp16, device);
+}
 TEST_F(ConvKernelsOnGpu, WidePointwise) { check_every_pass(geometry(3, 7, 384, 128, 1, 1), Precision::kBf16, device); }
-TEST_F(ConvKernelsOnGpu, MoreTilesThanGroups) { check_every_pass(geometry(9, 22, 1024, 64, 1, 1), Precision::kFp16, device); }
-TEST_F(ConvKernelsOnGpu, MorePixelsThanOneWave) { check_every_pass(geometry(16, 80, 8, 8, 3, 1), Precision::kFp16, device); }
+TEST_F(ConvKernelsOnGpu, MoreTilesThanGroups) {
+  check_every_pass(geometry(9, 22, 1024, 64, 1, 1), Precision::kFp16, device);
+}
+TEST_F(ConvKernelsOnGpu, MorePixelsThanOneWave) {
+  check_every_pass(geometry(16, 80, 8, 8, 3, 1), Precision::kFp16, device);
+}
 
 }  // namespace
 

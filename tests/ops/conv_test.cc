@@ -19,8 +19,12 @@ void check(const std::vector<Case>& cases, Device device) {
       with_bias.bias = x[2];
       return conv2d(x[0], x[1], with_bias);
     };
-    check_op({{random_normal(input), random_normal(weight), random_normal({weight[0]})}, op,
-              [&, plain = options](const Arrays& x) { return reference::zip(reference::conv2d(x[0], x[1], plain), x[2], std::plus()); }}, device);
+    check_op({{random_normal(input), random_normal(weight), random_normal({weight[0]})},
+              op,
+              [&, plain = options](const Arrays& x) {
+                return reference::zip(reference::conv2d(x[0], x[1], plain), x[2], std::plus());
+              }},
+             device);
   }
 }
 
@@ -28,17 +32,20 @@ TEST_P(Conv, StrideAndPadding) {
   check({{{2, 6, 5, 8}, {16, 3, 3, 8}, {.padding = 1}},
          {{2, 7, 6, 16}, {8, 1, 1, 16}, {}},
          {{1, 8, 7, 8}, {8, 1, 1, 8}, {.stride = 2}},
-         {{1, 9, 8, 8}, {8, 2, 3, 8}, {.stride = {3, 2}, .padding = {0, 3}}}}, device);
+         {{1, 9, 8, 8}, {8, 2, 3, 8}, {.stride = {3, 2}, .padding = {0, 3}}}},
+        device);
 }
 
 TEST_P(Conv, ChannelsThatAreNotMultiplesOfEight) {
-  check({{{2, 11, 9, 3}, {10, 7, 7, 3}, {.stride = 2, .padding = 3}}, {{3, 4, 5, 11}, {1, 3, 3, 11}, {.padding = 1}}}, device);
+  check({{{2, 11, 9, 3}, {10, 7, 7, 3}, {.stride = 2, .padding = 3}}, {{3, 4, 5, 11}, {1, 3, 3, 11}, {.padding = 1}}},
+        device);
 }
 
 TEST_P(Conv, DilationAndGroups) {
   check({{{1, 9, 8, 5}, {6, 3, 2, 5}, {.padding = 2, .dilation = {2, 3}}},
          {{2, 5, 5, 6}, {6, 3, 3, 1}, {.padding = 1, .groups = 6}},
-         {{1, 5, 4, 18}, {20, 3, 3, 9}, {.stride = 2, .padding = 1, .groups = 2}}}, device);
+         {{1, 5, 4, 18}, {20, 3, 3, 9}, {.stride = 2, .padding = 1, .groups = 2}}},
+        device);
 }
 
 TEST(ConvErrors, NameTheCause) {

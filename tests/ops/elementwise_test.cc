@@ -9,11 +9,14 @@ namespace {
 MEZZO_DEVICE_SUITE(Elementwise);
 
 TEST_P(Elementwise, Activations) {
-  const auto check = [&](const char* name, const std::function<Tensor(const Tensor&)>& op, double (*function)(double), float low = -4) {
+  const auto check = [&](const char* name, const std::function<Tensor(const Tensor&)>& op, double (*function)(double),
+                         float low = -4) {
     SCOPED_TRACE(name);
     for (const Shape& shape : {Shape{3, 7}, Shape{5, 16}}) {
-      check_op({{random_uniform(shape, low, 4)}, [&](const Tensors& x) { return op(x[0]); },
-                [&](const Arrays& x) { return reference::map(x[0], function); }}, device);
+      check_op({{random_uniform(shape, low, 4)},
+                [&](const Tensors& x) { return op(x[0]); },
+                [&](const Arrays& x) { return reference::map(x[0], function); }},
+               device);
     }
   };
   check("relu", relu, [](double x) { return std::max(x, 0.0); });
@@ -27,12 +30,15 @@ TEST_P(Elementwise, Activations) {
 }
 
 TEST_P(Elementwise, ArithmeticRepeatsTheShorterOperand) {
-  const std::pair<Shape, Shape> cases[] = {{{3, 5}, {3, 5}}, {{4, 3, 8}, {8}}, {{7}, {9, 7}}, {{2, 8}, {}}, {{1}, {5, 3}}};
+  const std::pair<Shape, Shape> cases[] = {
+      {{3, 5}, {3, 5}}, {{4, 3, 8}, {8}}, {{7}, {9, 7}}, {{2, 8}, {}}, {{1}, {5, 3}}};
   const auto check = [&](auto function) {
     for (const auto& [a, b] : cases) {
       SCOPED_TRACE(testing::PrintToString(std::pair(a, b)));
-      check_op({{random_uniform(a, 0.5, 2), random_uniform(b, -2, -0.5)}, [&](const Tensors& x) { return function(x[0], x[1]); },
-                [&](const Arrays& x) { return reference::zip(x[0], x[1], function); }}, device);
+      check_op({{random_uniform(a, 0.5, 2), random_uniform(b, -2, -0.5)},
+                [&](const Tensors& x) { return function(x[0], x[1]); },
+                [&](const Arrays& x) { return reference::zip(x[0], x[1], function); }},
+               device);
     }
   };
   check(std::plus());
@@ -44,9 +50,14 @@ TEST_P(Elementwise, ArithmeticRepeatsTheShorterOperand) {
 TEST_P(Elementwise, SumAndMean) {
   for (const Shape& shape : {Shape{1}, Shape{3, 7}, Shape{9001}}) {
     const Tensor input = random_uniform(shape);
-    check_op({{input}, [](const Tensors& x) { return sum(x[0]); }, [](const Arrays& x) { return reference::total(x[0], 1); }}, device);
-    check_op({{input}, [](const Tensors& x) { return mean(x[0]); },
-              [&](const Arrays& x) { return reference::total(x[0], 1 / static_cast<double>(input.numel())); }}, device);
+    check_op({{input},
+              [](const Tensors& x) { return sum(x[0]); },
+              [](const Arrays& x) { return reference::total(x[0], 1); }},
+             device);
+    check_op({{input},
+              [](const Tensors& x) { return mean(x[0]); },
+              [&](const Arrays& x) { return reference::total(x[0], 1 / static_cast<double>(input.numel())); }},
+             device);
   }
 }
 

@@ -79,8 +79,9 @@ void check_fused(const Expression& expression, Device device) {
   // On a GPU the sums are taken in another order, which can flip a ReLU.
   const double tolerance = device.is_cuda() ? 0.03 : 0;
   const ExecutionOptions unfused{.deterministic = true, .fuse = false};
-  const ExecutionOptions variants[] = {{.deterministic = true, .conv_kernels = ConvKernels::kMezzo, .recompute_from = 0},
-                                       {.conv_kernels = ConvKernels::kCudnn}};
+  const ExecutionOptions variants[] = {
+      {.deterministic = true, .conv_kernels = ConvKernels::kMezzo, .recompute_above = 0, .recompute_from = 0},
+      {.conv_kernels = ConvKernels::kCudnn}};
   for (const int64_t channels : {16, 5}) {
     for (const ExecutionOptions& fused : variants) {
       SCOPED_TRACE(testing::Message() << channels << " channels, kernels " << static_cast<int>(fused.conv_kernels));
@@ -92,7 +93,8 @@ void check_fused(const Expression& expression, Device device) {
 
       for (const float bad : {kNan, kInf, -kInf}) {
         const Trial forward{device, channels, bad};
-        EXPECT_EQ(finite_places(forward.run(expression, fused).result), finite_places(forward.run(expression, unfused).result));
+        EXPECT_EQ(finite_places(forward.run(expression, fused).result),
+                  finite_places(forward.run(expression, unfused).result));
         EXPECT_FALSE(all_finite(forward.run(expression, fused).gradients));
         EXPECT_FALSE(all_finite(Trial{device, channels, 1, bad}.run(expression, fused).gradients));
       }
@@ -107,18 +109,22 @@ TEST_P(Fusion, ConvNormReluConv) {
 }
 
 TEST_P(Fusion, ResidualBlocks) {
-  check_fused([](Parts& parts, const Tensor& x) {
-    const Tensor y = relu(unit(parts, x) + x);
-    return relu(y + unit(parts, y));
-  }, device);
+  check_fused(
+      [](Parts& parts, const Tensor& x) {
+        const Tensor y = relu(unit(parts, x) + x);
+        return relu(y + unit(parts, y));
+      },
+      device);
 }
 
 TEST_P(Fusion, ProjectionShortcut) {
-  check_fused([](Parts& parts, const Tensor& x) {
-    const Tensor y = relu(unit(parts, x));
-    const Tensor branch = unit(parts, y);
-    return relu(branch + parts.norm(parts.conv(y, 1)));
-  }, device);
+  check_fused(
+      [](Parts& parts, const Tensor& x) {
+        const Tensor y = relu(unit(parts, x));
+        const Tensor branch = unit(parts, y);
+        return relu(branch + parts.norm(parts.conv(y, 1)));
+      },
+      device);
 }
 
 TEST_P(Fusion, AddWithNoRelu) {
@@ -128,7 +134,8 @@ TEST_P(Fusion, AddWithNoRelu) {
 TEST_P(Fusion, NormReluPool) {
   check_fused([](Parts& parts, const Tensor& x) { return max_pool2d(relu(unit(parts, x)), {3, 2, 1}); }, device);
   check_fused([](Parts& parts, const Tensor& x) { return max_pool2d(unit(parts, x), {3, 2}); }, device);
-  check_fused([](Parts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); }, device);
+  check_fused([](Parts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); },
+              device);
 }
 
 TEST_P(Fusion, ANormThatIsUsedTwice) {

@@ -10,13 +10,17 @@ struct Sizes {
   int64_t columns;
 };
 
-std::vector<Sizes> sizes() { return {{{1, 1}, 1}, {{5, 7}, 3}, {{16, 32}, 24}, {{2, 3, 9}, 10}, {{13}, 8}, {{131, 40}, 67}}; }
+std::vector<Sizes> sizes() {
+  return {{{1, 1}, 1}, {{5, 7}, 3}, {{16, 32}, 24}, {{2, 3, 9}, 10}, {{13}, 8}, {{131, 40}, 67}};
+}
 
 TEST_P(Matmul, MatchesTheReference) {
   for (const auto& [input, columns] : sizes()) {
     SCOPED_TRACE(testing::PrintToString(input));
-    check_op({{random_normal(input), random_normal({input.back(), columns})}, [](const Tensors& x) { return matmul(x[0], x[1]); },
-              [](const Arrays& x) { return reference::matmul(x[0], x[1], false); }}, device);
+    check_op({{random_normal(input), random_normal({input.back(), columns})},
+              [](const Tensors& x) { return matmul(x[0], x[1]); },
+              [](const Arrays& x) { return reference::matmul(x[0], x[1], false); }},
+             device);
   }
 }
 
@@ -25,7 +29,8 @@ TEST_P(Matmul, LinearMatchesTheReference) {
     SCOPED_TRACE(testing::PrintToString(input));
     check_op({{random_normal(input), random_normal({columns, input.back()}), random_normal({columns})},
               [](const Tensors& x) { return linear(x[0], x[1], x[2]); },
-              [](const Arrays& x) { return reference::zip(reference::matmul(x[0], x[1], true), x[2], std::plus()); }}, device);
+              [](const Arrays& x) { return reference::zip(reference::matmul(x[0], x[1], true), x[2], std::plus()); }},
+             device);
   }
 }
 

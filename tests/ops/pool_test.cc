@@ -19,9 +19,14 @@ TEST_P(Pool, MatchesTheReference) {
   for (const Shape& shape : {Shape{2, 7, 9, 3}, Shape{2, 8, 5, 16}}) {
     for (const Pool2dOptions options : {Pool2dOptions{2, 2}, {3, 2, 1}, {3, 1, 1}, {5, 3, 2}, {1, 2}}) {
       for (const bool maximum : {true, false}) {
-        SCOPED_TRACE(testing::Message() << "window " << options.size << " stride " << options.stride << " maximum " << maximum);
-        check_op({{distinct_values(shape)}, [&](const Tensors& x) { return (maximum ? max_pool2d : avg_pool2d)(x[0], options); },
-                  [&](const Arrays& x) { return reference::pool(x[0], options.size, options.stride, options.padding, maximum); }}, device);
+        SCOPED_TRACE(testing::Message() << "window " << options.size << " stride " << options.stride << " maximum "
+                                        << maximum);
+        check_op({{distinct_values(shape)},
+                  [&](const Tensors& x) { return (maximum ? max_pool2d : avg_pool2d)(x[0], options); },
+                  [&](const Arrays& x) {
+                    return reference::pool(x[0], options.size, options.stride, options.padding, maximum);
+                  }},
+                 device);
       }
     }
   }
@@ -29,8 +34,10 @@ TEST_P(Pool, MatchesTheReference) {
 
 TEST_P(Pool, GlobalAverageMatchesTheReference) {
   for (const Shape& shape : {Shape{2, 7, 4, 3}, Shape{3, 1, 1, 8}, Shape{1, 8, 8, 24}}) {
-    check_op({{random_normal(shape)}, [](const Tensors& x) { return global_avg_pool(x[0]); },
-              [&](const Arrays& x) { return reference::pool(x[0], {shape[1], shape[2]}, 1, 0, false); }}, device);
+    check_op({{random_normal(shape)},
+              [](const Tensors& x) { return global_avg_pool(x[0]); },
+              [&](const Arrays& x) { return reference::pool(x[0], {shape[1], shape[2]}, 1, 0, false); }},
+             device);
   }
 }
 

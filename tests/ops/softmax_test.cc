@@ -9,8 +9,10 @@ MEZZO_DEVICE_SUITE(Softmax);
 
 TEST_P(Softmax, MatchesTheReference) {
   for (const Shape& shape : {Shape{3}, Shape{2, 3, 7}, Shape{3, 301}}) {
-    check_op({{random_normal(shape)}, [](const Tensors& x) { return softmax(x[0]); },
-              [](const Arrays& x) { return reference::softmax(x[0]); }}, device);
+    check_op({{random_normal(shape)},
+              [](const Tensors& x) { return softmax(x[0]); },
+              [](const Arrays& x) { return reference::softmax(x[0]); }},
+             device);
   }
 }
 
@@ -19,8 +21,11 @@ TEST_P(Softmax, CrossEntropyMatchesTheReference) {
   for (const int64_t classes : {3, 10, 301}) {
     for (const float smoothing : {0.0F, 0.1F}) {
       check_op({{random_normal({5, classes}, 2)},
-                [&](const Tensors& x) { return cross_entropy(x[0], Tensor::from_labels(labels, x[0].device()), {smoothing}); },
-                [&](const Arrays& x) { return reference::cross_entropy(x[0], labels, smoothing); }}, device);
+                [&](const Tensors& x) {
+                  return cross_entropy(x[0], Tensor::from_labels(labels, x[0].device()), {smoothing});
+                },
+                [&](const Arrays& x) { return reference::cross_entropy(x[0], labels, smoothing); }},
+               device);
     }
   }
 }
@@ -34,7 +39,8 @@ TEST_P(Softmax, IsForcedToFp32) {
 
 TEST_P(Softmax, ALabelThatIsNoClassGivesNan) {
   for (const int32_t label : {3, -2}) {
-    EXPECT_TRUE(std::isnan(cross_entropy(Tensor::zeros({1, 3}, DType::kFloat32, device), Tensor::from_labels({label}, device)).item()));
+    EXPECT_TRUE(std::isnan(
+        cross_entropy(Tensor::zeros({1, 3}, DType::kFloat32, device), Tensor::from_labels({label}, device)).item()));
   }
 }
 

@@ -10,15 +10,18 @@ double tolerance_of(Precision precision) {
   return precision == Precision::kBf16 ? 0x1p-6 : 0x1p-9;
 }
 
-testing::AssertionResult is_close(const std::vector<float>& actual, const std::vector<double>& expected, double tolerance) {
-  if (actual.size() != expected.size()) return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
+testing::AssertionResult is_close(const std::vector<float>& actual, const std::vector<double>& expected,
+                                  double tolerance) {
+  if (actual.size() != expected.size())
+    return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
   double squares = 0;
   for (const double value : expected) squares += value * value;
   const double typical = std::sqrt(squares / static_cast<double>(expected.size()));
   for (size_t i = 0; i < actual.size(); ++i) {
-    if (!std::isfinite(typical) || !(std::abs(actual[i] - expected[i]) <= tolerance * (std::abs(expected[i]) + typical))) {
-      return testing::AssertionFailure() << "element " << i << " of " << actual.size() << " is " << actual[i] << ", not "
-                                         << expected[i] << "; typical size " << typical;
+    if (!std::isfinite(typical) ||
+        !(std::abs(actual[i] - expected[i]) <= tolerance * (std::abs(expected[i]) + typical))) {
+      return testing::AssertionFailure() << "element " << i << " of " << actual.size() << " is " << actual[i]
+                                         << ", not " << expected[i] << "; typical size " << typical;
     }
   }
   return testing::AssertionSuccess();
@@ -30,8 +33,10 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, 
   return is_close(actual.values(), {values.begin(), values.end()}, tolerance);
 }
 
-testing::AssertionResult is_close_overall(const std::vector<float>& actual, const std::vector<float>& expected, double tolerance) {
-  if (actual.size() != expected.size()) return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
+testing::AssertionResult is_close_overall(const std::vector<float>& actual, const std::vector<float>& expected,
+                                          double tolerance) {
+  if (actual.size() != expected.size())
+    return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
   double error = 0;
   double size = 0;
   for (size_t i = 0; i < actual.size(); ++i) {

@@ -15,12 +15,14 @@ inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 double tolerance_of(Precision precision);
 
 // Each element is within tolerance * (its own size + the root mean square of all). Anything not finite fails.
-testing::AssertionResult is_close(const std::vector<float>& actual, const std::vector<double>& expected, double tolerance);
+testing::AssertionResult is_close(const std::vector<float>& actual, const std::vector<double>& expected,
+                                  double tolerance);
 testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, double tolerance);
 
 // The norm of the difference is within tolerance * the expected norm: for results after many ReLUs, where a rounding
 // can flip single elements. Anything not finite fails.
-testing::AssertionResult is_close_overall(const std::vector<float>& actual, const std::vector<float>& expected, double tolerance);
+testing::AssertionResult is_close_overall(const std::vector<float>& actual, const std::vector<float>& expected,
+                                          double tolerance);
 
 testing::AssertionResult has_values(const Tensor& actual, const std::vector<float>& expected);
 

@@ -53,7 +53,8 @@ void check_op(const OpCase& test, Device device) {
     const double tolerance = tolerance_of(precision);
     Tensors inputs;
     for (const Tensor& input : test.inputs) {
-      inputs.push_back(std::ranges::count(test.fp32_inputs, inputs.size()) > 0 ? input : input.to(storage_type(precision)));
+      inputs.push_back(std::ranges::count(test.fp32_inputs, inputs.size()) > 0 ? input
+                                                                               : input.to(storage_type(precision)));
     }
     const Arrays exact(inputs.begin(), inputs.end());
     const Outcome outcome = run(test, inputs, device, precision);
@@ -64,7 +65,8 @@ void check_op(const OpCase& test, Device device) {
     const Outcome on_cpu = run(test, inputs, Device::cpu(), precision);
     EXPECT_TRUE(is_close(outcome.result, on_cpu.result, tolerance)) << "against the CPU";
     for (size_t i = 0; i < inputs.size(); ++i) {
-      EXPECT_TRUE(is_close(outcome.gradients[i], on_cpu.gradients[i], tolerance)) << "gradient " << i << " against the CPU";
+      EXPECT_TRUE(is_close(outcome.gradients[i], on_cpu.gradients[i], tolerance))
+          << "gradient " << i << " against the CPU";
     }
   }
 }

@@ -12,7 +12,8 @@ template <class Value>
 Array tabulate(const Shape& shape, Value value) {
   Array out(shape);
   for (int64_t i = 0; i < std::ssize(out.values); ++i) {
-    out.values[i] = value(i / (shape[1] * shape[2] * shape[3]), i / (shape[2] * shape[3]) % shape[1], i / shape[3] % shape[2], i % shape[3]);
+    out.values[i] = value(i / (shape[1] * shape[2] * shape[3]), i / (shape[2] * shape[3]) % shape[1],
+                          i / shape[3] % shape[2], i % shape[3]);
   }
   return out;
 }
@@ -33,7 +34,8 @@ Array map(Array x, const std::function<double(double)>& function) {
 
 Array zip(const Array& a, const Array& b, const std::function<double(double, double)>& function) {
   Array out(a.values.size() >= b.values.size() ? a.shape : b.shape);
-  for (size_t i = 0; i < out.values.size(); ++i) out.values[i] = function(a.values[i % a.values.size()], b.values[i % b.values.size()]);
+  for (size_t i = 0; i < out.values.size(); ++i)
+    out.values[i] = function(a.values[i % a.values.size()], b.values[i % b.values.size()]);
   return out;
 }
 
@@ -51,7 +53,8 @@ Array matmul(const Array& a, const Array& b, bool transpose_b) {
   for (int64_t i = 0; i < std::ssize(out.values); ++i) {
     const int64_t column = i % columns;
     for (int64_t k = 0; k < inner; ++k) {
-      out.values[i] += a.values[i / columns * inner + k] * b.values[transpose_b ? column * inner + k : k * columns + column];
+      out.values[i] +=
+          a.values[i / columns * inner + k] * b.values[transpose_b ? column * inner + k : k * columns + column];
     }
   }
   return out;
@@ -59,7 +62,9 @@ Array matmul(const Array& a, const Array& b, bool transpose_b) {
 
 Array conv2d(const Array& x, const Array& weight, const Conv2dOptions& options) {
   const auto extent = [&](int axis, int64_t Size2::* side) {
-    return (x.shape[axis] + 2 * options.padding.*side - options.dilation.*side * (weight.shape[axis] - 1) - 1) / options.stride.*side + 1;
+    return (x.shape[axis] + 2 * options.padding.*side - options.dilation.*side * (weight.shape[axis] - 1) - 1) /
+               options.stride.*side +
+           1;
   };
   const Shape shape{x.shape[0], extent(1, &Size2::height), extent(2, &Size2::width), weight.shape[0]};
   return tabulate(shape, [&](int64_t n, int64_t p, int64_t q, int64_t k) {
@@ -69,7 +74,8 @@ Array conv2d(const Array& x, const Array& weight, const Conv2dOptions& options) 
       for (int64_t s = 0; s < weight.shape[2]; ++s) {
         const int64_t h = p * options.stride.height - options.padding.height + r * options.dilation.height;
         const int64_t w = q * options.stride.width - options.padding.width + s * options.dilation.width;
-        for (int64_t c = 0; c < weight.shape[3] && inside(x, h, w); ++c) sum += x.at(n, h, w, first_channel + c) * weight.at(k, r, s, c);
+        for (int64_t c = 0; c < weight.shape[3] && inside(x, h, w); ++c)
+          sum += x.at(n, h, w, first_channel + c) * weight.at(k, r, s, c);
       }
     }
     return sum;
@@ -86,7 +92,8 @@ Array pool(const Array& x, Size2 window, int64_t stride, int64_t padding, bool m
         if (inside(x, h, w)) seen.push_back(x.at(n, h, w, c));
       }
     }
-    return maximum ? std::ranges::max(seen) : std::reduce(seen.begin(), seen.end()) / static_cast<double>(window.height * window.width);
+    return maximum ? std::ranges::max(seen)
+                   : std::reduce(seen.begin(), seen.end()) / static_cast<double>(window.height * window.width);
   });
 }
 
@@ -105,7 +112,9 @@ Array batch_norm(const Array& x, const Moments& moments, const Array& weight, co
   Array out = x;
   for (size_t i = 0; i < out.values.size(); ++i) {
     const size_t c = i % weight.values.size();
-    out.values[i] = (x.values[i] - moments.mean.values[c]) / std::sqrt(moments.variance.values[c] + 1e-5) * weight.values[c] + bias.values[c];
+    out.values[i] =
+        (x.values[i] - moments.mean.values[c]) / std::sqrt(moments.variance.values[c] + 1e-5) * weight.values[c] +
+        bias.values[c];
   }
   return out;
 }

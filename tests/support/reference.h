@@ -12,8 +12,12 @@ struct Array {
   explicit Array(Shape array_shape);
   explicit Array(const Tensor& tensor);
 
-  double& at(int64_t n, int64_t h, int64_t w, int64_t c) { return values[((n * shape[1] + h) * shape[2] + w) * shape[3] + c]; }
-  double at(int64_t n, int64_t h, int64_t w, int64_t c) const { return values[((n * shape[1] + h) * shape[2] + w) * shape[3] + c]; }
+  double& at(int64_t n, int64_t h, int64_t w, int64_t c) {
+    return values[((n * shape[1] + h) * shape[2] + w) * shape[3] + c];
+  }
+  double at(int64_t n, int64_t h, int64_t w, int64_t c) const {
+    return values[((n * shape[1] + h) * shape[2] + w) * shape[3] + c];
+  }
 
   Shape shape;
   std::vector<double> values;

@@ -28,7 +28,10 @@ std::string ScratchFolder::write_image(std::string_view name, int width, int hei
   std::vector<uint8_t> pixels(size_t{3} * width * height);
   for (size_t i = 0; i < pixels.size(); ++i) pixels[i] = rgb >> (16 - i % 3 * 8);
   if (name.ends_with("png")) {
-    png_image png{.version = PNG_IMAGE_VERSION, .width = static_cast<uint32_t>(width), .height = static_cast<uint32_t>(height), .format = PNG_FORMAT_RGB};
+    png_image png{.version = PNG_IMAGE_VERSION,
+                  .width = static_cast<uint32_t>(width),
+                  .height = static_cast<uint32_t>(height),
+                  .format = PNG_FORMAT_RGB};
     EXPECT_NE(png_image_write_to_file(&png, write(name, "").c_str(), 0, pixels.data(), 0, nullptr), 0);
     return path(name);
   }

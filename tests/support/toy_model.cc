@@ -4,7 +4,8 @@ namespace mezzo {
 
 ToyModel::ToyModel(const std::vector<std::vector<float>>& initial, Device device) {
   for (const std::vector<float>& values : initial) {
-    weights.push_back(add_parameter("w" + std::to_string(weights.size()), Tensor::from_values(values, {std::ssize(values)})));
+    weights.push_back(
+        add_parameter("w" + std::to_string(weights.size()), Tensor::from_values(values, {std::ssize(values)})));
     gradients_.push_back(Tensor::zeros({std::ssize(values)}, DType::kFloat32, device));
   }
   to(device, Precision::kFp16);

@@ -42,7 +42,8 @@ double milliseconds_per_step(CapturedStep& step, const Optimizer& optimizer, int
     for (int i = 0; i < steps_per_trial; ++i) step();
     const StepStatus after = optimizer.status();
     require<Diverged>(!after.halted, "the benchmark's steps are not finite at any loss scale");
-    if (after.skipped_steps == before.skipped_steps) times.push_back((seconds_since_start() - start) * 1e3 / steps_per_trial);
+    if (after.skipped_steps == before.skipped_steps)
+      times.push_back((seconds_since_start() - start) * 1e3 / steps_per_trial);
     before = after;
   }
   std::ranges::sort(times);
@@ -56,7 +57,7 @@ void bench_step_command(const Request& request, Console& console) {
   check_config(run);
   const Workload workload = workload_of(run);
   const Device device = Device::parse(run.device());
-  const ExecutionScope execution({.deterministic = run.deterministic(), .fuse = request.fuse, .recompute_from = std::getenv("X_RE") ? std::atol(std::getenv("X_RE")) : 24000000});
+  const ExecutionScope execution({.deterministic = run.deterministic(), .fuse = request.fuse});
   ResNet model(workload.model, {.classes = workload.classes, .small_images = workload.side <= kSmallImageSize});
   model.to(device, precision_of(run));
   Sgd optimizer(model, {.lr = 0.01F, .momentum = 0.9F, .weight_decay = 5e-4F});
@@ -77,10 +78,17 @@ void bench_step_command(const Request& request, Console& console) {
 
   if (request.explain) explain_kernels(console);
   const std::string precision(name_of(model.precision()));
-  console.result({{"model", workload.model}, {"batch", workload.batch}, {"image_size", workload.side}, {"precision", precision},
-                  {"device", device.name()}, {"ms", milliseconds}, {"images_per_s", rate}, {"peak_gib", peak_gib},
+  console.result({{"model", workload.model},
+                  {"batch", workload.batch},
+                  {"image_size", workload.side},
+                  {"precision", precision},
+                  {"device", device.name()},
+                  {"ms", milliseconds},
+                  {"images_per_s", rate},
+                  {"peak_gib", peak_gib},
                   {"first_step_s", first_step_seconds}},
-                 fmt::format("{}, {} images of {}x{}, {} on {}\n{:.3f} ms a step, {:.0f} images/s, peak {:.2f} GiB, first step after {:.1f} s",
+                 fmt::format("{}, {} images of {}x{}, {} on {}\n{:.3f} ms a step, {:.0f} images/s, peak {:.2f} GiB, "
+                             "first step after {:.1f} s",
                              workload.model, workload.batch, workload.side, workload.side, precision,
                              describe_device(device, run.device()), milliseconds, rate, peak_gib, first_step_seconds));
 }

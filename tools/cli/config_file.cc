@@ -21,7 +21,8 @@ std::string read_text(const fs::path& path) {
   text.resize(file.read(text.data(), std::ssize(text)).gcount());
   require(file.is_open() && !file.bad(), "{}: {}", path.string(), std::strerror(errno));
   require(std::ssize(text) <= kMaxConfigBytes, "{}: a config may be at most 1 MiB", path.string());
-  require(text.find('\0') == std::string::npos, "{}: it is not UTF-8 text; if it is UTF-16, save it as UTF-8", path.string());
+  require(text.find('\0') == std::string::npos, "{}: it is not UTF-8 text; if it is UTF-16, save it as UTF-8",
+          path.string());
   return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
 }
 
@@ -43,7 +44,8 @@ void spell_out_defaults(protobuf::Message& message) {
     } else if (field->has_default_value()) {
       std::string value;
       protobuf::TextFormat::PrintFieldValueToString(message, field, -1, &value);
-      require<MachineError>(protobuf::TextFormat::ParseFieldValueFromString(value, field, &message), "protobuf cannot read back {}", value);
+      require<MachineError>(protobuf::TextFormat::ParseFieldValueFromString(value, field, &message),
+                            "protobuf cannot read back {}", value);
     }
   }
 }

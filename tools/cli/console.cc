@@ -16,8 +16,9 @@ std::string progress_line(const Progress& progress) {
   const StepStatus& status = progress.status;
   const auto left = std::llround(progress.seconds_left);
   return fmt::format("[{:<{}}] {}/{} loss {:.3f} scale {:g} skipped {} {:.0f} images/s {}:{:02} left",
-                     std::string(kWidth * status.steps / progress.total_steps, '='), kWidth, progress.epoch, progress.total_epochs,
-                     progress.loss, status.loss_scale, status.skipped_steps, progress.images_per_second, left / 60, left % 60);
+                     std::string(kWidth * status.steps / progress.total_steps, '='), kWidth, progress.epoch,
+                     progress.total_epochs, progress.loss, status.loss_scale, status.skipped_steps,
+                     progress.images_per_second, left / 60, left % 60);
 }
 
 }  // namespace
@@ -63,9 +64,12 @@ std::string describe_device(Device device, std::string_view requested) {
 }
 
 void explain_kernels(Console& console) {
-  for (const auto& [problem, kernel, reason] : kernel_choices()) console.notice(fmt::format("{}\n    {}: {}", problem, kernel, reason));
+  for (const auto& [problem, kernel, reason] : kernel_choices())
+    console.notice(fmt::format("{}\n    {}: {}", problem, kernel, reason));
 }
 
-double seconds_since_start() { return std::chrono::duration<double>(std::chrono::steady_clock::now() - kProcessStart).count(); }
+double seconds_since_start() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - kProcessStart).count();
+}
 
 }  // namespace mezzo

@@ -15,7 +15,8 @@ class Console {
   using Value = std::variant<int64_t, double, std::string, std::vector<std::string>>;
   using Record = std::vector<std::pair<std::string_view, Value>>;
 
-  Console(std::ostream& out, std::ostream& err, bool err_is_terminal) : out_(out), err_(err), redraws_(err_is_terminal) {}
+  Console(std::ostream& out, std::ostream& err, bool err_is_terminal)
+      : out_(out), err_(err), redraws_(err_is_terminal) {}
 
   void notice(std::string_view text);
   // Redrawn in place on a terminal; elsewhere printed every few seconds.

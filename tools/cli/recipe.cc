@@ -11,8 +11,12 @@ namespace {
 int32_t capped(uint32_t count) { return static_cast<int32_t>(std::min<uint32_t>(count, INT32_MAX)); }
 
 LossScaleOptions loss_scale_of(const config::LossScale& scale) {
-  return {scale.mode() == config::LossScale::none ? 1 : scale.initial(), scale.mode() == config::LossScale::dynamic,
-          capped(scale.growth_interval()), scale.floor(), scale.cap(), capped(scale.patience())};
+  return {scale.mode() == config::LossScale::none ? 1 : scale.initial(),
+          scale.mode() == config::LossScale::dynamic,
+          capped(scale.growth_interval()),
+          scale.floor(),
+          scale.cap(),
+          capped(scale.patience())};
 }
 
 Schedule schedule_of(const config::Schedule& schedule, int64_t total_steps) {
@@ -27,7 +31,8 @@ void resolve_optimizer(config::Run& run) {
   if (!optimizer.has_lr()) optimizer.set_lr(sgd ? 0.2F : 1e-3F);
   if (!optimizer.has_weight_decay()) optimizer.set_weight_decay(sgd ? 5e-4F : 0.01F);
   if (!run.loss_scale().has_mode()) {
-    run.mutable_loss_scale()->set_mode(run.precision() == config::Run::fp16 ? config::LossScale::dynamic : config::LossScale::none);
+    run.mutable_loss_scale()->set_mode(run.precision() == config::Run::fp16 ? config::LossScale::dynamic
+                                                                            : config::LossScale::none);
   }
 }
 
@@ -35,12 +40,15 @@ void resolve_optimizer(config::Run& run) {
 
 void check_config(const config::Run& run) {
   const std::vector<std::string_view> models = ResNet::names();
-  require(!run.has_model() || std::ranges::count(models, run.model()) > 0, "model: '{}' is not a model; use {}", run.model(), fmt::join(models, ", "));
+  require(!run.has_model() || std::ranges::count(models, run.model()) > 0, "model: '{}' is not a model; use {}",
+          run.model(), fmt::join(models, ", "));
   require(!run.has_epochs() || run.epochs() >= 1, "epochs must be 1 or more");
   require(!run.has_batch_size() || run.batch_size() >= 1, "batch_size must be 1 or more");
   require(run.accumulate() >= 1, "accumulate must be 1 or more");
-  require(run.label_smoothing() >= 0 && run.label_smoothing() < 1, "label_smoothing must be at least 0 and below 1, not {}", run.label_smoothing());
-  require(run.schedule().warmup() >= 0 && run.schedule().warmup() <= 1, "warmup is a share of the steps, from 0 to 1, not {}", run.schedule().warmup());
+  require(run.label_smoothing() >= 0 && run.label_smoothing() < 1,
+          "label_smoothing must be at least 0 and below 1, not {}", run.label_smoothing());
+  require(run.schedule().warmup() >= 0 && run.schedule().warmup() <= 1,
+          "warmup is a share of the steps, from 0 to 1, not {}", run.schedule().warmup());
 
   // The optimizer knows its own limits.
   config::Run resolved = run;
@@ -56,9 +64,12 @@ Dataset load_data(const config::Run& run) {
 }
 
 void resolve_config(config::Run& run, const Dataset& data) {
-  if (!run.has_model()) run.set_model(run.data().empty() ? "resnet8" : data.train.width <= kSmallImageSize ? "resnet20" : "resnet18");
+  if (!run.has_model())
+    run.set_model(run.data().empty() ? "resnet8" : data.train.width <= kSmallImageSize ? "resnet20" : "resnet18");
   if (!run.data().empty()) run.set_data(std::filesystem::absolute(run.data()).string());
-  if (!run.has_batch_size()) run.set_batch_size(std::clamp<int64_t>(data.train.size() / run.accumulate() / 8, std::min<int64_t>(data.train.size(), 2), 128));
+  if (!run.has_batch_size())
+    run.set_batch_size(
+        std::clamp<int64_t>(data.train.size() / run.accumulate() / 8, std::min<int64_t>(data.train.size(), 2), 128));
   if (!run.has_epochs()) {
     const int64_t per_epoch = planned_steps(data, {.batch_size = run.batch_size(), .accumulate = run.accumulate()});
     run.set_epochs(run.max_steps() > 0 ? ceil_div(run.max_steps(), per_epoch) : 8);
@@ -74,7 +85,8 @@ TrainOptions train_options(const config::Run& run) {
 
 std::unique_ptr<Module> make_model(const config::Run& run, const Dataset& data, Device device) {
   manual_seed(run.seed());
-  auto model = std::make_unique<ResNet>(run.model(), ResNetOptions{std::ssize(data.classes), data.train.channels, data.train.width <= kSmallImageSize});
+  auto model = std::make_unique<ResNet>(
+      run.model(), ResNetOptions{std::ssize(data.classes), data.train.channels, data.train.width <= kSmallImageSize});
   model->to(device, precision_of(run));
   return model;
 }
@@ -84,9 +96,11 @@ Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_st
   const Schedule schedule = schedule_of(run.schedule(), total_steps);
   const LossScaleOptions loss_scale = loss_scale_of(run.loss_scale());
   if (given.kind() == config::Optimizer::sgd) {
-    return Sgd(model, {given.lr(), given.momentum(), given.nesterov(), given.weight_decay(), schedule, given.clip_norm(), loss_scale});
+    return Sgd(model, {given.lr(), given.momentum(), given.nesterov(), given.weight_decay(), schedule,
+                       given.clip_norm(), loss_scale});
   }
-  return AdamW(model, {given.lr(), given.beta1(), given.beta2(), given.epsilon(), given.weight_decay(), schedule, given.clip_norm(), loss_scale});
+  return AdamW(model, {given.lr(), given.beta1(), given.beta2(), given.epsilon(), given.weight_decay(), schedule,
+                       given.clip_norm(), loss_scale});
 }
 
 LossFunction make_loss(const config::Run& run) {

@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Runs the formatters, linters and type checks.   usage: lint.sh check|fix ENV BAZEL_BIN CUDA(0|1)
+set -euo pipefail
+
+mode=$1
+env=$2
+generated=$3
+cuda=$4
+PATH=$env/bin:$PATH
+
+folders=(examples framework models ops tests tools)
+mapfile -t cpp < <(find mezzo.h "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto')
+mapfile -t starlark < <(find BUILD.bazel WORKSPACE "${folders[@]}" -name '*.bazel' -o -name '*.bzl' -o -name WORKSPACE)
+
+if [[ $mode == fix ]]; then
+  clang-format -i "${cpp[@]}"
+  buildifier -lint=fix "${starlark[@]}"
+  ruff format --quiet "${folders[@]}"
+  exit
+fi
+
+clang-format --dry-run --Werror "${cpp[@]}"
+buildifier -mode=check -lint=warn -warnings=-module-docstring "${starlark[@]}"
+ruff format --check --quiet "${folders[@]}"
+ruff check --quiet "${folders[@]}"
+mypy --no-error-summary tools
+
+# Headers are reached under mezzo/, as Bazel arranges it.
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+mkdir "$scratch/source" "$scratch/generated"
+ln -s "$PWD" "$scratch/source/mezzo"
+ln -s "$generated" "$scratch/generated/mezzo"
+flags=(-std=c++20 -march=x86-64-v3 --target=x86_64-conda-linux-gnu "--gcc-toolchain=$env"
+  "--sysroot=$env/x86_64-conda-linux-gnu/sysroot" "-DMEZZO_WITH_CUDA=$cuda" "-I$scratch/source"
+  -isystem "$scratch/generated" -isystem "$env/include" -isystem "$env/include/eigen3"
+  -isystem "$env/targets/x86_64-linux/include")
+
+# Kernels are held to nvcc's warnings instead: clang cannot parse this toolkit's device headers.
+without_cuda=()
+[[ $cuda == 1 ]] || without_cuda=(! -name '*_cuda.cc')
+find "${folders[@]}" -name '*.cc' "${without_cuda[@]}" -print0 |
+  xargs -0 -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | sed '/warnings\? generated\.$/d'
