@@ -1,8 +1,6 @@
 """Compiles .cu files with nvcc."""
 
 load("@mezzo_env//:config.bzl", "PREFIX")
-load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
-load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 
 _ArchsInfo = provider("The compute capabilities to compile for.", fields = ["archs"])
 

@@ -12,15 +12,18 @@ folders=(examples framework models ops tests tools)
 mapfile -t cpp < <(find mezzo.h "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto')
 mapfile -t starlark < <(find BUILD.bazel WORKSPACE "${folders[@]}" -name '*.bazel' -o -name '*.bzl' -o -name WORKSPACE)
 
+# Bazel 7 has the C++ providers built in, and a BUILD file needs no docstring.
+warnings=-warnings=-module-docstring,-native-cc-common,-native-cc-info
+
 if [[ $mode == fix ]]; then
   clang-format -i "${cpp[@]}"
-  buildifier -lint=fix "${starlark[@]}"
+  buildifier -lint=fix "$warnings" "${starlark[@]}"
   ruff format --quiet "${folders[@]}"
   exit
 fi
 
 clang-format --dry-run --Werror "${cpp[@]}"
-buildifier -mode=check -lint=warn -warnings=-module-docstring "${starlark[@]}"
+buildifier -mode=check -lint=warn "$warnings" "${starlark[@]}"
 ruff format --check --quiet "${folders[@]}"
 ruff check --quiet "${folders[@]}"
 mypy --no-error-summary tools
