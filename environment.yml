@@ -18,6 +18,7 @@ dependencies:
   - libpng=1.6.59
   - zlib=1.3.2
   - buildifier=8.5.1
+  - clang-22=22.1.0  # clang-tidy needs its built-in headers
   - clang-tools=22.1.0
   - ruff=0.16.9
   - mypy=2.3.0

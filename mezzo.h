@@ -7,6 +7,8 @@
 #include "mezzo/framework/data/dataset.h"
 #include "mezzo/framework/data/loader.h"
 #include "mezzo/framework/module/module.h"
+#include "mezzo/framework/numerics/checks.h"
+#include "mezzo/framework/numerics/report.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/device.h"

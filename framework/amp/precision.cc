@@ -51,6 +51,11 @@ Op parse_op(std::string_view name) {
 
 PrecisionScope::PrecisionScope(PrecisionPolicy policy) : scoped_(current_policy, std::move(policy)) {}
 
+bool& everything_in_fp32() {
+  thread_local bool forced = false;
+  return forced;
+}
+
 OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
   const OpPrecision& row = precision_of(op);
   const DType widest = widest_type(op, inputs);
@@ -60,9 +65,11 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
   const auto types_in = [&](Precision precision) {
     return types(storage_type(precision), precision == Precision::kTf32);
   };
-  const auto& [mode, overrides] = current_policy;
+  if (everything_in_fp32()) return types_in(Precision::kFp32);
+  const auto& [mode, every_op, overrides] = current_policy;
   if (const auto found = overrides.find(op); found != overrides.end()) return types_in(found->second);
-  return row.input == TypeRule::kLow && mode ? types_in(*mode) : types(widest, false);
+  const bool takes_mode = row.input == TypeRule::kLow || (every_op && row.output != TypeRule::kFloat32);
+  return takes_mode && mode ? types_in(*mode) : types(widest, false);
 }
 
 Tensor cast(const Tensor& x, DType dtype) {

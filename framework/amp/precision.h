@@ -98,6 +98,8 @@ Op parse_op(std::string_view name);
 struct PrecisionPolicy {
   // With no mode, every op follows the type of its inputs.
   std::optional<Precision> mode;
+  // The mode also holds for ops that would follow their inputs. Those forced to FP32 stay so.
+  bool every_op = false;
   // These ops take their inputs in the given precision, whatever the table says. A forced FP32 output stays.
   std::map<Op, Precision> overrides;
 };
@@ -111,6 +113,9 @@ class [[nodiscard]] PrecisionScope {
  private:
   Scoped<PrecisionPolicy> scoped_;
 };
+
+// While set, this thread ignores every policy and computes in FP32: the reference for the other precisions.
+bool& everything_in_fp32();
 
 struct OpTypes {
   DType input;

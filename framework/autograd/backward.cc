@@ -6,6 +6,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/autograd/observer.h"
 
 namespace mezzo {
 namespace {
@@ -39,6 +40,7 @@ class BackwardPass {
  private:
   void run(Node& node, Tensor gradient) {
     require(node.backward != nullptr, "backward: the tape through {} was used up by an earlier backward", node.op);
+    if (observer_ != nullptr) observer_->on_gradient(node, gradient, false);
     Gradients gradients(node, std::move(gradient));
     std::exchange(node.backward, nullptr)(gradients);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -46,11 +48,15 @@ class BackwardPass {
       if (!gradients.wanted(i) || !result.defined()) continue;
       require(result.shape() == node.inputs[i]->shape, "{}: backward gave shape {} for an input of shape {}", node.op,
               result.shape(), node.inputs[i]->shape);
+      if (observer_ != nullptr) observer_->on_gradient(node, result, true);
       send(node.inputs[i], result);
     }
     node.inputs.clear();
   }
 
+  // Ops that a backward function runs are not part of the forward pass, so the observer does not see them.
+  Observer* observer_ = current_observer();
+  Scoped<Observer*> unobserved_{current_observer(), nullptr};
   std::map<uint64_t, std::pair<std::shared_ptr<Node>, Tensor>> waiting_;
   std::vector<Accumulation> arrived_;
 };

@@ -5,6 +5,7 @@
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/autograd/observer.h"
 
 namespace mezzo {
 namespace {
@@ -58,6 +59,7 @@ Tensor grad(const Tensor& leaf) {
 
 Tensor record(std::string_view op, Tensor output, const std::vector<Tensor>& inputs,
               std::function<void(Gradients&)> backward) {
+  if (Observer* observer = current_observer()) observer->on_forward(op, inputs, output);
   if (std::ranges::none_of(inputs, is_recording)) return output;
   auto node = std::make_shared<Node>(output, op);
   for (const Tensor& input : inputs) node->inputs.push_back(input.defined() ? input.impl().node : nullptr);

@@ -21,7 +21,18 @@ Tensor Module::operator()(const Tensor& x) {
   std::optional<PrecisionScope> precision;
   if (policy_.mode || !policy_.overrides.empty()) precision.emplace(policy_);
   const Scoped layer(current_layer(), path_);
-  return forward(x);
+  Tensor output = forward(x);
+  for (const auto& entry : hooks_) {
+    if (const HookHandle hook = entry.lock()) output = (*hook)(output);
+  }
+  return output;
+}
+
+Module::HookHandle Module::on_output(Hook hook) {
+  std::erase_if(hooks_, [](const auto& entry) { return entry.expired(); });
+  auto handle = std::make_shared<const Hook>(std::move(hook));
+  hooks_.push_back(handle);
+  return handle;
 }
 
 void Module::to(Device device, Precision precision) {
@@ -37,7 +48,7 @@ void Module::to(Device device, Precision precision) {
 }
 
 void Module::set_precision(Precision precision) {
-  visit([&](Module& module) { module.policy_.mode = precision; });
+  visit([&](Module& module) { module.policy_.mode = precision; module.policy_.every_op = true; });
 }
 
 void Module::set_precision(Op op, Precision precision) {

@@ -39,7 +39,7 @@ class Module {
   Device device() const { return device_; }
   Precision precision() const { return policy_.mode.value_or(Precision::kFp32); }
 
-  // After to(): another precision for this module and all below it, or for one op in them.
+  // After to(): another precision for every op in this module and all below it, or for one op in them.
   void set_precision(Precision precision);
   void set_precision(Op op, Precision precision);
 
@@ -59,6 +59,11 @@ class Module {
   Module& layer(std::string_view name);
   // Calls `work` on this module and all below it, parents first.
   void visit(const std::function<void(Module&)>& work);
+
+  // A hook sees this module's output, and returns what is passed on. It lasts as long as its handle.
+  using Hook = std::function<Tensor(const Tensor&)>;
+  using HookHandle = std::shared_ptr<const Hook>;
+  [[nodiscard]] HookHandle on_output(Hook hook);
 
   // Null before to().
   const std::shared_ptr<ParameterStore>& store() const { return store_; }
@@ -87,6 +92,7 @@ class Module {
   std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
   std::vector<NamedTensor> parameters_;
   std::vector<NamedTensor> buffers_;
+  std::vector<std::weak_ptr<const Hook>> hooks_;
   std::shared_ptr<ParameterStore> store_;
   PrecisionPolicy policy_;
   Device device_;

@@ -116,6 +116,16 @@ void Optimizer::step() {
   dispatch(state_.device(), [&](auto backend) { run_step(backend, arguments); });
 }
 
+void Optimizer::pause_after(Overflow overflow) {
+  StepState state;
+  state_.read_bytes(&state);
+  state.pause_after = pause_after_ = overflow;
+  state.status.paused = false;
+  state_.write_bytes(&state);
+}
+
+void Optimizer::resume() { pause_after(pause_after_); }
+
 StepStatus Optimizer::status() const {
   StepState state;
   state_.read_bytes(&state);

@@ -45,17 +45,22 @@ enum class Overflow : uint8_t {
 struct StepStatus {
   int64_t steps = 0;  // attempted
   int64_t skipped_steps = 0;
+  int64_t skips_in_a_row = 0;
+  int64_t last_skipped_step = 0;
   float loss_scale = 1;
   // Of the last step, even if it was skipped.
   float loss = 0;
   float gradient_norm = 0;
   Overflow overflow = Overflow::kNone;
+  float last_loss_scale = 1;
   // Of the last update.
   float lr = 0;
   // The sum of the loss over all steps that were not skipped.
   double loss_total = 0;
   // The scaler's patience ran out. From then on step() changes nothing.
   bool halted = false;
+  // Likewise, until resume().
+  bool paused = false;
 
   constexpr int64_t updates() const { return steps - skipped_steps; }
 };
@@ -72,6 +77,11 @@ class Optimizer {
   void step();
 
   StepStatus status() const;
+
+  // Makes the device stop at a step that is skipped for this reason or a worse one, so that a host which looks only now
+  // and then finds the weights of that step. kNone, the default, never stops. It also resumes.
+  void pause_after(Overflow overflow);
+  void resume();
   // Momentum, or Adam's two moments, each laid out like the model's flat store.
   const std::vector<Tensor>& moments() const { return moments_; }
 
@@ -83,6 +93,7 @@ class Optimizer {
   std::shared_ptr<const UpdateRule> rule_;
   Tensor state_;
   std::vector<Tensor> moments_;
+  Overflow pause_after_ = Overflow::kNone;
   int micro_batches_ = 0;
 };
 

@@ -34,6 +34,7 @@ struct Decision {
 struct StepState {
   StepStatus status;
   LossScaler scaler;
+  Overflow pause_after = Overflow::kNone;
   float window_loss = 0;
   Decision decision;
 };
@@ -75,10 +76,11 @@ MEZZO_PORTABLE void decide(StepState& state, const UpdateRule& rule, double grad
   const float loss = state.window_loss / static_cast<float>(micro_batches);
   state.window_loss = 0;
   state.decision.update = false;
-  if (status.halted) return;
+  if (status.halted || status.paused) return;
 
   const double norm = sqrt(gradient_squares) / micro_batches;
   status.loss = loss;
+  status.last_loss_scale = state.scaler.scale;
   status.gradient_norm = static_cast<float>(norm);
   status.overflow = taint(status.gradient_norm) == 0 ? Overflow::kNone : Overflow::kBackward;
   if (taint(loss) + statistics_taint != 0) status.overflow = Overflow::kForward;
@@ -88,6 +90,7 @@ MEZZO_PORTABLE void decide(StepState& state, const UpdateRule& rule, double grad
     const double clip = rule.clip_norm > 0 && norm > rule.clip_norm ? rule.clip_norm / norm : 1.0;
     status.lr = static_cast<float>(rule.lr * rate_factor(rule.schedule, update));
     status.loss_total += loss;
+    status.skips_in_a_row = 0;
     state.decision = {true, status.lr, static_cast<float>(clip / state.scaler.scale / micro_batches)};
     if (rule.adam) {
       const auto count = static_cast<double>(update + 1);
@@ -96,6 +99,9 @@ MEZZO_PORTABLE void decide(StepState& state, const UpdateRule& rule, double grad
     }
   } else {
     ++status.skipped_steps;
+    ++status.skips_in_a_row;
+    status.last_skipped_step = status.steps + 1;
+    status.paused = state.pause_after != Overflow::kNone && status.overflow >= state.pause_after;
   }
   ++status.steps;
   state.scaler.advance(rule.loss_scale, status.overflow != Overflow::kNone);

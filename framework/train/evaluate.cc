@@ -8,24 +8,8 @@
 namespace mezzo {
 namespace {
 
-// Puts each module back in its own mode afterwards.
-class EvaluationMode {
- public:
-  explicit EvaluationMode(Module& model) {
-    model.visit([&](Module& module) { modes_.emplace_back(&module, module.is_training()); });
-    model.eval();
-  }
-  ~EvaluationMode() {
-    for (const auto& [module, training] : modes_) module->train(training);
-  }
-  EvaluationMode(const EvaluationMode&) = delete;
-  EvaluationMode& operator=(const EvaluationMode&) = delete;
-
- private:
-  std::vector<std::pair<Module*, bool>> modes_;
-};
-
 struct Answer {
+  int64_t batch;
   Tensor outputs;
   Tensor labels;
   Tensor loss;
@@ -41,6 +25,7 @@ void add_totals(const Answer& answer, Evaluation& totals) {
   const std::vector<float> outputs = answer.outputs.values();
   const std::vector<float> labels = answer.labels.values();
   const double loss = answer.loss.item();
+  if (!std::isfinite(loss) && !totals.first_bad_batch) totals.first_bad_batch = answer.batch;
   const size_t classes = outputs.size() / labels.size();
   for (size_t i = 0; i < labels.size() && labels[i] >= 0; ++i) {
     totals.top1 += is_right(std::span(outputs).subspan(i * classes, classes), labels[i]) ? 100 : 0;
@@ -51,6 +36,15 @@ void add_totals(const Answer& answer, Evaluation& totals) {
 
 }  // namespace
 
+EvaluationMode::EvaluationMode(Module& model) {
+  model.visit([&](Module& module) { modes_.emplace_back(&module, module.is_training()); });
+  model.eval();
+}
+
+EvaluationMode::~EvaluationMode() {
+  for (const auto& [module, training] : modes_) module->train(training);
+}
+
 Evaluation evaluate(Module& model, Loader& loader, const LossFunction& loss) {
   constexpr size_t kBatchesInFlight = 32;
   const EvaluationMode mode(model);
@@ -58,15 +52,15 @@ Evaluation evaluate(Module& model, Loader& loader, const LossFunction& loss) {
   Evaluation totals;
   std::vector<Answer> answers;
   loader.seek(0);
-  for (int64_t left = loader.batches_per_epoch(); left > 0; --left) {
+  for (int64_t index = 0; index < loader.batches_per_epoch(); ++index) {
     const Batch batch = loader.next();
     const Tensor outputs = model(batch.images);
-    answers.push_back({outputs, batch.labels, loss(outputs, batch.labels)});
-    if (answers.size() < kBatchesInFlight && left > 1) continue;
+    answers.push_back({index, outputs, batch.labels, loss(outputs, batch.labels)});
+    if (answers.size() < kBatchesInFlight && index + 1 < loader.batches_per_epoch()) continue;
     for (const Answer& answer : std::exchange(answers, {})) add_totals(answer, totals);
   }
   const auto images = static_cast<double>(totals.images);
-  return {totals.top1 / images, totals.loss / images, totals.images};
+  return {totals.top1 / images, totals.loss / images, totals.images, totals.first_bad_batch};
 }
 
 }  // namespace mezzo

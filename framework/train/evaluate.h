@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "mezzo/framework/data/loader.h"
 #include "mezzo/framework/module/module.h"
@@ -14,6 +15,19 @@ struct Evaluation {
   double top1 = 0;  // percent
   double loss = 0;
   int64_t images = 0;
+  std::optional<int64_t> first_bad_batch;  // whose loss is not finite
+};
+
+// Puts a model in evaluation mode, and each module back in its own mode afterwards.
+class [[nodiscard]] EvaluationMode {
+ public:
+  explicit EvaluationMode(Module& model);
+  ~EvaluationMode();
+  EvaluationMode(const EvaluationMode&) = delete;
+  EvaluationMode& operator=(const EvaluationMode&) = delete;
+
+ private:
+  std::vector<std::pair<Module*, bool>> modes_;
 };
 
 // One epoch of a loader that does not shuffle, with the model in evaluation mode. Each image counts once.

@@ -17,10 +17,9 @@ double seconds_since(Clock::time_point start) { return std::chrono::duration<dou
 
 int64_t steps_per_epoch(const Dataset& data, const TrainOptions& options) {
   constexpr int64_t kMaxEpochs = 1'000'000'000;
-  require(options.epochs >= 1 && options.epochs <= kMaxEpochs, "epochs must be 1 to {}, not {}", kMaxEpochs,
-          options.epochs);
-  require(options.batch_size >= 1 && options.accumulate >= 1 && options.max_steps >= 0,
-          "batch_size and accumulate must be 1 or more, and max_steps 0 or more");
+  require(options.epochs >= 1 && options.epochs <= kMaxEpochs, "epochs must be 1 to {}, not {}", kMaxEpochs, options.epochs);
+  require(options.batch_size >= 1 && options.accumulate >= 1 && options.max_steps >= 0 && options.numerics_every >= 0,
+          "batch_size and accumulate must be 1 or more, and max_steps and numerics_every 0 or more");
   const int64_t steps = data.train.size() / options.batch_size / options.accumulate;
   require(steps >= 1, "a step of {} batch{} of {} needs more than the {} training images; use a smaller batch size",
           options.accumulate, options.accumulate == 1 ? "" : "es", options.batch_size, data.train.size());
@@ -29,46 +28,58 @@ int64_t steps_per_epoch(const Dataset& data, const TrainOptions& options) {
 
 class Trainer {
  public:
-  Trainer(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
-          const TrainOptions& options)
+  Trainer(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss, const TrainOptions& options,
+          const TrainCallbacks& callbacks)
       : model_(model),
         optimizer_(optimizer),
         loss_(loss),
         options_(options),
+        callbacks_(callbacks),
         steps_per_epoch_(steps_per_epoch(data, options)),
+        faults_(model, options.faults),
         statistics_(measure_pixels(data.train)),
         batches_(data.train, model.device(), {options.batch_size, true, options.augment, options.seed, statistics_}),
-        validation_(data.validation, model.device(),
-                    {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics_}),
-        progress_{.status = optimizer.status(), .total_steps = planned_steps(data, options)} {
+        validation_(data.validation, model.device(), {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics_}),
+        at_start_(optimizer.status()),
+        progress_{.status = at_start_, .total_steps = planned_steps(data, options)} {
+    require(!at_start_.halted, "this optimizer has halted; make a new one");
     progress_.total_epochs = ceil_div(progress_.total_steps, steps_per_epoch_);
   }
 
-  Progress run(const TrainCallbacks& callbacks) {
+  Progress run() {
     model_.train();
-    CapturedStep step(model_.device(), [this] { take_step(); });
-    const int64_t updates_before = progress_.status.updates();
-    while (done_ < progress_.total_steps) {
-      batches_.seek(progress_.epoch++ * batches_.batches_per_epoch());
-      const StepStatus start = progress_.status;
-      const int64_t end = std::min(done_ + steps_per_epoch_, progress_.total_steps);
-      while (done_ < end) {
-        run_burst(step, end, start);
-        if (callbacks.on_progress) callbacks.on_progress(progress_);
+    // The host looks only between bursts, so the device holds the failed step's weights for it.
+    optimizer_.pause_after(options_.blame_every_skip ? Overflow::kBackward : Overflow::kForward);
+    while (done() < progress_.total_steps) {
+      ++progress_.epoch;
+      const StepStatus epoch_start = progress_.status;
+      const int64_t end = std::min(done() + steps_per_epoch_, progress_.total_steps);
+      while (done() < end) {
+        const StepStatus before = progress_.status;
+        run_burst(prepare_burst(end), epoch_start);
+        if (progress_.status.skipped_steps > before.skipped_steps) account_for_skips(before);
+        if (callbacks_.on_progress) callbacks_.on_progress(progress_);
       }
-      // A run can end before the scaler's patience does.
-      if (done_ == progress_.total_steps && progress_.status.updates() == updates_before &&
-          progress_.status.overflow == Overflow::kForward) {
-        give_up();
-      }
-      progress_.validation = evaluate(model_, validation_, loss_);
-      progress_.seconds = seconds_since(started_);
-      if (callbacks.on_epoch) callbacks.on_epoch(progress_);
+      validate();
+      if (callbacks_.on_epoch) callbacks_.on_epoch(progress_);
     }
     return progress_;
   }
 
  private:
+  int64_t done() const { return progress_.status.steps - at_start_.steps; }
+  double images_per_step() const { return static_cast<double>(options_.batch_size * options_.accumulate); }
+
+  // Of a step that counts from 0.
+  int64_t first_batch_of(int64_t step) const {
+    return step / steps_per_epoch_ * batches_.batches_per_epoch() + step % steps_per_epoch_ * options_.accumulate;
+  }
+
+  BatchLoss loss_of(Loader& loader, int64_t index) {
+    loader.seek(index);
+    return [this, batch = loader.next()] { return loss_(model_(batch.images), batch.labels); };
+  }
+
   void take_step() {
     for (int64_t i = 0; i < options_.accumulate; ++i) {
       const Batch batch = batches_.next();
@@ -77,47 +88,106 @@ class Trainer {
     optimizer_.step();
   }
 
-  // The host waits for the device only between bursts of about a tenth of a second.
-  void run_burst(CapturedStep& step, int64_t end, const StepStatus& epoch_start) {
-    const double images_per_step = static_cast<double>(options_.batch_size * options_.accumulate);
-    const int64_t count =
-        std::clamp<int64_t>(std::llround(0.1 * progress_.images_per_second / images_per_step), 1, end - done_);
-    const Clock::time_point start = Clock::now();
-    for (int64_t i = 0; i < count; ++i) step();
-    const StepStatus& status = progress_.status = optimizer_.status();
-    if (status.halted) give_up();
+  // Work outside the graph needs memory of its own. If there is none, the graph gives way and is recorded again.
+  template <class Work>
+  auto beside_graph(Work work) {
+    try {
+      return work();
+    } catch (const OutOfMemory&) {
+      step_.reset();
+      return work();
+    }
+  }
 
-    // The first two steps choose kernels and record the graph, so they count only until there is a better figure.
-    if (done_ <= 2) timed_images_ = timed_seconds_ = 0;
-    done_ += count;
-    timed_images_ += static_cast<double>(count) * images_per_step;
+  // Returns how many steps can run before the host has to act: at most about a tenth of a second's.
+  int64_t prepare_burst(int64_t end) {
+    const int64_t step = done() + 1;
+    faults_.set_step(step);
+    int64_t limit = std::min(end - done(), faults_.steps_alike(step));
+    if (const int64_t every = options_.numerics_every; every > 0 && callbacks_.on_numerics) {
+      limit = std::min(limit, every - step % every);
+      if (step % every == 0) {
+        const BatchLoss loss = loss_of(batches_, first_batch_of(done()));
+        callbacks_.on_numerics(step, beside_graph([&] { return measure_numerics(model_, loss, progress_.status.loss_scale); }));
+      }
+    }
+    batches_.seek(first_batch_of(done()));
+    if (progress_.status.skips_in_a_row > 0) return 1;
+    return std::clamp<int64_t>(std::llround(0.1 * progress_.images_per_second / images_per_step()), 1, limit);
+  }
+
+  void run_burst(int64_t count, const StepStatus& epoch_start) {
+    if (!step_) step_.emplace(model_.device(), [this] { take_step(); });
+    if (done() <= 2) timed_images_ = timed_seconds_ = 0;
+    const Clock::time_point start = Clock::now();
+    for (int64_t i = 0; i < count; ++i) (*step_)();
+    const StepStatus& status = progress_.status = optimizer_.status();
+
+    timed_images_ += static_cast<double>(count) * images_per_step();
     timed_seconds_ += seconds_since(start);
     progress_.images_per_second = timed_images_ / timed_seconds_;
     progress_.seconds = seconds_since(started_);
-    progress_.seconds_left =
-        static_cast<double>(progress_.total_steps - done_) * images_per_step / progress_.images_per_second;
+    progress_.seconds_left = static_cast<double>(progress_.total_steps - done()) * images_per_step() / progress_.images_per_second;
     const int64_t updates = status.updates() - epoch_start.updates();
     progress_.loss = updates > 0 ? (status.loss_total - epoch_start.loss_total) / static_cast<double>(updates)
                                  : std::numeric_limits<double>::quiet_NaN();
   }
 
-  [[noreturn]] void give_up() const {
-    fail<Diverged>("training diverged at step {}: the {} pass is not finite at loss scale {}", progress_.status.steps,
-                   progress_.status.overflow == Overflow::kForward ? "forward" : "backward",
-                   progress_.status.loss_scale);
+  std::optional<Blame> blame_last_step() {
+    std::optional<Blame> blame;
+    for (int64_t i = 0; i < options_.accumulate && !blame; ++i) {
+      const BatchLoss loss = loss_of(batches_, first_batch_of(done() - 1) + i);
+      blame = beside_graph([&] { return find_blame(model_, loss, progress_.status.last_loss_scale); });
+    }
+    return blame;
+  }
+
+  // A run can end before the scaler's patience does, in skips that no smaller scale was going to cure.
+  bool ends_stuck() const {
+    constexpr int64_t kLongStreak = 8;
+    const StepStatus& status = progress_.status;
+    const bool incurable = status.overflow == Overflow::kForward || status.loss_scale == status.last_loss_scale;
+    return done() == progress_.total_steps && incurable && status.skips_in_a_row >= std::min(kLongStreak, done());
+  }
+
+  void account_for_skips(const StepStatus& before) {
+    const StepStatus& status = progress_.status;
+    if (status.halted || ends_stuck()) {
+      const std::optional<Blame> blame = blame_last_step();
+      fail<Diverged>("training diverged at step {}, after {} skipped in a row; the weights are those of step {}. {}", done(),
+                     status.skips_in_a_row, std::max<int64_t>(done() - status.skips_in_a_row, 0),
+                     blame ? blame->message() : "The batch was finite when it ran again op by op. Try a smaller loss scale.");
+    }
+    Skips skips{status.skipped_steps - before.skipped_steps, status.last_skipped_step - at_start_.steps, status.loss_scale};
+    const bool repeats = before.skips_in_a_row > 0 && before.overflow == status.overflow && !options_.blame_every_skip;
+    if (status.paused && !repeats && callbacks_.on_skips) skips.blame = blame_last_step();
+    optimizer_.resume();
+    if (callbacks_.on_skips) callbacks_.on_skips(skips);
+  }
+
+  void validate() {
+    progress_.validation = beside_graph([&] { return evaluate(model_, validation_, loss_); });
+    progress_.seconds = seconds_since(started_);
+    if (!progress_.validation.first_bad_batch || !callbacks_.on_validation_overflow) return;
+    const EvaluationMode mode(model_);
+    const BatchLoss loss = loss_of(validation_, *progress_.validation.first_bad_batch);
+    if (const auto blame = beside_graph([&] { return find_blame(model_, loss); })) callbacks_.on_validation_overflow(*blame);
   }
 
   Clock::time_point started_ = Clock::now();
   Module& model_;
   Optimizer& optimizer_;
   const LossFunction& loss_;
-  TrainOptions options_;
+  const TrainOptions& options_;
+  const TrainCallbacks& callbacks_;
   int64_t steps_per_epoch_;
+  FaultInjector faults_;
   PixelStatistics statistics_;
   Loader batches_;
   Loader validation_;
+  StepStatus at_start_;
   Progress progress_;
-  int64_t done_ = 0;
+  std::optional<CapturedStep> step_;
   double timed_images_ = 0;
   double timed_seconds_ = 0;
 };
@@ -131,7 +201,15 @@ int64_t planned_steps(const Dataset& data, const TrainOptions& options) {
 
 Progress train(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
                const TrainOptions& options, const TrainCallbacks& callbacks) {
-  return Trainer(model, optimizer, data, loss, options).run(callbacks);
+  // A loop that the caller runs afterwards must not find the optimizer pausing.
+  try {
+    Progress end = Trainer(model, optimizer, data, loss, options, callbacks).run();
+    optimizer.pause_after(Overflow::kNone);
+    return end;
+  } catch (...) {
+    optimizer.pause_after(Overflow::kNone);
+    throw;
+  }
 }
 
 }  // namespace mezzo

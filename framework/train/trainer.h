@@ -1,5 +1,6 @@
 #pragma once
 
+#include "mezzo/framework/numerics/report.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/train/evaluate.h"
 
@@ -12,6 +13,11 @@ struct TrainOptions {
   int64_t accumulate = 1;  // batches to a step
   bool augment = true;
   uint64_t seed = 0;
+  // Also find the blame for gradient overflows, which a dynamic scale causes on purpose now and then.
+  bool blame_every_skip = false;
+  // Measure the numerics of every so many steps' first batch; 0 for never.
+  int64_t numerics_every = 0;
+  std::vector<Fault> faults;
 };
 
 struct Progress {
@@ -21,7 +27,7 @@ struct Progress {
   int64_t total_epochs = 0;
   // The mean over this epoch's steps that were not skipped; NaN while there is none.
   double loss = 0;
-  // Over the steps alone, without the first, which chooses kernels.
+  // Over the steps alone, without the first two, which choose kernels and record the graph.
   double images_per_second = 0;
   double seconds = 0;
   double seconds_left = 0;
@@ -29,15 +35,28 @@ struct Progress {
   Evaluation validation;
 };
 
+// Steps that were skipped since the last such report.
+struct Skips {
+  int64_t count = 0;
+  int64_t last_step = 0;
+  float loss_scale = 1;  // now
+  // Of the last one. An ordinary back-off of the scale has none, nor has a repeat of the step before.
+  std::optional<Blame> blame;
+};
+
 struct TrainCallbacks {
   std::function<void(const Progress&)> on_progress;  // about ten times a second
   std::function<void(const Progress&)> on_epoch;     // after validation, and after a last epoch that is cut short
+  std::function<void(const Skips&)> on_skips;
+  std::function<void(const Blame&)> on_validation_overflow;
+  std::function<void(int64_t step, const NumericsReport&)> on_numerics;
 };
 
 // How many steps train() will attempt, for the schedule.
 int64_t planned_steps(const Dataset& data, const TrainOptions& options);
 
-// Trains on the model's device, with the step captured. Throws Diverged if the loss scaler gives up.
+// Trains on the model's device, with the step captured. If the run cannot recover from an overflow, this throws
+// Diverged with the blame, and the model holds its last good state.
 Progress train(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
                const TrainOptions& options = {}, const TrainCallbacks& callbacks = {});
 

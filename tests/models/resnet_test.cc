@@ -72,9 +72,9 @@ TEST_P(Training, ReplayIsBitIdenticalToEager) {
     }
     EXPECT_GT(sgd.status().skipped_steps, 0);
     EXPECT_GT(sgd.status().updates(), 3);
-    return state_of(model, sgd);
+    return StateSnapshot(model, sgd);
   };
-  EXPECT_TRUE(run(true) == run(false));
+  EXPECT_EQ(run(true).differences(run(false)), std::vector<std::string>());
 }
 
 TEST_P(Training, ABottleneckNetworkFusesWithoutChangingItsResult) {

@@ -108,12 +108,10 @@ TEST_P(ScalerCase, OneBadValue) {
   const auto step = step_of(model, adam);
   model.set_gradient(1, gradient);
   repeat(2, step);
-  const std::vector<uint8_t> before = state_of(model, adam);
   for (const float bad : {kNan, -kInf}) {
     gradient.back() = bad;
     model.set_gradient(1, gradient);
-    step();
-    EXPECT_TRUE(state_of(model, adam) == before);
+    EXPECT_TRUE(skips_cleanly(model, adam, step));
   }
   EXPECT_EQ(adam.status().skipped_steps, 2);
 }
@@ -175,12 +173,10 @@ TEST_P(ScalerCase, RunningStatistics) {
     sgd.step();
   });
   repeat(2, step);
-  const std::vector<uint8_t> before = state_of(model, sgd);
   EXPECT_NE(model.buffers()[0].tensor.values(), std::vector<float>(8));
   images.copy_from(clean * 100'000);
-  step();
+  EXPECT_TRUE(skips_cleanly(model, sgd, step));
   EXPECT_EQ(sgd.status().overflow, Overflow::kForward);
-  EXPECT_TRUE(state_of(model, sgd) == before);
   model.eval();
   EXPECT_TRUE(std::isfinite(sum(model(clean)).item()));
 }

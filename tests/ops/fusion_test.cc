@@ -73,7 +73,7 @@ std::vector<bool> finite_places(const std::vector<float>& values) {
   return places;
 }
 
-bool all_finite(const std::vector<float>& values) { return std::ranges::count(finite_places(values), false) == 0; }
+bool are_finite(const std::vector<float>& values) { return std::ranges::count(finite_places(values), false) == 0; }
 
 void check_fused(const Expression& expression, Device device) {
   // On a GPU the sums are taken in another order, which can flip a ReLU.
@@ -95,8 +95,8 @@ void check_fused(const Expression& expression, Device device) {
         const Trial forward{device, channels, bad};
         EXPECT_EQ(finite_places(forward.run(expression, fused).result),
                   finite_places(forward.run(expression, unfused).result));
-        EXPECT_FALSE(all_finite(forward.run(expression, fused).gradients));
-        EXPECT_FALSE(all_finite(Trial{device, channels, 1, bad}.run(expression, fused).gradients));
+        EXPECT_FALSE(are_finite(forward.run(expression, fused).gradients));
+        EXPECT_FALSE(are_finite(Trial{device, channels, 1, bad}.run(expression, fused).gradients));
       }
     }
   }

@@ -1,7 +1,6 @@
 #include "mezzo/tests/support/compare.h"
 #include <cmath>
 
-#include "mezzo/framework/module/parameter_store.h"
 
 namespace mezzo {
 
@@ -50,23 +49,6 @@ testing::AssertionResult is_close_overall(const std::vector<float>& actual, cons
 testing::AssertionResult has_values(const Tensor& actual, const std::vector<float>& expected) {
   if (actual.values() == expected) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "it holds " << testing::PrintToString(actual.values());
-}
-
-std::vector<uint8_t> bytes_of(const Tensor& tensor) {
-  std::vector<uint8_t> bytes(tensor.bytes());
-  tensor.read_bytes(bytes.data());
-  return bytes;
-}
-
-std::vector<uint8_t> state_of(const Module& model, const Optimizer& optimizer) {
-  const ParameterStore& store = *model.store();
-  std::vector<Tensor> parts = optimizer.moments();
-  parts.insert(parts.end(), {store.masters, store.low_copies, store.statistics, store.staged_statistics});
-  std::vector<uint8_t> state;
-  for (const Tensor& part : parts) {
-    if (part.defined()) std::ranges::copy(bytes_of(part), std::back_inserter(state));
-  }
-  return state;
 }
 
 }  // namespace mezzo

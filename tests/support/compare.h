@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "mezzo/mezzo.h"
+#include "mezzo/testing.h"
 
 namespace mezzo {
 
@@ -25,11 +25,6 @@ testing::AssertionResult is_close_overall(const std::vector<float>& actual, cons
                                           double tolerance);
 
 testing::AssertionResult has_values(const Tensor& actual, const std::vector<float>& expected);
-
-std::vector<uint8_t> bytes_of(const Tensor& tensor);
-
-// Masters, low-precision copies, running statistics and moments.
-std::vector<uint8_t> state_of(const Module& model, const Optimizer& optimizer);
 
 // `work` throws an E whose message has all of `words`.
 template <class E = InvalidInput>

@@ -28,7 +28,7 @@ install_header() {
 declare -A seen
 install_binary "$built/tools/cli/mezzo" "$prefix/bin/mezzo"
 install_binary "$built/libmezzo.so" "$prefix/lib/libmezzo.so"
-install_header mezzo.h
+install_header testing.h
 install -D --mode=644 tools/build/mezzo-config.cmake "$prefix/lib/cmake/mezzo/mezzo-config.cmake"
 install -D --mode=644 LICENSE "$prefix/share/doc/mezzo/LICENSE"
 install -D --mode=644 framework/data/sample/LICENSE "$prefix/share/doc/mezzo/LICENSE.fashion-mnist"

@@ -9,7 +9,7 @@ cuda=$4
 PATH=$env/bin:$PATH
 
 folders=(examples framework models ops tests tools)
-mapfile -t cpp < <(find mezzo.h "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto')
+mapfile -t cpp < <(find ./*.h "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto')
 mapfile -t starlark < <(find BUILD.bazel WORKSPACE "${folders[@]}" -name '*.bazel' -o -name '*.bzl' -o -name WORKSPACE)
 
 # Bazel 7 has the C++ providers built in, and a BUILD file needs no docstring.

@@ -5,7 +5,7 @@ _LIBRARIES = {
     "cli11": (["CLI"], []),
     "eigen": (["eigen3/Eigen"], []),
     "fmt": (["fmt"], ["-lfmt"]),
-    "gtest": (["gtest", "gmock"], ["-lgmock", "-lgtest"]),
+    "gtest": (["gtest", "gmock"], ["-lgtest_main", "-lgmock", "-lgtest"]),
     "json": (["nlohmann"], []),
     "png": (["libpng16/png.h", "libpng16/pngconf.h", "libpng16/pnglibconf.h"], ["-lpng16"]),
     "protobuf": (["google", "absl", "utf8_range.h", "utf8_validity.h"], ["-lprotobuf"]),

@@ -36,9 +36,9 @@ def mezzo_library(name, folder = None, deps = [], **kwargs):
 def mezzo_binary(name, **kwargs):
     cc_binary(name = name, copts = _COPTS, **kwargs)
 
-def mezzo_test(name, deps = [], **kwargs):
+def mezzo_test(name, **kwargs):
     # Tests spend their time in the library; optimising their own code only slows the build.
-    cc_test(name = name, copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"], deps = deps + ["//tests/support"], **kwargs)
+    cc_test(name = name, copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"], **kwargs)
 
 def mezzo_proto(name, src, **kwargs):
     """The C++ library of one .proto file.

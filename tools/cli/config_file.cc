@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/tools/cli/text_file.h"
 
 namespace mezzo {
 namespace {
@@ -77,12 +78,7 @@ void save_config(config::Run run) {
     require(read_text(path) == text, "{} belongs to another run; choose another --out", path.string());
     return;
   }
-  std::ofstream file(path, std::ios::binary);
-  require(file.is_open(), "{}: {}", path.string(), std::strerror(errno));
-  if (file << text << std::flush) return;
-  const std::string cause = std::strerror(errno);
-  fs::remove(path, error);
-  fail<MachineError>("{}: {}", path.string(), cause);
+  write_text(path, text);
 }
 
 }  // namespace mezzo

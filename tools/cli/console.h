@@ -12,7 +12,7 @@ namespace mezzo {
 // Where a command's words go: results to `out`, everything else to `err`.
 class Console {
  public:
-  using Value = std::variant<int64_t, double, std::string, std::vector<std::string>>;
+  using Value = std::variant<int64_t, double, std::string, std::vector<std::string>, std::vector<int64_t>>;
   using Record = std::vector<std::pair<std::string_view, Value>>;
 
   Console(std::ostream& out, std::ostream& err, bool err_is_terminal)

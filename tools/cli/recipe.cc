@@ -10,6 +10,8 @@ namespace {
 
 int32_t capped(uint32_t count) { return static_cast<int32_t>(std::min<uint32_t>(count, INT32_MAX)); }
 
+Precision precision_from(config::Run::Precision value) { return parse_precision(config::Run::Precision_Name(value)); }
+
 LossScaleOptions loss_scale_of(const config::LossScale& scale) {
   return {scale.mode() == config::LossScale::none ? 1 : scale.initial(),
           scale.mode() == config::LossScale::dynamic,
@@ -31,7 +33,8 @@ void resolve_optimizer(config::Run& run) {
   if (!optimizer.has_lr()) optimizer.set_lr(sgd ? 0.2F : 1e-3F);
   if (!optimizer.has_weight_decay()) optimizer.set_weight_decay(sgd ? 5e-4F : 0.01F);
   if (!run.loss_scale().has_mode()) {
-    run.mutable_loss_scale()->set_mode(run.precision() == config::Run::fp16 ? config::LossScale::dynamic
+    const bool has_fp16 = run.precision() == config::Run::fp16 || std::ranges::count(run.override(), config::Run::fp16, &config::Override::precision) > 0;
+    run.mutable_loss_scale()->set_mode(has_fp16 ? config::LossScale::dynamic
                                                                             : config::LossScale::none);
   }
 }
@@ -50,6 +53,12 @@ void check_config(const config::Run& run) {
   require(run.schedule().warmup() >= 0 && run.schedule().warmup() <= 1,
           "warmup is a share of the steps, from 0 to 1, not {}", run.schedule().warmup());
 
+  for (const config::Override& change : run.override()) {
+    require(!change.layer().empty() || !change.op().empty(), "an override needs a layer or an op");
+    if (!change.op().empty()) parse_op(change.op());
+  }
+  train_options(run);
+
   // The optimizer knows its own limits.
   config::Run resolved = run;
   resolve_optimizer(resolved);
@@ -57,6 +66,8 @@ void check_config(const config::Run& run) {
   nothing.to(Device::cpu());
   make_optimizer(resolved, nothing, 1);
 }
+
+std::string data_name(const config::Run& run) { return run.data().empty() ? "the embedded sample of Fashion-MNIST" : run.data(); }
 
 Dataset load_data(const config::Run& run) {
   const DatasetOptions options{run.image_size(), run.seed()};
@@ -77,10 +88,13 @@ void resolve_config(config::Run& run, const Dataset& data) {
   resolve_optimizer(run);
 }
 
-Precision precision_of(const config::Run& run) { return parse_precision(config::Run::Precision_Name(run.precision())); }
+Precision precision_of(const config::Run& run) { return precision_from(run.precision()); }
 
 TrainOptions train_options(const config::Run& run) {
-  return {run.epochs(), run.max_steps(), run.batch_size(), run.accumulate(), run.augment(), run.seed()};
+  TrainOptions options{run.epochs(), run.max_steps(), run.batch_size(), run.accumulate(), run.augment(), run.seed()};
+  options.numerics_every = run.numerics_every();
+  for (const std::string& fault : run.inject()) options.faults.push_back(Fault::parse(fault));
+  return options;
 }
 
 std::unique_ptr<Module> make_model(const config::Run& run, const Dataset& data, Device device) {
@@ -88,6 +102,11 @@ std::unique_ptr<Module> make_model(const config::Run& run, const Dataset& data, 
   auto model = std::make_unique<ResNet>(
       run.model(), ResNetOptions{std::ssize(data.classes), data.train.channels, data.train.width <= kSmallImageSize});
   model->to(device, precision_of(run));
+  for (const config::Override& change : run.override()) {
+    Module& layer = change.layer().empty() ? *model : model->layer(change.layer());
+    const Precision precision = precision_from(change.precision());
+    change.op().empty() ? layer.set_precision(precision) : layer.set_precision(parse_op(change.op()), precision);
+  }
   return model;
 }
 

@@ -14,6 +14,7 @@ inline constexpr int64_t kSmallImageSize = 64;
 
 // Refuses what can be known to be wrong before the data is read.
 void check_config(const config::Run& run);
+std::string data_name(const config::Run& run);
 Dataset load_data(const config::Run& run);
 // Sets the fields whose defaults depend on the data or on other fields.
 void resolve_config(config::Run& run, const Dataset& data);

@@ -3,12 +3,14 @@
 #include "mezzo/tools/cli/commands.h"
 #include "mezzo/tools/cli/config_file.h"
 #include "mezzo/tools/cli/recipe.h"
+#include "mezzo/tools/cli/numerics_output.h"
+#include "mezzo/tools/cli/text_file.h"
 
 namespace mezzo {
 namespace {
 
 Console::Record record_of(const Progress& progress) {
-  return {{"epoch", progress.epoch},
+  return {{"event", "epoch"}, {"epoch", progress.epoch},
           {"steps", progress.status.steps},
           {"skipped_steps", progress.status.skipped_steps},
           {"loss_scale", progress.status.loss_scale},
@@ -27,6 +29,24 @@ void report_epoch(const Progress& progress, Console& console) {
   console.log(record_of(progress));
 }
 
+void report_skips(const Skips& skips, Console& console) {
+  const std::string which = skips.count == 1 ? fmt::format("step {}", skips.last_step) : fmt::format("{} steps up to {}", skips.count, skips.last_step);
+  console.notice(fmt::format("{} skipped; loss scale now {}{}", which, skips.loss_scale, skips.blame ? ". " + skips.blame->message() : ""));
+  Console::Record record{{"event", "skip"}, {"step", skips.last_step}, {"count", skips.count}, {"loss_scale", skips.loss_scale}};
+  if (const std::optional<Blame>& blame = skips.blame) {
+    record.insert(record.end(), {{"layer", blame->layer}, {"op", blame->op}, {"pass", std::string(name_of(blame->pass))},
+                                 {"value", blame->nan ? "nan" : "inf"}, {"cause", std::string(name_of(blame->cause))}});
+  }
+  console.log(record);
+}
+
+void report_numerics(const config::Run& run, int64_t step, const NumericsReport& report, Console& console) {
+  const std::string title = fmt::format("Numerics of {} at step {}, on {}", run.model(), step, data_name(run));
+  if (!console.json) console.notice(title + '\n' + numerics_table(report));
+  console.log(log_numerics(report, step, console));
+  if (!run.out().empty()) write_text(std::filesystem::path(run.out()) / "numerics.html", numerics_page(report, title));
+}
+
 }  // namespace
 
 void train_command(Request request, Console& console) {
@@ -35,26 +55,33 @@ void train_command(Request request, Console& console) {
   const Device device = Device::parse(run.device());
   const Dataset data = load_data(run);
   resolve_config(run, data);
-  const TrainOptions options = train_options(run);
+  TrainOptions options = train_options(run);
+  options.blame_every_skip = request.explain;
 
   const ExecutionScope execution({.deterministic = run.deterministic(), .fuse = request.fuse});
   const std::unique_ptr<Module> model = make_model(run, data, device);
   Optimizer optimizer = make_optimizer(run, *model, planned_steps(data, options));
+  for (const Fault& fault : options.faults) model->layer(fault.layer);  // throws before anything is saved
   if (!run.out().empty()) save_config(run);
 
   const std::string precision(name_of(model->precision()));
   console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}, {} classes",
-                             run.data().empty() ? "the embedded sample of Fashion-MNIST" : run.data(),
+                             data_name(run),
                              data.train.size(), data.validation.size(), data.train.width, data.train.height,
                              data.classes.size()));
   console.notice(fmt::format("Training {} ({} parameters) in {} on {}", run.model(), model->parameter_count(),
                              precision, describe_device(device, run.device())));
-  const Progress end = train(*model, optimizer, data, make_loss(run), options,
-                             {.on_progress = [&](const Progress& progress) { console.progress(progress); },
-                              .on_epoch = [&](const Progress& progress) { report_epoch(progress, console); }});
+  const TrainCallbacks callbacks{
+      [&](const Progress& progress) { console.progress(progress); },
+      [&](const Progress& progress) { report_epoch(progress, console); },
+      [&](const Skips& skips) { report_skips(skips, console); },
+      [&](const Blame& blame) { console.notice("validation is not finite: " + blame.message()); },
+      [&](int64_t step, const NumericsReport& report) { report_numerics(run, step, report, console); }};
+  const Progress end = train(*model, optimizer, data, make_loss(run), options, callbacks);
   if (request.explain) explain_kernels(console);
 
   Console::Record summary = record_of(end);
+  summary.front().second = "end";
   summary.insert(
       summary.end(),
       {{"classes", data.classes}, {"model", run.model()}, {"device", device.name()}, {"precision", precision}});

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "mezzo/framework/numerics/faults.h"
+
+namespace mezzo {
+
+// Runs the model on one batch, the same at every call, and returns the loss.
+using BatchLoss = std::function<Tensor()>;
+
+enum class Cause : uint8_t {
+  kOverflow,    // FP32 would hold the value
+  kArithmetic,  // not finite in FP32 either
+  kBadInput,    // the batch or its labels
+  kBadWeights,  // a parameter or a running statistic, before the step began
+  kInjected,
+};
+
+// Where a step first stopped being finite.
+struct Blame {
+  Cause cause = Cause::kOverflow;
+  std::string layer;  // empty outside the model's layers
+  std::string op;     // or the parameter or statistic
+  Pass pass = Pass::kForward;
+  bool nan = false;  // otherwise inf
+  // The size that did not fit, where that is known; else 0.
+  float magnitude = 0;
+  float loss_scale = 1;
+
+  // What happened and what to try, in a few sentences.
+  std::string message() const;
+};
+
+std::string_view name_of(Cause cause);
+constexpr std::string_view name_of(Pass pass) { return pass == Pass::kForward ? "forward" : "backward"; }
+
+// Runs the batch again, op by op, and changes nothing. Nothing, if all is finite.
+std::optional<Blame> find_blame(Module& model, const BatchLoss& loss, float loss_scale = 1);
+
+}  // namespace mezzo

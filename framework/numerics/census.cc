@@ -1,0 +1,21 @@
+#include <algorithm>
+#include <bit>
+
+#include "mezzo/framework/numerics/tally.h"
+
+namespace mezzo {
+
+double Census::headroom_bits() const { return std::log2(static_cast<double>(kLargestFp16) / largest); }
+
+Census take_census(const Tensor& tensor) {
+  std::array<int64_t, kCounters> counts{};
+  const Tensor counters = Tensor::zeros({sizeof counts}, DType::kUInt8, tensor.device());
+  dispatch(tensor.device(), [&](auto backend) { tally(backend, tensor, counters); });
+  counters.read_bytes(counts.data());
+  Census census{{}, counts[kZeros], counts[kNans], counts[kInfinities], counts[kFlushed], counts[kSubnormal],
+                counts[kOverflowing], tensor.numel(), std::bit_cast<float>(static_cast<int32_t>(counts[kLargestBits]))};
+  std::copy_n(counts.begin(), census.exponents.size(), census.exponents.begin());
+  return census;
+}
+
+}  // namespace mezzo

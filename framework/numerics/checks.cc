@@ -1,0 +1,90 @@
+#include "mezzo/framework/numerics/checks.h"
+#include <cmath>
+#include <numeric>
+
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/numerics/trial.h"
+#include "mezzo/framework/runtime/portable.h"
+#include "mezzo/framework/runtime/require.h"
+
+namespace mezzo {
+namespace {
+
+double norm_of(const std::vector<float>& values) { return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0)); }
+
+// The loss's slope along a unit direction of one parameter.
+double slope_along(const Tensor& parameter, const std::vector<float>& direction, const BatchLoss& loss, float step) {
+  const NoGrad no_grad;
+  const Tensor original = parameter.clone();
+  const auto loss_at = [&](float distance) {
+    std::vector<float> values = original.values();
+    for (size_t i = 0; i < values.size(); ++i) values[i] += distance * direction[i];
+    parameter.copy_from(Tensor::from_values(values, parameter.shape()));
+    return static_cast<double>(loss().item());
+  };
+  try {
+    const double slope = (loss_at(step) - loss_at(-step)) / (2.0 * step);
+    parameter.copy_from(original);
+    return slope;
+  } catch (...) {
+    parameter.copy_from(original);
+    throw;
+  }
+}
+
+}  // namespace
+
+StateSnapshot::StateSnapshot(const Module& model, const Optimizer& optimizer) {
+  require(model.store() != nullptr, "a snapshot takes the whole model, after to(device, precision)");
+  const auto add = [&](const std::string& name, const Tensor& tensor) {
+    if (tensor.defined()) tensor.read_bytes(parts_.emplace_back(name, tensor.bytes()).second.data());
+  };
+  for (const auto& tensors : {model.parameters(), model.buffers()}) {
+    for (const auto& [name, tensor] : tensors) add(name, tensor);
+  }
+  add("the low-precision copies", model.store()->low_copies);
+  add("the staged statistics", model.store()->staged_statistics);
+  for (const Tensor& moment : optimizer.moments()) add("the optimizer's moments", moment);
+  const StepStatus status = optimizer.status();
+  const std::string clock = fmt::format("{} {}", status.updates(), status.lr);
+  parts_.emplace_back("the schedule and Adam's count", std::vector<uint8_t>(clock.begin(), clock.end()));
+}
+
+std::vector<std::string> StateSnapshot::differences(const StateSnapshot& other) const {
+  if (parts_.size() != other.parts_.size()) return {"the model's structure"};
+  std::vector<std::string> names;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    if (parts_[i] != other.parts_[i]) names.push_back(parts_[i].first);
+  }
+  return names;
+}
+
+std::vector<GradientError> gradient_errors(Module& model, const BatchLoss& loss, float step) {
+  const Trial trial(model, true);
+  const Tensor start = loss();
+  // Below this, a slope is lost in the rounding of an FP32 loss.
+  const double noise = std::abs(start.item()) * 0x1p-16 / step;
+  scaled_backward(start, 1);
+  std::vector<GradientError> errors;
+  for (const auto& [name, parameter] : model.parameters()) {
+    const std::vector<float> gradient = grad(parameter).values();
+    const double size = norm_of(gradient);
+    double worst = 0;
+    // Along the gradient itself, which tests its size, and along random signs, which find what it leaves out.
+    for (uint64_t turn = size > 0 ? 0 : 1; turn < 3; ++turn) {
+      std::vector<float> direction(gradient.size());
+      for (size_t i = 0; i < direction.size(); ++i) {
+        const double sign = (random_bits(turn, i) & 1) == 0 ? 1 : -1;
+        direction[i] = static_cast<float>(turn == 0 ? gradient[i] / size : sign / std::sqrt(direction.size()));
+      }
+      const double claimed = std::inner_product(gradient.begin(), gradient.end(), direction.begin(), 0.0);
+      const double miss = std::abs(slope_along(parameter, direction, loss, step) - claimed);
+      const double error = miss == 0 ? 0 : miss / (size + noise);
+      if (std::isnan(error) || error > worst) worst = error;
+    }
+    errors.push_back({name, worst});
+  }
+  return errors;
+}
+
+}  // namespace mezzo

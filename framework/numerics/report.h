@@ -1,0 +1,36 @@
+#pragma once
+
+#include "mezzo/framework/numerics/blame.h"
+#include "mezzo/framework/numerics/census.h"
+
+namespace mezzo {
+
+enum class TensorKind : uint8_t { kActivation, kGradient, kWeightGradient };
+std::string_view name_of(TensorKind kind);
+
+struct TensorNumerics {
+  std::string layer;
+  TensorKind kind = TensorKind::kActivation;
+  // Of the FP32 run, which still has the values that FP16 would lose. Gradients are multiplied by the loss scale.
+  Census census;
+  // The model's own result against the FP32 one, as a relative L2 norm over the first 2^20 elements.
+  double error = 0;
+  // Why FP16 is a danger here; empty if it is none.
+  std::string risk;
+};
+
+struct NumericsReport {
+  float loss_scale = 1;
+  // The largest power of 2 that leaves every gradient two bits of headroom.
+  float recommended_loss_scale = 1;
+  double loss = 0;
+  double fp32_loss = 0;
+  std::vector<TensorNumerics> tensors;
+
+  std::vector<std::string> layers_at_risk() const;
+};
+
+// Runs the batch in the model's precision and in FP32, and changes nothing.
+NumericsReport measure_numerics(Module& model, const BatchLoss& loss, float loss_scale = 1);
+
+}  // namespace mezzo
