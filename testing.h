@@ -22,7 +22,8 @@ inline ::testing::AssertionResult skips_step(const Optimizer& optimizer, const s
 }
 
 // Weights, moments, running statistics, the schedule and Adam's count are bit-identical afterwards.
-inline ::testing::AssertionResult keeps_state(const Module& model, const Optimizer& optimizer, const std::function<void()>& step) {
+inline ::testing::AssertionResult keeps_state(const Module& model, const Optimizer& optimizer,
+                                              const std::function<void()>& step) {
   const StateSnapshot before(model, optimizer);
   step();
   const std::vector<std::string> changed = before.differences({model, optimizer});
@@ -31,7 +32,8 @@ inline ::testing::AssertionResult keeps_state(const Module& model, const Optimiz
 }
 
 // Both of the above.
-inline ::testing::AssertionResult skips_cleanly(const Module& model, const Optimizer& optimizer, const std::function<void()>& step) {
+inline ::testing::AssertionResult skips_cleanly(const Module& model, const Optimizer& optimizer,
+                                                const std::function<void()>& step) {
   ::testing::AssertionResult skipped = ::testing::AssertionSuccess();
   const ::testing::AssertionResult kept = keeps_state(model, optimizer, [&] { skipped = skips_step(optimizer, step); });
   return skipped ? kept : skipped;
@@ -67,10 +69,13 @@ struct Fp32Tolerance {
 };
 
 // Every layer's output and gradients against an FP32 run of the same batch. NaN fails.
-inline ::testing::AssertionResult matches_fp32(Module& model, const BatchLoss& loss, const Fp32Tolerance& tolerance = {}) {
+inline ::testing::AssertionResult matches_fp32(Module& model, const BatchLoss& loss,
+                                               const Fp32Tolerance& tolerance = {}) {
   for (const TensorNumerics& tensor : measure_numerics(model, loss, tolerance.loss_scale).tensors) {
-    if (tensor.error <= (tensor.kind == TensorKind::kActivation ? tolerance.activations : tolerance.gradients)) continue;
-    return ::testing::AssertionFailure() << tensor.layer << "'s " << name_of(tensor.kind) << " is off by " << tensor.error;
+    if (tensor.error <= (tensor.kind == TensorKind::kActivation ? tolerance.activations : tolerance.gradients))
+      continue;
+    return ::testing::AssertionFailure() << tensor.layer << "'s " << name_of(tensor.kind) << " is off by "
+                                         << tensor.error;
   }
   return ::testing::AssertionSuccess();
 }

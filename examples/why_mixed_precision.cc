@@ -45,7 +45,10 @@ void run(const Variant& variant, const Dataset& data, Device device) {
   const LossScaleOptions scale = variant.scales_loss ? LossScaleOptions() : LossScaleOptions::none();
   AdamW optimizer(model, {.lr = 2e-5F, .weight_decay = 0, .loss_scale = scale});
   Loader loader(data.train, device, {.batch_size = 512});
-  const Batch held_out = Loader(data.validation, device, {.batch_size = data.validation.size(), .shuffle = false, .statistics = measure_pixels(data.train)}).next();
+  const Batch held_out =
+      Loader(data.validation, device,
+             {.batch_size = data.validation.size(), .shuffle = false, .statistics = measure_pixels(data.train)})
+          .next();
 
   CapturedStep step(device, [&] {
     optimizer.backward(squared_error(model, loader.next()));
@@ -66,10 +69,10 @@ void run(const Variant& variant, const Dataset& data, Device device) {
 int main() try {
   const Dataset data = sample_dataset();
   std::cout << "Held-out mean squared error, every " << kStepsPerPoint << " steps\n";
-  for (const Variant& variant : {Variant{"FP32", Precision::kFp32, false, true},
-                                 Variant{"Mixed precision", Precision::kFp16, true, true},
-                                 Variant{"FP16 without loss scaling", Precision::kFp16, false, true},
-                                 Variant{"FP16 without master weights", Precision::kFp16, true, false}}) {
+  for (const Variant& variant :
+       {Variant{"FP32", Precision::kFp32, false, true}, Variant{"Mixed precision", Precision::kFp16, true, true},
+        Variant{"FP16 without loss scaling", Precision::kFp16, false, true},
+        Variant{"FP16 without master weights", Precision::kFp16, true, false}}) {
     run(variant, data, Device::best());
   }
 } catch (const std::exception& error) {

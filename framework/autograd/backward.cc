@@ -2,11 +2,11 @@
 #include <utility>
 
 #include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/autograd/pending_sum.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/framework/autograd/observer.h"
 
 namespace mezzo {
 namespace {

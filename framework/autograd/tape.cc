@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/framework/autograd/observer.h"
 
 namespace mezzo {
 namespace {

@@ -48,7 +48,10 @@ void Module::to(Device device, Precision precision) {
 }
 
 void Module::set_precision(Precision precision) {
-  visit([&](Module& module) { module.policy_.mode = precision; module.policy_.every_op = true; });
+  visit([&](Module& module) {
+    module.policy_.mode = precision;
+    module.policy_.every_op = true;
+  });
 }
 
 void Module::set_precision(Op op, Precision precision) {

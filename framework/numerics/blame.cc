@@ -13,13 +13,15 @@ namespace {
 
 Blame blame_state(Cause cause, const std::string& name, const Census& census) {
   const size_t dot = name.rfind('.');
-  return {cause, dot == std::string::npos ? "" : name.substr(0, dot), name.substr(dot + 1), Pass::kForward, census.nans > 0};
+  return {cause, dot == std::string::npos ? "" : name.substr(0, dot), name.substr(dot + 1), Pass::kForward,
+          census.nans > 0};
 }
 
 std::optional<Blame> find_bad_state(const Module& model) {
   for (const auto& tensors : {model.parameters(), model.buffers()}) {
     for (const auto& [name, tensor] : tensors) {
-      if (const Census census = take_census(tensor); !census.all_finite()) return blame_state(Cause::kBadWeights, name, census);
+      if (const Census census = take_census(tensor); !census.all_finite())
+        return blame_state(Cause::kBadWeights, name, census);
     }
   }
   return std::nullopt;
@@ -68,7 +70,8 @@ class Witness : public Observer {
   void on_gradient(const Node& node, const Tensor& gradient, bool computed) override {
     const Census census = take_census(gradient);
     const Place place = note(node.layer, computed ? node.op : "gradient reaching " + node.op, Pass::kBackward, census);
-    if (!origin && !census.all_finite()) accuse({Cause::kOverflow, place.layer, place.op, Pass::kBackward, census.nans > 0}, place);
+    if (!origin && !census.all_finite())
+      accuse({Cause::kOverflow, place.layer, place.op, Pass::kBackward, census.nans > 0}, place);
   }
 
   std::optional<Blame> origin;  // the first op to make something not finite out of what was
@@ -107,7 +110,8 @@ class Witness : public Observer {
 // Statistics and FP32 totals can overflow though every op's result is finite.
 std::optional<Blame> find_bad_totals(const Module& model) {
   for (const auto& [name, buffer] : model.buffers()) {
-    if (const Census census = take_census(buffer.impl().mirror); !census.all_finite()) return blame_state(Cause::kArithmetic, name, census);
+    if (const Census census = take_census(buffer.impl().mirror); !census.all_finite())
+      return blame_state(Cause::kArithmetic, name, census);
   }
   return std::nullopt;
 }
@@ -124,7 +128,8 @@ std::optional<Blame> find_huge_gradient(const Module& model, float loss_scale) {
   return std::nullopt;
 }
 
-std::optional<Blame> observe(Witness& witness, Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32) {
+std::optional<Blame> observe(Witness& witness, Module& model, const BatchLoss& batch_loss, float loss_scale,
+                             bool in_fp32) {
   const Trial trial(model, in_fp32);
   const Scoped<Observer*> observing(current_observer(), &witness);
   const Tensor loss = batch_loss();

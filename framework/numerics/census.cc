@@ -12,8 +12,15 @@ Census take_census(const Tensor& tensor) {
   const Tensor counters = Tensor::zeros({sizeof counts}, DType::kUInt8, tensor.device());
   dispatch(tensor.device(), [&](auto backend) { tally(backend, tensor, counters); });
   counters.read_bytes(counts.data());
-  Census census{{}, counts[kZeros], counts[kNans], counts[kInfinities], counts[kFlushed], counts[kSubnormal],
-                counts[kOverflowing], tensor.numel(), std::bit_cast<float>(static_cast<int32_t>(counts[kLargestBits]))};
+  Census census{{},
+                counts[kZeros],
+                counts[kNans],
+                counts[kInfinities],
+                counts[kFlushed],
+                counts[kSubnormal],
+                counts[kOverflowing],
+                tensor.numel(),
+                std::bit_cast<float>(static_cast<int32_t>(counts[kLargestBits]))};
   std::copy_n(counts.begin(), census.exponents.size(), census.exponents.begin());
   return census;
 }

@@ -25,7 +25,9 @@ struct Census {
 
   bool all_finite() const { return nans + infinities == 0; }
   // Of the values that are not 0.
-  double share(int64_t part) const { return part == 0 ? 0 : static_cast<double>(part) / static_cast<double>(count - zeros); }
+  double share(int64_t part) const {
+    return part == 0 ? 0 : static_cast<double>(part) / static_cast<double>(count - zeros);
+  }
   // How many doublings the largest value is short of FP16's limit.
   double headroom_bits() const;
 };

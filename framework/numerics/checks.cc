@@ -10,7 +10,9 @@
 namespace mezzo {
 namespace {
 
-double norm_of(const std::vector<float>& values) { return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0)); }
+double norm_of(const std::vector<float>& values) {
+  return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
+}
 
 // The loss's slope along a unit direction of one parameter.
 double slope_along(const Tensor& parameter, const std::vector<float>& direction, const BatchLoss& loss, float step) {

@@ -14,8 +14,8 @@ class FaultInjector::Site {
  public:
   explicit Site(Fault planted) : fault(std::move(planted)) {
     if (fault.last_step == 0) fault.last_step = fault.first_step;
-    require(fault.first_step >= 1 && fault.last_step >= fault.first_step, "a fault's steps count up from 1; {} to {} do not",
-            fault.first_step, fault.last_step);
+    require(fault.first_step >= 1 && fault.last_step >= fault.first_step,
+            "a fault's steps count up from 1; {} to {} do not", fault.first_step, fault.last_step);
   }
 
   void set_step(int64_t step) {
@@ -70,13 +70,16 @@ int64_t FaultInjector::steps_alike(int64_t step) const {
   int64_t count = std::numeric_limits<int64_t>::max();
   for (const auto& site : sites_) {
     const Fault& fault = site->fault;
-    if (step <= fault.last_step) count = std::min(count, step < fault.first_step ? fault.first_step - step : fault.last_step - step + 1);
+    if (step <= fault.last_step)
+      count = std::min(count, step < fault.first_step ? fault.first_step - step : fault.last_step - step + 1);
   }
   return count;
 }
 
 Fault Fault::parse(std::string_view text) {
-  const auto check = [&](bool good) { require(good, "'{}' is not a fault; write inf|-inf|nan:LAYER:STEP[-STEP][:backward]", text); };
+  const auto check = [&](bool good) {
+    require(good, "'{}' is not a fault; write inf|-inf|nan:LAYER:STEP[-STEP][:backward]", text);
+  };
   const auto number = [&]<class Number>(std::string_view digits, Number& into) {
     const auto [end, error] = std::from_chars(digits.begin(), digits.end(), into);
     check(error == std::errc() && end == digits.end());
@@ -85,7 +88,8 @@ Fault Fault::parse(std::string_view text) {
   for (const auto part : std::views::split(text, ':')) parts.emplace_back(part.begin(), part.end());
   check(parts.size() == 3 || (parts.size() == 4 && (parts[3] == "forward" || parts[3] == "backward")));
 
-  Fault fault{.layer = std::string(parts[1]), .pass = parts.size() == 4 && parts[3] == "backward" ? Pass::kBackward : Pass::kForward};
+  Fault fault{.layer = std::string(parts[1]),
+              .pass = parts.size() == 4 && parts[3] == "backward" ? Pass::kBackward : Pass::kForward};
   number(parts[0], fault.value);
   const size_t dash = parts[2].find('-');
   number(parts[2].substr(0, dash), fault.first_step);

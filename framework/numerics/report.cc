@@ -62,7 +62,8 @@ Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, boo
     const std::string layer = name.substr(0, name.rfind('.'));
     const auto output = std::ranges::find(run.samples, layer, &Sample::layer);
     const DType stored_as = output != run.samples.end() ? output->stored_as : storage_type(model.precision());
-    run.samples.emplace_back(name.ends_with(".weight") ? layer : name, TensorKind::kWeightGradient, stored_as).take(grad(parameter));
+    run.samples.emplace_back(name.ends_with(".weight") ? layer : name, TensorKind::kWeightGradient, stored_as)
+        .take(grad(parameter));
   }
   return run;
 }
@@ -110,9 +111,11 @@ NumericsReport measure_numerics(Module& model, const BatchLoss& loss, float loss
     if (truth.head.empty()) continue;
     // In an FP16 model, what is kept wider is safe. For any other model this tells what FP16 would do.
     const bool exposed = model.precision() != Precision::kFp16 || actual.stored_as == DType::kFloat16;
-    report.tensors.push_back({truth.layer, truth.kind, truth.census, relative_error(actual.head, truth.head), exposed ? risk_of(truth.census) : ""});
+    report.tensors.push_back({truth.layer, truth.kind, truth.census, relative_error(actual.head, truth.head),
+                              exposed ? risk_of(truth.census) : ""});
     if (!exposed || truth.kind == TensorKind::kActivation) continue;
-    const double fitting = std::exp2(std::floor(std::log2(loss_scale) + truth.census.headroom_bits() - kSafeHeadroomBits));
+    const double fitting =
+        std::exp2(std::floor(std::log2(loss_scale) + truth.census.headroom_bits() - kSafeHeadroomBits));
     report.recommended_loss_scale = static_cast<float>(std::min<double>(report.recommended_loss_scale, fitting));
   }
   std::ranges::stable_sort(report.tensors, {}, &TensorNumerics::kind);

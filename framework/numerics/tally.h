@@ -29,7 +29,9 @@ MEZZO_PORTABLE float classify(float value, Count count) {
     return 0;
   }
   const int exponent = ilogbf(size);
-  count(exponent < Census::kLowestExponent ? 0 : exponent > Census::kHighestExponent ? kZeros - 1 : exponent - Census::kLowestExponent);
+  count(exponent < Census::kLowestExponent    ? 0
+        : exponent > Census::kHighestExponent ? kZeros - 1
+                                              : exponent - Census::kLowestExponent);
   // Each limit is a midpoint between two FP16 numbers, where a tie goes to the even one.
   if (size < 0x1p-14F - 0x1p-25F) count(size <= 0x1p-25F ? kFlushed : kSubnormal);
   if (size >= 65520) count(kOverflowing);

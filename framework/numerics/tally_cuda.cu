@@ -23,7 +23,8 @@ __global__ void tally_kernel(DeviceElements values, int64_t count, unsigned long
 }  // namespace
 
 void tally(Cuda, const Tensor& tensor, const Tensor& counters) {
-  launch(tally_kernel, grid_for(ceil_div(tensor.numel(), 64)), DeviceElements(tensor), tensor.numel(), counters.data<unsigned long long>());
+  launch(tally_kernel, grid_for(ceil_div(tensor.numel(), 64)), DeviceElements(tensor), tensor.numel(),
+         counters.data<unsigned long long>());
 }
 
 }  // namespace mezzo

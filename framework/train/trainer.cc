@@ -17,7 +17,8 @@ double seconds_since(Clock::time_point start) { return std::chrono::duration<dou
 
 int64_t steps_per_epoch(const Dataset& data, const TrainOptions& options) {
   constexpr int64_t kMaxEpochs = 1'000'000'000;
-  require(options.epochs >= 1 && options.epochs <= kMaxEpochs, "epochs must be 1 to {}, not {}", kMaxEpochs, options.epochs);
+  require(options.epochs >= 1 && options.epochs <= kMaxEpochs, "epochs must be 1 to {}, not {}", kMaxEpochs,
+          options.epochs);
   require(options.batch_size >= 1 && options.accumulate >= 1 && options.max_steps >= 0 && options.numerics_every >= 0,
           "batch_size and accumulate must be 1 or more, and max_steps and numerics_every 0 or more");
   const int64_t steps = data.train.size() / options.batch_size / options.accumulate;
@@ -28,8 +29,8 @@ int64_t steps_per_epoch(const Dataset& data, const TrainOptions& options) {
 
 class Trainer {
  public:
-  Trainer(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss, const TrainOptions& options,
-          const TrainCallbacks& callbacks)
+  Trainer(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
+          const TrainOptions& options, const TrainCallbacks& callbacks)
       : model_(model),
         optimizer_(optimizer),
         loss_(loss),
@@ -39,7 +40,8 @@ class Trainer {
         faults_(model, options.faults),
         statistics_(measure_pixels(data.train)),
         batches_(data.train, model.device(), {options.batch_size, true, options.augment, options.seed, statistics_}),
-        validation_(data.validation, model.device(), {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics_}),
+        validation_(data.validation, model.device(),
+                    {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics_}),
         at_start_(optimizer.status()),
         progress_{.status = at_start_, .total_steps = planned_steps(data, options)} {
     require(!at_start_.halted, "this optimizer has halted; make a new one");
@@ -108,7 +110,8 @@ class Trainer {
       limit = std::min(limit, every - step % every);
       if (step % every == 0) {
         const BatchLoss loss = loss_of(batches_, first_batch_of(done()));
-        callbacks_.on_numerics(step, beside_graph([&] { return measure_numerics(model_, loss, progress_.status.loss_scale); }));
+        callbacks_.on_numerics(
+            step, beside_graph([&] { return measure_numerics(model_, loss, progress_.status.loss_scale); }));
       }
     }
     batches_.seek(first_batch_of(done()));
@@ -127,7 +130,8 @@ class Trainer {
     timed_seconds_ += seconds_since(start);
     progress_.images_per_second = timed_images_ / timed_seconds_;
     progress_.seconds = seconds_since(started_);
-    progress_.seconds_left = static_cast<double>(progress_.total_steps - done()) * images_per_step() / progress_.images_per_second;
+    progress_.seconds_left =
+        static_cast<double>(progress_.total_steps - done()) * images_per_step() / progress_.images_per_second;
     const int64_t updates = status.updates() - epoch_start.updates();
     progress_.loss = updates > 0 ? (status.loss_total - epoch_start.loss_total) / static_cast<double>(updates)
                                  : std::numeric_limits<double>::quiet_NaN();
@@ -154,11 +158,13 @@ class Trainer {
     const StepStatus& status = progress_.status;
     if (status.halted || ends_stuck()) {
       const std::optional<Blame> blame = blame_last_step();
-      fail<Diverged>("training diverged at step {}, after {} skipped in a row; the weights are those of step {}. {}", done(),
-                     status.skips_in_a_row, std::max<int64_t>(done() - status.skips_in_a_row, 0),
-                     blame ? blame->message() : "The batch was finite when it ran again op by op. Try a smaller loss scale.");
+      fail<Diverged>(
+          "training diverged at step {}, after {} skipped in a row; the weights are those of step {}. {}", done(),
+          status.skips_in_a_row, std::max<int64_t>(done() - status.skips_in_a_row, 0),
+          blame ? blame->message() : "The batch was finite when it ran again op by op. Try a smaller loss scale.");
     }
-    Skips skips{status.skipped_steps - before.skipped_steps, status.last_skipped_step - at_start_.steps, status.loss_scale};
+    Skips skips{status.skipped_steps - before.skipped_steps, status.last_skipped_step - at_start_.steps,
+                status.loss_scale};
     const bool repeats = before.skips_in_a_row > 0 && before.overflow == status.overflow && !options_.blame_every_skip;
     if (status.paused && !repeats && callbacks_.on_skips) skips.blame = blame_last_step();
     optimizer_.resume();
@@ -171,7 +177,8 @@ class Trainer {
     if (!progress_.validation.first_bad_batch || !callbacks_.on_validation_overflow) return;
     const EvaluationMode mode(model_);
     const BatchLoss loss = loss_of(validation_, *progress_.validation.first_bad_batch);
-    if (const auto blame = beside_graph([&] { return find_blame(model_, loss); })) callbacks_.on_validation_overflow(*blame);
+    if (const auto blame = beside_graph([&] { return find_blame(model_, loss); }))
+      callbacks_.on_validation_overflow(*blame);
   }
 
   Clock::time_point started_ = Clock::now();

@@ -23,7 +23,8 @@ class Blaming : public OnDevice {
 
   Blame expect_blame(Cause cause, const std::string& layer, const std::string& op, Pass pass, float scale = 1) {
     const Blame blame = find_blame(*model, loss, scale).value_or(Blame{.op = "nothing was blamed"});
-    EXPECT_EQ(std::tuple(name_of(blame.cause), blame.layer, blame.op, name_of(blame.pass)), std::tuple(name_of(cause), layer, op, name_of(pass)));
+    EXPECT_EQ(std::tuple(name_of(blame.cause), blame.layer, blame.op, name_of(blame.pass)),
+              std::tuple(name_of(cause), layer, op, name_of(pass)));
     return blame;
   }
 
@@ -50,7 +51,8 @@ TEST_P(Blaming, AForwardOverflowAndEachCure) {
   const Blame blame = expect_blame(Cause::kOverflow, "layer2.0.conv2", "conv2d", Pass::kForward);
   EXPECT_FALSE(blame.nan);
   EXPECT_GT(blame.magnitude, 65504);
-  EXPECT_THAT(blame.message(), testing::ContainsRegex("^layer2.0.conv2, forward \\(conv2d\\): output reached [0-9.]+e\\+05, above FP16's 65504. Loss scaling cannot"));
+  EXPECT_THAT(blame.message(), testing::ContainsRegex("^layer2.0.conv2, forward \\(conv2d\\): output reached "
+                                                      "[0-9.]+e\\+05, above FP16's 65504. Loss scaling cannot"));
 
   model->layer("layer2.0.conv2").set_precision(Precision::kFp32);
   EXPECT_TRUE(all_finite(*model, loss));
@@ -128,16 +130,20 @@ TEST_P(Blaming, ARunThatCannotRecoverStopsWithItsLastGoodState) {
     ResNet network("resnet8", {.classes = 10, .in_channels = 1});
     network.to(device);
     Sgd sgd(network, {.momentum = 0.9F, .loss_scale = LossScaleOptions{.initial = 8, .patience = 3}});
-    const auto work = [&] { train(network, sgd, data, [](const Tensor& y, const Tensor& truth) { return cross_entropy(y, truth); }, options); };
+    const auto work = [&] {
+      train(network, sgd, data, [](const Tensor& y, const Tensor& truth) { return cross_entropy(y, truth); }, options);
+    };
     if (options.max_steps > 4) {
-      EXPECT_TRUE(refuses<Diverged>(work, {"step 10", "6 skipped", "those of step 4", "layer1.0.bn2, backward", "NaN"}));
+      EXPECT_TRUE(
+          refuses<Diverged>(work, {"step 10", "6 skipped", "those of step 4", "layer1.0.bn2, backward", "NaN"}));
     } else {
       work();
     }
     return StateSnapshot(network, sgd);
   };
   const std::vector<Fault> faults = {Fault::parse("nan:layer1.0.bn2:5-500:backward")};
-  EXPECT_EQ(run({.max_steps = 100, .batch_size = 64, .faults = faults}).differences(run({.max_steps = 4, .batch_size = 64, .faults = faults})),
+  EXPECT_EQ(run({.max_steps = 100, .batch_size = 64, .faults = faults})
+                .differences(run({.max_steps = 4, .batch_size = 64, .faults = faults})),
             std::vector<std::string>());
 }
 

@@ -9,10 +9,13 @@ namespace {
 MEZZO_DEVICE_SUITE(Numerics);
 
 TEST_P(Numerics, TheCensusAgreesWithRounding) {
-  const std::vector<float> values = {0, 1e-30F, 0x1p-25F, -0x1.01p-25F, 0x1p-15F, 0x1.FFCp-15F, -1.5F, 1, 65519, 65520, -1e30F, kInf, kNan};
+  const std::vector<float> values = {0, 1e-30F, 0x1p-25F, -0x1.01p-25F, 0x1p-15F, 0x1.FFCp-15F, -1.5F,
+                                     1, 65519,  65520,    -1e30F,       kInf,     kNan};
   const Census census = take_census(Tensor::from_values(values, {13}, DType::kFloat32, device));
-  EXPECT_EQ((Shape{census.zeros, census.flushed, census.subnormal, census.overflowing, census.infinities, census.nans}), (Shape{1, 2, 2, 2, 1, 1}));
-  EXPECT_EQ((Shape{census.exponents.front(), census.exponents[-Census::kLowestExponent], census.exponents.back()}), (Shape{1, 2, 1}));
+  EXPECT_EQ((Shape{census.zeros, census.flushed, census.subnormal, census.overflowing, census.infinities, census.nans}),
+            (Shape{1, 2, 2, 2, 1, 1}));
+  EXPECT_EQ((Shape{census.exponents.front(), census.exponents[-Census::kLowestExponent], census.exponents.back()}),
+            (Shape{1, 2, 1}));
   EXPECT_EQ(census.largest, 1e30F);
   EXPECT_EQ(census.share(census.flushed), 2.0 / 12);
   EXPECT_EQ(take_census(Tensor::full({100'001}, 65504.0F / 8, DType::kFloat16, device)).headroom_bits(), 3);
@@ -42,11 +45,13 @@ TEST_P(Numerics, RecommendsAScaleAndNamesTheLayersAtRisk) {
 
   const NumericsReport high = measure_numerics(chain.model, chain.loss, 8192);
   EXPECT_EQ(high.recommended_loss_scale, 512);
-  EXPECT_EQ(std::pair(high.tensors.back().layer, high.tensors.back().risk), (std::pair<std::string, std::string>("1", "overflows")));
+  EXPECT_EQ(std::pair(high.tensors.back().layer, high.tensors.back().risk),
+            (std::pair<std::string, std::string>("1", "overflows")));
 
   const NumericsReport low = measure_numerics(chain.model, chain.loss, 0x1p-12F);
   const TensorNumerics& lost = low.tensors[2];
-  EXPECT_EQ(std::tuple(lost.layer, lost.kind, lost.risk, lost.error), std::tuple("0", TensorKind::kGradient, "flushes to zero", 1));
+  EXPECT_EQ(std::tuple(lost.layer, lost.kind, lost.risk, lost.error),
+            std::tuple("0", TensorKind::kGradient, "flushes to zero", 1));
   chain.model.layer("0").set_precision(Precision::kFp32);
   EXPECT_EQ(measure_numerics(chain.model, chain.loss, 0x1p-12F).layers_at_risk(), std::vector<std::string>());
 }
@@ -61,7 +66,8 @@ TEST_P(Numerics, EachHelperOfTheKitCanFail) {
   for (const float factor : {0.0F, 1.2F, kNan}) {
     EXPECT_FALSE(gradients_are_right(chain.model, [&] {
       const Tensor loss = chain.loss();
-      return record("wrong", loss, {loss}, [&](Gradients& gradients) { gradients.set(0, gradients.of_output() * factor); });
+      return record("wrong", loss, {loss},
+                    [&](Gradients& gradients) { gradients.set(0, gradients.of_output() * factor); });
     }));
   }
 

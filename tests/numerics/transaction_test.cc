@@ -77,7 +77,8 @@ TEST_P(Transaction, ASkippedStepLeavesNoTrace) {
         ASSERT_FALSE(skips_step(optimizer, step));
         twin_step();
       } else {
-        ASSERT_TRUE(skips_cleanly(*model, optimizer, step)) << fault->value << " in " << fault->layer << ", " << name_of(fault->pass);
+        ASSERT_TRUE(skips_cleanly(*model, optimizer, step))
+            << fault->value << " in " << fault->layer << ", " << name_of(fault->pass);
       }
     }
     ASSERT_EQ(StateSnapshot(*model, optimizer).differences({*twin, twin_optimizer}), std::vector<std::string>());

@@ -1,7 +1,6 @@
 #include "mezzo/tests/support/compare.h"
 #include <cmath>
 
-
 namespace mezzo {
 
 double tolerance_of(Precision precision) {

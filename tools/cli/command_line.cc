@@ -21,10 +21,12 @@ class Flags {
 
   // For every command.
   Flags& with_model(Console& console) {
-    text("--model", "NAME", fmt::format("{}", fmt::join(ResNet::names(), ", ")), [](Run& run, Text name) { run.set_model(name); });
+    text("--model", "NAME", fmt::format("{}", fmt::join(ResNet::names(), ", ")),
+         [](Run& run, Text name) { run.set_model(name); });
     count("--batch-size", "Images to a batch", &Run::set_batch_size);
     count("--image-size", "Side of the square images", &Run::set_image_size);
-    text("--precision", "MODE", "fp16 (default), bf16, tf32 or fp32", [](Run& run, Text name) { run.set_precision(precision(name)); });
+    text("--precision", "MODE", "fp16 (default), bf16, tf32 or fp32",
+         [](Run& run, Text name) { run.set_precision(precision(name)); });
     text("--device", "NAME", "auto (default), cpu, cuda or cuda:N", [](Run& run, Text name) { run.set_device(name); });
     command_.add_flag("--json", console.json, "Write JSON Lines to standard output");
     return *this;
@@ -32,7 +34,9 @@ class Flags {
 
   // For those that run training steps.
   Flags& with_steps() {
-    command_.add_flag_callback("--deterministic", [&request = request_] { request.run.set_deterministic(true); }, "Bit-identical runs on one machine");
+    command_.add_flag_callback(
+        "--deterministic", [&request = request_] { request.run.set_deterministic(true); },
+        "Bit-identical runs on one machine");
     command_.add_flag_callback("--no-fuse", [&request = request_] { request.fuse = false; }, "Run every op by itself");
     command_.add_flag("--explain", request_.explain, "Say why each GPU kernel was chosen and each step skipped");
     return *this;
@@ -40,13 +44,19 @@ class Flags {
 
   // For those that read data.
   Flags& with_data(std::string& config_file) {
-    text("--config", "FILE", "A run's config, as protobuf text; flags override it", [&](Run&, Text path) { config_file = path; });
-    text("--data", "PATH", "An image folder, or a folder of IDX files (default: a sample of Fashion-MNIST)", [](Run& run, Text path) { run.set_data(path); });
-    text("--seed", "N", "Seeds the weights, order and augmentation", [](Run& run, Text value) { run.set_seed(number<uint64_t>(value)); });
-    command_.add_flag_callback("--no-augment", [&request = request_] { request.run.set_augment(false); }, "Do not shift or mirror the images");
+    text("--config", "FILE", "A run's config, as protobuf text; flags override it",
+         [&](Run&, Text path) { config_file = path; });
+    text("--data", "PATH", "An image folder, or a folder of IDX files (default: a sample of Fashion-MNIST)",
+         [](Run& run, Text path) { run.set_data(path); });
+    text("--seed", "N", "Seeds the weights, order and augmentation",
+         [](Run& run, Text value) { run.set_seed(number<uint64_t>(value)); });
+    command_.add_flag_callback(
+        "--no-augment", [&request = request_] { request.run.set_augment(false); }, "Do not shift or mirror the images");
     text("--loss-scale", "SCALE", "dynamic (default for fp16), none, or a fixed number", set_loss_scale);
-    text("--layer-precision", "LAYER=MODE", "Another precision for a layer; may be repeated", [](Run& run, Text value) { *add_override(run, value).mutable_layer() = value.substr(0, value.find('=')); });
-    text("--op-precision", "OP=MODE", "Another precision for an op; may be repeated", [](Run& run, Text value) { *add_override(run, value).mutable_op() = value.substr(0, value.find('=')); });
+    text("--layer-precision", "LAYER=MODE", "Another precision for a layer; may be repeated",
+         [](Run& run, Text value) { *add_override(run, value).mutable_layer() = value.substr(0, value.find('=')); });
+    text("--op-precision", "OP=MODE", "Another precision for an op; may be repeated",
+         [](Run& run, Text value) { *add_override(run, value).mutable_op() = value.substr(0, value.find('=')); });
     return *this;
   }
 
@@ -60,8 +70,10 @@ class Flags {
       require(config::Optimizer::Kind_Parse(name, &kind), "'{}' is not an optimizer; use sgd or adamw", name);
       run.mutable_optimizer()->set_kind(kind);
     });
-    text("--lr", "X", "Peak learning rate", [](Run& run, Text value) { run.mutable_optimizer()->set_lr(number<float>(value)); });
-    text("--clip-norm", "X", "Limit on the gradient's L2 norm", [](Run& run, Text value) { run.mutable_optimizer()->set_clip_norm(number<float>(value)); });
+    text("--lr", "X", "Peak learning rate",
+         [](Run& run, Text value) { run.mutable_optimizer()->set_lr(number<float>(value)); });
+    text("--clip-norm", "X", "Limit on the gradient's L2 norm",
+         [](Run& run, Text value) { run.mutable_optimizer()->set_clip_norm(number<float>(value)); });
     text("--inject", "FAULT", "inf|-inf|nan:LAYER:STEP[-STEP][:backward]; may be repeated", [](Run& run, Text fault) {
       Fault::parse(fault);
       run.add_inject(fault);
@@ -70,7 +82,8 @@ class Flags {
   }
 
   void with_page() {
-    text("--html", "FILE", "Also write a page with a heat map", [&request = request_](Run&, Text path) { request.html = path; });
+    text("--html", "FILE", "Also write a page with a heat map",
+         [&request = request_](Run&, Text path) { request.html = path; });
   }
 
  private:

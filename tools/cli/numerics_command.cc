@@ -21,7 +21,8 @@ void numerics_command(Request request, Console& console) {
                                         name_of(model->precision()), run.batch_size(), data_name(run));
   console.notice(title);
   const LossFunction loss = make_loss(run);
-  const NumericsReport report = measure_numerics(*model, [&] { return loss((*model)(batch.images), batch.labels); }, scale);
+  const NumericsReport report =
+      measure_numerics(*model, [&] { return loss((*model)(batch.images), batch.labels); }, scale);
   if (!request.html.empty()) write_text(request.html, numerics_page(report, title));
   console.result(log_numerics(report, 1, console), numerics_table(report));
 }

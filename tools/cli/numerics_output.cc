@@ -15,7 +15,8 @@ std::string sketch(const Census& census) {
     if (exponent == -24 || exponent == 16) text += '|';
     const size_t bin = exponent - Census::kLowestExponent;
     const double share = census.share(census.exponents[bin] + census.exponents[bin + 1]);
-    text += kShades[std::ranges::count_if(std::array{0.0, 0.01, 0.1, 0.3}, [&](double level) { return share > level; })];
+    text +=
+        kShades[std::ranges::count_if(std::array{0.0, 0.01, 0.1, 0.3}, [&](double level) { return share > level; })];
   }
   return text;
 }
@@ -34,22 +35,27 @@ std::vector<std::string> figures_of(const TensorNumerics& tensor) {
 
 std::vector<std::string> numerics_advice(const NumericsReport& report) {
   const std::vector<std::string> layers = report.layers_at_risk();
-  return {fmt::format("Loss {:.5g}; in FP32 {:.5g}. Gradients are shown at loss scale {}.", report.loss, report.fp32_loss, report.loss_scale),
+  return {fmt::format("Loss {:.5g}; in FP32 {:.5g}. Gradients are shown at loss scale {}.", report.loss,
+                      report.fp32_loss, report.loss_scale),
           fmt::format("Recommended loss scale: {}", report.recommended_loss_scale),
           layers.empty() ? "No layer is at risk." : fmt::format("Layers at risk: {}", fmt::join(layers, ", "))};
 }
 
 std::string numerics_table(const NumericsReport& report) {
   size_t width = 0;
-  for (const TensorNumerics& tensor : report.tensors) width = std::max({width, tensor.layer.size(), name_of(tensor.kind).size()});
-  const auto row = [&](std::string_view name, std::string_view shape, const std::vector<std::string>& figures, std::string_view risk) {
-    return fmt::format("{:<{}} {} {:>9}{}{}\n", name, width, shape, fmt::join(figures, " "), risk.empty() ? "" : "  ", risk);
+  for (const TensorNumerics& tensor : report.tensors)
+    width = std::max({width, tensor.layer.size(), name_of(tensor.kind).size()});
+  const auto row = [&](std::string_view name, std::string_view shape, const std::vector<std::string>& figures,
+                       std::string_view risk) {
+    return fmt::format("{:<{}} {} {:>9}{}{}\n", name, width, shape, fmt::join(figures, " "), risk.empty() ? "" : "  ",
+                       risk);
   };
   std::string table;
   for (size_t i = 0; i < report.tensors.size(); ++i) {
     const TensorNumerics& tensor = report.tensors[i];
     if (i == 0 || report.tensors[i - 1].kind != tensor.kind) {
-      table += '\n' + row(name_of(tensor.kind), "            |2^-24   FP16   2^16 |    ", {"flushed", "subnormal", "overflow", "headroom", "error"}, "");
+      table += '\n' + row(name_of(tensor.kind), "            |2^-24   FP16   2^16 |    ",
+                          {"flushed", "subnormal", "overflow", "headroom", "error"}, "");
     }
     table += row(tensor.layer, sketch(tensor.census), figures_of(tensor), tensor.risk);
   }
@@ -58,14 +64,27 @@ std::string numerics_table(const NumericsReport& report) {
 
 Console::Record log_numerics(const NumericsReport& report, int64_t step, Console& console) {
   for (const auto& [layer, kind, census, error, risk] : report.tensors) {
-    console.log({{"event", "tensor"}, {"step", step}, {"layer", layer}, {"kind", std::string(name_of(kind))},
-                 {"lowest_exponent", Census::kLowestExponent}, {"exponents", Shape(census.exponents.begin(), census.exponents.end())},
-                 {"flushed", census.share(census.flushed)}, {"subnormal", census.share(census.subnormal)},
-                 {"overflow", census.share(census.overflowing + census.infinities)}, {"nan", census.share(census.nans)},
-                 {"headroom_bits", census.headroom_bits()}, {"error", error}, {"risk", risk}});
+    console.log({{"event", "tensor"},
+                 {"step", step},
+                 {"layer", layer},
+                 {"kind", std::string(name_of(kind))},
+                 {"lowest_exponent", Census::kLowestExponent},
+                 {"exponents", Shape(census.exponents.begin(), census.exponents.end())},
+                 {"flushed", census.share(census.flushed)},
+                 {"subnormal", census.share(census.subnormal)},
+                 {"overflow", census.share(census.overflowing + census.infinities)},
+                 {"nan", census.share(census.nans)},
+                 {"headroom_bits", census.headroom_bits()},
+                 {"error", error},
+                 {"risk", risk}});
   }
-  return {{"event", "numerics"}, {"step", step}, {"loss", report.loss}, {"fp32_loss", report.fp32_loss}, {"loss_scale", report.loss_scale},
-          {"recommended_loss_scale", report.recommended_loss_scale}, {"layers_at_risk", report.layers_at_risk()}};
+  return {{"event", "numerics"},
+          {"step", step},
+          {"loss", report.loss},
+          {"fp32_loss", report.fp32_loss},
+          {"loss_scale", report.loss_scale},
+          {"recommended_loss_scale", report.recommended_loss_scale},
+          {"layers_at_risk", report.layers_at_risk()}};
 }
 
 }  // namespace mezzo

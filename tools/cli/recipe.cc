@@ -33,9 +33,9 @@ void resolve_optimizer(config::Run& run) {
   if (!optimizer.has_lr()) optimizer.set_lr(sgd ? 0.2F : 1e-3F);
   if (!optimizer.has_weight_decay()) optimizer.set_weight_decay(sgd ? 5e-4F : 0.01F);
   if (!run.loss_scale().has_mode()) {
-    const bool has_fp16 = run.precision() == config::Run::fp16 || std::ranges::count(run.override(), config::Run::fp16, &config::Override::precision) > 0;
-    run.mutable_loss_scale()->set_mode(has_fp16 ? config::LossScale::dynamic
-                                                                            : config::LossScale::none);
+    const bool has_fp16 = run.precision() == config::Run::fp16 ||
+                          std::ranges::count(run.override(), config::Run::fp16, &config::Override::precision) > 0;
+    run.mutable_loss_scale()->set_mode(has_fp16 ? config::LossScale::dynamic : config::LossScale::none);
   }
 }
 
@@ -67,7 +67,9 @@ void check_config(const config::Run& run) {
   make_optimizer(resolved, nothing, 1);
 }
 
-std::string data_name(const config::Run& run) { return run.data().empty() ? "the embedded sample of Fashion-MNIST" : run.data(); }
+std::string data_name(const config::Run& run) {
+  return run.data().empty() ? "the embedded sample of Fashion-MNIST" : run.data();
+}
 
 Dataset load_data(const config::Run& run) {
   const DatasetOptions options{run.image_size(), run.seed()};

@@ -2,15 +2,16 @@
 
 #include "mezzo/tools/cli/commands.h"
 #include "mezzo/tools/cli/config_file.h"
-#include "mezzo/tools/cli/recipe.h"
 #include "mezzo/tools/cli/numerics_output.h"
+#include "mezzo/tools/cli/recipe.h"
 #include "mezzo/tools/cli/text_file.h"
 
 namespace mezzo {
 namespace {
 
 Console::Record record_of(const Progress& progress) {
-  return {{"event", "epoch"}, {"epoch", progress.epoch},
+  return {{"event", "epoch"},
+          {"epoch", progress.epoch},
           {"steps", progress.status.steps},
           {"skipped_steps", progress.status.skipped_steps},
           {"loss_scale", progress.status.loss_scale},
@@ -30,12 +31,18 @@ void report_epoch(const Progress& progress, Console& console) {
 }
 
 void report_skips(const Skips& skips, Console& console) {
-  const std::string which = skips.count == 1 ? fmt::format("step {}", skips.last_step) : fmt::format("{} steps up to {}", skips.count, skips.last_step);
-  console.notice(fmt::format("{} skipped; loss scale now {}{}", which, skips.loss_scale, skips.blame ? ". " + skips.blame->message() : ""));
-  Console::Record record{{"event", "skip"}, {"step", skips.last_step}, {"count", skips.count}, {"loss_scale", skips.loss_scale}};
+  const std::string which = skips.count == 1 ? fmt::format("step {}", skips.last_step)
+                                             : fmt::format("{} steps up to {}", skips.count, skips.last_step);
+  console.notice(fmt::format("{} skipped; loss scale now {}{}", which, skips.loss_scale,
+                             skips.blame ? ". " + skips.blame->message() : ""));
+  Console::Record record{
+      {"event", "skip"}, {"step", skips.last_step}, {"count", skips.count}, {"loss_scale", skips.loss_scale}};
   if (const std::optional<Blame>& blame = skips.blame) {
-    record.insert(record.end(), {{"layer", blame->layer}, {"op", blame->op}, {"pass", std::string(name_of(blame->pass))},
-                                 {"value", blame->nan ? "nan" : "inf"}, {"cause", std::string(name_of(blame->cause))}});
+    record.insert(record.end(), {{"layer", blame->layer},
+                                 {"op", blame->op},
+                                 {"pass", std::string(name_of(blame->pass))},
+                                 {"value", blame->nan ? "nan" : "inf"},
+                                 {"cause", std::string(name_of(blame->cause))}});
   }
   console.log(record);
 }
@@ -65,8 +72,7 @@ void train_command(Request request, Console& console) {
   if (!run.out().empty()) save_config(run);
 
   const std::string precision(name_of(model->precision()));
-  console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}, {} classes",
-                             data_name(run),
+  console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}, {} classes", data_name(run),
                              data.train.size(), data.validation.size(), data.train.width, data.train.height,
                              data.classes.size()));
   console.notice(fmt::format("Training {} ({} parameters) in {} on {}", run.model(), model->parameter_count(),
