@@ -1,7 +1,8 @@
 // Trains one autoencoder four ways on the embedded sample, and prints each one's held-out error as it learns.
 //
 // Its loss is a mean over every pixel of a batch, so each pixel's gradient is tiny, and its rate is small next to its
-// weights. Dense predictions and fine-tuning commonly have these two traits.
+// weights. Dense predictions and fine-tuning commonly have these two traits. It takes seconds on a GPU, and
+// about a quarter of an hour on two CPU cores.
 
 #include <mezzo/mezzo.h>
 
@@ -12,8 +13,8 @@ using namespace mezzo;
 
 namespace {
 
-constexpr int kSteps = 3000;
-constexpr int kStepsPerPoint = 250;
+constexpr int kSteps = 12000;
+constexpr int kStepsPerPoint = 1000;
 
 struct Variant {
   const char* name;
@@ -27,7 +28,7 @@ Sequential make_autoencoder() {
   const std::vector<int64_t> widths = {784, 128, 64, 64, 32, 64, 64, 128, 784};
   for (size_t i = 1; i < widths.size(); ++i) {
     model.append(Linear(widths[i - 1], widths[i]));
-    if (i + 1 < widths.size()) model.append(Lambda(relu));
+    if (i + 1 < widths.size()) model.append(Lambda(sigmoid));
   }
   return model;
 }
@@ -43,8 +44,8 @@ void run(const Variant& variant, const Dataset& data, Device device) {
   Sequential model = make_autoencoder();
   model.to(device, variant.precision);
   const LossScaleOptions scale = variant.scales_loss ? LossScaleOptions() : LossScaleOptions::none();
-  AdamW optimizer(model, {.lr = 2e-5F, .weight_decay = 0, .loss_scale = scale});
-  Loader loader(data.train, device, {.batch_size = 512});
+  AdamW optimizer(model, {.lr = 3e-5F, .weight_decay = 0, .loss_scale = scale});
+  Loader loader(data.train, device, {.batch_size = 1024});
   const Batch held_out =
       Loader(data.validation, device,
              {.batch_size = data.validation.size(), .shuffle = false, .statistics = measure_pixels(data.train)})

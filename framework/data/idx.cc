@@ -63,7 +63,7 @@ class IdxFile {
 std::optional<fs::path> find_file(const fs::path& folder, std::string_view split, std::string_view kind, int rank) {
   for (const char separator : {'-', '.'}) {
     for (const std::string_view ending : {"", ".gz"}) {
-      const fs::path path = folder / fmt::format("{}-{}{}idx{}-ubyte{}", split, kind, separator, rank, ending);
+      fs::path path = folder / fmt::format("{}-{}{}idx{}-ubyte{}", split, kind, separator, rank, ending);
       if (fs::is_regular_file(path)) return path;
     }
   }

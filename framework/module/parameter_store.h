@@ -13,6 +13,11 @@ struct ParameterStore {
   ParameterStore(const std::vector<NamedTensor>& parameters, const std::vector<NamedTensor>& buffers, Device device,
                  DType low_type);
 
+  // The part that belongs to a parameter, of a tensor laid out like `masters`.
+  Tensor slice(const Tensor& flat, const Tensor& parameter) const {
+    return flat.view(parameter.shape(), parameter.data<float>() - masters.data<float>());
+  }
+
   Tensor masters;
   Tensor low_copies;  // undefined when the model runs in FP32
   Tensor gradients;   // FP32, still multiplied by the loss scale

@@ -46,6 +46,10 @@ StateSnapshot::StateSnapshot(const Module& model, const Optimizer& optimizer) {
   }
   add("the low-precision copies", model.store()->low_copies);
   add("the staged statistics", model.store()->staged_statistics);
+  for (const auto& [name, parameter] : model.parameters()) {
+    for (const Tensor& moment : optimizer.moments())
+      add("a moment of " + name, model.store()->slice(moment, parameter));
+  }
   for (const Tensor& moment : optimizer.moments()) add("the optimizer's moments", moment);
   const StepStatus status = optimizer.status();
   const std::string clock = fmt::format("{} {}", status.updates(), status.lr);

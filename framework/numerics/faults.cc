@@ -21,12 +21,13 @@ class FaultInjector::Site {
   void set_step(int64_t step) {
     const bool active = step >= fault.first_step && step <= fault.last_step;
     if (std::exchange(active_, active) == active) return;
-    for (const auto& [key, addend] : addends_) refill(addend);
+    for (const auto& [key, addend] : addends_) addend.copy_from(addend_for(addend));
   }
 
   Tensor spoil(const Tensor& x) {
     Tensor& addend = addends_[{x.shape(), x.dtype(), x.device().index()}];
-    if (!addend.defined()) refill(addend = empty_like(x));
+    // A change in place here would finish pending work, and the first step would fuse and round unlike the rest.
+    if (!addend.defined()) addend = addend_for(x);
     Tensor out = empty_like(x);
     dispatch(x.device(), [&](auto backend) { add_tensors(backend, x, addend, out); });
     return out;
@@ -35,11 +36,11 @@ class FaultInjector::Site {
   Fault fault;
 
  private:
-  void refill(const Tensor& addend) const {
-    if (!active_ || fault.element < 0) return addend.fill(active_ ? fault.value : 0);
-    std::vector<float> values(addend.numel());
-    values[fault.element % addend.numel()] = fault.value;
-    addend.copy_from(Tensor::from_values(values, addend.shape()));
+  Tensor addend_for(const Tensor& x) const {
+    if (!active_ || fault.element < 0) return Tensor::full(x.shape(), active_ ? fault.value : 0, x.dtype(), x.device());
+    std::vector<float> values(x.numel());
+    values[fault.element % x.numel()] = fault.value;
+    return Tensor::from_values(values, x.shape(), x.dtype(), x.device());
   }
 
   bool active_ = false;

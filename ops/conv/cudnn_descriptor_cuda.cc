@@ -50,6 +50,7 @@ Descriptor& Descriptor::set_array(cudnnBackendAttributeName_t name, cudnnBackend
 
 Descriptor& Descriptor::set(cudnnBackendAttributeName_t name, const std::vector<Descriptor>& parts) {
   std::vector<cudnnBackendDescriptor_t> handles;
+  handles.reserve(parts.size());
   for (const Descriptor& part : parts) handles.push_back(parts_.emplace_back(part).handle_.get());
   return set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, handles);
 }

@@ -17,11 +17,11 @@ class Descriptor {
 
   template <class T>
   Descriptor& set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, const std::vector<T>& values) {
-    return set_array(name, type, std::ssize(values), values.data());
+    return set_array(name, type, std::ssize(values), static_cast<const void*>(values.data()));
   }
   template <class T>
   Descriptor& set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, T value) {
-    return set_array(name, type, 1, &value);
+    return set_array(name, type, 1, static_cast<const void*>(&value));
   }
   Descriptor& set(cudnnBackendAttributeName_t name, const std::vector<Descriptor>& parts);
   Descriptor& finalize();

@@ -1,6 +1,7 @@
 #include <cstdlib>
 #include <random>
 
+#include "mezzo/framework/tensor/deferred.h"
 #include "on_device_and_path.h"
 
 namespace mezzo {
@@ -27,6 +28,7 @@ TEST_P(Transaction, ASkippedStepLeavesNoTrace) {
     const bool adam = pick(2) == 0;
     const int micro_batches = 1 + pick(2);
     const Precision precision = kPrecisions[pick(4)];
+    SCOPED_TRACE(testing::Message() << name_of(precision) << (adam ? ", AdamW, " : ", SGD, ") << left << " left");
     const auto make_model = [&] {
       manual_seed(seed);
       auto model = std::make_unique<ResNet>("resnet8", ResNetOptions{.classes = 4});
@@ -81,8 +83,17 @@ TEST_P(Transaction, ASkippedStepLeavesNoTrace) {
             << fault->value << " in " << fault->layer << ", " << name_of(fault->pass);
       }
     }
-    ASSERT_EQ(StateSnapshot(*model, optimizer).differences({*twin, twin_optimizer}), std::vector<std::string>());
+    EXPECT_EQ(StateSnapshot(*model, optimizer).differences({*twin, twin_optimizer}), std::vector<std::string>());
   }
+}
+
+TEST_P(Transaction, AFaultLeavesFusionElsewhereAlone) {
+  Sequential model{Lambda(relu)};
+  model.to(device);
+  const FaultInjector faults(model, {{.layer = "0"}, {.layer = "0", .element = 1}});
+  const Tensor pending = batch_norm(filled({2, 8}, 1), filled({8}, 1), filled({8}, 0));
+  model(filled({4}, 1));
+  EXPECT_NE(any_recipe_of(pending), nullptr);
 }
 
 TEST_P(Transaction, APausedOptimizerHoldsTheFailedStepsWeights) {

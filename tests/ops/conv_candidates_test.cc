@@ -130,6 +130,28 @@ TEST_F(ConvKernelsOnGpu, MorePixelsThanOneWave) {
   check_every_pass(geometry(16, 80, 8, 8, 3, 1), Precision::kFp16, device);
 }
 
+TEST_F(ConvKernelsOnGpu, DeterministicOnesRepeatEveryBit) {
+  const ExecutionScope execution({.deterministic = true});
+  for (const ConvGeometry& shape : {geometry(4, 3, 32, 64, 3, 2), geometry(4, 6, 4, 16, 3, 1),
+                                    geometry(4, 6, 16, 32, 1, 2), geometry(64, 16, 16, 16, 3, 1)}) {
+    for (const Precision precision : kPrecisions) {
+      for (const ConvPass pass : {ConvPass::kForward, ConvPass::kInputGradient, ConvPass::kWeightGradient}) {
+        ConvTask task = Problem{shape, precision, pass, Sums::kNone}.on(device, 1);
+        task.tf32 = precision == Precision::kTf32;
+        if_cuda(device, [&](auto cuda) {
+          for (const ConvCandidate& candidate : cudnn_candidates(cuda, task, 2)) {
+            const std::vector<float> first = candidate.run(task).values.values();
+            int changed = 0;
+            for (int run = 0; run < 10; ++run) changed += candidate.run(task).values.values() == first ? 0 : 1;
+            EXPECT_EQ(changed, 0) << candidate.name << ", " << name_of(precision) << ", pass " << static_cast<int>(pass)
+                                  << ", " << testing::PrintToString(shape.x_shape());
+          }
+        });
+      }
+    }
+  }
+}
+
 }  // namespace
 
 }  // namespace mezzo
