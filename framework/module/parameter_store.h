@@ -13,11 +13,6 @@ struct ParameterStore {
   ParameterStore(const std::vector<NamedTensor>& parameters, const std::vector<NamedTensor>& buffers, Device device,
                  DType low_type);
 
-  // The part that belongs to a parameter, of a tensor laid out like `masters`.
-  Tensor slice(const Tensor& flat, const Tensor& parameter) const {
-    return flat.view(parameter.shape(), parameter.data<float>() - masters.data<float>());
-  }
-
   Tensor masters;
   Tensor low_copies;  // undefined when the model runs in FP32
   Tensor gradients;   // FP32, still multiplied by the loss scale
@@ -25,5 +20,10 @@ struct ParameterStore {
   Tensor staged_statistics;
   bool abandoned = false;  // the model has moved to another store
 };
+
+// The part of `flat` that lies where `entry` lies in `layout`.
+inline Tensor slice_like(const Tensor& entry, const Tensor& layout, const Tensor& flat) {
+  return flat.view(entry.shape(), entry.data<float>() - layout.data<float>());
+}
 
 }  // namespace mezzo

@@ -38,19 +38,22 @@ double slope_along(const Tensor& parameter, const std::vector<float>& direction,
 
 StateSnapshot::StateSnapshot(const Module& model, const Optimizer& optimizer) {
   require(model.store() != nullptr, "a snapshot takes the whole model, after to(device, precision)");
+  const ParameterStore& store = *model.store();
   const auto add = [&](const std::string& name, const Tensor& tensor) {
     if (tensor.defined()) tensor.read_bytes(parts_.emplace_back(name, tensor.bytes()).second.data());
   };
-  for (const auto& tensors : {model.parameters(), model.buffers()}) {
-    for (const auto& [name, tensor] : tensors) add(name, tensor);
-  }
-  add("the low-precision copies", model.store()->low_copies);
-  add("the staged statistics", model.store()->staged_statistics);
-  for (const auto& [name, parameter] : model.parameters()) {
-    for (const Tensor& moment : optimizer.moments())
-      add("a moment of " + name, model.store()->slice(moment, parameter));
-  }
-  for (const Tensor& moment : optimizer.moments()) add("the optimizer's moments", moment);
+  // One read from the device for each flat tensor. `entries` are slices of `layout`.
+  const auto add_slices = [&](const Tensor& flat, const Tensor& layout, const std::vector<NamedTensor>& entries,
+                              const std::string& prefix) {
+    const Tensor copy = flat.to(Device::cpu());
+    for (const auto& [name, entry] : entries) add(prefix + name, slice_like(entry, layout, copy));
+  };
+  add_slices(store.masters, store.masters, model.parameters(), "");
+  add_slices(store.statistics, store.statistics, model.buffers(), "");
+  for (const Tensor& moment : optimizer.moments())
+    add_slices(moment, store.masters, model.parameters(), "a moment of ");
+  add("the low-precision copies", store.low_copies);
+  add("the staged statistics", store.staged_statistics);
   const StepStatus status = optimizer.status();
   const std::string clock = fmt::format("{} {}", status.updates(), status.lr);
   parts_.emplace_back("the schedule and Adam's count", std::vector<uint8_t>(clock.begin(), clock.end()));

@@ -31,6 +31,7 @@ std::function<void()> record_graph(Cuda, const std::function<void()>& work) {
 double time_in_microseconds(const std::function<void()>& work) {
   constexpr int kRunsPerGraph = 4;
   constexpr int kTrials = 3;
+  constexpr float kLongTrialMilliseconds = 20;
   // The GPU is idle before and after, so no memory needs keeping and nothing else is timed.
   check_cuda(cudaDeviceSynchronize(), "running queued work");
   const Scoped<UseLog*> no_log(open_use_log(), nullptr);
@@ -49,6 +50,7 @@ double time_in_microseconds(const std::function<void()>& work) {
     float milliseconds = 0;
     check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "timing a kernel");
     best = std::min(best, milliseconds);
+    if (best > kLongTrialMilliseconds) break;  // noise is nothing beside it
   }
   return best * 1e3 / kRunsPerGraph;
 }

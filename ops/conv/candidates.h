@@ -34,7 +34,7 @@ ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
   return candidates;
 }
 
-std::optional<ConvCandidate> restore_cudnn(const std::string& name, const std::string& saved);
+std::optional<ConvCandidate> restore_cudnn(const ConvTask& task, const std::string& name, const std::string& saved);
 size_t cudnn_version();
 
 }  // namespace mezzo

@@ -20,7 +20,14 @@ constexpr auto kPlanHandle = CUDNN_ATTR_EXECUTION_PLAN_HANDLE;
 namespace mezzo {
 namespace {
 
-constexpr int64_t kMaxWorkspaceBytes = 256 << 20;
+// Without Tensor Cores, the fast engines work on transposed copies of both tensors.
+int64_t workspace_limit(const ConvTask& task) {
+  constexpr int64_t kUsualBytes = 256 << 20;
+  if (task.dtype != DType::kFloat32 || task.tf32) return kUsualBytes;
+  const auto& [batch, rows, columns, in, out, groups] = task.geometry;
+  const int64_t elements = batch * rows.length * columns.length * in + task.geometry.out_pixels() * out;
+  return kUsualBytes + elements * size_of(task.dtype);
+}
 
 enum Operand : uint8_t { kX = 1, kWeight, kY, kSum, kSumOfSquares };
 
@@ -158,18 +165,18 @@ auto attempt(Work work) -> decltype(work()) {
 
 // `describe` tells a new plan what it is.
 template <class Describe>
-std::optional<ConvCandidate> build(const std::string& name, Describe describe) {
+std::optional<ConvCandidate> build(const ConvTask& task, const std::string& name, Describe describe) {
   return attempt([&]() -> std::optional<ConvCandidate> {
     Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
     describe(plan.set(kPlanHandle, CUDNN_TYPE_HANDLE, cudnn_handle()));
     const int64_t workspace_bytes = plan.finalize().get_integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
-    if (workspace_bytes > kMaxWorkspaceBytes) return std::nullopt;
+    if (workspace_bytes > workspace_limit(task)) return std::nullopt;
     const auto save = [plan] {
       const auto json =
           attempt([&] { return plan.get<char>(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR); });
       return std::string(json.begin(), json.end());
     };
-    return ConvCandidate{name, [=](const ConvTask& task) { return execute(plan, workspace_bytes, task); }, save};
+    return ConvCandidate{name, [=](const ConvTask& of) { return execute(plan, workspace_bytes, of); }, save};
   });
 }
 
@@ -195,13 +202,13 @@ NamedConfigs suggest(const ConvTask& task, cudnnBackendHeurMode_t mode) {
 }
 
 // The first `limit` that build. Some engines compile their kernel here, so they are built side by side.
-ConvCandidates build_first(std::span<const NamedConfigs::value_type> configs, size_t limit, int gpu) {
+ConvCandidates build_first(std::span<const NamedConfigs::value_type> configs, size_t limit, const ConvTask& task) {
   ConvCandidates candidates;
   while (!configs.empty() && candidates.size() < limit) {
     std::vector<std::optional<ConvCandidate>> built(std::min(configs.size(), limit - candidates.size()));
     parallel_for(std::ssize(built), 1, [&](int64_t i, int64_t) {
-      activate(Cuda{}, gpu);
-      built[i] = build(configs[i].first, [&](Descriptor& plan) {
+      activate(Cuda{}, task.device.index());
+      built[i] = build(task, configs[i].first, [&](Descriptor& plan) {
         plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, {configs[i].second});
       });
     });
@@ -221,15 +228,15 @@ ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit) {
   if (task.with_sums && !can_sum) return {};
   cudnn_handle();  // a missing library must not pass for a missing kernel
   const auto from = [&](cudnnBackendHeurMode_t mode) {
-    return build_first(attempt([&] { return suggest(task, mode); }), limit, task.device.index());
+    return build_first(attempt([&] { return suggest(task, mode); }), limit, task);
   };
   ConvCandidates candidates = from(CUDNN_HEUR_MODE_A);
   return candidates.empty() && !task.with_sums ? from(CUDNN_HEUR_MODE_FALLBACK) : candidates;
 }
 
-std::optional<ConvCandidate> restore_cudnn(const std::string& name, const std::string& saved) {
+std::optional<ConvCandidate> restore_cudnn(const ConvTask& task, const std::string& name, const std::string& saved) {
   if (saved.empty()) return std::nullopt;
-  return build(name, [&](Descriptor& plan) {
+  return build(task, name, [&](Descriptor& plan) {
     plan.set(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
              std::vector<char>(saved.begin(), saved.end()));
   });

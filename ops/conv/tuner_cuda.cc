@@ -129,7 +129,7 @@ std::optional<Choice> restore(const ConvTask& task, const std::string& entry) {
   const ConvCandidates ready = ready_candidates(task);
   if (const auto found = std::ranges::find(ready, name, &ConvCandidate::name); found != ready.end())
     return Choice{*found, reason};
-  const std::optional<ConvCandidate> cudnn = restore_cudnn(name, {std::istreambuf_iterator(lines), {}});
+  const std::optional<ConvCandidate> cudnn = restore_cudnn(task, name, {std::istreambuf_iterator(lines), {}});
   return cudnn ? std::optional(Choice{*cudnn, reason}) : std::nullopt;
 }
 

@@ -71,8 +71,12 @@ void bench_step_command(const Request& request, Console& console) {
   synchronize(device);
   const double first_step_seconds = seconds_since_start();
   reset_peak_memory(device);
-  for (int i = 0; i < (device.is_cuda() ? 4 : 1); ++i) step();
-  const double milliseconds = milliseconds_per_step(step, optimizer, device.is_cuda() ? 10 : 1);
+  step();  // records the graph
+  synchronize(device);
+  const double start = seconds_since_start();
+  step();
+  synchronize(device);
+  const double milliseconds = milliseconds_per_step(step, optimizer, seconds_since_start() - start < 0.1 ? 10 : 1);
   const double rate = static_cast<double>(workload.batch) / milliseconds * 1e3;
   const double peak_gib = static_cast<double>(memory_use(device).peak) * 0x1p-30;
 
