@@ -1,4 +1,4 @@
-# make train | test | sanitize | lint | format | install | bench | bazel
+# make train | test | ecosystem | sanitize | lint | format | install | bench | bazel
 #   CUDA=0|1   build without or with CUDA; 1 where there is an NVIDIA driver
 #   ARCH=90    compile kernels for these compute capabilities alone (comma-separated)
 #   ARGS="..." flags for train, bench and bazel
@@ -16,7 +16,7 @@ BAZEL := MEZZO_ENV=$(ENV) CC=$(ENV)/bin/x86_64-conda-linux-gnu-gcc AR=$(ENV)/bin
   $(ENV)/bin/bazel-real --batch --output_user_root=$(ENV)/share/bazel --output_base=$(OUTPUT)
 FLAGS := $(if $(ARCH),--cuda_archs=$(ARCH))
 
-.PHONY: train test sanitize lint format install bench bazel build environment
+.PHONY: train test ecosystem sanitize lint format install bench bazel build environment
 
 train: build
 	@$(BIN)/tools/cli/mezzo train $(ARGS)
@@ -25,11 +25,15 @@ test: environment
 	@$(BAZEL) test $(FLAGS) //...
 	@$(ENV)/bin/python tools/build/count_tests.py $(BIN)/../testlogs
 
+ecosystem: environment
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits
+	@python3 tests/ecosystem/check.py $(BIN)/tools/cli/mezzo $(BIN)/tests/logits
+
 sanitize: environment
 	@$(BAZEL) test $(FLAGS) --config=sanitize //...
 
 lint: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:run_config_sources
+	@$(BAZEL) build $(FLAGS) //tools/cli:generated_sources
 	@tools/build/lint.sh check $(ENV) $(BIN) $(CUDA)
 
 format: environment

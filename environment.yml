@@ -16,7 +16,13 @@ dependencies:
   - nlohmann_json=3.12.0
   - libjpeg-turbo=3.2.0
   - libpng=1.6.59
+  - libexif=0.6.26
+  - lcms2=2.19.1
+  - libutf8proc=2.11.3
   - zlib=1.3.2
+  - libcurl=8.23.0
+  - libarchive=3.8.9
+  - openssl=3.6.5
   - buildifier=8.5.1
   - clang-22=22.1.0  # clang-tidy needs its built-in headers
   - clang-tools=22.1.0

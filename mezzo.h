@@ -6,6 +6,7 @@
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/data/dataset.h"
 #include "mezzo/framework/data/loader.h"
+#include "mezzo/framework/io/checkpoint.h"
 #include "mezzo/framework/module/module.h"
 #include "mezzo/framework/numerics/checks.h"
 #include "mezzo/framework/numerics/report.h"

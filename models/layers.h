@@ -24,6 +24,7 @@ struct Conv2dLayerOptions {
 class Conv2d : public Module {
  public:
   Conv2d(int64_t in_channels, int64_t out_channels, Size2 filter, const Conv2dLayerOptions& options = {});
+  const Conv2dLayerOptions& options() const { return options_; }
 
   Tensor weight;
   Tensor bias;
@@ -42,6 +43,7 @@ struct BatchNormLayerOptions {
 class BatchNorm : public Module {
  public:
   explicit BatchNorm(int64_t channels, const BatchNormLayerOptions& options = {});
+  const BatchNormLayerOptions& options() const { return options_; }
 
   Tensor weight;
   Tensor bias;

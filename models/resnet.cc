@@ -98,6 +98,18 @@ std::vector<std::string_view> ResNet::names() {
   return names;
 }
 
+std::string_view ResNet::recognize(const std::function<bool(const std::string&)>& has) {
+  std::array<int, 4> blocks{};
+  for (size_t stage = 0; stage < blocks.size(); ++stage) {
+    while (has(fmt::format("layer{}.{}.conv1.weight", stage + 1, blocks[stage]))) ++blocks[stage];
+  }
+  for (const Architecture& architecture : kArchitectures) {
+    if (architecture.blocks == blocks && architecture.bottleneck == has("layer1.0.conv3.weight"))
+      return architecture.name;
+  }
+  return {};
+}
+
 Tensor ResNet::forward(const Tensor& x) {
   Tensor y = x;
   for (Module* layer : stem_) y = (*layer)(y);

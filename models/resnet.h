@@ -20,6 +20,8 @@ class ResNet : public Module {
   explicit ResNet(std::string_view name, const ResNetOptions& options = {});
 
   static std::vector<std::string_view> names();
+  // The name of the one that has the parameters for which `has` is true; empty if none has.
+  static std::string_view recognize(const std::function<bool(const std::string&)>& has);
 
  private:
   Tensor forward(const Tensor& x) override;

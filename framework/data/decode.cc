@@ -1,52 +1,122 @@
-#include <png.h>
-#include <turbojpeg.h>
+#include <libexif/exif-data.h>
 
-#include <memory>
+#include <algorithm>
 
-#include "mezzo/framework/data/image.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/data/framing.h"
+#include "mezzo/framework/data/stored_picture.h"
+#include "mezzo/framework/runtime/files.h"
 
 namespace mezzo {
 namespace {
 
-Image allocate(int64_t height, int64_t width, int64_t channels, uint8_t fill = 0) {
-  require(height >= 1 && width >= 1, "it holds no picture");
-  require(height * width <= kMaxPixelsPerImage, "it is {}x{}, and the limit is {} pixels", width, height,
-          kMaxPixelsPerImage);
-  return {height, width, channels, std::vector<uint8_t>(height * width * channels, fill)};
+constexpr std::string_view kPngStart = "\x89PNG";
+constexpr std::string_view kJpegStart = "\xFF\xD8\xFF";
+constexpr int64_t kMaxFileBytes = int64_t{1} << 30;
+
+std::string_view as_text(std::span<const uint8_t> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-Image decode_png(std::span<const uint8_t> file, int64_t channels) {
-  png_image png{.version = PNG_IMAGE_VERSION};
-  const std::unique_ptr<png_image, decltype(&png_image_free)> release(&png, png_image_free);
-  const auto check = [&](int succeeded) {
-    require(succeeded != 0, "a damaged PNG: {}", static_cast<const char*>(png.message));
-  };
-  check(png_image_begin_read_from_memory(&png, file.data(), file.size()));
-  png.format = channels == 1 ? PNG_FORMAT_GRAY : PNG_FORMAT_RGB;
-  png.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
-  Image image = allocate(png.height, png.width, channels, 255);  // transparent parts show white
-  check(png_image_finish_read(&png, nullptr, image.pixels.data(), 0, nullptr));
-  return image;
+std::unique_ptr<StoredPicture> open_picture(std::span<const uint8_t> file) {
+  const std::string_view start = as_text(file).substr(0, 16);
+  require(!start.empty(), "the file is empty");
+  if (start.starts_with(kPngStart)) return open_png(file);
+  if (start.starts_with(kJpegStart)) return open_jpeg(file);
+  for (const auto& [mark, kind] : {std::pair{"WEBP", "WebP"}, {"ftyp", "HEIF or AVIF"}, {"GIF8", "GIF"}})
+    require(start.find(mark) == std::string_view::npos, "it is {}; convert it to JPEG or PNG", kind);
+  fail("it is neither a JPEG nor a PNG");
 }
 
-Image decode_jpeg(std::span<const uint8_t> file, int64_t channels) {
-  const std::unique_ptr<void, decltype(&tj3Destroy)> decoder(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);
-  const auto check = [&](int status) { require(status == 0, "an unreadable JPEG: {}", tj3GetErrorStr(decoder.get())); };
-  check(tj3DecompressHeader(decoder.get(), file.data(), file.size()));
-  Image image = allocate(tj3Get(decoder.get(), TJPARAM_JPEGHEIGHT), tj3Get(decoder.get(), TJPARAM_JPEGWIDTH), channels);
-  check(tj3Decompress8(decoder.get(), file.data(), file.size(), image.pixels.data(), 0,
-                       channels == 1 ? TJPF_GRAY : TJPF_RGB));
-  return image;
+// How the stored picture gives the upright one: its own axes are reversed first, and then swapped.
+struct Orientation {
+  bool reverses_columns;
+  bool reverses_rows;
+  bool transposes;
+};
+
+Orientation orientation_of(const std::string& exif) {
+  constexpr Orientation kByTag[] = {{},
+                                    {},
+                                    {true, false, false},
+                                    {true, true, false},
+                                    {false, true, false},
+                                    {false, false, true},
+                                    {false, true, true},
+                                    {true, true, true},
+                                    {true, false, true}};
+  if (exif.empty()) return {};
+  const std::unique_ptr<ExifData, decltype(&exif_data_unref)> data(
+      exif_data_new_from_data(reinterpret_cast<const uint8_t*>(exif.data()), exif.size()), exif_data_unref);
+  const ExifEntry* entry = data ? exif_content_get_entry(data->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
+  if (entry == nullptr || entry->size < 2) return {};
+  const ExifByteOrder order = exif_data_get_byte_order(data.get());
+  const ExifLong tag = entry->size == 4 && entry->components == 1 ? exif_get_long(entry->data, order)
+                                                                  : exif_get_short(entry->data, order);
+  return tag < std::size(kByTag) ? kByTag[tag] : Orientation();
+}
+
+Image upright(Image stored, Orientation orientation) {
+  const auto [reverses_columns, reverses_rows, transposes] = orientation;
+  if (!reverses_columns && !reverses_rows && !transposes) return stored;
+  Image result = stored;
+  if (transposes) std::swap(result.height, result.width);
+  for (int64_t row = 0; row < stored.height; ++row) {
+    for (int64_t column = 0; column < stored.width; ++column) {
+      const int64_t y = reverses_rows ? stored.height - 1 - row : row;
+      const int64_t x = reverses_columns ? stored.width - 1 - column : column;
+      std::copy_n(&stored.pixels[(row * stored.width + column) * stored.channels], stored.channels,
+                  &result.pixels[(transposes ? x * result.width + y : y * result.width + x) * stored.channels]);
+    }
+  }
+  return result;
+}
+
+// A format with no size keeps the picture's. Turning and colours come last, when the image is small.
+Image decode(std::span<const uint8_t> file, ImageFormat format, const Framing& framing) {
+  const std::unique_ptr<StoredPicture> picture = open_picture(file);
+  const Orientation orientation = orientation_of(picture->exif);
+  const int64_t height = picture->height;
+  const int64_t width = picture->width;
+  Box box = orientation.transposes ? framing(width, height) : framing(height, width);
+  if (orientation.transposes) {
+    box = {box.top, box.left, box.height, box.width};
+    std::swap(format.height, format.width);
+  }
+  if (orientation.reverses_columns) box.left = static_cast<double>(width) - box.left - box.width;
+  if (orientation.reverses_rows) box.top = static_cast<double>(height) - box.top - box.height;
+  if (format.height == 0) format = {height, width, format.channels};
+
+  Image image = picture->read(
+      box, std::min(box.width / static_cast<double>(format.width), box.height / static_cast<double>(format.height)));
+  image = to_srgb(resample(std::move(image), box, format.height, format.width), picture->icc_profile);
+  return upright(with_channels(std::move(image), format.channels), orientation);
 }
 
 }  // namespace
 
+bool is_decodable(std::span<const uint8_t> start) {
+  return as_text(start).starts_with(kPngStart) || as_text(start).starts_with(kJpegStart);
+}
+
 Image decode_image(std::span<const uint8_t> file, int64_t channels) {
-  require(!file.empty(), "the file is empty");
-  if (png_sig_cmp(file.data(), 0, file.size()) == 0) return decode_png(file, channels);
-  require(file.size() >= 2 && file[0] == 0xFF && file[1] == 0xD8, "it is neither a JPEG nor a PNG");
-  return decode_jpeg(file, channels);
+  return decode(file, {.channels = channels}, whole_box);
+}
+
+Image decode_image(std::span<const uint8_t> file, const ImageFormat& format, const Framing& framing) {
+  return decode(file, format, framing);
+}
+
+Image read_image(const std::string& path, const ImageFormat& format, const Framing& framing) {
+  const File file = File::to_read(path);
+  const int64_t size = file.size();
+  require(size <= kMaxFileBytes, "{}: the file is over the limit of 1 GiB", path);
+  std::vector<uint8_t> bytes(size);
+  bytes.resize(file.read(bytes.data(), bytes.size()));
+  try {
+    return decode(bytes, format, framing);
+  } catch (const InvalidInput& error) {
+    fail("{}: {}", path, error.what());
+  }
 }
 
 }  // namespace mezzo

@@ -1,8 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
+#include <string>
 #include <vector>
+
+#include "mezzo/framework/data/dataset.h"
 
 namespace mezzo {
 
@@ -13,12 +17,37 @@ struct Image {
   std::vector<uint8_t> pixels;
 };
 
+// A part of a picture, in pixels from its top left corner.
+struct Box {
+  double left = 0;
+  double top = 0;
+  double width = 0;
+  double height = 0;
+};
+
 inline constexpr int64_t kMaxPixelsPerImage = 250'000'000;
 
-// A JPEG or PNG file, as grey (1 channel) or RGB (3). Throws InvalidInput with the cause.
-Image decode_image(std::span<const uint8_t> file, int64_t channels);
+// Chooses a part of a picture of that size.
+using Framing = std::function<Box(int64_t height, int64_t width)>;
 
-// The largest square about the centre, scaled to `size` with an antialiased bilinear filter.
-Image fit_to_square(const Image& image, int64_t size);
+// A JPEG or PNG file as a viewer shows it: upright, in sRGB, on white. It comes as grey (1 channel) or RGB (3).
+// These throw InvalidInput with the cause.
+Image decode_image(std::span<const uint8_t> file, int64_t channels);
+// The part that `framing` chooses, scaled to the format. No more of the file is decoded than that takes.
+Image decode_image(std::span<const uint8_t> file, const ImageFormat& format, const Framing& framing);
+// Errors name the file.
+Image read_image(const std::string& path, const ImageFormat& format, const Framing& framing);
+
+// Whether a file that starts so is a JPEG or a PNG.
+bool is_decodable(std::span<const uint8_t> start);
+
+// The box, scaled with an antialiased bilinear filter. The image has at most 4 channels.
+Image resample(Image image, const Box& box, int64_t height, int64_t width);
+
+// Between grey and RGB.
+Image with_channels(Image image, int64_t channels);
+
+// Grey, RGB or inverted CMYK, as grey or sRGB. A profile that is empty or does not suit the image is ignored.
+Image to_srgb(Image image, const std::string& icc_profile);
 
 }  // namespace mezzo

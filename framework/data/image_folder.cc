@@ -1,141 +1,165 @@
+// Finds the images of a folder, and their classes. No image is decoded here.
+
 #include <algorithm>
-#include <atomic>
-#include <cstring>
-#include <fstream>
+#include <array>
+#include <map>
 #include <set>
 
 #include "mezzo/framework/data/image.h"
+#include "mezzo/framework/data/names.h"
 #include "mezzo/framework/data/readers.h"
+#include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/thread_pool.h"
 
 namespace mezzo {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kLargestKeptSize = 128;
-constexpr int64_t kUsualSize = 224;
-constexpr uintmax_t kMaxFileBytes = uintmax_t{1} << 30;
-
 std::string lower_case(std::string text) {
   std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
   return text;
 }
 
-// Sorted, and without what macOS and other tools leave behind.
-std::vector<fs::directory_entry> visible_entries(const fs::path& folder) {
-  std::vector<fs::directory_entry> entries;
+struct Entries {
+  std::vector<std::string> folders;
+  std::vector<std::string> files;
+};
+
+// Sorted names, without what macOS, Windows, Linux and file servers leave behind.
+Entries visible_entries(const fs::path& folder) {
+  static const std::set<std::string> kLitter = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information",
+                                                "lost+found"};
+  Entries entries;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with('.') && name != "__MACOSX") entries.push_back(entry);
+    std::string name = entry.path().filename();
+    std::error_code broken_link;  // it is named when it is read
+    if (!name.starts_with('.') && !kLitter.contains(name))
+      (entry.is_directory(broken_link) ? entries.folders : entries.files).push_back(std::move(name));
   }
-  std::ranges::sort(entries, {},
-                    [](const fs::directory_entry& entry) -> const std::string& { return entry.path().native(); });
+  std::ranges::sort(entries.folders);
+  std::ranges::sort(entries.files);
   return entries;
 }
 
-void find_images(const fs::path& folder, std::vector<fs::path>& found) {
-  static const std::set<std::string> kExtensions = {".jpeg", ".jfif", ".jpg", ".png"};
-  for (const fs::directory_entry& entry : visible_entries(folder)) {
-    if (entry.is_directory()) {
-      find_images(entry.path(), found);
-    } else if (kExtensions.contains(lower_case(entry.path().extension()))) {
-      found.push_back(entry.path());
-    }
-  }
+bool starts_as_image(const fs::path& path) try {
+  std::array<uint8_t, 8> start{};
+  File::to_read(path).read(start.data(), start.size());
+  return is_decodable(start);
+} catch (const InvalidInput&) {
+  return false;
 }
 
-struct Listing {
-  std::vector<fs::path> files;
-  std::vector<int32_t> labels;
+using FilesByClass = std::map<std::string, std::vector<std::string>>;
+
+class Walk {
+ public:
+  FilesByClass classes_of(const fs::path& split) {
+    FilesByClass classes;
+    const Entries entries = visible_entries(split);
+    for (const std::string& name : entries.files) {
+      if (is_image(split / name)) unlabelled.note(split / name);
+    }
+    for (const std::string& name : entries.folders) collect(split, name, classes[class_name(name)]);
+    std::erase_if(classes, [](const auto& entry) { return entry.second.empty(); });
+    require(!classes.empty(), "{}: found no IDX files, no CIFAR batches, and no class folders with JPEG or PNG files",
+            split.string());
+    return classes;
+  }
+
+  struct Tally {
+    void note(const fs::path& path) {
+      if (count++ == 0) first = printable(path);
+    }
+    int64_t count = 0;
+    std::string first;
+  };
+  Tally of_other_formats;
+  Tally unlabelled;
+
+ private:
+  // A file that is named as an image is one, even if it is broken. Any other is one if it starts as one.
+  bool is_image(const fs::path& path) {
+    static const std::set<std::string> kOurs = {".jfif", ".jpe", ".jpeg", ".jpg", ".png"};
+    static const std::set<std::string> kOthers = {".avif", ".bmp", ".dng", ".gif",  ".heic",
+                                                  ".heif", ".jxl", ".tif", ".tiff", ".webp"};
+    const std::string extension = lower_case(path.extension());
+    if (kOurs.contains(extension) || starts_as_image(path)) return true;
+    if (kOthers.contains(extension)) of_other_formats.note(path);
+    return false;
+  }
+
+  void collect(const fs::path& parent, const std::string& name, std::vector<std::string>& found) {
+    // A link to a folder above would go round for ever, and take in the other classes.
+    const fs::path folder = parent / name;
+    const fs::path real = fs::canonical(folder) / "";
+    above_.push_back(fs::canonical(parent) / "");
+    const auto is_inside = [&](const fs::path& path) { return path.native().starts_with(real.native()); };
+    if (std::ranges::none_of(above_, is_inside)) {
+      const Entries entries = visible_entries(folder);
+      for (const std::string& file : entries.files) {
+        if (const fs::path path = folder / file; is_image(path)) found.push_back(path);
+      }
+      for (const std::string& inner : entries.folders) collect(folder, inner, found);
+    }
+    above_.pop_back();
+  }
+
+  std::vector<fs::path> above_;
 };
 
-// Labels follow `classes`, which grows only if `may_add`.
-Listing list_classes(const fs::path& folder, std::vector<std::string>& classes, bool may_add) {
-  Listing listing;
-  for (const fs::directory_entry& entry : visible_entries(folder)) {
-    if (entry.is_directory()) find_images(entry.path(), listing.files);
-    if (listing.files.size() == listing.labels.size()) continue;
-    const std::string name = entry.path().filename();
-    if (may_add) classes.push_back(name);
-    const auto found = std::ranges::find(classes, name);
-    require(found != classes.end(), "{}: the training images have no class of this name", entry.path().string());
-    listing.labels.resize(listing.files.size(), static_cast<int32_t>(found - classes.begin()));
-  }
-  require(!listing.files.empty(), "{}: found no IDX files, and no class folders with JPEG or PNG files",
-          folder.string());
-  return listing;
-}
-
-Image read_image(const fs::path& path) try {
-  require(fs::file_size(path) <= kMaxFileBytes, "the file is over 1 GiB");
-  std::vector<uint8_t> bytes(fs::file_size(path));
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes))) fail("{}", std::strerror(errno));
-  return decode_image(bytes, 3);
-} catch (const InvalidInput& error) {
-  fail("{}: {}", path.string(), error.what());
-}
-
-// With `fit`, images are scaled to the set's size. Without, one of another size makes the result nothing.
-std::optional<ImageSet> read_images(const Listing& listing, int64_t height, int64_t width, bool fit) {
-  ImageSet images = allocate_images(std::ssize(listing.files), height, width, 3);
-  images.labels = listing.labels;
-  std::atomic<bool> mixed = false;
-  parallel_for(images.size(), 16, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end && !mixed; ++i) {
-      const Image image = fit ? fit_to_square(read_image(listing.files[i]), width) : read_image(listing.files[i]);
-      if (image.height == height && image.width == width) {
-        std::ranges::copy(image.pixels, images.pixels.begin() + i * images.image_bytes());
-      } else {
-        mixed = true;
-      }
-    }
-  });
-  return mixed ? std::nullopt : std::optional(std::move(images));
-}
-
+// A "train" that holds pictures and no folders is a class: the vehicle.
 std::optional<fs::path> find_split(const fs::path& folder, std::initializer_list<std::string_view> names) {
-  const std::vector<fs::directory_entry> entries = visible_entries(folder);
+  const Entries entries = visible_entries(folder);
   for (const std::string_view name : names) {
-    for (const fs::directory_entry& entry : entries) {
-      if (entry.is_directory() && lower_case(entry.path().filename()) == name) return entry.path();
+    for (const std::string& entry : entries.folders) {
+      if (lower_case(entry) == name && !visible_entries(folder / entry).folders.empty()) return folder / entry;
     }
   }
   return std::nullopt;
 }
 
-bool has_folders(const fs::path& folder) {
-  return std::ranges::any_of(visible_entries(folder),
-                             [](const fs::directory_entry& entry) { return entry.is_directory(); });
+ImageSet labelled(FilesByClass files, const std::vector<std::string>& classes) {
+  ImageSet images;
+  for (auto& [name, paths] : files) {
+    std::ranges::move(std::exchange(paths, {}), std::back_inserter(images.files));
+    images.labels.resize(images.files.size(),
+                         static_cast<int32_t>(std::ranges::lower_bound(classes, name) - classes.begin()));
+  }
+  return images;
 }
 
 }  // namespace
 
-Dataset read_image_folder(const fs::path& folder, int64_t image_size) {
-  std::vector<std::string> classes;
-  // A "train" that holds pictures and no folders is a class: the vehicle.
-  std::optional<fs::path> train_folder = find_split(folder, {"train", "training"});
-  if (train_folder && !has_folders(*train_folder)) train_folder.reset();
-  const auto validation_folder =
-      train_folder ? find_split(folder, {"val", "valid", "validation", "test", "testing"}) : std::nullopt;
-  const Listing train = list_classes(train_folder.value_or(folder), classes, true);
-  const Listing validation = validation_folder ? list_classes(*validation_folder, classes, false) : Listing();
+Dataset list_image_folder(const fs::path& folder, bool validation_only, const DatasetOptions& options) {
+  const std::optional<fs::path> train_folder = find_split(folder, {"train", "training"});
+  const std::optional<fs::path> validation_folder =
+      find_split(folder, {"val", "valid", "validation", "test", "testing"});
+  require(train_folder || !validation_folder || validation_only, "{}: it has {}/, but no train/ with class folders",
+          folder.string(), validation_folder.value_or("").filename().string());
+  Walk walk;
+  FilesByClass train =
+      validation_only && validation_folder ? FilesByClass() : walk.classes_of(train_folder.value_or(folder));
+  FilesByClass validation = validation_folder ? walk.classes_of(*validation_folder) : FilesByClass();
 
-  const auto read = [&](int64_t height, int64_t width, bool fit) -> std::optional<Dataset> {
-    std::optional<ImageSet> first = read_images(train, height, width, fit);
-    std::optional<ImageSet> second = first ? read_images(validation, height, width, fit) : std::nullopt;
-    if (!first || !second) return std::nullopt;
-    return Dataset{*std::move(first), *std::move(second), classes};
-  };
-  std::optional<Dataset> data;
-  if (image_size == 0) {
-    const Image first = read_image(train.files.front());
-    if (std::max(first.height, first.width) <= kLargestKeptSize) data = read(first.height, first.width, false);
-    image_size = kUsualSize;
+  std::vector<std::string> classes;
+  std::vector<std::string> untrained;
+  for (const auto& [name, files] : validation) {
+    if (!train.contains(name)) untrained.push_back(name);
   }
-  return data ? *std::move(data) : read(image_size, image_size, true).value();
+  for (const auto& [name, files] : train) classes.push_back(name);
+  classes.insert(classes.end(), untrained.begin(), untrained.end());
+  std::ranges::sort(classes);
+
+  if (!untrained.empty() && !validation_only)
+    options.notice(
+        fmt::format("These classes have validation images but none to train on: {}", fmt::join(untrained, ", ")));
+  for (const auto& [tally, fault] :
+       {std::pair{walk.of_other_formats, "neither JPEG nor PNG"}, {walk.unlabelled, "in no class folder"}}) {
+    if (tally.count > 0)
+      options.notice(fmt::format("Passing over pictures that are {}: {}, such as {}", fault, tally.count, tally.first));
+  }
+  return {labelled(std::move(train), classes), labelled(std::move(validation), classes), classes};
 }
 
 }  // namespace mezzo

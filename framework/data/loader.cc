@@ -1,23 +1,48 @@
 #include "mezzo/framework/data/loader.h"
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
-#include "mezzo/framework/data/sampling.h"
+#include "mezzo/framework/data/file_stream.h"
+#include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/require.h"
 
 namespace mezzo {
 namespace {
 
 void check(const ImageSet& images) {
+  if (images.streams()) {
+    return require(std::ssize(images.files) == images.size() && std::min(images.height, images.width) >= 1 &&
+                       (images.channels == 1 || images.channels == 3),
+                   "a set of files needs a label for each, a size, and 1 or 3 channels");
+  }
   require(images.size() > 0 && images.channels > 0 && std::ssize(images.pixels) == images.size() * images.image_bytes(),
           "an image set has {} bytes for {} images of {}x{}x{}", images.pixels.size(), images.size(), images.height,
           images.width, images.channels);
 }
 
+Sampling sampling_of(int64_t count, const LoaderOptions& options) {
+  return {count, options.batch_size, options.seed, options.shuffle, options.augment};
+}
+
+// Device memory that holds the stream's next batch whenever the step runs.
+Tensor receive(const std::shared_ptr<FileStream>& stream, Device device) {
+  // It is filled before a graph starts, so it cannot share memory with the graph's temporaries.
+  std::optional<Scoped<std::shared_ptr<MemoryPool>>> apart;
+  if (capturing() && device.is_cuda()) apart.emplace(current_pool(device), make_pool(device));
+  Tensor parcel = Tensor::empty({stream->parcel_bytes()}, DType::kUInt8, device);
+  feed_step([stream, parcel] { stream->send(parcel.data()); });
+  return parcel;
+}
+
 }  // namespace
+
+PixelStatistics imagenet_statistics() { return {{123.675F, 116.28F, 103.53F}, {58.395F, 57.12F, 57.375F}}; }
 
 PixelStatistics measure_pixels(const ImageSet& images) {
   check(images);
+  if (images.streams()) return images.channels == 3 ? imagenet_statistics() : PixelStatistics{{114.5F}, {57.6F}};
   PixelStatistics statistics;
   const double count = static_cast<double>(images.pixels.size()) / static_cast<double>(images.channels);
   for (int64_t c = 0; c < images.channels; ++c) {
@@ -36,43 +61,52 @@ PixelStatistics measure_pixels(const ImageSet& images) {
   return statistics;
 }
 
-Loader::Loader(const ImageSet& images, Device device, const LoaderOptions& options) : options_(options) {
+Loader::Loader(const ImageSet& images, Device device, const LoaderOptions& options)
+    : options_(options), format_(images.format()), count_(images.size()) {
   check(images);
   require(options.batch_size >= 1 && options.batch_size < int64_t{1} << 31, "{} is not a batch size",
           options.batch_size);
   require(!options.shuffle || options.batch_size <= images.size(),
           "a batch of {} is larger than the {} training images", options.batch_size, images.size());
+  require(options.min_crop_area > 0 && options.min_crop_area <= 1,
+          "min_crop_area must be above 0 and at most 1, not {}", options.min_crop_area);
   auto [table, deviation] = options.statistics.mean.empty() ? measure_pixels(images) : options.statistics;
   require(std::ssize(table) == images.channels && deviation.size() == table.size(),
           "the pixel statistics must have a mean and a deviation for each of {} channels", images.channels);
   table.insert(table.end(), deviation.begin(), deviation.end());
   statistics_ = Tensor::from_values(table, {2, images.channels}, DType::kFloat32, device);
+  cursor_ = Tensor::zeros({sizeof(int64_t)}, DType::kUInt8, device);
+  if (images.streams()) {
+    stream_ = std::make_shared<FileStream>(images, sampling_of(count_, options), options.min_crop_area, device);
+    return;
+  }
   pixels_ = Tensor::empty({images.size(), images.height, images.width, images.channels}, DType::kUInt8, device);
   pixels_.write_bytes(images.pixels.data());
   labels_ = Tensor::from_labels(images.labels, device);
-  cursor_ = Tensor::zeros({sizeof(int64_t)}, DType::kUInt8, device);
 }
 
 Batch Loader::next() {
-  const Device device = pixels_.device();
-  Shape shape = pixels_.shape();
-  shape[0] = options_.batch_size;
+  const Device device = cursor_.device();
+  const Shape shape{options_.batch_size, format_.height, format_.width, format_.channels};
   Batch batch{Tensor::empty(shape, DType::kFloat32, device), Tensor::empty({shape[0]}, DType::kInt32, device)};
-  const BatchRecipe recipe{pixels_.data<uint8_t>(),
-                           labels_.data<int32_t>(),
-                           statistics_.data<float>(),
-                           cursor_.data<int64_t>(),
-                           batch.images.data<float>(),
-                           batch.labels.data<int32_t>(),
-                           pixels_.size(0),
-                           shape[1],
-                           shape[2],
-                           shape[3],
-                           shape[0],
-                           batches_per_epoch(),
-                           options_.seed,
-                           options_.shuffle,
-                           options_.augment};
+  BatchRecipe recipe{sampling_of(count_, options_),
+                     shape[1],
+                     shape[2],
+                     shape[3],
+                     statistics_.data<float>(),
+                     cursor_.data<int64_t>(),
+                     batch.images.data<float>(),
+                     batch.labels.data<int32_t>()};
+  const Tensor source = stream_ ? receive(stream_, device) : pixels_;
+  if (stream_) {
+    const FileStream::Parcel parcel = stream_->parcel_at(source.data());
+    recipe.pixels = parcel.pixels;
+    recipe.labels = parcel.labels;
+    recipe.draws = parcel.draws;
+  } else {
+    recipe.pixels = source.data<uint8_t>();
+    recipe.labels = labels_.data<int32_t>();
+  }
   dispatch(device, [&](auto backend) { make_batch(backend, recipe); });
   return batch;
 }
@@ -80,10 +114,9 @@ Batch Loader::next() {
 void Loader::seek(int64_t batch) {
   require(batch >= 0, "seek: {} is not a batch", batch);
   cursor_.write_bytes(&batch);
+  if (stream_) stream_->seek(batch);
 }
 
-int64_t Loader::batches_per_epoch() const {
-  return options_.shuffle ? labels_.numel() / options_.batch_size : ceil_div(labels_.numel(), options_.batch_size);
-}
+int64_t Loader::batches_per_epoch() const { return sampling_of(count_, options_).batches_per_epoch(); }
 
 }  // namespace mezzo

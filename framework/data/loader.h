@@ -10,6 +10,9 @@ struct PixelStatistics {
   std::vector<float> mean;
   std::vector<float> deviation;
 };
+// ImageNet's, which pretrained weights expect.
+PixelStatistics imagenet_statistics();
+// A set that streams is not read for this, and gets ImageNet's.
 PixelStatistics measure_pixels(const ImageSet& images);
 
 struct LoaderOptions {
@@ -17,11 +20,13 @@ struct LoaderOptions {
   // Shuffle each epoch, and leave out the images that do not fill a last batch. Otherwise they come in order, and the
   // last batch is filled up with the label -1, which cross_entropy() ignores.
   bool shuffle = true;
-  // Shift by up to 4 pixels each way, and mirror half the images.
+  // Mirror half the images. Take a random crop of a photograph, and shift any other by up to 4 pixels each way.
   bool augment = false;
   uint64_t seed = 0;
   // By default, the set's own.
   PixelStatistics statistics;
+  // The least share of a photograph's area that a random crop keeps.
+  float min_crop_area = 0.08F;
 };
 
 struct Batch {
@@ -29,12 +34,15 @@ struct Batch {
   Tensor labels;
 };
 
-// Holds a set on the device, and makes batches there. Order and augmentation depend on seed, epoch and image alone.
+class FileStream;
+
+// Makes batches on the device. A set in memory is held there; one of files is decoded a few batches ahead. Order and
+// augmentation depend on seed, epoch and image alone.
 class Loader {
  public:
   Loader(const ImageSet& images, Device device, const LoaderOptions& options = {});
 
-  // Epoch follows epoch. Its place is kept on the device, so it moves on inside a CapturedStep too.
+  // Epoch follows epoch. It moves on inside a CapturedStep too. Throws InvalidInput for a file that cannot be read.
   Batch next();
   // Goes to a batch, counted from the start of the first epoch.
   void seek(int64_t batch);
@@ -42,6 +50,9 @@ class Loader {
 
  private:
   LoaderOptions options_;
+  ImageFormat format_;
+  int64_t count_;
+  std::shared_ptr<FileStream> stream_;
   Tensor pixels_;
   Tensor labels_;
   Tensor statistics_;

@@ -6,12 +6,19 @@
 
 namespace mezzo {
 
-// Nothing, if the folder has no IDX files.
+// These two give nothing if the folder has no such files.
 std::optional<Dataset> read_idx(const std::filesystem::path& folder);
+std::optional<Dataset> read_cifar(const std::filesystem::path& folder);
 
-Dataset read_image_folder(const std::filesystem::path& folder, int64_t image_size);
+// The files and labels of an image folder, with no format yet.
+Dataset list_image_folder(const std::filesystem::path& folder, bool validation_only, const DatasetOptions& options);
 
-// An empty set with room for that many images. Throws InvalidInput if they would take over half the machine's memory.
-ImageSet allocate_images(int64_t count, int64_t height, int64_t width, int64_t channels);
+// Checks the files of a listing, and chooses its format.
+void inspect_files(Dataset& data, const DatasetOptions& options);
+// Reads sets of small files into memory, if they are few enough.
+void hold_small_files(Dataset& data);
+
+// Throws InvalidInput, naming `source`, if that many images would take over half the machine's memory.
+void require_room(int64_t count, const ImageFormat& format, std::string_view source);
 
 }  // namespace mezzo

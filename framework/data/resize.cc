@@ -1,3 +1,4 @@
+#include <Eigen/Core>
 #include <algorithm>
 #include <cmath>
 
@@ -6,51 +7,72 @@
 namespace mezzo {
 namespace {
 
-// The source positions that one output position averages.
-struct Footprint {
-  int64_t first;
+// The source positions that each output position of an axis averages: `count` of them, from its `first` on.
+struct Footprints {
+  int64_t count;
+  std::vector<int64_t> first;
   std::vector<float> weights;
 };
 
-// For the middle `span` of an axis. The triangle widens with the reduction, which is what antialiases.
-std::vector<Footprint> footprints(int64_t length, int64_t span, int64_t size) {
-  const double step = static_cast<double>(span) / static_cast<double>(size);
+// The triangle widens with the reduction, which is what antialiases.
+Footprints footprints(int64_t length, double start, double span, int64_t size) {
+  const double step = span / static_cast<double>(size);
   const double radius = std::max(step, 1.0);
-  std::vector<Footprint> all;
+  Footprints all{std::min(length, static_cast<int64_t>(std::ceil(2 * radius)))};
+  all.weights.resize(size * all.count);
   for (int64_t i = 0; i < size; ++i) {
-    const double centre = static_cast<double>(length - span) / 2 + (static_cast<double>(i) + 0.5) * step - 0.5;
-    Footprint& footprint = all.emplace_back(std::max<int64_t>(std::llround(std::ceil(centre - radius)), 0));
-    float total = 0;
-    for (int64_t at = footprint.first; at < length && static_cast<double>(at) < centre + radius; ++at) {
-      total += footprint.weights.emplace_back(1 - std::abs(static_cast<double>(at) - centre) / radius);
-    }
-    for (float& weight : footprint.weights) weight /= total;
+    const double centre = start + (static_cast<double>(i) + 0.5) * step - 0.5;
+    const int64_t first =
+        std::clamp<int64_t>(static_cast<int64_t>(std::floor(centre - radius)) + 1, 0, length - all.count);
+    all.first.push_back(first);
+    Eigen::Map<Eigen::ArrayXf> weights(&all.weights[i * all.count], all.count);
+    for (int64_t k = 0; k < all.count; ++k)
+      weights[k] = static_cast<float>(std::max(1 - std::abs(static_cast<double>(first + k) - centre) / radius, 0.0));
+    weights /= weights.sum();
   }
   return all;
 }
 
+void add_row(float* __restrict sums, const uint8_t* __restrict row, float weight, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) sums[i] += weight * static_cast<float>(row[i]);
+}
+
+void store_row(uint8_t* __restrict row, const float* __restrict values, int64_t count) {
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): none is negative, and lround() would not vectorise
+  for (int64_t i = 0; i < count; ++i) row[i] = static_cast<uint8_t>(static_cast<int>(values[i] + 0.5F));
+}
+
 }  // namespace
 
-Image fit_to_square(const Image& image, int64_t size) {
-  if (image.height == size && image.width == size) return image;
-  const int64_t span = std::min(image.height, image.width);
-  const std::vector<Footprint> across = footprints(image.width, span, size);
-  Image result{size, size, image.channels};
-  std::vector<float> row(image.width * image.channels);
-  for (const Footprint& down : footprints(image.height, span, size)) {
-    std::ranges::fill(row, 0);
-    const uint8_t* source = &image.pixels[down.first * row.size()];
-    for (const float weight : down.weights) {
-      for (size_t i = 0; i < row.size(); ++i) row[i] += weight * static_cast<float>(source[i]);
-      source += row.size();
+Image resample(Image image, const Box& box, int64_t height, int64_t width) {
+  const bool is_whole =
+      box.width == static_cast<double>(image.width) && box.height == static_cast<double>(image.height);
+  if (is_whole && image.height == height && image.width == width) return image;
+  const int64_t channels = image.channels;
+  const Footprints down = footprints(image.height, box.top, box.height, height);
+  const Footprints across = footprints(image.width, box.left, box.width, width);
+  const int64_t left = across.first.front();
+  const int64_t used = (across.first.back() + across.count - left) * channels;
+
+  // A pixel is taken as four floats, whatever its channels. The next one overwrites the surplus.
+  using Pixel = Eigen::Array4f;
+  std::vector<float> source(used + 3);
+  std::vector<float> scaled(width * channels + 3);
+  Image result{height, width, channels, std::vector<uint8_t>(height * width * channels)};
+  for (int64_t y = 0; y < height; ++y) {
+    std::ranges::fill(source, 0.0F);
+    for (int64_t k = 0; k < down.count; ++k) {
+      add_row(source.data(), &image.pixels[((down.first[y] + k) * image.width + left) * channels],
+              down.weights[y * down.count + k], used);
     }
-    for (const auto& [first, weights] : across) {
-      for (int64_t c = 0; c < image.channels; ++c) {
-        float value = 0;
-        for (size_t k = 0; k < weights.size(); ++k) value += weights[k] * row[(first + k) * image.channels + c];
-        result.pixels.push_back(static_cast<uint8_t>(std::lround(value)));
-      }
+    for (int64_t x = 0; x < width; ++x) {
+      const float* pixels = &source[(across.first[x] - left) * channels];
+      const float* weights = &across.weights[x * across.count];
+      Pixel sum = Pixel::Zero();
+      for (int64_t k = 0; k < across.count; ++k) sum += weights[k] * Pixel::Map(pixels + k * channels);
+      Pixel::Map(&scaled[x * channels]) = sum;
     }
+    store_row(&result.pixels[y * width * channels], scaled.data(), width * channels);
   }
   return result;
 }

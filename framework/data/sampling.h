@@ -1,6 +1,5 @@
 #pragma once
 
-#include "mezzo/framework/data/loader.h"
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 
@@ -21,20 +20,25 @@ constexpr int64_t permuted(int64_t index, int64_t count, uint64_t key) {
   return static_cast<int64_t>(value);
 }
 
-// All that making a batch takes, on either device.
-struct BatchRecipe {
+// What goes into one place of a batch.
+struct Draw {
+  int64_t image;  // -1 past the end of the set
+  uint64_t crop_key;
+  int down;
+  int right;
+  bool mirrored;
+};
+
+// The order of the images and their augmentation, as a function of seed, epoch and image.
+struct Sampling {
   static constexpr int kMaxShift = 4;
 
-  struct Draw {
-    int64_t image;  // -1 past the end of the set
-    int down;
-    int right;
-    bool mirrored;
-  };
+  constexpr int64_t batches_per_epoch() const { return shuffle ? count / batch_size : ceil_div(count, batch_size); }
 
-  constexpr Draw draw(int64_t slot) const {
-    const int64_t place = *cursor % batches_per_epoch * batch_size + slot;
-    const uint64_t key = random_bits(seed, *cursor / batches_per_epoch);
+  // `batch` counts from the start of the first epoch.
+  constexpr Draw draw(int64_t batch, int64_t slot) const {
+    const int64_t place = batch % batches_per_epoch() * batch_size + slot;
+    const uint64_t key = random_bits(seed, batch / batches_per_epoch());
     if (place >= count) return {.image = -1};
     const int64_t image = shuffle ? permuted(place, count, key) : place;
     if (!augment) return {.image = image};
@@ -42,8 +46,19 @@ struct BatchRecipe {
     const auto shift = [](uint64_t field) {
       return static_cast<int>((field & 0xFFFFFF) % (2 * kMaxShift + 1)) - kMaxShift;
     };
-    return {image, shift(bits), shift(bits >> 24), bits >> 63 != 0};
+    return {image, bits, shift(bits), shift(bits >> 24), bits >> 63 != 0};
   }
+
+  int64_t count;
+  int64_t batch_size;
+  uint64_t seed;
+  bool shuffle;
+  bool augment;
+};
+
+// All that making a batch takes, on either device.
+struct BatchRecipe {
+  constexpr Draw draw(int64_t slot) const { return draws != nullptr ? draws[slot] : sampling.draw(*cursor, slot); }
 
   // What is shifted in from outside is the mean, which normalises to 0.
   constexpr void write_pixel(const Draw& from, int64_t slot, int64_t row, int64_t column) const {
@@ -60,21 +75,18 @@ struct BatchRecipe {
     }
   }
 
-  const uint8_t* pixels;
-  const int32_t* labels;
+  Sampling sampling;
+  int64_t height;
+  int64_t width;
+  int64_t channels;
   const float* statistics;
   int64_t* cursor;
   float* out_images;
   int32_t* out_labels;
-  int64_t count;
-  int64_t height;
-  int64_t width;
-  int64_t channels;
-  int64_t batch_size;
-  int64_t batches_per_epoch;
-  uint64_t seed;
-  bool shuffle;
-  bool augment;
+  // The whole set; or one batch of a set that streams, with the draws that the host made for it.
+  const uint8_t* pixels;
+  const int32_t* labels;
+  const Draw* draws;
 };
 
 // Makes the batch at the cursor, and moves the cursor on.

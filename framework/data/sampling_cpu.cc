@@ -4,8 +4,8 @@
 namespace mezzo {
 
 void make_batch(Cpu, const BatchRecipe& recipe) {
-  parallel_for(recipe.batch_size, 1, [&](int64_t slot, int64_t) {
-    const BatchRecipe::Draw draw = recipe.draw(slot);
+  parallel_for(recipe.sampling.batch_size, 1, [&](int64_t slot, int64_t) {
+    const Draw draw = recipe.draw(slot);
     for (int64_t row = 0; row < recipe.height; ++row) {
       for (int64_t column = 0; column < recipe.width; ++column) recipe.write_pixel(draw, slot, row, column);
     }

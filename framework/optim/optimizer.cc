@@ -126,6 +126,23 @@ void Optimizer::pause_after(Overflow overflow) {
 
 void Optimizer::resume() { pause_after(pause_after_); }
 
+void Optimizer::restore(const StepStatus& status, const LossScaler& scaler) {
+  const LossScaleOptions& options = rule_->loss_scale;
+  const bool can_keep = options.dynamic ? scaler.scale >= std::min(options.floor, options.initial) &&
+                                              scaler.scale <= std::max(options.cap, options.initial)
+                                        : scaler.scale == options.initial;
+  StepState state{status, can_keep && !status.halted ? scaler : LossScaler{options.initial}, pause_after_};
+  state.status.loss_scale = state.scaler.scale;
+  state.status.halted = state.status.paused = false;
+  state_.write_bytes(&state);
+}
+
+LossScaler Optimizer::scaler() const {
+  StepState state;
+  state_.read_bytes(&state);
+  return state.scaler;
+}
+
 StepStatus Optimizer::status() const {
   StepState state;
   state_.read_bytes(&state);

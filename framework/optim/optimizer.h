@@ -77,6 +77,9 @@ class Optimizer {
   void step();
 
   StepStatus status() const;
+  LossScaler scaler() const;
+  // Goes on from another's counts. The scale keeps to this one's options, and starts afresh if the other had halted.
+  void restore(const StepStatus& status, const LossScaler& scaler);
 
   // Makes the device stop at a step that is skipped for this reason or a worse one, so that a host which looks only now
   // and then finds the weights of that step. kNone, the default, never stops. It also resumes.

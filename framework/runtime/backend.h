@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "mezzo/framework/runtime/device.h"
@@ -51,6 +52,10 @@ void* acquire_memory(Cuda, size_t bytes);
 void release_memory(Cuda, void* memory) noexcept;
 // Copies between any two of host and GPU memory, in order with the queued work.
 void queue_copy(Cuda, void* to, const void* from, size_t bytes);
+// Host memory that the GPU can copy from while the host goes on.
+std::shared_ptr<void> pinned_memory(Cuda, size_t bytes);
+// Returns a function that sleeps until the work queued so far is done.
+std::function<void()> mark_queue(Cuda);
 // Records what `work` queues, without running it, and returns a function that launches it.
 std::function<void()> record_graph(Cuda, const std::function<void()>& work);
 void fork_side_branch(Cuda, const std::function<void()>& work);

@@ -1,6 +1,7 @@
 #include "mezzo/framework/runtime/captured_step.h"
 
 #include <utility>
+#include <vector>
 
 #include "mezzo/framework/runtime/allocation.h"
 #include "mezzo/framework/runtime/backend.h"
@@ -13,7 +14,15 @@ namespace {
 
 thread_local bool in_capture = false;
 
+using Feeds = std::vector<std::function<void()>>;
+thread_local Feeds* recorded_feeds = nullptr;
+
 }  // namespace
+
+void feed_step(std::function<void()> feed) {
+  if (recorded_feeds == nullptr) return feed();
+  recorded_feeds->push_back(std::move(feed));
+}
 
 bool capturing() { return in_capture; }
 
@@ -46,16 +55,21 @@ void CapturedStep::record() {
   const std::shared_ptr<MemoryPool> pool = make_pool(device_);
   UseLog log{.except = pool.get()};
   std::function<void()> launch;
+  Feeds feeds;
   if_cuda(device_, [&](auto cuda) {
     const Scoped own_pool(current_pool(device_), pool);
     const Scoped own_log(open_use_log(), &log);
+    const Scoped own_feeds(recorded_feeds, &feeds);
     const Scoped<bool> capture(in_capture, true);
     launch = record_graph(cuda, [&] {
       step_();
       finish_pending_work();
     });
   });
-  replay_ = [device = device_, launch, pool, kept = std::move(log.used)] { if_cuda(device, [&](auto) { launch(); }); };
+  replay_ = [device = device_, feeds, launch, pool, kept = std::move(log.used)] {
+    for (const auto& feed : feeds) feed();
+    if_cuda(device, [&](auto) { launch(); });
+  };
 }
 
 }  // namespace mezzo

@@ -28,6 +28,10 @@ class CapturedStep {
   std::function<void()> replay_;
 };
 
+// Runs `feed` now or, while a graph is being recorded, before each launch of that graph. It is how a step gets data
+// from the host. What it writes must not come from the graph's own memory pool.
+void feed_step(std::function<void()> feed);
+
 // Whether a CapturedStep is being recorded on this thread.
 bool capturing();
 // Throws InvalidInput if one is.

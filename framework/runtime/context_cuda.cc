@@ -103,4 +103,16 @@ void queue_copy(Cuda, void* to, const void* from, size_t bytes) {
   check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, active->stream), "copying memory");
 }
 
+std::shared_ptr<void> pinned_memory(Cuda, size_t bytes) {
+  void* memory = nullptr;
+  check_cuda(cudaMallocHost(&memory, bytes), "pinning host memory");
+  return {memory, cudaFreeHost};
+}
+
+std::function<void()> mark_queue(Cuda) {
+  const std::shared_ptr<CUevent_st> event =
+      record_event(active->stream, cudaEventDisableTiming | cudaEventBlockingSync);
+  return [event] { check_cuda(cudaEventSynchronize(event.get()), "running queued work"); };
+}
+
 }  // namespace mezzo

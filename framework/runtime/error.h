@@ -33,4 +33,10 @@ class Diverged : public Error {
   using Error::Error;
 };
 
+// Training stopped on request, between two steps.
+class Interrupted : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace mezzo

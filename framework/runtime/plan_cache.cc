@@ -3,25 +3,17 @@
 #include <fmt/format.h>
 #include <zlib.h>
 
-#include <cstdlib>
 #include <fstream>
 #include <random>
 #include <sstream>
 #include <string_view>
 
+#include "mezzo/framework/runtime/files.h"
+
 namespace mezzo {
 namespace {
 
 namespace fs = std::filesystem;
-
-fs::path default_folder() {
-  for (const auto& [variable, below] :
-       {std::pair{"MEZZO_CACHE_DIR", "plans"}, {"XDG_CACHE_HOME", "mezzo/plans"}, {"HOME", ".cache/mezzo/plans"}}) {
-    const char* root = std::getenv(variable);
-    if (root != nullptr && *root != '\0') return fs::path(root) / below;
-  }
-  return {};
-}
 
 std::string checksum(std::string_view text) {
   return fmt::format("{:08x}", crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size()));
@@ -34,7 +26,7 @@ std::string header(const std::string& key, std::string_view value) {
 
 }  // namespace
 
-PlanCache::PlanCache() : folder_(default_folder()) {}
+PlanCache::PlanCache() : folder_(cache_folder("plans")) {}
 
 fs::path PlanCache::file_of(const std::string& key) const { return folder_ / (checksum(key) + ".plan"); }
 

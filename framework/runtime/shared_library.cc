@@ -11,10 +11,7 @@ namespace mezzo {
 SharedLibrary::SharedLibrary(const char* file, std::string product)
     : product_(std::move(product)), handle_(dlopen(file, RTLD_LAZY)) {
   if (handle_ == nullptr) {
-    fail<MachineError>(
-        "{} is needed to run on a GPU, but did not load: {}. Install it, or add its folder to "
-        "LD_LIBRARY_PATH",
-        product_, dlerror());
+    fail<MachineError>("{} did not load: {}. Install it, or add its folder to LD_LIBRARY_PATH", product_, dlerror());
   }
 }
 

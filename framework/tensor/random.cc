@@ -11,9 +11,6 @@
 namespace mezzo {
 namespace {
 
-thread_local uint64_t current_seed = 0;
-thread_local uint64_t tensors_drawn = 0;
-
 // In [0, 1), from the low 24 bits.
 float unit(uint64_t bits) { return static_cast<float>(bits & 0xFFFFFF) * 0x1p-24F; }
 
@@ -21,7 +18,7 @@ template <class FromBits>
 Tensor draw(Shape shape, FromBits from_bits) {
   forbid_in_capture("drawing random numbers on the host");
   Tensor tensor = Tensor::empty(std::move(shape));
-  const uint64_t key = random_bits(current_seed, tensors_drawn++);
+  const uint64_t key = random_bits(random_state().seed, random_state().tensors_drawn++);
   auto* values = tensor.data<float>();
   parallel_for(tensor.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) values[i] = from_bits(random_bits(key, i));
@@ -31,10 +28,12 @@ Tensor draw(Shape shape, FromBits from_bits) {
 
 }  // namespace
 
-void manual_seed(uint64_t seed) {
-  current_seed = seed;
-  tensors_drawn = 0;
+RandomState& random_state() {
+  thread_local RandomState state;
+  return state;
 }
+
+void manual_seed(uint64_t seed) { random_state() = {seed}; }
 
 Tensor random_uniform(Shape shape, float low, float high) {
   return draw(std::move(shape), [=](uint64_t bits) { return low + (high - low) * unit(bits); });

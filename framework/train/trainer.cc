@@ -38,38 +38,85 @@ class Trainer {
         callbacks_(callbacks),
         steps_per_epoch_(steps_per_epoch(data, options)),
         faults_(model, options.faults),
-        statistics_(measure_pixels(data.train)),
-        batches_(data.train, model.device(), {options.batch_size, true, options.augment, options.seed, statistics_}),
+        statistics_(options.statistics.mean.empty() ? measure_pixels(data.train) : options.statistics),
+        batches_(data.train, model.device(),
+                 {options.batch_size, true, options.augment, options.seed, statistics_, options.min_crop_area}),
         validation_(data.validation, model.device(),
                     {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics_}),
         at_start_(optimizer.status()),
-        progress_{.status = at_start_, .total_steps = planned_steps(data, options)} {
+        steps_before_run_(options.resume_from ? 0 : at_start_.steps),
+        progress_{.status = at_start_,
+                  .total_steps = planned_steps(data, options),
+                  .bookmark = options.resume_from.value_or(Bookmark())} {
     require(!at_start_.halted, "this optimizer has halted; make a new one");
+    require(options.checkpoint_every >= 0, "checkpoint_every must be 0 or more");
     progress_.total_epochs = ceil_div(progress_.total_steps, steps_per_epoch_);
+    progress_.epoch = ceil_div(done(), steps_per_epoch_);
   }
 
   Progress run() {
     model_.train();
     // The host looks only between bursts, so the device holds the failed step's weights for it.
     optimizer_.pause_after(options_.blame_every_skip ? Overflow::kBackward : Overflow::kForward);
-    while (done() < progress_.total_steps) {
-      ++progress_.epoch;
-      const StepStatus epoch_start = progress_.status;
-      const int64_t end = std::min(done() + steps_per_epoch_, progress_.total_steps);
-      while (done() < end) {
-        const StepStatus before = progress_.status;
-        run_burst(prepare_burst(end), epoch_start);
-        if (progress_.status.skipped_steps > before.skipped_steps) account_for_skips(before);
-        if (callbacks_.on_progress) callbacks_.on_progress(progress_);
+    update_status();
+    if (done() > 0 && ends_stuck()) diverge();
+    while (done() < progress_.total_steps || !progress_.bookmark.validated) {
+      try {
+        finish_epoch();
+      } catch (const MachineError&) {
+        throw;
+      } catch (const Error&) {
+        update_status();
+        if (progress_.status.steps > at_start_.steps) offer_checkpoint();
+        throw;
       }
-      validate();
       if (callbacks_.on_epoch) callbacks_.on_epoch(progress_);
+      offer_checkpoint();
     }
+    if (progress_.validation.images == 0) validate();  // the run had already ended
     return progress_;
   }
 
  private:
-  int64_t done() const { return progress_.status.steps - at_start_.steps; }
+  int64_t done() const { return progress_.status.steps - steps_before_run_; }
+
+  void finish_epoch() {
+    Bookmark& bookmark = progress_.bookmark;
+    if (bookmark.validated && done() % steps_per_epoch_ == 0) {
+      ++progress_.epoch;
+      bookmark = {progress_.status.updates(), progress_.status.loss_total};
+    }
+    const int64_t end = std::min(progress_.epoch * steps_per_epoch_, progress_.total_steps);
+    while (done() < end) {
+      stop_if_asked();
+      const StepStatus before = progress_.status;
+      run_burst(prepare_burst(end));
+      if (progress_.status.skipped_steps > before.skipped_steps) account_for_skips(before);
+      if (callbacks_.on_progress) callbacks_.on_progress(progress_);
+      if (options_.checkpoint_every > 0 && done() % options_.checkpoint_every == 0 && done() < end) offer_checkpoint();
+    }
+    validate();
+    bookmark.validated = true;
+  }
+
+  void offer_checkpoint() {
+    if (callbacks_.on_checkpoint) callbacks_.on_checkpoint(progress_);
+  }
+
+  void stop_if_asked() const {
+    if (callbacks_.should_stop && callbacks_.should_stop()) fail<Interrupted>("interrupted after step {}", done());
+  }
+
+  void update_status() {
+    const int64_t steps_before = progress_.status.steps;
+    const StepStatus& status = progress_.status = optimizer_.status();
+    Bookmark& bookmark = progress_.bookmark;
+    if (status.steps > steps_before) bookmark.validated = false;
+    const int64_t updates = status.updates() - bookmark.updates_before_epoch;
+    progress_.loss = updates > 0 ? (status.loss_total - bookmark.loss_before_epoch) / static_cast<double>(updates)
+                                 : std::numeric_limits<double>::quiet_NaN();
+  }
+
   double images_per_step() const { return static_cast<double>(options_.batch_size * options_.accumulate); }
 
   // Of a step that counts from 0.
@@ -106,6 +153,7 @@ class Trainer {
     const int64_t step = done() + 1;
     faults_.set_step(step);
     int64_t limit = std::min(end - done(), faults_.steps_alike(step));
+    if (const int64_t every = options_.checkpoint_every; every > 0) limit = std::min(limit, every - done() % every);
     if (const int64_t every = options_.numerics_every; every > 0 && callbacks_.on_numerics) {
       limit = std::min(limit, every - step % every);
       if (step % every == 0) {
@@ -119,12 +167,12 @@ class Trainer {
     return std::clamp<int64_t>(std::llround(0.1 * progress_.images_per_second / images_per_step()), 1, limit);
   }
 
-  void run_burst(int64_t count, const StepStatus& epoch_start) {
+  void run_burst(int64_t count) {
     if (!step_) step_.emplace(model_.device(), [this] { take_step(); });
-    if (done() <= 2) timed_images_ = timed_seconds_ = 0;
+    if (progress_.status.steps - at_start_.steps <= 2) timed_images_ = timed_seconds_ = 0;
     const Clock::time_point start = Clock::now();
     for (int64_t i = 0; i < count; ++i) (*step_)();
-    const StepStatus& status = progress_.status = optimizer_.status();
+    update_status();
 
     timed_images_ += static_cast<double>(count) * images_per_step();
     timed_seconds_ += seconds_since(start);
@@ -132,9 +180,6 @@ class Trainer {
     progress_.seconds = seconds_since(started_);
     progress_.seconds_left =
         static_cast<double>(progress_.total_steps - done()) * images_per_step() / progress_.images_per_second;
-    const int64_t updates = status.updates() - epoch_start.updates();
-    progress_.loss = updates > 0 ? (status.loss_total - epoch_start.loss_total) / static_cast<double>(updates)
-                                 : std::numeric_limits<double>::quiet_NaN();
   }
 
   std::optional<Blame> blame_last_step() {
@@ -154,16 +199,19 @@ class Trainer {
     return done() == progress_.total_steps && incurable && status.skips_in_a_row >= std::min(kLongStreak, done());
   }
 
+  [[noreturn]] void diverge() {
+    const int64_t skips = progress_.status.skips_in_a_row;
+    const std::optional<Blame> blame = blame_last_step();
+    fail<Diverged>(
+        "training diverged at step {}, after {} skipped in a row; the weights are those of step {}. {}", done(), skips,
+        std::max<int64_t>(done() - skips, 0),
+        blame ? blame->message() : "The batch was finite when it ran again op by op. Try a smaller loss scale.");
+  }
+
   void account_for_skips(const StepStatus& before) {
     const StepStatus& status = progress_.status;
-    if (status.halted || ends_stuck()) {
-      const std::optional<Blame> blame = blame_last_step();
-      fail<Diverged>(
-          "training diverged at step {}, after {} skipped in a row; the weights are those of step {}. {}", done(),
-          status.skips_in_a_row, std::max<int64_t>(done() - status.skips_in_a_row, 0),
-          blame ? blame->message() : "The batch was finite when it ran again op by op. Try a smaller loss scale.");
-    }
-    Skips skips{status.skipped_steps - before.skipped_steps, status.last_skipped_step - at_start_.steps,
+    if (status.halted || ends_stuck()) diverge();
+    Skips skips{status.skipped_steps - before.skipped_steps, status.last_skipped_step - steps_before_run_,
                 status.loss_scale};
     const bool repeats = before.skips_in_a_row > 0 && before.overflow == status.overflow && !options_.blame_every_skip;
     if (status.paused && !repeats && callbacks_.on_skips) skips.blame = blame_last_step();
@@ -172,7 +220,11 @@ class Trainer {
   }
 
   void validate() {
-    progress_.validation = beside_graph([&] { return evaluate(model_, validation_, loss_); });
+    const LossFunction stoppable = [&](const Tensor& outputs, const Tensor& labels) {
+      stop_if_asked();
+      return loss_(outputs, labels);
+    };
+    progress_.validation = beside_graph([&] { return evaluate(model_, validation_, stoppable); });
     progress_.seconds = seconds_since(started_);
     if (!progress_.validation.first_bad_batch || !callbacks_.on_validation_overflow) return;
     const EvaluationMode mode(model_);
@@ -193,6 +245,7 @@ class Trainer {
   Loader batches_;
   Loader validation_;
   StepStatus at_start_;
+  int64_t steps_before_run_;
   Progress progress_;
   std::optional<CapturedStep> step_;
   double timed_images_ = 0;

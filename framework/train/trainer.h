@@ -1,5 +1,6 @@
 #pragma once
 
+#include "mezzo/framework/io/checkpoint.h"
 #include "mezzo/framework/numerics/report.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/train/evaluate.h"
@@ -18,6 +19,13 @@ struct TrainOptions {
   // Measure the numerics of every so many steps' first batch; 0 for never.
   int64_t numerics_every = 0;
   std::vector<Fault> faults;
+  // As for a Loader.
+  PixelStatistics statistics;
+  float min_crop_area = LoaderOptions().min_crop_area;
+  // Also call on_checkpoint every so many steps; 0 for never.
+  int64_t checkpoint_every = 0;
+  // From Checkpoint::restore(). The optimizer's steps then count as this run's own.
+  std::optional<Bookmark> resume_from;
 };
 
 struct Progress {
@@ -33,6 +41,7 @@ struct Progress {
   double seconds_left = 0;
   // The latest; it has no images before the first epoch ends.
   Evaluation validation;
+  Bookmark bookmark;
 };
 
 // Steps that were skipped since the last such report.
@@ -50,6 +59,11 @@ struct TrainCallbacks {
   std::function<void(const Skips&)> on_skips;
   std::function<void(const Blame&)> on_validation_overflow;
   std::function<void(int64_t step, const NumericsReport&)> on_numerics;
+  // The time to save: after on_epoch, every `checkpoint_every` steps, and before train() throws for a stop, a
+  // divergence or a file that cannot be read.
+  std::function<void(const Progress&)> on_checkpoint;
+  // Asked about ten times a second. If it says yes, train() throws Interrupted.
+  std::function<bool()> should_stop;
 };
 
 // How many steps train() will attempt, for the schedule.

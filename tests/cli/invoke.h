@@ -23,14 +23,19 @@ struct Invocation {
   }
 };
 
-inline Invocation invoke(const std::vector<std::string>& arguments) {
+inline Invocation invoke(const std::vector<std::string>& arguments, std::stringbuf& notices) {
   std::vector<const char*> argv = {"mezzo"};
   for (const std::string& argument : arguments) argv.push_back(argument.c_str());
   std::ostringstream out;
-  std::ostringstream err;
+  std::ostream err(&notices);
   Console console(out, err, false);
   const int code = run_command_line(static_cast<int>(argv.size()), argv.data(), console);
-  return {code, out.str(), err.str()};
+  return {code, out.str(), notices.str()};
+}
+
+inline Invocation invoke(const std::vector<std::string>& arguments) {
+  std::stringbuf notices;
+  return invoke(arguments, notices);
 }
 
 // A few steps on tiny images.

@@ -34,7 +34,7 @@ TEST_P(Command, TheSavedConfigRepeatsTheRun) {
   const Invocation first = train_briefly({"--device", device.name(), "--deterministic", "--optimizer", "adamw",
                                           "--loss-scale", "128", "--seed", "9", "--out", folder.path("run")});
   const std::string config = folder.path("run/config.textproto");
-  EXPECT_EQ(outcome(invoke({"train", "--json", "--config", config, "--out", folder.path("run")})), outcome(first));
+  EXPECT_EQ(outcome(invoke({"train", "--json", "--config", config, "--out", folder.path("again")})), outcome(first));
   EXPECT_NE(outcome(invoke({"train", "--json", "--config", config, "--seed", "0"})), outcome(first));
   EXPECT_THAT(train_briefly({"--out", folder.path("run")}).err, HasSubstr("another run"));
 }
@@ -62,7 +62,7 @@ TEST(TrainCommand, TrainsOnAFolderWhoseNamesAreNotUtf8) {
   for (uint32_t i = 0; i < 12; ++i)
     folder.write_image((i % 2 == 0 ? "caf\xE9/" : "\"tea\"/") + std::to_string(i) + ".jpg", 5, 7, i);
   const Invocation run = train_briefly({"--data", folder.path()});
-  EXPECT_EQ(run.last_json()["classes"], (std::vector<std::string>{"\"tea\"", "caf\uFFFD"}));
+  EXPECT_EQ(run.last_json()["classes"], (std::vector<std::string>{"\"tea\"", "caf\\xe9"}));
 }
 
 TEST(TrainCommand, BadInputGetsOneLineAndExitCodeTwo) {
@@ -94,6 +94,9 @@ TEST(TrainCommand, BadInputGetsOneLineAndExitCodeTwo) {
       {{"--config", folder.path("absent")}, "absent: No such file"},
       {{"--config", folder.path()}, "Is a directory"},
       {{"--config", folder.write("typo", "epochs: 1\nbach_size: 2")}, "typo:2:"},
+      {{"--config", folder.write("value", "\r\nepochs: many\r\n")}, "Near: epochs: many"},
+      {{"--resume"}, "--out"},
+      {{"--init", folder.write("weights", "")}, "weights: it is empty"},
       {{"--config", folder.write("wide", std::string("\xFF\xFEm\0", 4))}, "UTF-16"},
       {{"--config", folder.write("long", std::string(2 << 20, ' '))}, "1 MiB"},
       {{"--config", folder.write("share", "schedule { warmup: 500 }")}, "warmup"},

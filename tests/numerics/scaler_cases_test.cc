@@ -1,6 +1,7 @@
 #include <cmath>
 #include <random>
 
+#include "mezzo/tests/support/scratch_folder.h"
 #include "mezzo/tests/support/toy_model.h"
 #include "on_device_and_path.h"
 
@@ -192,6 +193,24 @@ TEST_P(ScalerCase, AVarianceBeyondFp32IsNotCommitted) {
          }));
   EXPECT_EQ(sgd.status().skipped_steps, 3);
   EXPECT_TRUE(has_values(model.running_variance, {1}));
+}
+
+TEST_P(ScalerCase, Resume) {
+  const SgdOptions options{.loss_scale = LossScaleOptions{.initial = 8, .growth_interval = 4}};
+  const ScratchFolder folder;
+  ToyModel first({{1}}, device);
+  Sgd before(first, options);
+  repeat(3, step_of(first, before));
+  Checkpoint(first, before).save(folder.path("state"));
+
+  ToyModel second({{1}}, device);
+  Sgd after(second, options);
+  const auto step = step_of(second, after);
+  repeat(2, step);  // a graph that is already recorded must see what is loaded
+  Checkpoint::load(folder.path("state")).restore(second, after);
+  EXPECT_EQ(after.status().loss_scale, 8);
+  step();
+  EXPECT_EQ(after.status().loss_scale, 16);
 }
 
 TEST_P(ScalerCase, MasterWeights) {

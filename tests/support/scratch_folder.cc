@@ -1,10 +1,11 @@
 #include "mezzo/tests/support/scratch_folder.h"
 #include <gtest/gtest.h>
 #include <png.h>
-#include <turbojpeg.h>
 
 #include <fstream>
 #include <sstream>
+
+#include "mezzo/tests/support/pictures.h"
 
 namespace mezzo {
 
@@ -35,14 +36,7 @@ std::string ScratchFolder::write_image(std::string_view name, int width, int hei
     EXPECT_NE(png_image_write_to_file(&png, write(name, "").c_str(), 0, pixels.data(), 0, nullptr), 0);
     return path(name);
   }
-  const std::unique_ptr<void, decltype(&tj3Destroy)> encoder(tj3Init(TJINIT_COMPRESS), tj3Destroy);
-  tj3Set(encoder.get(), TJPARAM_QUALITY, 100);
-  tj3Set(encoder.get(), TJPARAM_SUBSAMP, TJSAMP_444);
-  unsigned char* jpeg = nullptr;
-  size_t size = 0;
-  EXPECT_EQ(tj3Compress8(encoder.get(), pixels.data(), width, 0, height, TJPF_RGB, &jpeg, &size), 0);
-  const std::unique_ptr<void, decltype(&tj3Free)> release(jpeg, tj3Free);
-  return write(name, {reinterpret_cast<char*>(jpeg), size});
+  return write(name, encode_jpeg({height, width, 3, pixels}));
 }
 
 std::string ScratchFolder::read(std::string_view name) const {

@@ -3,13 +3,19 @@
 # name: (entries of include/ that it owns, linker flags)
 _LIBRARIES = {
     "cli11": (["CLI"], []),
+    # These are opened at first use: together they would load thirty more libraries at every start.
+    "download": (["curl", "archive.h", "archive_entry.h", "openssl"], []),
     "eigen": (["eigen3/Eigen"], []),
+    "exif": (["libexif"], ["-lexif"]),
     "fmt": (["fmt"], ["-lfmt"]),
     "gtest": (["gtest", "gmock"], ["-lgtest_main", "-lgmock", "-lgtest"]),
+    "jpeg": (["jpeglib.h", "jconfig.h", "jmorecfg.h", "jerror.h"], ["-ljpeg"]),
     "json": (["nlohmann"], []),
+    "lcms": (["lcms2.h"], ["-llcms2"]),
     "png": (["libpng16/png.h", "libpng16/pngconf.h", "libpng16/pnglibconf.h"], ["-lpng16"]),
     "protobuf": (["google", "absl", "utf8_range.h", "utf8_validity.h"], ["-lprotobuf"]),
     "turbojpeg": (["turbojpeg.h"], ["-lturbojpeg"]),
+    "utf8proc": (["utf8proc.h"], ["-lutf8proc"]),
     "zlib": (["zlib.h", "zconf.h"], ["-lz"]),
 }
 

@@ -2,14 +2,16 @@
 
 #include <CLI/CLI.hpp>
 
+#include "mezzo/framework/data/download.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/tools/cli/commands.h"
 #include "mezzo/tools/cli/config_file.h"
+#include "mezzo/tools/cli/stop_signals.h"
 
 namespace mezzo {
 namespace {
 
-enum ExitCode : uint8_t { kDone, kMachineFailed, kBadInput, kDiverged };
+enum ExitCode : uint8_t { kDone, kMachineFailed, kBadInput, kDiverged, kSignalled = 128 };
 
 using config::Run;
 using Text = const std::string&;
@@ -19,16 +21,32 @@ class Flags {
  public:
   Flags(CLI::App& command, Request& request) : command_(command), request_(request) {}
 
-  // For every command.
-  Flags& with_model(Console& console) {
-    text("--model", "NAME", fmt::format("{}", fmt::join(ResNet::names(), ", ")),
-         [](Run& run, Text name) { run.set_model(name); });
+  Flags& with_json(Console& console) {
+    command_.add_flag("--json", console.json, "Write JSON Lines to standard output");
+    return *this;
+  }
+
+  // For those that make batches.
+  Flags& with_device() {
     count("--batch-size", "Images to a batch", &Run::set_batch_size);
-    count("--image-size", "Side of the square images", &Run::set_image_size);
     text("--precision", "MODE", "fp16 (default), bf16, tf32 or fp32",
          [](Run& run, Text name) { run.set_precision(precision(name)); });
     text("--device", "NAME", "auto (default), cpu, cuda or cuda:N", [](Run& run, Text name) { run.set_device(name); });
-    command_.add_flag("--json", console.json, "Write JSON Lines to standard output");
+    return *this;
+  }
+
+  // For those that build a model of their own.
+  Flags& with_model() {
+    text("--model", "NAME", fmt::format("{}", fmt::join(ResNet::names(), ", ")),
+         [](Run& run, Text name) { run.set_model(name); });
+    count("--image-size", "Side of the square images", &Run::set_image_size);
+    return *this;
+  }
+
+  Flags& with_checkpoint(bool required) {
+    text("--checkpoint", "FILE", "A checkpoint, or a ResNet's weights as safetensors",
+         [&request = request_](Run&, Text path) { request.checkpoint = path; })
+        ->required(required);
     return *this;
   }
 
@@ -42,16 +60,29 @@ class Flags {
     return *this;
   }
 
-  // For those that read data.
-  Flags& with_data(std::string& config_file) {
+  Flags& with_skipping() {
+    command_.add_flag_callback(
+        "--skip-bad-files", [&request = request_] { request.run.set_skip_bad_files(true); },
+        "Leave out images that cannot be read");
+    return *this;
+  }
+
+  Flags& with_data() {
+    text("--data", "PATH|NAME", "A folder of images, CIFAR batches or IDX files; or " + remote_set_names(),
+         [](Run& run, Text path) { run.set_data(path); });
+    return with_skipping();
+  }
+
+  // For those that follow a run's config.
+  Flags& with_recipe(std::string& config_file) {
     text("--config", "FILE", "A run's config, as protobuf text; flags override it",
          [&](Run&, Text path) { config_file = path; });
-    text("--data", "PATH", "An image folder, or a folder of IDX files (default: a sample of Fashion-MNIST)",
-         [](Run& run, Text path) { run.set_data(path); });
+    text("--init", "WEIGHTS", "Start from these safetensors weights", [](Run& run, Text path) { run.set_init(path); });
     text("--seed", "N", "Seeds the weights, order and augmentation",
          [](Run& run, Text value) { run.set_seed(number<uint64_t>(value)); });
     command_.add_flag_callback(
-        "--no-augment", [&request = request_] { request.run.set_augment(false); }, "Do not shift or mirror the images");
+        "--no-augment", [&request = request_] { request.run.set_augment(false); },
+        "Do not crop, shift or mirror the images");
     text("--loss-scale", "SCALE", "dynamic (default for fp16), none, or a fixed number", set_loss_scale);
     text("--layer-precision", "LAYER=MODE", "Another precision for a layer; may be repeated",
          [](Run& run, Text value) { *add_override(run, value).mutable_layer() = value.substr(0, value.find('=')); });
@@ -61,7 +92,10 @@ class Flags {
   }
 
   void with_training() {
-    text("--out", "DIR", "Save the resolved config here", [](Run& run, Text path) { run.set_out(path); });
+    text("--out", "DIR", "Save the config, checkpoints and metrics here",
+         [](Run& run, Text path) { run.set_out(path); });
+    count("--checkpoint-every", "Also save at every Nth step", &Run::set_checkpoint_every);
+    command_.add_flag("--resume", request_.resume, "Go on from the checkpoint in --out, if there is one");
     count("--epochs", "Passes over the data (default: 8)", &Run::set_epochs);
     count("--max-steps", "Stop after this many steps", &Run::set_max_steps);
     count("--accumulate", "Batches to a step", &Run::set_accumulate);
@@ -79,6 +113,12 @@ class Flags {
       run.add_inject(fault);
     });
     count("--numerics-every", "Report the numerics at every Nth step", &Run::set_numerics_every);
+  }
+
+  void with_images() { command_.add_option("IMAGE", request_.images, "JPEG or PNG files")->required(); }
+
+  void with_export() {
+    text("--out", "FILE", "FILE.safetensors or FILE.onnx", [](Run& run, Text path) { run.set_out(path); })->required();
   }
 
   void with_page() {
@@ -115,7 +155,7 @@ class Flags {
   }
 
   // `use` runs each time that the flag is given.
-  void text(Text flag, Text placeholder, Text help, const std::function<void(Run&, Text)>& use) {
+  CLI::Option* text(Text flag, Text placeholder, Text help, const std::function<void(Run&, Text)>& use) {
     const auto use_named = [=, &run = request_.run](Text value) {
       try {
         require(!value.empty(), "the value is empty");
@@ -124,7 +164,7 @@ class Flags {
         fail("{}: {}", flag, error.what());
       }
     };
-    command_.add_option_function<std::string>(flag, use_named, help)->type_name(placeholder)->trigger_on_parse();
+    return command_.add_option_function<std::string>(flag, use_named, help)->type_name(placeholder)->trigger_on_parse();
   }
 
   void count(Text flag, Text help, void (Run::*set)(uint32_t)) {
@@ -143,13 +183,34 @@ void parse_and_run(int argc, const char* const* argv, Console& console) {
   app.require_subcommand(0, 1);
   Request request;
   std::string config_file;
-  CLI::App& train = *app.add_subcommand("train", "Train a ResNet");
-  Flags(train, request).with_model(console).with_data(config_file).with_steps().with_training();
-  CLI::App& numerics = *app.add_subcommand("numerics", "Show how each layer's values fit FP16");
-  Flags(numerics, request).with_model(console).with_data(config_file).with_page();
-  CLI::App& bench_step =
-      *app.add_subcommand("bench", "Measure speed")->add_subcommand("step", "Time a training step on random data");
-  Flags(bench_step, request).with_model(console).with_steps();
+  std::vector<std::pair<CLI::App*, std::function<void(const Request&, Console&)>>> commands;
+  const auto add = [&](CLI::App& parent, Text name, Text help, auto command) {
+    return Flags(*commands.emplace_back(parent.add_subcommand(name, help), command).first, request).with_json(console);
+  };
+  add(app, "train", "Train a ResNet", train_command)
+      .with_data()
+      .with_model()
+      .with_device()
+      .with_recipe(config_file)
+      .with_steps()
+      .with_training();
+  add(app, "eval", "Measure a model's accuracy", eval_command).with_checkpoint(true).with_data().with_device();
+  add(app, "predict", "Classify images", predict_command)
+      .with_checkpoint(true)
+      .with_skipping()
+      .with_device()
+      .with_images();
+  add(app, "export", "Write a model for PyTorch or ONNX", export_command).with_checkpoint(true).with_export();
+  add(app, "numerics", "Show how each layer's values fit FP16", numerics_command)
+      .with_checkpoint(false)
+      .with_data()
+      .with_model()
+      .with_device()
+      .with_recipe(config_file)
+      .with_page();
+  CLI::App& bench = *app.add_subcommand("bench", "Measure speed");
+  add(bench, "step", "Time a training step on random data", bench_step_command).with_model().with_device().with_steps();
+  add(bench, "loader", "Time the making of batches", bench_loader_command).with_data().with_model().with_device();
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success&) {
@@ -164,16 +225,16 @@ void parse_and_run(int argc, const char* const* argv, Console& console) {
     from_file.MergeFrom(request.run);
     request.run = from_file;
   }
-  if (train.parsed()) return train_command(request, console);
-  if (numerics.parsed()) return numerics_command(request, console);
-  if (bench_step.parsed()) return bench_step_command(request, console);
+  for (const auto& [command, run] : commands) {
+    if (command->parsed()) return run(request, console);
+  }
   fail("a command is needed\n{}", app.help());
 }
 
 }  // namespace
 
 int run_command_line(int argc, const char* const* argv, Console& console) {
-  const auto report = [&](ExitCode code, std::string_view message, std::string_view advice = "") {
+  const auto report = [&](int code, std::string_view message, std::string_view advice = "") {
     console.notice(fmt::format("mezzo: {}{}", message, advice));
     return code;
   };
@@ -184,6 +245,8 @@ int run_command_line(int argc, const char* const* argv, Console& console) {
     return report(kBadInput, error.what());
   } catch (const Diverged& error) {
     return report(kDiverged, error.what());
+  } catch (const Interrupted& error) {
+    return report(kSignalled + StopSignals::received(), error.what());
   } catch (const OutOfMemory& error) {
     return report(kMachineFailed, error.what(), ". Try a smaller --batch-size or --image-size.");
   } catch (const std::bad_alloc&) {

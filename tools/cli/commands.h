@@ -11,10 +11,17 @@ struct Request {
   bool explain = false;
   bool fuse = true;
   std::string html;
+  bool resume = false;
+  std::string checkpoint;
+  std::vector<std::string> images;
 };
 
 void train_command(Request request, Console& console);
 void numerics_command(Request request, Console& console);
+void eval_command(const Request& request, Console& console);
+void predict_command(const Request& request, Console& console);
+void export_command(const Request& request, Console& console);
+void bench_loader_command(const Request& request, Console& console);
 void bench_step_command(const Request& request, Console& console);
 
 // Parses the arguments, runs the command, reports any error, and returns the exit code.

@@ -2,11 +2,12 @@
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
 
-#include <cstring>
-#include <fstream>
+#include <fcntl.h>
+#include <sstream>
 
+#include "mezzo/framework/data/names.h"
+#include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/tools/cli/text_file.h"
 
 namespace mezzo {
 namespace {
@@ -14,13 +15,11 @@ namespace {
 namespace fs = std::filesystem;
 namespace protobuf = google::protobuf;
 
-constexpr std::streamsize kMaxConfigBytes = 1 << 20;
+constexpr int64_t kMaxConfigBytes = 1 << 20;
 
 std::string read_text(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
   std::string text(kMaxConfigBytes + 1, '\0');
-  text.resize(file.read(text.data(), std::ssize(text)).gcount());
-  require(file.is_open() && !file.bad(), "{}: {}", path.string(), std::strerror(errno));
+  text.resize(File(path, O_RDONLY).read(text.data(), text.size()));
   require(std::ssize(text) <= kMaxConfigBytes, "{}: a config may be at most 1 MiB", path.string());
   require(text.find('\0') == std::string::npos, "{}: it is not UTF-8 text; if it is UTF-16, save it as UTF-8",
           path.string());
@@ -29,10 +28,13 @@ std::string read_text(const fs::path& path) {
 
 struct FirstError : protobuf::io::ErrorCollector {
   void RecordError(int line, protobuf::io::ColumnNumber column, absl::string_view message) override {
-    if (text.empty()) text = fmt::format("{}:{}: {}", line + 1, column + 1, std::string(message));
+    if (!cause.empty()) return;
+    at_line = line + 1;
+    cause = fmt::format("{}:{}: {}", at_line, column + 1, std::string(message));
   }
 
-  std::string text;
+  int at_line = 0;
+  std::string cause;
 };
 
 void spell_out_defaults(protobuf::Message& message) {
@@ -51,34 +53,45 @@ void spell_out_defaults(protobuf::Message& message) {
   }
 }
 
+// The parser often notices a fault at the next word, so a quote starts at the line before.
+std::string quote(const std::string& text, int last_line) {
+  constexpr size_t kMaxLength = 100;
+  std::istringstream lines(text);
+  std::string words;
+  std::string line;
+  for (int number = 1; number <= last_line && std::getline(lines, line); ++number) {
+    std::istringstream parts(number + 1 >= last_line ? line : "");
+    for (std::string word; parts >> word;) words += (words.empty() ? "" : " ") + word;
+  }
+  return printable(words.substr(words.size() - std::min(words.size(), kMaxLength)));
+}
+
 }  // namespace
 
-config::Run read_config(const fs::path& path) {
+config::Run parse_config(const std::string& text, const std::string& source) {
   config::Run run;
   FirstError error;
   protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
-  if (!parser.ParseFromString(read_text(path), &run)) fail("{}:{}", path.string(), error.text);
+  if (!parser.ParseFromString(text, &run)) fail("{}:{} Near: {}", source, error.cause, quote(text, error.at_line));
   return run;
 }
 
-void save_config(config::Run run) {
-  const fs::path path = fs::path(run.out()) / "config.textproto";
+config::Run read_config(const fs::path& path) { return parse_config(read_text(path), path.string()); }
+
+config::Run spelled_out(config::Run run) {
   run.clear_out();
   spell_out_defaults(run);
+  return run;
+}
+
+std::string config_text(const config::Run& run) {
   std::string text;
   protobuf::TextFormat::Printer printer;
-  printer.SetUseUtf8StringEscaping(true);
-  require<MachineError>(printer.PrintToString(run, &text), "protobuf cannot print the config");
-
-  std::error_code error;
-  fs::create_directories(path.parent_path(), error);
-  require(!error, "--out {}: {}", path.parent_path().string(), error.message());
-  if (fs::exists(path)) {
-    require(read_text(path) == text, "{} belongs to another run; choose another --out", path.string());
-    return;
-  }
-  write_text(path, text);
+  // A checkpoint's metadata must be UTF-8, which a path need not be.
+  printer.SetUseUtf8StringEscaping(printable(run.data() + run.init()) == run.data() + run.init());
+  require<MachineError>(printer.PrintToString(spelled_out(run), &text), "protobuf cannot print the config");
+  return text;
 }
 
 }  // namespace mezzo

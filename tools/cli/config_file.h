@@ -6,11 +6,12 @@
 
 namespace mezzo {
 
-// Throws InvalidInput with the file, line and cause.
+// These throw InvalidInput with the source, line and cause.
 config::Run read_config(const std::filesystem::path& path);
+config::Run parse_config(const std::string& text, const std::string& source);
 
-// Writes OUT/config.textproto with every field spelled out, so that it means the same whatever later defaults are.
-// Refuses to replace another run's.
-void save_config(config::Run run);
+// Without `out`, and with every default written in, so that it means the same whatever later defaults are.
+config::Run spelled_out(config::Run run);
+std::string config_text(const config::Run& run);
 
 }  // namespace mezzo

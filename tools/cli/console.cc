@@ -47,15 +47,19 @@ void Console::progress(const Progress& progress) {
 void Console::log(const Record& record) {
   if (!json) return;
   clear_bar();
-  nlohmann::ordered_json line;
-  for (const auto& field : record) std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
-  out_ << line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n' << std::flush;
+  out_ << json_line(record) << std::flush;
 }
 
 void Console::result(const Record& record, std::string_view text) {
   if (json) return log(record);
   clear_bar();
   out_ << text << '\n' << std::flush;
+}
+
+std::string json_line(const Console::Record& record) {
+  nlohmann::ordered_json line;
+  for (const auto& field : record) std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
+  return line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
 }
 
 std::string describe_device(Device device, std::string_view requested) {

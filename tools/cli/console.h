@@ -38,6 +38,8 @@ class Console {
   double last_printed_at_ = 0;
 };
 
+std::string json_line(const Console::Record& record);
+
 // "NVIDIA H100 (cuda:0)", or the CPU and, if it was not asked for, why.
 std::string describe_device(Device device, std::string_view requested);
 

@@ -30,7 +30,7 @@ Schedule schedule_of(const config::Schedule& schedule, int64_t total_steps) {
 void resolve_optimizer(config::Run& run) {
   config::Optimizer& optimizer = *run.mutable_optimizer();
   const bool sgd = optimizer.kind() == config::Optimizer::sgd;
-  if (!optimizer.has_lr()) optimizer.set_lr(sgd ? 0.2F : 1e-3F);
+  if (!optimizer.has_lr()) optimizer.set_lr(!sgd ? 1e-3F : run.init().empty() ? 0.2F : 0.02F);
   if (!optimizer.has_weight_decay()) optimizer.set_weight_decay(sgd ? 5e-4F : 0.01F);
   if (!run.loss_scale().has_mode()) {
     const bool has_fp16 = run.precision() == config::Run::fp16 ||
@@ -52,6 +52,8 @@ void check_config(const config::Run& run) {
           "label_smoothing must be at least 0 and below 1, not {}", run.label_smoothing());
   require(run.schedule().warmup() >= 0 && run.schedule().warmup() <= 1,
           "warmup is a share of the steps, from 0 to 1, not {}", run.schedule().warmup());
+  require(run.min_crop_area() > 0 && run.min_crop_area() <= 1, "min_crop_area must be above 0 and at most 1, not {}",
+          run.min_crop_area());
 
   for (const config::Override& change : run.override()) {
     require(!change.layer().empty() || !change.op().empty(), "an override needs a layer or an op");
@@ -71,15 +73,21 @@ std::string data_name(const config::Run& run) {
   return run.data().empty() ? "the embedded sample of Fashion-MNIST" : run.data();
 }
 
-Dataset load_data(const config::Run& run) {
-  const DatasetOptions options{run.image_size(), run.seed()};
+DatasetOptions data_options(const config::Run& run, Console& console) {
+  return {run.image_size(), run.seed(), run.skip_bad_files(),
+          [&console](const std::string& text) { console.notice(text); }};
+}
+
+Dataset load_data(const config::Run& run, Console& console) {
+  const DatasetOptions options = data_options(run, console);
   return run.data().empty() ? sample_dataset(options) : load_dataset(run.data(), options);
 }
 
 void resolve_config(config::Run& run, const Dataset& data) {
   if (!run.has_model())
     run.set_model(run.data().empty() ? "resnet8" : data.train.width <= kSmallImageSize ? "resnet20" : "resnet18");
-  if (!run.data().empty()) run.set_data(std::filesystem::absolute(run.data()).string());
+  if (std::filesystem::exists(run.data())) run.set_data(std::filesystem::absolute(run.data()).string());
+  if (!run.init().empty()) run.set_init(std::filesystem::absolute(run.init()).string());
   if (!run.has_batch_size())
     run.set_batch_size(
         std::clamp<int64_t>(data.train.size() / run.accumulate() / 8, std::min<int64_t>(data.train.size(), 2), 128));
@@ -90,19 +98,26 @@ void resolve_config(config::Run& run, const Dataset& data) {
   resolve_optimizer(run);
 }
 
+ModelCard card_for(const config::Run& run, const Dataset& data) {
+  return {run.model(), data.train.width <= kSmallImageSize, data.classes, data.train.format(),
+          measure_pixels(data.train)};
+}
+
 Precision precision_of(const config::Run& run) { return precision_from(run.precision()); }
 
 TrainOptions train_options(const config::Run& run) {
   TrainOptions options{run.epochs(), run.max_steps(), run.batch_size(), run.accumulate(), run.augment(), run.seed()};
   options.numerics_every = run.numerics_every();
+  options.min_crop_area = run.min_crop_area();
+  options.checkpoint_every = run.checkpoint_every();
   for (const std::string& fault : run.inject()) options.faults.push_back(Fault::parse(fault));
   return options;
 }
 
-std::unique_ptr<Module> make_model(const config::Run& run, const Dataset& data, Device device) {
+std::unique_ptr<Module> make_model(const config::Run& run, const ModelCard& card, Device device) {
   manual_seed(run.seed());
-  auto model = std::make_unique<ResNet>(
-      run.model(), ResNetOptions{std::ssize(data.classes), data.train.channels, data.train.width <= kSmallImageSize});
+  auto model = std::make_unique<ResNet>(card.model,
+                                        ResNetOptions{std::ssize(card.classes), card.format.channels, card.small_stem});
   model->to(device, precision_of(run));
   for (const config::Override& change : run.override()) {
     Module& layer = change.layer().empty() ? *model : model->layer(change.layer());

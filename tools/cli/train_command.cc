@@ -1,33 +1,20 @@
-#include <fmt/format.h>
-
+#include "mezzo/framework/runtime/require.h"
 #include "mezzo/tools/cli/commands.h"
-#include "mezzo/tools/cli/config_file.h"
 #include "mezzo/tools/cli/numerics_output.h"
-#include "mezzo/tools/cli/recipe.h"
-#include "mezzo/tools/cli/text_file.h"
+#include "mezzo/tools/cli/resume.h"
+#include "mezzo/tools/cli/run_folder.h"
+#include "mezzo/tools/cli/setup.h"
+#include "mezzo/tools/cli/stop_signals.h"
 
 namespace mezzo {
 namespace {
-
-Console::Record record_of(const Progress& progress) {
-  return {{"event", "epoch"},
-          {"epoch", progress.epoch},
-          {"steps", progress.status.steps},
-          {"skipped_steps", progress.status.skipped_steps},
-          {"loss_scale", progress.status.loss_scale},
-          {"loss", progress.loss},
-          {"validation_loss", progress.validation.loss},
-          {"top1", progress.validation.top1},
-          {"images_per_s", progress.images_per_second},
-          {"seconds", seconds_since_start()}};
-}
 
 void report_epoch(const Progress& progress, Console& console) {
   console.notice(
       fmt::format("epoch {}/{}  loss {:.4f}  validation top-1 {:.2f}%  scale {:g}  skipped {}  {:.0f} images/s",
                   progress.epoch, progress.total_epochs, progress.loss, progress.validation.top1,
                   progress.status.loss_scale, progress.status.skipped_steps, progress.images_per_second));
-  console.log(record_of(progress));
+  console.log(record_of("epoch", progress));
 }
 
 void report_skips(const Skips& skips, Console& console) {
@@ -51,7 +38,64 @@ void report_numerics(const config::Run& run, int64_t step, const NumericsReport&
   const std::string title = fmt::format("Numerics of {} at step {}, on {}", run.model(), step, data_name(run));
   if (!console.json) console.notice(title + '\n' + numerics_table(report));
   console.log(log_numerics(report, step, console));
-  if (!run.out().empty()) write_text(std::filesystem::path(run.out()) / "numerics.html", numerics_page(report, title));
+  if (!run.out().empty())
+    write_file(std::filesystem::path(run.out()) / "numerics.html", {numerics_page(report, title)});
+}
+
+void announce(const config::Run& run, const Setup& setup, Console& console) {
+  const Dataset& data = setup.data;
+  console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}, {} classes{}", data_name(run),
+                             data.train.size(), data.validation.size(), data.train.width, data.train.height,
+                             data.classes.size(),
+                             data.skipped.empty() ? "" : fmt::format(", {} files skipped", data.skipped.size())));
+  console.notice(fmt::format("Training {} ({} parameters) in {} on {}", run.model(), setup.model->parameter_count(),
+                             name_of(setup.model->precision()), describe_device(setup.model->device(), run.device())));
+  if (run.out().empty()) console.notice("Nothing will be saved; --out DIR keeps the model");
+}
+
+void report_end(const Progress& end, const Setup& setup, Console& console) {
+  Console::Record summary = record_of("end", end);
+  summary.insert(summary.end(), {{"classes", setup.data.classes},
+                                 {"skipped_files", std::ssize(setup.data.skipped)},
+                                 {"model", setup.card.model},
+                                 {"device", setup.model->device().name()},
+                                 {"precision", std::string(name_of(setup.model->precision()))}});
+  console.result(summary, fmt::format("top-1 {:.2f}% after {} steps ({} skipped) in {:.1f} s", end.validation.top1,
+                                      end.status.steps, end.status.skipped_steps, seconds_since_start()));
+}
+
+// `folder` may be null. However the run ends, its last checkpoint is on the disk before this returns.
+Progress train_and_save(const config::Run& run, const Setup& setup, Optimizer& optimizer, const TrainOptions& options,
+                        RunFolder* folder, Console& console) {
+  const StopSignals signals;
+  const TrainCallbacks callbacks{
+      [&](const Progress& progress) {
+        console.progress(progress);
+        if (folder != nullptr) folder->note_progress(progress);
+      },
+      [&](const Progress& progress) {
+        report_epoch(progress, console);
+        if (folder != nullptr) folder->note_epoch(progress);
+      },
+      [&](const Skips& skips) { report_skips(skips, console); },
+      [&](const Blame& blame) { console.notice("validation is not finite: " + blame.message()); },
+      [&](int64_t step, const NumericsReport& report) { report_numerics(run, step, report, console); },
+      [&](const Progress& progress) {
+        if (folder == nullptr) return;
+        Checkpoint checkpoint(*setup.model, optimizer, progress.bookmark);
+        attach(setup.card, checkpoint);
+        attach(run, setup.data, checkpoint);
+        folder->save(std::move(checkpoint), progress);
+      },
+      [] { return StopSignals::received() != 0; }};
+  try {
+    Progress end = train(*setup.model, optimizer, setup.data, make_loss(run), options, callbacks);
+    if (folder != nullptr) folder->finish_saving();
+    return end;
+  } catch (const std::exception&) {
+    if (folder != nullptr) console.notice(folder->finish_saving());
+    throw;
+  }
 }
 
 }  // namespace
@@ -59,40 +103,31 @@ void report_numerics(const config::Run& run, int64_t step, const NumericsReport&
 void train_command(Request request, Console& console) {
   config::Run& run = request.run;
   check_config(run);
-  const Device device = Device::parse(run.device());
-  const Dataset data = load_data(run);
-  resolve_config(run, data);
-  TrainOptions options = train_options(run);
-  options.blame_every_skip = request.explain;
+  require(!run.out().empty() || (!request.resume && run.checkpoint_every() == 0), "{} needs --out DIR",
+          request.resume ? "--resume" : "--checkpoint-every");
+  const auto folder = run.out().empty() ? nullptr : std::make_unique<RunFolder>(run.out(), request.resume);
+  std::optional<Checkpoint> last = folder ? folder->last_checkpoint() : std::nullopt;
+  if (last) run = continued_config(*last, run);
 
   const ExecutionScope execution({.deterministic = run.deterministic(), .fuse = request.fuse});
-  const std::unique_ptr<Module> model = make_model(run, data, device);
-  Optimizer optimizer = make_optimizer(run, *model, planned_steps(data, options));
-  for (const Fault& fault : options.faults) model->layer(fault.layer);  // throws before anything is saved
-  if (!run.out().empty()) save_config(run);
+  const Setup setup = set_up(run, last ? &*last : nullptr, console);
+  TrainOptions options = train_options(run);
+  options.blame_every_skip = request.explain;
+  options.statistics = setup.card.statistics;
+  Optimizer optimizer = make_optimizer(run, *setup.model, planned_steps(setup.data, options));
+  for (const Fault& fault : options.faults) setup.model->layer(fault.layer);  // throws before anything is saved
+  if (last) {
+    check_continuation(*last, run, setup.data, console);
+    options.resume_from = last->restore(*setup.model, optimizer);
+    console.notice(fmt::format("Resuming {} after step {}", last->source, optimizer.status().steps));
+  }
+  if (folder) folder->begin(run, last ? &*last : nullptr);
+  last.reset();
 
-  const std::string precision(name_of(model->precision()));
-  console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}, {} classes", data_name(run),
-                             data.train.size(), data.validation.size(), data.train.width, data.train.height,
-                             data.classes.size()));
-  console.notice(fmt::format("Training {} ({} parameters) in {} on {}", run.model(), model->parameter_count(),
-                             precision, describe_device(device, run.device())));
-  const TrainCallbacks callbacks{
-      [&](const Progress& progress) { console.progress(progress); },
-      [&](const Progress& progress) { report_epoch(progress, console); },
-      [&](const Skips& skips) { report_skips(skips, console); },
-      [&](const Blame& blame) { console.notice("validation is not finite: " + blame.message()); },
-      [&](int64_t step, const NumericsReport& report) { report_numerics(run, step, report, console); }};
-  const Progress end = train(*model, optimizer, data, make_loss(run), options, callbacks);
+  announce(run, setup, console);
+  const Progress end = train_and_save(run, setup, optimizer, options, folder.get(), console);
   if (request.explain) explain_kernels(console);
-
-  Console::Record summary = record_of(end);
-  summary.front().second = "end";
-  summary.insert(
-      summary.end(),
-      {{"classes", data.classes}, {"model", run.model()}, {"device", device.name()}, {"precision", precision}});
-  console.result(summary, fmt::format("top-1 {:.2f}% after {} steps ({} skipped) in {:.1f} s", end.validation.top1,
-                                      end.status.steps, end.status.skipped_steps, seconds_since_start()));
+  report_end(end, setup, console);
 }
 
 }  // namespace mezzo

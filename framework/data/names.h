@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace mezzo {
+
+// The text itself, unless it has control characters or is not UTF-8. Then those bytes are written as escapes.
+std::string printable(const std::string& text);
+
+// Printable and in Unicode's composed form, because macOS stores "é" as two characters and Windows as one.
+std::string class_name(const std::string& folder_name);
+
+// "0", "1" and so on.
+std::vector<std::string> numbered_classes(size_t count);
+
+}  // namespace mezzo

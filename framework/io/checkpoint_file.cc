@@ -1,0 +1,72 @@
+// What makes a safetensors file Mezzo's: a format version, and checksums over all else.
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "mezzo/framework/io/checkpoint.h"
+#include "mezzo/framework/runtime/require.h"
+
+namespace mezzo {
+namespace {
+
+using Metadata = std::map<std::string, std::string>;
+
+constexpr const char* kVersionKey = "mezzo.format_version";
+constexpr const char* kChecksumsKey = "mezzo.checksums";
+
+uint64_t checksum(const std::string& text, const std::vector<uint8_t>& bytes = {}) {
+  const uint64_t of_text = crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size());
+  return bytes.empty() ? of_text : crc32_z(of_text, bytes.data(), bytes.size());
+}
+
+nlohmann::json checksums_of(const std::map<std::string, StoredTensor>& tensors, const Metadata& metadata) {
+  std::string entries;
+  for (const auto& [key, value] : metadata) entries += fmt::format("{}={}\n", key, value);
+  nlohmann::json sums = {{"__metadata__", checksum(entries)}};
+  for (const auto& [name, tensor] : tensors)
+    sums[name] = checksum(fmt::format("{}[{}]", tensor.dtype, fmt::join(tensor.shape, ",")), tensor.bytes);
+  return sums;
+}
+
+void verify(Checkpoint& checkpoint) {
+  Metadata& metadata = checkpoint.metadata;
+  const std::string& source = checkpoint.source;
+  require(metadata.contains(kVersionKey) && metadata.contains(kChecksumsKey),
+          "{}: it is damaged: its version or checksums are missing", source);
+  require(metadata[kVersionKey] == std::to_string(Checkpoint::kFormatVersion),
+          "{}: it has format version {:?}, and this Mezzo reads version {}", source, metadata[kVersionKey],
+          Checkpoint::kFormatVersion);
+  const auto stored = nlohmann::json::parse(metadata.extract(kChecksumsKey).mapped(), nullptr, false);
+  const nlohmann::json found = checksums_of(checkpoint.tensors, metadata);
+  for (const auto& [name, sum] : found.items())
+    require(stored.contains(name) && stored[name] == sum, "{}: it is damaged: the checksum of {:?} is wrong", source,
+            name);
+  require(stored.size() == found.size(), "{}: it is damaged: a tensor is missing", source);
+}
+
+}  // namespace
+
+Checkpoint Checkpoint::load(const std::filesystem::path& path) {
+  Safetensors content = read_safetensors(path);
+  Checkpoint checkpoint;
+  checkpoint.source = path.string();
+  checkpoint.tensors = std::move(content.tensors);
+  checkpoint.metadata = std::move(content.metadata);
+  if (std::ranges::any_of(checkpoint.metadata, [](const auto& entry) { return entry.first.starts_with("mezzo."); }))
+    verify(checkpoint);
+  return checkpoint;
+}
+
+void Checkpoint::save(const std::filesystem::path& path) const {
+  Metadata sealed = metadata;
+  sealed["format"] = "pt";  // Hugging Face's loaders ask whose layout it is
+  sealed[kVersionKey] = std::to_string(kFormatVersion);
+  sealed.erase(kChecksumsKey);
+  const std::string checksums = checksums_of(tensors, sealed).dump();
+  sealed[kChecksumsKey] = checksums;
+  write_safetensors(path, tensors, sealed);
+}
+
+}  // namespace mezzo

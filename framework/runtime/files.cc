@@ -1,0 +1,108 @@
+#include "mezzo/framework/runtime/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "mezzo/framework/runtime/require.h"
+
+namespace mezzo {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail_with_errno(const std::string& name) {
+  const int cause = errno;
+  const std::string message = fmt::format("{}: {}", name, std::strerror(cause));
+  for (const int of_machine : {ENOSPC, EDQUOT, EFBIG, EIO, ENOMEM, EMFILE, ENFILE}) {
+    if (cause == of_machine) throw MachineError(message);
+  }
+  throw InvalidInput(message);
+}
+
+struct stat status_of(int descriptor) {
+  struct stat status{};
+  fstat(descriptor, &status);
+  return status;
+}
+
+}  // namespace
+
+File::File(const fs::path& path, int flags, const std::string& name)
+    : name_(name.empty() ? path.string() : name), descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail_with_errno(name_);
+}
+
+File File::to_read(const fs::path& path) {
+  File file(path, O_RDONLY | O_NONBLOCK);
+  const mode_t mode = status_of(file.descriptor_).st_mode;
+  require(S_ISREG(mode), "{}: it is {}", file.name_, S_ISDIR(mode) ? "a folder, not a file" : "not a regular file");
+  return file;
+}
+
+File::File(File&& other) noexcept : name_(std::move(other.name_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+int64_t File::size() const { return status_of(descriptor_).st_size; }
+
+size_t File::read(void* into, size_t bytes) const {
+  size_t done = 0;
+  for (ssize_t got = 1; done < bytes && got > 0; done += got) {
+    got = TEMP_FAILURE_RETRY(::read(descriptor_, static_cast<char*>(into) + done, bytes - done));
+    if (got < 0) fail_with_errno(name_);
+  }
+  return done;
+}
+
+void File::write(std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(::write(descriptor_, bytes.data(), bytes.size()));
+    if (written < 0) fail_with_errno(name_);
+    bytes.remove_prefix(written);
+  }
+}
+
+void File::sync() const {
+  // Some file systems cannot sync a folder.
+  if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno(name_);
+}
+
+void write_file(const fs::path& path, const std::vector<std::string_view>& pieces) {
+  const auto write_to = [&](const fs::path& where) {
+    const File file(where, O_WRONLY | O_CREAT | O_TRUNC, path.string());
+    for (const std::string_view piece : pieces) file.write(piece);
+    file.sync();
+  };
+  std::error_code ignored;
+  const bool exists = fs::exists(path, ignored);
+  if (exists && !fs::is_regular_file(path)) return write_to(path);
+
+  const fs::path target = exists ? fs::canonical(path) : fs::absolute(path);  // a link stays a link
+  const fs::path draft = target.string() + ".part";
+  try {
+    write_to(draft);
+    if (std::rename(draft.c_str(), target.c_str()) != 0) fail_with_errno(path.string());
+  } catch (...) {
+    fs::remove(draft, ignored);
+    throw;
+  }
+  File(target.parent_path(), O_RDONLY).sync();
+}
+
+fs::path cache_folder(std::string_view name) {
+  for (const auto& [variable, below] :
+       {std::pair{"MEZZO_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "mezzo"}, {"HOME", ".cache/mezzo"}}) {
+    const char* root = std::getenv(variable);
+    if (root != nullptr && *root != '\0') return fs::path(root) / below / name;
+  }
+  return {};
+}
+
+}  // namespace mezzo

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace mezzo {
+
+// An open file. Errors name it: one that cannot be opened or read is InvalidInput, and a full disk MachineError.
+class File {
+ public:
+  // `flags` are open(2)'s. Errors call it `name`, if one is given.
+  File(const std::filesystem::path& path, int flags, const std::string& name = "");
+  // A regular file; a pipe would block.
+  static File to_read(const std::filesystem::path& path);
+  File(File&& other) noexcept;
+  File& operator=(File&&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  int64_t size() const;
+  // Fewer only at the end of the file.
+  size_t read(void* into, size_t bytes) const;
+  void write(std::string_view bytes) const;
+  // Returns once what was written is on the disk.
+  void sync() const;
+
+ private:
+  std::string name_;
+  int descriptor_;
+};
+
+// Replaces the file whole or not at all, even across a power cut. A device or a pipe is written through.
+void write_file(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
+
+// A folder in $MEZZO_CACHE_DIR, or else in the user's cache. Empty if there is neither.
+std::filesystem::path cache_folder(std::string_view name);
+
+}  // namespace mezzo

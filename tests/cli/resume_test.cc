@@ -1,0 +1,167 @@
+#include <sys/resource.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "invoke.h"
+#include "mezzo/tests/support/devices.h"
+#include "mezzo/tools/cli/config_file.h"
+#include "mezzo/tools/cli/run_folder.h"
+#include "photos.h"
+
+namespace mezzo {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+// Raises a signal when a text is first written to it.
+class Tripwire : public std::stringbuf {
+ public:
+  Tripwire(std::string text, int signal) : text_(std::move(text)), signal_(signal) {}
+
+ private:
+  int sync() override {
+    if (signal_ != 0 && view().find(text_) != std::string::npos) std::raise(std::exchange(signal_, 0));
+    return 0;
+  }
+
+  std::string text_;
+  int signal_;
+};
+
+// Three epochs of four steps.
+class Resuming : public OnDevice {
+ protected:
+  std::vector<std::string> flags(const std::string& out, std::vector<std::string> more) const {
+    more.insert(more.begin(),
+                {"train", "--json", "--data", photos, "--model", "resnet8", "--image-size", "8", "--epochs", "3",
+                 "--batch-size", "4", "--deterministic", "--device", device.name(), "--out", folder.path(out)});
+    return more;
+  }
+  Invocation run(const std::string& out, std::vector<std::string> more = {}) const {
+    return invoke(flags(out, std::move(more)));
+  }
+  Checkpoint last(const std::string& out) const { return Checkpoint::load(folder.path(out + "/last.safetensors")); }
+
+  std::vector<nlohmann::json> epochs_logged(const std::string& out) const {
+    std::vector<nlohmann::json> epochs;
+    std::istringstream lines(folder.read(out + "/metrics.jsonl"));
+    for (std::string text; std::getline(lines, text);) {
+      const auto line = nlohmann::json::parse(text);
+      if (line["event"] == "epoch")
+        epochs.push_back({line["epoch"], line["steps"], line["loss"], line["validation_loss"]});
+    }
+    return epochs;
+  }
+
+  ScratchFolder folder;
+  std::string photos = write_photos(folder, "photos", {"red", "green"}, 10);
+};
+MEZZO_RUN_ON(Resuming, "cpu", "cuda");
+
+TEST_P(Resuming, AnInterruptedRunEndsBitIdentical) {
+  // The notice of a skipped step is the cue: in an epoch, and at its end, before validation.
+  for (const auto& [step, signal] : {std::pair{"6", SIGINT}, {"8", SIGTERM}}) {
+    const std::vector<std::string> more = {"--resume", "--inject", std::string("inf:conv1:") + step, "--optimizer",
+                                           "adamw"};
+    const std::string whole = std::string("whole") + step;
+    ASSERT_EQ(run(whole, more).code, 0);
+    Tripwire tripwire(std::string("step ") + step + " skipped", signal);
+    EXPECT_EQ(invoke(flags(step, more), tripwire).code, 128 + signal);
+    EXPECT_EQ(last(step).status().steps, std::stoi(step));
+    std::ofstream(folder.path(std::string(step) + "/metrics.jsonl"), std::ios::app) << "{\"torn by a kill";
+
+    const Invocation rest = run(step, more);
+    ASSERT_EQ(rest.code, 0) << rest.err;
+    EXPECT_EQ(rest.last_json()["steps"], 12);
+    EXPECT_TRUE(last(step).tensors == last(whole).tensors);
+    EXPECT_EQ(epochs_logged(step), epochs_logged(whole));
+  }
+}
+
+TEST_P(Resuming, AFinishedRunIsKeptAndCanBeExtended) {
+  const nlohmann::json first = run("run").last_json();
+  const std::string saved = folder.read("run/last.safetensors");
+  EXPECT_THAT(run("run").err, AllOf(HasSubstr("another run"), HasSubstr("--resume")));
+  for (const auto& [flag, value, cause] : {std::tuple{"--batch-size", "5", "batch_size is 4"},
+                                           {"--seed", "1", "seed"},
+                                           {"--model", "resnet20", "resnet8"},
+                                           {"--optimizer", "adamw", "optimizer.kind"},
+                                           {"--image-size", "9", "8x8"}}) {
+    const Invocation changed = run("run", {"--resume", flag, value});
+    EXPECT_EQ(changed.code, 2);
+    EXPECT_THAT(changed.err, AllOf(HasSubstr("last.safetensors"), HasSubstr(cause)));
+  }
+  EXPECT_THAT(run("run", {"--resume", "--data", write_photos(folder, "other", {"red", "blue"}, 10)}).err,
+              HasSubstr("classes"));
+  const nlohmann::json again = run("run", {"--resume"}).last_json();
+  for (const char* key : {"steps", "loss", "top1", "validation_loss"}) EXPECT_EQ(again[key], first[key]) << key;
+  EXPECT_EQ(folder.read("run/last.safetensors"), saved);
+
+  const Invocation longer =
+      invoke({"train", "--json", "--resume", "--out", folder.path("run"), "--max-steps", "14", "--device", "cpu"});
+  EXPECT_EQ(longer.last_json()["steps"], 14);
+  EXPECT_THAT(longer.err, HasSubstr("max_steps from 0 to 14"));
+}
+
+TEST_P(Resuming, ADivergedRunGoesOnFromItsLastGoodState) {
+  const Invocation diverged = run("run", {"--epochs", "9", "--loss-scale", "8", "--inject", "nan:fc:3-99"});
+  EXPECT_EQ(diverged.code, 3);
+  EXPECT_EQ(last("run").status().updates(), 2);
+  const Invocation cured = run("run", {"--epochs", "9", "--resume", "--precision", "bf16"});
+  ASSERT_EQ(cured.code, 0) << cured.err;
+  EXPECT_EQ(cured.last_json()["skipped_steps"], 16);
+  EXPECT_EQ(cured.last_json()["loss_scale"], 1);
+}
+
+TEST_P(Resuming, AFullDiskKeepsTheLastCheckpoint) {
+  ASSERT_EQ(run("run", {"--epochs", "1"}).code, 0);
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit small{100'000, usual.rlim_max};
+  std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &small);
+  const Invocation full = run("run", {"--resume", "--checkpoint-every", "1"});
+  setrlimit(RLIMIT_FSIZE, &usual);
+  EXPECT_EQ(full.code, 1);
+  EXPECT_THAT(full.err, HasSubstr("last.safetensors: File too large"));
+  EXPECT_EQ(last("run").status().steps, 4);
+  EXPECT_FALSE(std::filesystem::exists(folder.path("run/last.safetensors.part")));
+}
+
+TEST_P(Resuming, ADamagedCheckpointOrABusyFolderIsRefused) {
+  ASSERT_EQ(run("run", {"--epochs", "1"}).code, 0);
+  {
+    const RunFolder busy(folder.path("run"), true);
+    EXPECT_THAT(run("run", {"--resume"}).err, HasSubstr("another run is writing"));
+  }
+  std::string bytes = folder.read("run/last.safetensors");
+  bytes.back() ^= 1;
+  folder.write("run/last.safetensors", bytes);
+  const Invocation damaged = run("run", {"--resume"});
+  EXPECT_EQ(damaged.code, 2);
+  EXPECT_THAT(damaged.err, HasSubstr("last.safetensors: it is damaged"));
+  EXPECT_EQ(folder.read("run/last.safetensors"), bytes);
+}
+
+// tests/cli/version1 was written by the first release of the format, and must open in every later one.
+TEST_P(Resuming, FormatVersionOneStillOpens) {
+  std::filesystem::copy("tests/cli/version1", folder.path("run"));
+  const Checkpoint old = last("run");
+  EXPECT_EQ(old.status().steps, 20);
+  EXPECT_EQ(config_text(read_config(folder.path("run/config.textproto"))),
+            config_text(parse_config(old.metadata.at("mezzo.config"), "")));
+  const nlohmann::json measured =
+      invoke({"eval", "--json", "--checkpoint", old.source, "--precision", "fp32", "--device", device.name()})
+          .last_json();
+  EXPECT_NEAR(measured["loss"].get<double>(), 3.710359, 1e-4);
+  const Invocation more = invoke(
+      {"train", "--json", "--resume", "--out", folder.path("run"), "--max-steps", "22", "--device", device.name()});
+  ASSERT_EQ(more.code, 0) << more.err;
+  EXPECT_EQ(more.last_json()["steps"], 22);
+  EXPECT_EQ(more.last_json()["classes"][9], "Ankle boot");
+}
+
+}  // namespace
+}  // namespace mezzo

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "mezzo/framework/data/image.h"
+
+namespace mezzo {
+
+// RGB that changes smoothly, and differently along each axis.
+Image gradient_picture(int64_t height, int64_t width);
+
+struct JpegOptions {
+  bool subsampled = false;
+  bool progressive = false;
+  bool arithmetic = false;
+  bool lossless = false;
+  int bits = 8;
+  std::string icc_profile;
+};
+// Of 1, 3 or 4 channels; the last are inverted CMYK.
+std::string encode_jpeg(const Image& image, const JpegOptions& options = {});
+
+inline std::span<const uint8_t> bytes_of(const std::string& file) {
+  return {reinterpret_cast<const uint8_t*>(file.data()), file.size()};
+}
+
+}  // namespace mezzo
