@@ -1,6 +1,7 @@
 #include <Eigen/Core>
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "mezzo/framework/data/image.h"
 
@@ -25,10 +26,12 @@ Footprints footprints(int64_t length, double start, double span, int64_t size) {
     const int64_t first =
         std::clamp<int64_t>(static_cast<int64_t>(std::floor(centre - radius)) + 1, 0, length - all.count);
     all.first.push_back(first);
-    Eigen::Map<Eigen::ArrayXf> weights(&all.weights[i * all.count], all.count);
+    const std::span weights(&all.weights[i * all.count], all.count);
     for (int64_t k = 0; k < all.count; ++k)
       weights[k] = static_cast<float>(std::max(1 - std::abs(static_cast<double>(first + k) - centre) / radius, 0.0));
-    weights /= weights.sum();
+    // Not Eigen's sum(), whose order depends on the address: the last bit would differ from run to run.
+    const float total = std::accumulate(weights.begin(), weights.end(), 0.0F);
+    for (float& weight : weights) weight /= total;
   }
   return all;
 }

@@ -166,6 +166,16 @@ TEST(Resample, AveragesWhatItShrinksAndInterpolatesWhatItGrows) {
   EXPECT_EQ(resample({1, 2, 1, {0, 100}}, whole_box(1, 2), 1, 4).pixels, (Pixels{0, 25, 75, 100}));
 }
 
+TEST(Resample, DoesNotDependOnWhereItsMemoryLies) {
+  // Every average lies half-way between two bytes, so the last bit of any weight shows.
+  for (int64_t step = 6; step < 200; step += 2) {
+    Image stripes{1, 10 * step, 1};
+    for (int i = 0; i < stripes.width; ++i) stripes.pixels.push_back(i % 2 * 201);
+    const Pixels averages = resample(stripes, whole_box(1, stripes.width), 1, 10).pixels;
+    ASSERT_EQ(Pixels(averages.begin() + 1, averages.end() - 1), Pixels(8, averages[1])) << step;
+  }
+}
+
 TEST(Framing, ARandomBoxKeepsToItsAreaShapeAndPicture) {
   double least = 1;
   double most = 0;
