@@ -39,7 +39,7 @@ flags=(-std=c++20 -march=x86-64-v3 --target=x86_64-conda-linux-gnu "--gcc-toolch
   -isystem "$scratch/generated" -isystem "$env/include" -isystem "$env/include/eigen3"
   -isystem "$env/targets/x86_64-linux/include")
 
-# Kernels are held to nvcc's warnings instead: clang cannot parse this toolkit's device headers.
+# Kernels (.cu) are held to nvcc's warnings, as errors, when they are built.
 without_cuda=()
 [[ $cuda == 1 ]] || without_cuda=(! -name '*_cuda.cc')
 find "${folders[@]}" -name '*.cc' "${without_cuda[@]}" -print0 |

@@ -83,7 +83,7 @@ void check_continuation(const Checkpoint& checkpoint, const config::Run& run, co
   }
 
   // Removing a file that stopped the run must not cost the run.
-  const int64_t images = std::atoll(checkpoint.metadata.at(kImagesKey).c_str());
+  const int64_t images = std::strtoll(checkpoint.metadata.at(kImagesKey).c_str(), nullptr, 10);
   constexpr int64_t kMaxChangePercent = 1;
   require(std::abs(data.train.size() - images) <= std::max<int64_t>(images * kMaxChangePercent / 100, 1),
           "{}: it was trained on {} images, and {} has {}; to train on other data, use --init", checkpoint.source,

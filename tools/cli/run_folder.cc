@@ -19,7 +19,7 @@ constexpr const char* kTop1Key = "mezzo.top1";
 constexpr const char* kMetricsBytesKey = "mezzo.metrics_bytes";
 
 double number_in(const Checkpoint& checkpoint, const char* key) {
-  return checkpoint.metadata.contains(key) ? std::atof(checkpoint.metadata.at(key).c_str()) : 0;
+  return checkpoint.metadata.contains(key) ? std::strtod(checkpoint.metadata.at(key).c_str(), nullptr) : 0;
 }
 
 }  // namespace
