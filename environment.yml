@@ -33,3 +33,4 @@ dependencies:
   - cuda-cudart-static=13.0.96  # cuda
   - libcublas-dev=13.1.0.3  # cuda
   - libcudnn-dev=9.20.0.48  # cuda
+  - libnvjpeg-dev=13.0.1.86  # cuda

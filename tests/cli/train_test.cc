@@ -4,6 +4,7 @@
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
 #include "mezzo/tools/cli/config_file.h"
+#include "photos.h"
 
 namespace mezzo {
 namespace {
@@ -48,6 +49,17 @@ TEST_P(Command, BenchStepEndsWithTheContractsKeys) {
   EXPECT_EQ(last["batch"], 4);
   for (const char* key : {"ms", "images_per_s", "peak_gib", "first_step_s"})
     EXPECT_GT(last.at(key).get<double>(), 0) << key;
+}
+
+TEST_P(Command, BenchLoaderEndsWithItsOwnRate) {
+  const ScratchFolder folder;
+  const Invocation run = invoke({"bench", "loader", "--json", "--device", device.name(), "--batch-size", "4", "--data",
+                                 write_photos(folder, "photos", {"red", "blue"}, 6)});
+  ASSERT_EQ(run.code, 0) << run.err;
+  const nlohmann::json last = run.last_json();
+  EXPECT_EQ(last["source"], "files");
+  EXPECT_EQ(last["batch"], 4);
+  EXPECT_GT(last.at("images_per_s").get<double>(), 0);
 }
 
 TEST_P(Command, RunningOutOfMemoryExitsWithOne) {
