@@ -69,6 +69,18 @@ TEST_P(ScalerCase, Collapse) {
   EXPECT_TRUE(has_values(model.weights[0], {1}));
 }
 
+TEST_P(ScalerCase, ACleanStepRestoresPatience) {
+  ToyModel model({{1}}, device);
+  Sgd sgd(model, {.loss_scale = LossScaleOptions{.initial = 1, .patience = 2}});
+  const auto step = step_of(model, sgd);
+  for (const float gradient : {kNan, 1.0F, kNan, 1.0F, kNan, kNan}) {
+    EXPECT_FALSE(sgd.status().halted);
+    model.set_gradient(0, {gradient});
+    step();
+  }
+  EXPECT_TRUE(sgd.status().halted);
+}
+
 TEST_P(ScalerCase, Runaway) {
   ToyModel model({{1}}, device);
   Sgd sgd(model, {.loss_scale = LossScaleOptions{.growth_interval = 1}});
