@@ -33,6 +33,11 @@ TEST_P(OverflowCommand, ABackOffIsOneQuietLineUnlessAsked) {
   EXPECT_THAT(train_briefly(flags).err, HasSubstr("backward (cross_entropy): a gradient reached"));
 }
 
+TEST(OverflowOutput, AnEpochWithNoUpdateYetShowsNoLoss) {
+  const Invocation run = train_briefly({"--max-steps", "1", "--inject", "inf:fc:1:backward"});
+  EXPECT_THAT(run.err, AllOf(HasSubstr("] 1/1 loss - "), HasSubstr("epoch 1/1  loss - "), Not(HasSubstr("nan"))));
+}
+
 TEST_P(OverflowCommand, DivergenceExitsWithThreeAndNamesTheLayer) {
   for (const char* steps : {"12", "100"}) {
     const Invocation run =

@@ -15,9 +15,9 @@ std::string progress_line(const Progress& progress) {
   constexpr int64_t kWidth = 10;
   const StepStatus& status = progress.status;
   const auto left = std::llround(progress.seconds_left);
-  return fmt::format("[{:<{}}] {}/{} loss {:.3f} scale {:g} skipped {} {:.0f} images/s {}:{:02} left",
+  return fmt::format("[{:<{}}] {}/{} loss {} scale {:g} skipped {} {:.0f} images/s {}:{:02} left",
                      std::string(kWidth * status.steps / progress.total_steps, '='), kWidth, progress.epoch,
-                     progress.total_epochs, progress.loss, status.loss_scale, status.skipped_steps,
+                     progress.total_epochs, describe_loss(progress, 3), status.loss_scale, status.skipped_steps,
                      progress.images_per_second, left / 60, left % 60);
 }
 
@@ -60,6 +60,10 @@ std::string json_line(const Console::Record& record) {
   nlohmann::ordered_json line;
   for (const auto& field : record) std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
   return line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
+}
+
+std::string describe_loss(const Progress& progress, int decimals) {
+  return std::isnan(progress.loss) ? "-" : fmt::format("{:.{}f}", progress.loss, decimals);
 }
 
 std::string describe_device(Device device, std::string_view requested) {

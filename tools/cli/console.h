@@ -40,6 +40,9 @@ class Console {
 
 std::string json_line(const Console::Record& record);
 
+// A dash while every step of the epoch has been skipped: "nan" would read as a ruined run.
+std::string describe_loss(const Progress& progress, int decimals);
+
 // "NVIDIA H100 (cuda:0)", or the CPU and, if it was not asked for, why.
 std::string describe_device(Device device, std::string_view requested);
 

@@ -10,10 +10,10 @@ namespace mezzo {
 namespace {
 
 void report_epoch(const Progress& progress, Console& console) {
-  console.notice(
-      fmt::format("epoch {}/{}  loss {:.4f}  validation top-1 {:.2f}%  scale {:g}  skipped {}  {:.0f} images/s",
-                  progress.epoch, progress.total_epochs, progress.loss, progress.validation.top1,
-                  progress.status.loss_scale, progress.status.skipped_steps, progress.images_per_second));
+  console.notice(fmt::format("epoch {}/{}  loss {}  validation top-1 {:.2f}%  scale {:g}  skipped {}  {:.0f} images/s",
+                             progress.epoch, progress.total_epochs, describe_loss(progress, 4),
+                             progress.validation.top1, progress.status.loss_scale, progress.status.skipped_steps,
+                             progress.images_per_second));
   console.log(record_of("epoch", progress));
 }
 
