@@ -71,8 +71,18 @@ Image upright(Image stored, Orientation orientation) {
   return result;
 }
 
+}  // namespace
+
+bool is_decodable(std::span<const uint8_t> start) {
+  return as_text(start).starts_with(kPngStart) || as_text(start).starts_with(kJpegStart);
+}
+
+Image decode_image(std::span<const uint8_t> file, int64_t channels) {
+  return decode_image(file, {.channels = channels}, whole_box);
+}
+
 // A format with no size keeps the picture's. Turning and colours come last, when the image is small.
-Image decode(std::span<const uint8_t> file, ImageFormat format, const Framing& framing) {
+Image decode_image(std::span<const uint8_t> file, ImageFormat format, const Framing& framing) {
   const std::unique_ptr<StoredPicture> picture = open_picture(file);
   const Orientation orientation = orientation_of(picture->exif);
   const int64_t height = picture->height;
@@ -92,20 +102,6 @@ Image decode(std::span<const uint8_t> file, ImageFormat format, const Framing& f
   return upright(with_channels(std::move(image), format.channels), orientation);
 }
 
-}  // namespace
-
-bool is_decodable(std::span<const uint8_t> start) {
-  return as_text(start).starts_with(kPngStart) || as_text(start).starts_with(kJpegStart);
-}
-
-Image decode_image(std::span<const uint8_t> file, int64_t channels) {
-  return decode(file, {.channels = channels}, whole_box);
-}
-
-Image decode_image(std::span<const uint8_t> file, const ImageFormat& format, const Framing& framing) {
-  return decode(file, format, framing);
-}
-
 Image read_image(const std::string& path, const ImageFormat& format, const Framing& framing) {
   const File file = File::to_read(path);
   const int64_t size = file.size();
@@ -113,7 +109,7 @@ Image read_image(const std::string& path, const ImageFormat& format, const Frami
   std::vector<uint8_t> bytes(size);
   bytes.resize(file.read(bytes.data(), bytes.size()));
   try {
-    return decode(bytes, format, framing);
+    return decode_image(bytes, format, framing);
   } catch (const InvalidInput& error) {
     fail("{}: {}", path, error.what());
   }

@@ -34,7 +34,7 @@ using Framing = std::function<Box(int64_t height, int64_t width)>;
 // These throw InvalidInput with the cause.
 Image decode_image(std::span<const uint8_t> file, int64_t channels);
 // The part that `framing` chooses, scaled to the format. No more of the file is decoded than that takes.
-Image decode_image(std::span<const uint8_t> file, const ImageFormat& format, const Framing& framing);
+Image decode_image(std::span<const uint8_t> file, ImageFormat format, const Framing& framing);
 // Errors name the file.
 Image read_image(const std::string& path, const ImageFormat& format, const Framing& framing);
 

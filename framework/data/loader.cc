@@ -38,11 +38,14 @@ Tensor receive(const std::shared_ptr<FileStream>& stream, Device device) {
 
 }  // namespace
 
-PixelStatistics imagenet_statistics() { return {{123.675F, 116.28F, 103.53F}, {58.395F, 57.12F, 57.375F}}; }
+PixelStatistics imagenet_statistics(int64_t channels) {
+  if (channels == 1) return {{114.5F}, {57.6F}};
+  return {{123.675F, 116.28F, 103.53F}, {58.395F, 57.12F, 57.375F}};
+}
 
 PixelStatistics measure_pixels(const ImageSet& images) {
   check(images);
-  if (images.streams()) return images.channels == 3 ? imagenet_statistics() : PixelStatistics{{114.5F}, {57.6F}};
+  if (images.streams()) return imagenet_statistics(images.channels);
   PixelStatistics statistics;
   const double count = static_cast<double>(images.pixels.size()) / static_cast<double>(images.channels);
   for (int64_t c = 0; c < images.channels; ++c) {

@@ -10,8 +10,8 @@ struct PixelStatistics {
   std::vector<float> mean;
   std::vector<float> deviation;
 };
-// ImageNet's, which pretrained weights expect.
-PixelStatistics imagenet_statistics();
+// ImageNet's, which pretrained weights expect, for RGB or for grey (1 channel).
+PixelStatistics imagenet_statistics(int64_t channels = 3);
 // A set that streams is not read for this, and gets ImageNet's.
 PixelStatistics measure_pixels(const ImageSet& images);
 

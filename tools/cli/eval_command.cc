@@ -50,9 +50,7 @@ void eval_command(const Request& request, Console& console) {
   Module& model = *trained.model;
   Dataset data = load_unseen(trained, console);
   relabel(data, trained.card, data_name(run));
-  const int64_t batch_size = std::min<int64_t>(run.batch_size(), data.validation.size());
-  Loader loader(reformat(std::move(data.validation), trained.card.format), model.device(),
-                {.batch_size = batch_size, .shuffle = false, .statistics = trained.card.statistics});
+  Loader loader = trained.loader_of(std::move(data.validation));
   const LossFunction loss = make_loss(run);
   const Evaluation result = evaluate(model, loader, loss);
   if (result.first_bad_batch) {

@@ -17,9 +17,9 @@ ModelCard card_from_weights(const Checkpoint& checkpoint) {
   const Tensor bias = checkpoint.get("fc.bias");
   require(stem.rank() == 4 && (stem.size(3) == 1 || stem.size(3) == 3), "{}: conv1.weight must take 1 or 3 channels",
           checkpoint.source);
-  const ImageSet photographs{224, 224, stem.size(3), {}, {0}, {""}, true};
-  return {std::string(model), stem.size(1) == 3, numbered_classes(bias.numel()), photographs.format(),
-          measure_pixels(photographs)};
+  const ImageFormat format{224, 224, stem.size(3), true};
+  return {std::string(model), stem.size(1) == 3, numbered_classes(bias.numel()), format,
+          imagenet_statistics(format.channels)};
 }
 
 }  // namespace

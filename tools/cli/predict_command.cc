@@ -12,9 +12,8 @@ namespace {
 void classify(const ImageSet& images, const TrainedModel& trained, Console& console) {
   Module& model = *trained.model;
   const std::vector<std::string>& classes = trained.card.classes;
-  const int64_t batch_size = std::min<int64_t>(trained.run.batch_size(), images.size());
-  Loader loader(images, model.device(),
-                {.batch_size = batch_size, .shuffle = false, .statistics = trained.card.statistics});
+  const int64_t batch_size = trained.run.batch_size();
+  Loader loader = trained.loader_of(images);
   const NoGrad no_grad;
   for (int64_t first = 0; first < images.size(); first += batch_size) {
     const Batch batch = loader.next();
@@ -39,8 +38,7 @@ void predict_command(const Request& request, Console& console) {
   // Timing kernels would take longer than one pass.
   const ExecutionScope execution({.deterministic = true});
   const TrainedModel trained(request);
-  ImageSet images =
-      reformat({.labels = std::vector<int32_t>(request.images.size()), .files = request.images}, trained.card.format);
+  ImageSet images{.labels = std::vector<int32_t>(request.images.size()), .files = request.images};
   const std::vector<std::string> unreadable = remove_unreadable(images);
   if (images.size() > 0) classify(images, trained, console);
   for (const std::string& cause : unreadable) console.notice(cause);

@@ -1,5 +1,6 @@
 #include "mezzo/tools/cli/setup.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "mezzo/framework/runtime/require.h"
@@ -61,7 +62,6 @@ Setup set_up(config::Run& run, const Checkpoint* continued, Console& console) {
             card.format.height, card.format.channels);
   }
   setup.model = make_model(run, card, device);
-  if (continued != nullptr) continued->restore(*setup.model);
   if (first) load_first_weights(*std::move(first), theirs, setup, console);
   return setup;
 }
@@ -83,6 +83,13 @@ TrainedModel::TrainedModel(const Request& request) {
   model = make_model(run, card, Device::parse(run.device()));
   checkpoint.restore(*model);
   model->eval();
+}
+
+Loader TrainedModel::loader_of(ImageSet images) const {
+  const int64_t batch_size = std::min<int64_t>(run.batch_size(), images.size());
+  return {reformat(std::move(images), card.format),
+          model->device(),
+          {.batch_size = batch_size, .shuffle = false, .statistics = card.statistics}};
 }
 
 }  // namespace mezzo
