@@ -35,7 +35,7 @@ sanitize: environment
 	@$(BAZEL) test $(FLAGS) --config=sanitize //...
 
 lint: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:generated_sources
+	@$(BAZEL) build $(FLAGS) //:generated_sources
 	@tools/build/lint.sh check $(ENV) $(BIN) $(CUDA)
 
 format: environment

@@ -12,6 +12,7 @@ dependencies:
   - dlpack=1.3
   - eigen=5.0.1
   - libprotobuf=6.33.5
+  - libprotobuf-static=6.33.5
   - gtest=1.17.0
   - gmock=1.17.0
   - cli11=2.7.2

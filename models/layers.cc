@@ -16,9 +16,9 @@ Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2 filter, const Co
           "Conv2d: {} groups do not divide {} input and {} output channels", options.groups, in_channels, out_channels);
   const Shape shape{out_channels, filter.height, filter.width, in_channels / options.groups};
   const int64_t taps = filter.height * filter.width;
-  weight = add_parameter("weight", options.init == ConvInit::kHe
-                                       ? random_normal(shape, std::sqrt(2 / static_cast<float>(out_channels * taps)))
-                                       : uniform_for(shape, shape[3] * taps));
+  weight = add_filter("weight", options.init == ConvInit::kHe
+                                    ? random_normal(shape, std::sqrt(2 / static_cast<float>(out_channels * taps)))
+                                    : uniform_for(shape, shape[3] * taps));
   if (options.bias) bias = add_parameter("bias", uniform_for({out_channels}, shape[3] * taps));
 }
 
@@ -56,6 +56,22 @@ RmsNorm::RmsNorm(int64_t width, float epsilon)
     : weight(add_parameter("weight", Tensor::full({width}, 1))), epsilon_(epsilon) {}
 
 Tensor RmsNorm::forward(const Tensor& x) { return rms_norm(x, weight, epsilon_); }
+
+GroupNorm::GroupNorm(int64_t groups, int64_t channels, float epsilon)
+    : weight(add_parameter("weight", Tensor::full({channels}, 1))),
+      bias(add_parameter("bias", Tensor::zeros({channels}))),
+      groups_(groups),
+      epsilon_(epsilon) {
+  require(groups >= 1 && channels % groups == 0, "GroupNorm: {} groups do not divide {} channels", groups, channels);
+}
+
+Tensor GroupNorm::forward(const Tensor& x) { return group_norm(x, groups_, weight, bias, epsilon_); }
+
+DropPath::DropPath(float probability) : probability_(probability) {
+  require(probability >= 0 && probability <= 1, "DropPath: the probability must be from 0 to 1, not {}", probability);
+}
+
+Tensor DropPath::forward(const Tensor& x) { return is_training() ? drop_path(x, probability_) : x; }
 
 Dropout::Dropout(float probability) : probability_(probability) {
   require(probability >= 0 && probability <= 1, "Dropout: the probability must be from 0 to 1, not {}", probability);

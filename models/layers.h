@@ -96,6 +96,31 @@ class RmsNorm : public Module {
   float epsilon_;
 };
 
+class GroupNorm : public Module {
+ public:
+  GroupNorm(int64_t groups, int64_t channels, float epsilon = 1e-5F);
+
+  Tensor weight;
+  Tensor bias;
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  int64_t groups_;
+  float epsilon_;
+};
+
+// Drops whole samples of a residual branch. In evaluation it returns its input.
+class DropPath : public Module {
+ public:
+  explicit DropPath(float probability);
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  float probability_;
+};
+
 // In evaluation it returns its input.
 class Dropout : public Module {
  public:

@@ -61,7 +61,7 @@ Tensor MultiheadAttention::run(const Tensor& x, const Tensor& memory, const Atte
   const auto project = [&](const Tensor& from, int64_t part) {
     const Tensor all = linear(from, slice(in_weight, 0, part * width, (part + 1) * width),
                               slice(in_bias, 0, part * width, (part + 1) * width));
-    return transpose(reshape(all, {from.size(0), from.size(1), heads_, -1}), 1, 2);
+    return transpose(reshape(all, {from.size(0), from.size(1), heads_, width / heads_}), 1, 2);
   };
   const Tensor queries = project(x, 0);
   const Tensor keys = project(memory, 1);

@@ -13,7 +13,7 @@ struct LossScaleOptions {
   // The limits of a dynamic scale. They widen to take in `initial`.
   float floor = 1;
   float cap = 0x1p24F;
-  // Training halts after this many skips in a row at a scale that can fall no further.
+  // Training halts after this many skips in a row that a smaller scale cannot cure.
   int32_t patience = 16;
 
   static constexpr LossScaleOptions fixed(float scale) { return {.initial = scale, .dynamic = false}; }
@@ -26,6 +26,9 @@ struct LossScaler {
   float scale = 1;
   int32_t clean_steps = 0;
   int32_t futile_skips = 0;
+
+  // For a step that is skipped whatever the scale.
+  constexpr void stall() { ++futile_skips; }
 
   constexpr void advance(const LossScaleOptions& options, bool overflow) {
     const float floor = options.dynamic ? std::min(options.floor, options.initial) : scale;

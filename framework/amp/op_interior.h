@@ -13,8 +13,8 @@ class [[nodiscard]] OpInterior {
   NoGrad no_grad_;
   PrecisionScope no_policy_{PrecisionPolicy()};
   Scoped<bool> own_types_{everything_in_fp32(), false};
-  Scoped<Observer*> unobserved_{current_observer(), nullptr};
-  Scoped<bool> one_op_{current_work().settled, true};
+  Scoped<Observer*> unobserved_{thread_context().observer, nullptr};
+  Scoped<bool> one_op_{thread_context().work.settled, true};
 };
 
 }  // namespace mezzo

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <deque>
 #include <mutex>
+#include <tuple>
 #include <utility>
 
+#include "mezzo/framework/amp/layer_sites.h"
 #include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/work.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -18,8 +21,6 @@ static_assert(std::ranges::all_of(kPrecisionTable,
               "the table's rows must be in the order of Op");
 
 constexpr std::array<std::string_view, 4> kPrecisionNames = {"fp16", "bf16", "tf32", "fp32"};
-
-thread_local PrecisionPolicy current_policy;
 
 // Users' rows follow the table's. A deque keeps them in place as it grows.
 struct DefinedOps {
@@ -47,6 +48,16 @@ DType widest_type(Op op, const std::vector<Tensor>& inputs) {
   return widest;
 }
 
+// What the policy sets for the op; nothing if it follows its inputs.
+std::pair<std::optional<Precision>, SiteReason> precision_by(const PrecisionPolicy* policy, const OpPrecision& row) {
+  if (policy != nullptr && policy->overrides.contains(row.op)) return {policy->overrides.at(row.op), SiteReason::kUser};
+  if (row.input == TypeRule::kFloat32) return {Precision::kFp32, SiteReason::kDefault};
+  if (policy == nullptr) return {};
+  if (policy->every_op && (row.input == TypeRule::kLow || row.output != TypeRule::kFloat32))
+    return {policy->mode, SiteReason::kUser};
+  return {row.input == TypeRule::kLow ? policy->mode : std::nullopt, SiteReason::kDefault};
+}
+
 }  // namespace
 
 std::string_view name_of(Precision precision) { return kPrecisionNames[static_cast<size_t>(precision)]; }
@@ -70,7 +81,11 @@ Op define_op(std::string_view name, TypeRule input, TypeRule output) {
   const std::scoped_lock lock(mutex);
   require(!name.empty() && (output == input || output == TypeRule::kFloat32),
           "define_op: '{}' needs a name, and an output that follows its input or is FP32", name);
-  if (const auto found = std::ranges::find(rows, name, &OpPrecision::name); found != rows.end()) {
+  // A program may have defined an op of its own before the table had one of that name. Its own then has the name.
+  const auto is_taken = [&](const OpPrecision& row) {
+    return row.name == name && (row.op <= Op::kBinaryCrossEntropy || static_cast<size_t>(row.op) >= kFirstFree);
+  };
+  if (const auto found = std::ranges::find_if(rows, is_taken); found != rows.end()) {
     require(static_cast<size_t>(found->op) >= kFirstFree && found->input == input && found->output == output,
             "define_op: there is another op named '{}'", name);
     return found->op;
@@ -91,50 +106,59 @@ const OpPrecision& precision_of_defined(Op op) {
 Op parse_op(std::string_view name) {
   DefinedOps& ops = defined_ops();
   const std::scoped_lock lock(ops.mutex);
+  const auto newest = std::ranges::find(ops.rows.rbegin(), ops.rows.rend(), name, &OpPrecision::name);
+  if (newest != ops.rows.rend()) return newest->op;
   std::vector<std::string_view> known;
-  for (const OpPrecision& row : ops.rows) {
-    if (row.name == name) return row.op;
-    known.push_back(row.name);
-  }
+  for (const OpPrecision& row : ops.rows) known.push_back(row.name);
   fail("'{}' is not an op; use {}", name, fmt::join(known, ", "));
 }
 
-PrecisionScope::PrecisionScope(PrecisionPolicy policy) : scoped_(current_policy, std::move(policy)) {}
+PrecisionScope::PrecisionScope(PrecisionPolicy policy)
+    : policy_(std::move(policy)), scoped_(thread_context().policy, &policy_) {}
 
-bool& everything_in_fp32() {
-  thread_local bool forced = false;
-  return forced;
-}
+bool& everything_in_fp32() { return thread_context().everything_in_fp32; }
 
 OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
+  Context& context = thread_context();
   const OpPrecision& row = precision_of(op);
   name_work(row.name);
   const DType widest = widest_type(op, inputs);
-  const auto types = [&](DType input, bool tf32) {
-    return OpTypes{input, row.output == TypeRule::kFloat32 ? DType::kFloat32 : input, tf32};
-  };
-  const auto types_in = [&](Precision precision) {
-    return types(storage_type(precision), precision == Precision::kTf32);
-  };
-  if (everything_in_fp32()) return types_in(Precision::kFp32);
-  const auto& [mode, every_op, overrides] = current_policy;
-  if (const auto found = overrides.find(op); found != overrides.end()) return types_in(found->second);
-  if (row.input == TypeRule::kFloat32) return types_in(Precision::kFp32);
-  const bool takes_mode = row.input == TypeRule::kLow || (every_op && row.output != TypeRule::kFloat32);
-  return takes_mode && mode ? types_in(*mode) : types(widest, false);
+  Site* site = nullptr;
+  if (!context.work.settled) {
+    context.site = site = context.sites != nullptr ? &context.sites->site_of(row.name) : nullptr;
+    context.op_of_site = row.name;
+  }
+  if (context.everything_in_fp32) return {DType::kFloat32, DType::kFloat32, false};
+
+  auto [precision, reason] = precision_by(context.policy, row);
+  if (site != nullptr && site->promoted && (precision ? storage_type(*precision) : widest) == DType::kFloat16) {
+    precision = site->promoted;
+    reason = SiteReason::kPromoted;
+  }
+  const DType input = precision ? storage_type(*precision) : widest;
+  const DType output = row.output == TypeRule::kFloat32 ? DType::kFloat32 : input;
+  if (site != nullptr) std::tie(site->input, site->output, site->reason) = std::tuple(input, output, reason);
+  return {input, output, precision == Precision::kTf32};
 }
 
 Tensor cast(const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   require(is_floating(dtype), "cast: {} is not a floating-point type", name_of(dtype));
-  const Tensor& copy = x.impl().mirror;
-  Tensor result = copy.defined() && copy.dtype() == dtype ? copy.detach() : x.to(dtype);
+  const auto keeper = x.impl().storage->keeper.lock();
+  const Tensor kept = keeper ? keeper->copy_as(x, dtype) : Tensor();
+  const Tensor copy = kept.defined() ? kept : converted_watching(x, dtype);
+  Tensor result;
   if (is_recording(x) && x.impl().node->is_leaf()) {
     // A leaf widens its gradient as it adds it up, so no step back is needed.
+    result = copy;
     result.impl().node = x.impl().node;
-    return result;
+    result.impl().provenance = {.since = thread_context().stamp, .learned = true};
+  } else {
+    result = record("cast", Sight::kCarries, copy, {x},
+                    [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
   }
-  return record("cast", result, {x}, [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
+  if (kept.defined()) result.impl().provenance.unchecked = true;  // nothing has looked whether the master fitted
+  return result;
 }
 
 }  // namespace mezzo

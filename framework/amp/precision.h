@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -60,6 +61,24 @@ enum class Op : uint8_t {
   kConcatenate,
   kMse,
   kBinaryCrossEntropy,
+  kSqrt,
+  kRsqrt,
+  kPow,
+  kAbs,
+  kClamp,
+  kMaximum,
+  kMinimum,
+  kCompare,
+  kWhere,
+  kMax,
+  kLogSoftmax,
+  kGeluTanh,
+  kRelu6,
+  kLeakyRelu,
+  kHardSwish,
+  kHardSigmoid,
+  kGroupNorm,
+  kDropPath,
 };
 
 enum class TypeRule : uint8_t {
@@ -112,6 +131,24 @@ inline constexpr auto kPrecisionTable = [] {
       {Op::kConcatenate, "concatenate", kWidest, kFp32, kWidest},
       {Op::kMse, "mse", kWidest, kFp32, kFloat32},
       {Op::kBinaryCrossEntropy, "binary_cross_entropy", kWidest, kFp32, kFloat32},
+      {Op::kSqrt, "sqrt", kWidest, kFp32, kWidest},
+      {Op::kRsqrt, "rsqrt", kWidest, kFp32, kFloat32},
+      {Op::kPow, "pow", kWidest, kFp32, kFloat32},
+      {Op::kAbs, "abs", kWidest, kFp32, kWidest},
+      {Op::kClamp, "clamp", kWidest, kFp32, kWidest},
+      {Op::kMaximum, "maximum", kWidest, kFp32, kWidest},
+      {Op::kMinimum, "minimum", kWidest, kFp32, kWidest},
+      {Op::kCompare, "compare", kWidest, kFp32, kWidest},
+      {Op::kWhere, "where", kWidest, kFp32, kWidest},
+      {Op::kMax, "max", kWidest, kFp32, kWidest},
+      {Op::kLogSoftmax, "log_softmax", kWidest, kFp32, kFloat32},
+      {Op::kGeluTanh, "gelu_tanh", kWidest, kFp32, kWidest},
+      {Op::kRelu6, "relu6", kWidest, kFp32, kWidest},
+      {Op::kLeakyRelu, "leaky_relu", kWidest, kFp32, kWidest},
+      {Op::kHardSwish, "hard_swish", kWidest, kFp32, kWidest},
+      {Op::kHardSigmoid, "hard_sigmoid", kWidest, kFp32, kWidest},
+      {Op::kGroupNorm, "group_norm", kWidest, kFp32, kWidest},
+      {Op::kDropPath, "drop_path", kWidest, kFp32, kWidest},
   });
 }();
 
@@ -142,11 +179,27 @@ class [[nodiscard]] PrecisionScope {
   explicit PrecisionScope(Precision mode) : PrecisionScope(PrecisionPolicy{.mode = mode}) {}
 
  private:
-  Scoped<PrecisionPolicy> scoped_;
+  PrecisionPolicy policy_;
+  Scoped<const PrecisionPolicy*> scoped_;
 };
 
 // While set, this thread ignores every policy and computes in FP32: the reference for the other precisions.
 bool& everything_in_fp32();
+
+enum class SiteReason : uint8_t { kDefault, kUser, kPromoted };
+
+// One op in one layer.
+struct Site {
+  std::string layer;  // empty for the outermost module's own ops, and for the loss
+  std::string op;
+  // As it last ran.
+  DType input = DType::kFloat32;
+  DType output = DType::kFloat32;
+  SiteReason reason = SiteReason::kDefault;
+  // What it runs in wherever it would take FP16, and the step, from 1, that called for it.
+  std::optional<Precision> promoted;
+  int64_t promoted_at = 0;
+};
 
 struct OpTypes {
   DType input;

@@ -52,6 +52,10 @@ class Gradients {
 Tensor record(std::string_view op, Tensor output, const std::vector<Tensor>& inputs,
               std::function<void(Gradients&)> backward);
 
+// For the result of an op of your own, as record() returned it: an inf or NaN in it, or in the gradient that reaches
+// it, skips the step, whatever is done with it next. Leave it out for an op that makes a mask of -inf.
+Tensor watch_overflow(const Tensor& result);
+
 // Whether record() would put an op with this input on the tape.
 bool is_recording(const Tensor& input);
 

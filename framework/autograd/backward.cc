@@ -1,5 +1,5 @@
+#include <algorithm>
 #include <map>
-#include <unordered_set>
 #include <utility>
 
 #include "mezzo/framework/autograd/leaf_sink.h"
@@ -19,14 +19,15 @@ class BackwardPass {
   void send(const std::shared_ptr<Node>& node, const Tensor& gradient) {
     if (node->is_leaf()) {
       materialize(gradient);  // or its recipe would keep activations until the end
-      arrived_.push_back({node->total, gradient});
+      if (sink_ == nullptr) arrived_.push_back(node->accumulation_of(gradient));
       if (sink_ != nullptr) sink_->deliver(*node, gradient);
       return;
     }
-    const Tensor term = gradient.to(node->dtype);
+    const Tensor term = converted(gradient, node->dtype);
     const auto [entry, first] = waiting_.try_emplace(node->sequence, node, term);
     if (first) return;
     Tensor& sum = entry->second.second;
+    if (term.numel() == 0) return;
     materialize(sum);
     sum = defer_like(term, std::make_shared<PendingSum>(sum, term));
   }
@@ -44,7 +45,7 @@ class BackwardPass {
  private:
   void run(Node& node, Tensor gradient) {
     require(node.backward != nullptr, "backward: the tape through {} was used up by an earlier backward", node.op);
-    const Scoped label(current_work(), {node.layer, node.op, true, true});
+    const Scoped label(thread_context().work, {node.layer, node.op, true, true});
     if (observer_ != nullptr) observer_->on_gradient(node, gradient, false);
     Gradients gradients(node, std::move(gradient));
     std::exchange(node.backward, nullptr)(gradients);
@@ -62,24 +63,11 @@ class BackwardPass {
 
   LeafSink* sink_;
   // Ops that a backward function runs are not part of the forward pass, so the observer does not see them.
-  Observer* observer_ = current_observer();
-  Scoped<Observer*> unobserved_{current_observer(), nullptr};
+  Observer* observer_ = thread_context().observer;
+  Scoped<Observer*> unobserved_{thread_context().observer, nullptr};
   std::map<uint64_t, std::pair<std::shared_ptr<Node>, Tensor>> waiting_;
   std::vector<Accumulation> arrived_;
 };
-
-void announce_leaves(const Node& root, LeafSink& sink) {
-  std::unordered_set<const Node*> seen;
-  for (std::vector<const Node*> ahead = {&root}; !ahead.empty();) {
-    const Node* node = ahead.back();
-    ahead.pop_back();
-    if (node->is_leaf()) sink.expect(*node);
-    if (node->is_leaf() || !seen.insert(node).second) continue;
-    for (const auto& input : node->inputs) {
-      if (input) ahead.push_back(input.get());
-    }
-  }
-}
 
 void run_backward(const Tensor& output, const Tensor& seed, LeafSink* sink) {
   require(requires_grad(output), "backward: the tensor depends on no parameter, or was computed under NoGrad");
@@ -93,8 +81,12 @@ void run_backward(const Tensor& output, const Tensor& seed, LeafSink* sink) {
   }
 
   const NoGrad no_grad;
-  const Scoped label(current_work(), {"", "accumulate", true, true});
-  if (sink != nullptr) announce_leaves(*output.impl().node, *sink);
+  const Scoped label(thread_context().work, {"", "accumulate", true, true});
+  if (sink != nullptr) {
+    walk_tape(*output.impl().node, [&](const Node& node) {
+      if (node.is_leaf() && !node.frozen) sink->expect(node);
+    });
+  }
   BackwardPass pass(sink);
   try {
     pass.send(output.impl().node, seed.defined() ? seed : Tensor::full(output.shape(), 1, output.dtype(), device));
@@ -105,10 +97,21 @@ void run_backward(const Tensor& output, const Tensor& seed, LeafSink* sink) {
   }
   join_side_branch(device);
   // All leaves at once: a launch or two, and a pass that throws changes no total.
-  if (sink == nullptr) dispatch(device, [&](auto backend) { accumulate(backend, pass.arrived()); });
+  add_to_totals(pass.arrived());
 }
 
 }  // namespace
+
+void add_to_totals(std::vector<Accumulation> accumulations) {
+  while (!accumulations.empty()) {
+    const Device device = accumulations.front().total.device();
+    const auto others = std::ranges::stable_partition(
+        accumulations, [&](const Accumulation& entry) { return entry.total.device() == device; });
+    join_side_branch(device);
+    dispatch(device, [&](auto backend) { accumulate(backend, std::span(accumulations.begin(), others.begin())); });
+    accumulations.erase(accumulations.begin(), others.begin());
+  }
+}
 
 void backward(const Tensor& output, const Tensor& seed) { run_backward(output, seed, nullptr); }
 void backward_into(LeafSink& sink, const Tensor& output, const Tensor& seed) { run_backward(output, seed, &sink); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/tensor/kernels.h"
 
 namespace mezzo {
 
@@ -16,5 +17,8 @@ class LeafSink {
 
 // As backward(), but the totals are left to `sink`.
 void backward_into(LeafSink& sink, const Tensor& output, const Tensor& seed);
+
+// On whichever devices they are.
+void add_to_totals(std::vector<Accumulation> accumulations);
 
 }  // namespace mezzo

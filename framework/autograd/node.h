@@ -7,8 +7,11 @@
 #include <vector>
 
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/kernels.h"
 
 namespace mezzo {
+
+struct Site;
 
 // One entry of the tape: an op, or a leaf.
 struct Node {
@@ -18,6 +21,8 @@ struct Node {
   Node& operator=(const Node&) = delete;
 
   bool is_leaf() const { return total.defined(); }
+  // For a leaf.
+  Accumulation accumulation_of(const Tensor& gradient) const;
 
   uint64_t sequence;  // above that of each input
   std::string op;
@@ -26,8 +31,15 @@ struct Node {
   DType dtype;
   std::vector<std::shared_ptr<Node>> inputs;  // null where no gradient is wanted
   std::function<void(Gradients&)> backward;   // empty once it has run
+  Site* site = nullptr;                       // which chose the type of its output
   Tensor total;
+  // For a parameter: its model's marks of which parameters the step has reached, and its place among them.
+  Tensor reached;
+  int64_t slot = 0;
   bool frozen = false;  // a leaf that takes no gradient for now
 };
+
+// Calls `work` once for each use of a leaf, and once for each op, on the tape behind `root`.
+void walk_tape(const Node& root, const std::function<void(const Node&)>& work);
 
 }  // namespace mezzo

@@ -18,10 +18,4 @@ class Observer {
   virtual void on_gradient(const Node& node, const Tensor& gradient, bool computed) = 0;
 };
 
-// This thread's; usually null.
-inline Observer*& current_observer() {
-  thread_local Observer* observer = nullptr;
-  return observer;
-}
-
 }  // namespace mezzo

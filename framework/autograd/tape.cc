@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <atomic>
+#include <unordered_set>
 #include <utility>
 
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/observer.h"
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/deferred.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -11,8 +14,30 @@
 namespace mezzo {
 namespace {
 
-thread_local bool recording = true;
 std::atomic<uint64_t> next_sequence = 0;
+
+Provenance provenance_of(Sight sight, const std::vector<Tensor>& inputs) {
+  Context& context = thread_context();
+  Provenance result{.since = context.stamp, .unchecked = sight == Sight::kSpreads || sight == Sight::kMakes};
+  for (const Tensor& input : inputs) {
+    if (!input.defined()) continue;
+    if (sight == Sight::kBlind || sight == Sight::kMakes) check_if_unchecked(input);
+    const Provenance& given = input.impl().provenance;
+    // Data that was prepared before an earlier step is no part of this one.
+    if (given.learned || given.since > context.stamp_of_last_step) result.since = std::min(result.since, given.since);
+    result.learned = result.learned || is_learned(input);
+    result.unchecked = result.unchecked || (sight == Sight::kCarries && given.unchecked);
+  }
+  if (!context.work.settled) ++context.stamp;
+  return result;
+}
+
+// An op that asks for no types hands on those of its input.
+Site* site_of(std::string_view op, const std::vector<Tensor>& inputs) {
+  const Context& context = thread_context();
+  if (context.op_of_site == op || op == "cast" || op == "pad") return context.site;
+  return !inputs.empty() && requires_grad(inputs[0]) ? inputs[0].impl().node->site : nullptr;
+}
 
 }  // namespace
 
@@ -33,9 +58,22 @@ Node::~Node() {
   }
 }
 
-NoGrad::NoGrad() : scoped_(recording, false) {}
+void walk_tape(const Node& root, const std::function<void(const Node&)>& work) {
+  std::unordered_set<const Node*> seen;
+  for (std::vector<const Node*> ahead = {&root}; !ahead.empty();) {
+    const Node* node = ahead.back();
+    ahead.pop_back();
+    if (!node->is_leaf() && !seen.insert(node).second) continue;
+    work(*node);
+    for (const auto& input : node->inputs) {
+      if (input) ahead.push_back(input.get());
+    }
+  }
+}
 
-std::string& current_layer() { return current_work().layer; }
+NoGrad::NoGrad() : scoped_(thread_context().recording, false) {}
+
+std::string& current_layer() { return thread_context().work.layer; }
 
 Tensor require_grad(Tensor tensor) {
   require(is_floating(tensor.dtype()), "require_grad: a tensor of {} has no gradient", name_of(tensor.dtype()));
@@ -49,7 +87,7 @@ bool requires_grad(const Tensor& tensor) {
   return tensor.defined() && tensor.impl().node != nullptr && !tensor.impl().node->frozen;
 }
 
-bool is_recording(const Tensor& input) { return recording && requires_grad(input); }
+bool is_recording(const Tensor& input) { return thread_context().recording && requires_grad(input); }
 
 Tensor grad(const Tensor& leaf) {
   require(leaf.impl().node != nullptr && leaf.impl().node->is_leaf(),
@@ -59,22 +97,49 @@ Tensor grad(const Tensor& leaf) {
 
 Tensor record(std::string_view op, Tensor output, const std::vector<Tensor>& inputs,
               std::function<void(Gradients&)> backward) {
+  return record(op, Sight::kBlind, std::move(output), inputs, std::move(backward));
+}
+
+Tensor record(std::string_view op, Sight sight, Tensor output, const std::vector<Tensor>& inputs,
+              std::function<void(Gradients&)> backward) {
+  if (ReplayCheck* check = replay_check()) {
+    const uint64_t hash = fold_hash(fold_hash(std::ranges::count_if(inputs, is_recording), op), output.shape());
+    check->note(ReplayCheck::Kind::kOp, fold_hash(hash, output.dtype()));
+  }
   if (std::ranges::any_of(inputs, is_shared)) materialize(output);
-  if (Observer* observer = current_observer()) observer->on_forward(op, inputs, output);
+
+  // A new handle, so that an op which returns its input, or a tensor that its closure holds, makes no cycle.
+  output = output.detach();
+  output.impl().provenance = provenance_of(sight, inputs);
+  if (Observer* observer = thread_context().observer) observer->on_forward(op, inputs, output);
   if (std::ranges::none_of(inputs, is_recording)) return output;
+
   auto node = std::make_shared<Node>(output, op);
   for (const Tensor& input : inputs) node->inputs.push_back(requires_grad(input) ? input.impl().node : nullptr);
   node->backward = std::move(backward);
-  // A new handle, so that an op which returns its input, or a tensor that its closure holds, makes no cycle.
-  output = output.detach();
+  node->site = site_of(op, inputs);
   output.impl().node = std::move(node);
   return output;
+}
+
+Tensor record_constant(std::string_view op, const Shape& shape, DType dtype, const std::vector<Tensor>& inputs,
+                       float value) {
+  return record(op, Tensor::full(shape, value, dtype, inputs.front().device()), inputs, [inputs](Gradients& gradients) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (gradients.wanted(i))
+        gradients.set(i, Tensor::zeros(inputs[i].shape(), inputs[i].dtype(), inputs[i].device()));
+    }
+  });
+}
+
+Accumulation Node::accumulation_of(const Tensor& gradient) const {
+  return {total, gradient, reached.defined() ? reached.data<float>() + slot : nullptr};
 }
 
 Gradients::Gradients(const Node& node, Tensor of_output)
     : node_(node), of_output_(std::move(of_output)), of_inputs_(node.inputs.size()) {}
 
-bool Gradients::wanted(size_t input) const { return node_.inputs.at(input) != nullptr; }
+bool Gradients::wanted(size_t input) const { return node_.inputs.at(input) != nullptr && !node_.inputs[input]->frozen; }
 
 bool Gradients::is_leaf(size_t input) const { return wanted(input) && node_.inputs[input]->is_leaf(); }
 

@@ -8,6 +8,10 @@
 
 namespace mezzo {
 
+std::string BatchSource::name_of_sample(int64_t batch, int64_t row) const {
+  return fmt::format("row {} of batch {}", row, batch);
+}
+
 void check_shard(Shard shard, int64_t count, int64_t batch_size, bool shuffle) {
   require(shard.rank >= 0 && shard.rank < shard.ranks, "there is no rank {} of {}", shard.rank, shard.ranks);
   require(!shuffle || batch_size <= count / shard.ranks,

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <string>
+
 #include "mezzo/framework/distributed/group.h"
 #include "mezzo/framework/tensor/tensor.h"
 
@@ -11,6 +14,9 @@ struct Batch {
   Tensor labels;
 };
 
+// Runs a model on the batch, and returns the loss.
+using LossOfBatch = std::function<Tensor(const Batch&)>;
+
 class BatchSource {
  public:
   virtual ~BatchSource() = default;
@@ -20,6 +26,8 @@ class BatchSource {
   // Goes to a batch, counted from the start of the first epoch.
   virtual void seek(int64_t batch) = 0;
   virtual int64_t batches_per_epoch() const = 0;
+  // What blame calls one row of a batch.
+  virtual std::string name_of_sample(int64_t batch, int64_t row) const;
 };
 
 // Throws InvalidInput unless the shard is one of its ranks and, if shuffled, every rank can fill a batch.

@@ -28,6 +28,7 @@ class FileStream {
   int64_t parcel_bytes() const;
   Parcel parcel_at(void* memory) const;
 
+  const std::string& file_of(int64_t image) const { return images_.files[image]; }
   bool decodes_on_gpu() const { return decodes_on_gpu_; }
 
   // Queues a copy of the next batch's parcel to the device's memory, and moves on.

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "mezzo/framework/data/file_stream.h"
+#include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/require.h"
 
@@ -121,5 +122,10 @@ void Loader::seek(int64_t batch) {
 bool Loader::decodes_on_gpu() const { return stream_ && stream_->decodes_on_gpu(); }
 
 int64_t Loader::batches_per_epoch() const { return sampling_of(count_, options_).batches_per_epoch(); }
+
+std::string Loader::name_of_sample(int64_t batch, int64_t row) const {
+  const int64_t image = sampling_of(count_, options_).draw(batch, row).image;
+  return stream_ && image >= 0 ? printable(stream_->file_of(image)) : fmt::format("image {}", image);
+}
 
 }  // namespace mezzo

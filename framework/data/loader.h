@@ -45,6 +45,7 @@ class Loader : public BatchSource {
   Batch next() override;
   void seek(int64_t batch) override;
   int64_t batches_per_epoch() const override;
+  std::string name_of_sample(int64_t batch, int64_t row) const override;
   bool decodes_on_gpu() const;
 
  private:

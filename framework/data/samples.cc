@@ -92,4 +92,8 @@ void SampleLoader::seek(int64_t batch) {
 
 int64_t SampleLoader::batches_per_epoch() const { return reader_->sampling.batches_per_epoch(); }
 
+std::string SampleLoader::name_of_sample(int64_t batch, int64_t row) const {
+  return fmt::format("sample {}", reader_->sampling.draw(batch, row).image);
+}
+
 }  // namespace mezzo

@@ -38,6 +38,7 @@ class SampleLoader : public BatchSource {
   Batch next() override;
   void seek(int64_t batch) override;
   int64_t batches_per_epoch() const override;
+  std::string name_of_sample(int64_t batch, int64_t row) const override;
 
  private:
   class Reader;

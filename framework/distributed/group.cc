@@ -69,6 +69,7 @@ void Group::together(const std::function<void()>& work) const {
   const std::vector<std::string> all = gather(outcome);
   const auto failed = std::ranges::find_if(all, [](const std::string& text) { return !text.empty(); });
   if (failed == all.end()) return;
+  world_->has_failed_together = true;
   const bool on_all = std::ranges::count(all, *failed) == size();
   const std::string message = (on_all ? "" : fmt::format("rank {}: ", failed - all.begin())) + failed->substr(1);
   if (failed->front() == 'I') throw InvalidInput(message);

@@ -29,6 +29,7 @@ class World {
   Shard shard;
   int local_rank = 0;
   bool broken = false;
+  bool has_failed_together = false;  // so every rank knows of the error
 
  private:
   void check(int status, const char* function);

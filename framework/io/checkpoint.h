@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "mezzo/framework/io/safetensors.h"
 #include "mezzo/framework/optim/optimizer.h"
 
@@ -14,12 +16,19 @@ struct Bookmark {
   bool validated = true;
 };
 
-// A model's state in host memory, under torchvision's names and in its layouts. It belongs to no device or precision.
+// Names of tensors.
+struct RestoreReport {
+  std::vector<std::string> missing;     // the model's, which the file has not
+  std::vector<std::string> left_over;   // the file's, which the model has not
+  std::vector<std::string> mismatched;  // those that both have, in other shapes
+};
+
+// A model's state in host memory, under PyTorch's names and in its layouts. It belongs to no device or precision.
 class Checkpoint {
  public:
-  static constexpr int kFormatVersion = 1;
+  static constexpr int kFormatVersion = 2;
 
-  // The FP32 masters and running statistics, as PyTorch's load_state_dict() takes them.
+  // The FP32 masters and buffers, as PyTorch's load_state_dict() takes them, and the promotions.
   explicit Checkpoint(const Module& model);
   // Also the optimizer, the scaler and this thread's random state.
   Checkpoint(const Module& model, const Optimizer& optimizer, const Bookmark& bookmark = {});
@@ -33,10 +42,14 @@ class Checkpoint {
   void restore(Module& model) const;
   Bookmark restore(Module& model, Optimizer& optimizer) const;
 
+  // As load_state_dict(strict=False): it restores what fits, and leaves the rest of the model as it is.
+  RestoreReport restore_matching(Module& model) const;
+
   bool has_optimizer() const;
   StepStatus status() const;
 
-  // A floating-point tensor as FP32 on the CPU, in Mezzo's layout; and back.
+  // A floating-point tensor as FP32 on the CPU, in Mezzo's layout; and back. Four axes are a filter's, unless the
+  // checkpoint was made from a model in which they are not.
   Tensor get(const std::string& name) const;
   void set(const std::string& name, const Tensor& tensor);
 
@@ -47,7 +60,19 @@ class Checkpoint {
   std::map<std::string, std::string> metadata;
 
  private:
+  struct Target;
+
   Checkpoint() = default;
+
+  bool is_filter(const std::string& name) const;
+  Tensor read(const std::string& name, bool as_filter) const;
+  void write(const std::string& name, const Tensor& tensor, bool as_filter);
+  static std::vector<Target> targets_of(const Module& model, const Optimizer* optimizer);
+  RestoreReport copy_into(const std::vector<Target>& targets, bool with_optimizer, bool strict) const;
+
+  // Those of four axes that lie as they are in the model.
+  std::set<std::string> no_filters_;
+  bool is_foreign_ = false;  // so it does not say which they are
 };
 
 }  // namespace mezzo

@@ -15,6 +15,7 @@ using Metadata = std::map<std::string, std::string>;
 
 constexpr const char* kVersionKey = "mezzo.format_version";
 constexpr const char* kChecksumsKey = "mezzo.checksums";
+constexpr const char* kNoFiltersKey = "mezzo.no_filters";
 
 uint64_t checksum(const std::string& text, const std::vector<uint8_t>& bytes = {}) {
   const uint64_t of_text = crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size());
@@ -35,8 +36,9 @@ void verify(Checkpoint& checkpoint) {
   const std::string& source = checkpoint.source;
   require(metadata.contains(kVersionKey) && metadata.contains(kChecksumsKey),
           "{}: it is damaged: its version or checksums are missing", source);
-  require(metadata[kVersionKey] == std::to_string(Checkpoint::kFormatVersion),
-          "{}: it has format version {:?}, and this Mezzo reads version {}", source, metadata[kVersionKey],
+  // Version 1 lacks entries of version 2, and each has a default that says what version 1 did.
+  require(metadata[kVersionKey] == "1" || metadata[kVersionKey] == std::to_string(Checkpoint::kFormatVersion),
+          "{}: it has format version {:?}, and this Mezzo reads versions 1 to {}", source, metadata[kVersionKey],
           Checkpoint::kFormatVersion);
   const auto stored = nlohmann::json::parse(metadata.extract(kChecksumsKey).mapped(), nullptr, false);
   const nlohmann::json found = checksums_of(checkpoint.tensors, metadata);
@@ -54,8 +56,16 @@ Checkpoint Checkpoint::load(const std::filesystem::path& path) {
   checkpoint.source = path.string();
   checkpoint.tensors = std::move(content.tensors);
   checkpoint.metadata = std::move(content.metadata);
-  if (std::ranges::any_of(checkpoint.metadata, [](const auto& entry) { return entry.first.starts_with("mezzo."); }))
-    verify(checkpoint);
+  checkpoint.is_foreign_ =
+      std::ranges::none_of(checkpoint.metadata, [](const auto& entry) { return entry.first.starts_with("mezzo."); });
+  if (!checkpoint.is_foreign_) verify(checkpoint);
+  if (auto names = checkpoint.metadata.extract(kNoFiltersKey)) {
+    try {
+      nlohmann::json::parse(names.mapped()).get_to(checkpoint.no_filters_);
+    } catch (const nlohmann::json::exception&) {
+      fail("{}: its {} is damaged", checkpoint.source, kNoFiltersKey);
+    }
+  }
   return checkpoint;
 }
 
@@ -63,6 +73,8 @@ void Checkpoint::save(const std::filesystem::path& path) const {
   Metadata sealed = metadata;
   sealed["format"] = "pt";  // Hugging Face's loaders ask whose layout it is
   sealed[kVersionKey] = std::to_string(kFormatVersion);
+  if (!no_filters_.empty())
+    sealed[kNoFiltersKey] = nlohmann::json(no_filters_).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   sealed.erase(kChecksumsKey);
   const std::string checksums = checksums_of(tensors, sealed).dump();
   sealed[kChecksumsKey] = checksums;

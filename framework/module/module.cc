@@ -5,8 +5,9 @@
 #include <unordered_set>
 
 #include "mezzo/framework/autograd/node.h"
-#include "mezzo/framework/module/parameter_store.h"
+#include "mezzo/framework/module/model_state.h"
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -18,68 +19,144 @@ std::string join_names(std::string_view outer, std::string_view inner) {
   return fmt::format("{}{}{}", outer, outer.empty() || inner.empty() ? "" : ".", inner);
 }
 
+uint64_t code_of(const PrecisionPolicy& policy) {
+  uint64_t code = fold_hash(policy.mode ? 1 + static_cast<uint64_t>(*policy.mode) : 0, policy.every_op);
+  for (const auto& [op, precision] : policy.overrides) code = fold_hash(fold_hash(code, op), precision);
+  return code;
+}
+
 }  // namespace
+
+// What a recorded step builds in. It lies apart, because a module moves when it is added to another.
+struct Module::Settings : LayerSites {
+  enum Kind : uint8_t { kPolicy, kTraining, kFrozen, kHook };
+
+  void note(Kind kind, uint64_t before, uint64_t after) {
+    revision->change(this, random_bits(kind, before), random_bits(kind, after));
+  }
+
+  std::shared_ptr<Revision> revision = std::make_shared<Revision>();  // the whole model's
+};
+
+Module::Module() : settings_(std::make_shared<Settings>()) {}
 
 Tensor Module::operator()(const Tensor& x) {
   return call([&] { return forward(x); });
 }
 
 Tensor Module::call(const std::function<Tensor()>& work) {
-  std::optional<PrecisionScope> precision;
-  if (policy_.mode || !policy_.overrides.empty()) precision.emplace(policy_);
-  const Scoped layer(current_layer(), path_);
-  const Scoped draws(model_draw_counter(), draws_);
+  Context& context = thread_context();
+  settings_->revision->watch();
+  if (state_ && (training_ || context.recording)) state_->open_step();
+  const PrecisionPolicy& policy = settings_->policy;
+  const Scoped precision(context.policy, policy.mode || !policy.overrides.empty() ? &policy : context.policy);
+  const Scoped layer(context.work.layer, path());
+  const Scoped<LayerSites*> sites(context.sites, state_ ? settings_.get() : context.sites);
+  const Scoped model(context.model, state_ ? state_.get() : context.model);
+  const Scoped<const Draws*> draws(context.draws, state_ ? &state_->draws : context.draws);
+  const uint64_t start = context.stamp;
   Tensor output = work();
   for (const auto& entry : hooks_) {
     if (const HookHandle hook = entry.lock()) output = (*hook)(output);
   }
+  // An overflow anywhere in the module counts against its output, even one that reached it by way of a buffer.
+  if (output.defined() && output.impl().provenance.since < context.stamp)
+    output.impl().provenance.since = std::min(output.impl().provenance.since, start);
   return output;
 }
 
 Module::HookHandle Module::on_output(Hook hook) {
   std::erase_if(hooks_, [](const auto& entry) { return entry.expired(); });
-  auto handle = std::make_shared<const Hook>(std::move(hook));
+  const uint64_t number = Allocation::next_serial();
+  settings_->note(Settings::kHook, 0, number);
+  HookHandle handle(new Hook(std::move(hook)), [settings = settings_, number](const Hook* ended) {
+    settings->note(Settings::kHook, number, 0);
+    delete ended;
+  });
   hooks_.push_back(handle);
   return handle;
 }
 
 void Module::to(Device device, Precision precision) {
-  require(path_.empty(), "to: call it on the whole model, not on its layer {}", path_);
+  require(path().empty(), "to: call it on the whole model, not on its layer {}", path());
   if (device.is_cuda()) require_precision(describe_gpu(device), precision);
-  auto store = std::make_shared<ParameterStore>(parameters(), buffers(), device, storage_type(precision));
+  const auto state = ModelState::make(*this, device, storage_type(precision));
+  state->revision = settings_->revision;
+  state->revision->raise();
   visit([&](Module& module) {
-    if (module.store_) module.store_->abandoned = true;
-    module.store_ = nullptr;
+    if (module.state_) module.state_->abandoned = true;
+    module.state_ = state;
     module.device_ = device;
-    module.draws_ = store->draws;
-    module.policy_ = {.mode = precision};
+    module.settings_->policy = {.mode = precision};
+    module.settings_->sites.clear();
+    state->layers.push_back(module.settings_);
   });
-  store_ = std::move(store);
   synchronize(device);  // so that another thread can take the model over
+}
+
+const std::shared_ptr<ModelState>& Module::store() const {
+  static const std::shared_ptr<ModelState> kNone;
+  return path().empty() ? state_ : kNone;
+}
+
+const std::string& Module::path() const { return settings_->path; }
+
+Precision Module::precision() const { return settings_->policy.mode.value_or(Precision::kFp32); }
+
+// The user's word replaces a promotion. An empty `op` stands for all.
+void Module::change_policy(const std::function<void(PrecisionPolicy&)>& change, std::string_view op) {
+  visit([&](Module& module) {
+    Settings& settings = *module.settings_;
+    const uint64_t before = code_of(settings.policy);
+    change(settings.policy);
+    settings.note(Settings::kPolicy, before, code_of(settings.policy));
+    for (auto& [name, site] : settings.sites) {
+      if (op.empty() || name == op) state_->promote(site, std::nullopt);
+    }
+  });
 }
 
 void Module::set_precision(Precision precision) {
   if (device_.is_cuda()) require_precision(describe_gpu(device_), precision);
-  visit([&](Module& module) {
-    module.policy_.mode = precision;
-    module.policy_.every_op = true;
-  });
+  change_policy([&](PrecisionPolicy& policy) { policy = {precision, true, policy.overrides}; }, "");
 }
 
 void Module::set_precision(Op op, Precision precision) {
   if (device_.is_cuda()) require_precision(describe_gpu(device_), precision);
-  visit([&](Module& module) { module.policy_.overrides[op] = precision; });
+  change_policy([&](PrecisionPolicy& policy) { policy.overrides[op] = precision; }, name_of(op));
+}
+
+std::vector<Site> Module::sites() const {
+  std::vector<Site> all;
+  visit_const([&](const Module& module) {
+    for (const auto& [op, site] : module.settings_->sites) all.push_back(site);
+  });
+  return all;
+}
+
+std::vector<Promotion> Module::promotions() const {
+  std::vector<Promotion> all;
+  for (const Site& site : sites()) {
+    if (site.promoted) all.push_back({site.layer, site.op, *site.promoted, site.promoted_at});
+  }
+  std::ranges::stable_sort(all, {}, &Promotion::step);
+  return all;
 }
 
 void Module::train(bool training) {
-  visit([&](Module& module) { module.training_ = training; });
+  visit([&](Module& module) {
+    module.settings_->note(Settings::kTraining, std::exchange(module.training_, training), training);
+  });
 }
 
 void Module::freeze(bool frozen) {
   forbid_in_capture("freezing or unfreezing a layer");
   visit([&](Module& module) {
-    if (std::exchange(module.frozen_, frozen) != frozen) outdate_captured_steps();
-    for (const NamedTensor& parameter : module.parameters_) parameter.tensor.impl().node->frozen = frozen;
+    module.settings_->note(Settings::kFrozen, std::exchange(module.frozen_, frozen), frozen);
+    for (const NamedTensor& parameter : module.parameters_) {
+      bool& own = parameter.tensor.impl().node->frozen;
+      settings_->revision->change(&own, std::exchange(own, frozen), frozen);  // a tied one has two modules
+    }
   });
 }
 
@@ -88,14 +165,19 @@ void Module::visit(const std::function<void(Module&)>& work) {
   for (const auto& [name, child] : children_) child->visit(work);
 }
 
+void Module::visit_const(const std::function<void(const Module&)>& work) const {
+  work(*this);
+  for (const auto& [name, child] : children_) child->visit_const(work);
+}
+
 Module& Module::layer(std::string_view name) {
   const std::string_view first = name.substr(0, name.find('.'));
   std::vector<std::string> known;
   for (const auto& [child_name, child] : children_) {
     if (child_name == first) return first == name ? *child : child->layer(name.substr(first.size() + 1));
-    known.push_back(child->path_);
+    known.push_back(child->path());
   }
-  fail("the model has no layer '{}'{}{}", join_names(path_, name), known.empty() ? "" : "; it has ",
+  fail("the model has no layer '{}'{}{}", join_names(path(), name), known.empty() ? "" : "; it has ",
        fmt::join(known, ", "));
 }
 
@@ -127,21 +209,33 @@ void Module::claim_name(const std::string& name) {
   require(!name.empty() && name.find('.') == std::string::npos, "a module's part needs a name with no dot, not '{}'",
           name);
   require(std::ranges::count(names_, name) == 0, "a module has two parts named '{}'", name);
-  require(!policy_.mode, "'{}' is added after to(); build the whole model first", name);
+  require(!settings_->policy.mode, "'{}' is added after to(); build the whole model first", name);
   names_.push_back(name);
 }
 
 Module& Module::adopt(const std::string& name, std::unique_ptr<Module> child) {
   claim_name(name);
-  child->visit([&](Module& module) { module.path_ = join_names(join_names(path_, name), module.path_); });
+  child->visit([&](Module& module) {
+    module.settings_->path = join_names(join_names(path(), name), module.path());
+    module.settings_->revision = settings_->revision;
+  });
+  settings_->revision->raise();
   return *children_.emplace_back(name, std::move(child)).second;
 }
 
 Tensor Module::add_parameter(const std::string& name, const Tensor& initial) {
   claim_name(name);
   require(initial.dtype() == DType::kFloat32, "parameter '{}' must be fp32, not {}", name, name_of(initial.dtype()));
+  require(initial.numel() > 0, "parameter '{}' has shape {}; its sizes must be at least 1", name, initial.shape());
   const bool is_tied = initial.impl().node != nullptr && initial.impl().node->is_leaf();
   return parameters_.emplace_back(name, is_tied ? initial : require_grad(initial.detach())).tensor;
+}
+
+Tensor Module::add_filter(const std::string& name, const Tensor& initial) {
+  require(initial.rank() == 4, "filter '{}' must be [out, height, width, in], not {}", name, initial.shape());
+  Tensor filter = add_parameter(name, initial);
+  filter.impl().layout = FileLayout::kFilter;
+  return filter;
 }
 
 Tensor Module::add_buffer(const std::string& name, const Tensor& initial) {

@@ -13,11 +13,22 @@
 
 namespace mezzo {
 
-struct ParameterStore;
+class ModelState;
+using ParameterStore = ModelState;
 
 struct NamedTensor {
   std::string name;
   Tensor tensor;
+};
+
+// A site that was widened because FP16 could not hold its values.
+struct Promotion {
+  std::string layer;
+  std::string op;
+  Precision precision = Precision::kFp32;
+  int64_t step = 0;  // from 1
+
+  bool operator==(const Promotion&) const = default;
 };
 
 // A layer, or a network of them. Register the parts as members are initialised, and override forward():
@@ -25,7 +36,7 @@ struct NamedTensor {
 //   Conv2d& conv = add("conv", Conv2d(3, 16, 3));
 class Module {
  public:
-  Module() = default;
+  Module();
   Module(Module&&) = default;
   Module& operator=(Module&&) = delete;
   virtual ~Module() = default;
@@ -39,11 +50,14 @@ class Module {
   // layer. Call it on the whole model, before making an optimizer.
   void to(Device device, Precision precision = Precision::kFp16);
   Device device() const { return device_; }
-  Precision precision() const { return policy_.mode.value_or(Precision::kFp32); }
+  Precision precision() const;
 
   // After to(): another precision for every op in this module and all below it, or for one op in them.
   void set_precision(Precision precision);
   void set_precision(Op op, Precision precision);
+  // Each op that has run in this module and all below it, with its types and their reason.
+  std::vector<Site> sites() const;
+  std::vector<Promotion> promotions() const;
 
   void train(bool training = true);
   void eval() { train(false); }
@@ -57,12 +71,12 @@ class Module {
 
   // The FP32 masters, under dotted names such as "layer1.0.conv1.weight". A tied one is listed once.
   std::vector<NamedTensor> parameters() const;
-  // Running statistics.
+  // Running statistics, and whatever else was given to add_buffer().
   std::vector<NamedTensor> buffers() const;
   int64_t parameter_count() const;
 
   // The dotted name within the outermost module; empty for that one.
-  const std::string& path() const { return path_; }
+  const std::string& path() const;
   // The module at a dotted name below this one. Throws InvalidInput if there is none.
   Module& layer(std::string_view name);
   // Calls `work` on this module and all below it, parents first.
@@ -73,8 +87,8 @@ class Module {
   using HookHandle = std::shared_ptr<const Hook>;
   [[nodiscard]] HookHandle on_output(Hook hook);
 
-  // Null before to().
-  const std::shared_ptr<ParameterStore>& store() const { return store_; }
+  // Not part of the API. Null before to(), and for a layer.
+  const std::shared_ptr<ModelState>& store() const;
 
  protected:
   virtual Tensor forward(const Tensor& x) = 0;
@@ -85,26 +99,31 @@ class Module {
   }
   // To tie weights, pass a tensor that is a parameter already.
   Tensor add_parameter(const std::string& name, const Tensor& initial);
-  // State that forward() changes. The optimizer commits the change, or undoes it when it skips the step.
+  // The same for a convolution's weight, [out, height, width, in], which files hold in PyTorch's layout.
+  Tensor add_filter(const std::string& name, const Tensor& initial);
+  // State that is changed in place, in forward() or call(). The optimizer undoes the change when it skips the step.
   Tensor add_buffer(const std::string& name, const Tensor& initial);
 
  private:
+  friend class Transaction;
+  struct Settings;
+
+  void visit_const(const std::function<void(const Module&)>& work) const;
+  void change_policy(const std::function<void(PrecisionPolicy&)>& change, std::string_view op);
   Module& adopt(const std::string& name, std::unique_ptr<Module> child);
   void claim_name(const std::string& name);
   void collect(std::vector<NamedTensor> Module::* kind, const std::string& prefix,
                std::vector<NamedTensor>& into) const;
   std::vector<NamedTensor> distinct(std::vector<NamedTensor> Module::* kind) const;
 
-  std::string path_;
+  std::shared_ptr<Settings> settings_;
   std::vector<std::string> names_;
   std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
   std::vector<NamedTensor> parameters_;
   std::vector<NamedTensor> buffers_;
   std::vector<std::weak_ptr<const Hook>> hooks_;
-  std::shared_ptr<ParameterStore> store_;
-  PrecisionPolicy policy_;
+  std::shared_ptr<ModelState> state_;
   Device device_;
-  Tensor draws_;
   bool training_ = true;
   bool frozen_ = false;
 };

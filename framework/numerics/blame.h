@@ -19,6 +19,9 @@ enum class Cause : uint8_t {
   kInjected,
 };
 
+// Whose terms advice is given in.
+enum class Wording : uint8_t { kLibrary, kCommandLine };
+
 // Where a step first stopped being finite.
 struct Blame {
   Cause cause = Cause::kOverflow;
@@ -31,8 +34,14 @@ struct Blame {
   float loss_scale = 1;
   std::optional<int> rank;  // where there are several
 
+  // The op that an override must name: for a cast, the one that asked for it. Empty if there is none.
+  std::string site_op;
+  // Of bad input: how far through the batch it lies, from 0 to 1, and what the data calls that sample.
+  std::optional<double> place_in_batch;
+  std::string sample;
+
   // What happened and what to try, in a few sentences.
-  std::string message() const;
+  std::string message(Wording wording = Wording::kLibrary) const;
 };
 
 std::string_view name_of(Cause cause);

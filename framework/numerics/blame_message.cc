@@ -6,48 +6,68 @@
 namespace mezzo {
 namespace {
 
-std::string overflow_message(const Blame& blame, std::string_view value) {
-  const std::string_view subject = blame.pass == Pass::kForward ? "output" : "a gradient";
-  const std::string finding = blame.magnitude > kLargestFp16
-                                  ? fmt::format("{} reached {:.2g}, above FP16's 65504", subject, blame.magnitude)
-                                  : fmt::format("{} is {}, though it is finite in FP32", subject, value);
-  const std::string cure = blame.layer.empty()
-                               ? fmt::format("Keep this op in FP32 (--op-precision {}=fp32)", blame.op)
-                               : fmt::format("Keep this layer in FP32 (--layer-precision {}=fp32)", blame.layer);
-  if (blame.pass == Pass::kForward) {
-    return fmt::format(
-        "{}. Loss scaling cannot fix a forward overflow. {} or use --precision bf16. If the loss was "
-        "rising, lower --lr.",
-        finding, cure);
+// What a reader would type.
+struct Terms {
+  std::string_view bf16;
+  std::string_view lower_rate;
+  std::string_view clip;
+  std::string_view smaller_scale;
+};
+
+constexpr Terms kLibraryTerms = {"move the model with to(device, Precision::kBf16)", "lower the optimizer's lr",
+                                 "set its clip_norm",
+                                 "Give the optimizer's loss_scale a smaller scale, or a lower floor"};
+constexpr Terms kCommandLineTerms = {"use --precision bf16", "lower --lr", "set --clip-norm",
+                                     "Use a smaller scale (--loss-scale), or a dynamic one with a lower floor"};
+
+std::string widening(const Blame& blame, Wording wording) {
+  const bool as_flags = wording == Wording::kCommandLine;
+  if (!blame.layer.empty()) {
+    return as_flags ? fmt::format("Keep this layer in FP32 (--layer-precision {}=fp32)", blame.layer)
+                    : fmt::format("Keep this layer in FP32 (model.layer({:?}).set_precision(Precision::kFp32))",
+                                  blame.layer);
   }
-  return fmt::format(
-      "{}, at loss scale {:g}. Use a smaller scale, or a dynamic one with a lower floor. {} or use "
-      "--precision bf16.",
-      finding, blame.loss_scale, cure);
+  if (blame.site_op.empty()) return "Keep this value in FP32";
+  return as_flags
+             ? fmt::format("Keep this op in FP32 (--op-precision {}=fp32)", blame.site_op)
+             : fmt::format(
+                   "Keep this op in FP32 (model.set_precision(parse_op({:?}), Precision::kFp32), or cast its input)",
+                   blame.site_op);
 }
 
-std::string finding_and_advice(const Blame& blame) {
+std::string finding_and_advice(const Blame& blame, Wording wording) {
+  const Terms& terms = wording == Wording::kCommandLine ? kCommandLineTerms : kLibraryTerms;
   const std::string_view value = blame.nan ? "NaN" : "inf";
+  const std::string data = "the input data" + (blame.sample.empty() ? "" : fmt::format(" ({})", blame.sample));
   switch (blame.cause) {
-    case Cause::kOverflow:
-      return overflow_message(blame, value);
+    case Cause::kOverflow: {
+      const std::string_view subject = blame.pass == Pass::kForward ? "output" : "a gradient";
+      const std::string finding = blame.magnitude > kLargestFp16
+                                      ? fmt::format("{} reached {:.2g}, above FP16's 65504", subject, blame.magnitude)
+                                      : fmt::format("{} is {}, though it is finite in FP32", subject, value);
+      if (blame.pass == Pass::kBackward)
+        return fmt::format("{}, at loss scale {:g}. {}, or {}.", finding, blame.loss_scale, terms.smaller_scale,
+                           terms.bf16);
+      return fmt::format("{}. Loss scaling cannot fix a forward overflow. {} or {}. If the loss was rising, {}.",
+                         finding, widening(blame, wording), terms.bf16, terms.lower_rate);
+    }
     case Cause::kArithmetic:
       return fmt::format(
-          "{} even in FP32, so no precision or loss scale can fix it. Lower --lr or set --clip-norm, and "
-          "look for a division by 0 or a log of 0.",
-          value);
+          "{} even in FP32, so no precision or loss scale can fix it. Look for a division by 0 or a log of 0; else {} "
+          "or {}.",
+          value, terms.lower_rate, terms.clip);
     case Cause::kBadInput:
       if (blame.magnitude > 0)
-        return fmt::format("the input data reaches {:.2g}, above FP16's 65504. Normalise the data.", blame.magnitude);
+        return fmt::format("{} reaches {:.2g}, above FP16's 65504. Normalise the data.", data, blame.magnitude);
       if (blame.op == name_of(Op::kCrossEntropy))
-        return "the loss is NaN. In the input data, a label is no class or a logit is not finite.";
-      return fmt::format("the input data holds {}. This is no overflow; clean the data.", value);
+        return fmt::format("the loss is NaN. In {}, a label is no class or a logit is not finite.", data);
+      return fmt::format("{} holds {}. This is no overflow; clean the data.", data, value);
     case Cause::kBadWeights:
       if (blame.magnitude > 0) {
         return fmt::format(
-            "the weights reach {:.2g}, above FP16's 65504. If they were loaded, check their source or use "
-            "--precision bf16; if they were trained, lower --lr.",
-            blame.magnitude);
+            "the weights reach {:.2g}, above FP16's 65504. If they were loaded, check their source or {}; if they were "
+            "trained, {}.",
+            blame.magnitude, terms.bf16, terms.lower_rate);
       }
       return fmt::format(
           "the weights held {} before the step began. This is no overflow; check where they were loaded from.", value);
@@ -59,9 +79,10 @@ std::string finding_and_advice(const Blame& blame) {
 
 }  // namespace
 
-std::string Blame::message() const {
+std::string Blame::message(Wording wording) const {
   return fmt::format("{}{}, {} ({}): {}", rank ? fmt::format("rank {}, ", *rank) : "",
-                     layer.empty() ? "outside the layers" : layer, name_of(pass), op, finding_and_advice(*this));
+                     layer.empty() ? "outside the layers" : layer, name_of(pass), op,
+                     finding_and_advice(*this, wording));
 }
 
 std::string_view name_of(Cause cause) {

@@ -10,7 +10,7 @@ double Census::headroom_bits() const { return std::log2(static_cast<double>(kLar
 Census take_census(const Tensor& tensor) {
   std::array<int64_t, kCounters> counts{};
   const Tensor counters = Tensor::zeros({sizeof counts}, DType::kUInt8, tensor.device());
-  dispatch(tensor.device(), [&](auto backend) { tally(backend, tensor, counters); });
+  if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { tally(backend, tensor, counters); });
   counters.read_bytes(counts.data());
   Census census{{},
                 counts[kZeros],

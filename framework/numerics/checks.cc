@@ -4,6 +4,7 @@
 
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/numerics/trial.h"
+#include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/require.h"
 
@@ -37,26 +38,26 @@ double slope_along(const Tensor& parameter, const std::vector<float>& direction,
 }  // namespace
 
 StateSnapshot::StateSnapshot(const Module& model, const Optimizer& optimizer) {
-  require(model.store() != nullptr, "a snapshot takes the whole model, after to(device, precision)");
-  const ParameterStore& store = *model.store();
+  const ModelState& state = whole_state_of(model, "a snapshot");
+  const Updates& updates = optimizer.transaction().updates();
   const auto add = [&](const std::string& name, const Tensor& tensor) {
     if (tensor.defined()) tensor.read_bytes(parts_.emplace_back(name, tensor.bytes()).second.data());
   };
-  // One read from the device for each flat tensor. `entries` are slices of `layout`.
-  const auto add_slices = [&](const Tensor& flat, const Tensor& layout, const std::vector<NamedTensor>& entries,
-                              const std::string& prefix) {
-    const Tensor copy = flat.to(Device::cpu());
-    for (const auto& [name, entry] : entries) add(prefix + name, slice_like(entry, layout, copy));
+  // One read from the device for each flat tensor.
+  const auto add_slots = [&](const Tensor& flat, const std::vector<Slot>& slots, const std::string& prefix) {
+    const Tensor copy = moved(flat, Device::cpu());
+    for (const Slot& slot : slots) add(prefix + slot.name, slot.part_of(copy));
   };
-  add_slices(store.masters, store.masters, model.parameters(), "");
-  add_slices(store.statistics, store.statistics, model.buffers(), "");
-  for (const Tensor& moment : optimizer.moments())
-    add_slices(moment, store.masters, model.parameters(), "a moment of ");
-  add("the low-precision copies", store.low_copies);
-  add("the staged statistics", store.staged_statistics);
+  add_slots(state.masters, state.parameters, "");
+  add_slots(state.staged, state.buffers, "");
+  for (const Tensor& moment : updates.moments) add_slots(moment, state.parameters, "a moment of ");
+  if (updates.average.defined()) add_slots(updates.average, state.parameters, "the average of ");
+  add("the low-precision copies", state.low_copies);
+  add("the committed buffers", state.committed);
+  add("the parameters' counts of updates", updates.counts);
   const StepStatus status = optimizer.status();
   const std::string clock = fmt::format("{} {}", status.updates(), status.lr);
-  parts_.emplace_back("the schedule and Adam's count", std::vector<uint8_t>(clock.begin(), clock.end()));
+  parts_.emplace_back("the schedule", std::vector<uint8_t>(clock.begin(), clock.end()));
 }
 
 std::vector<std::string> StateSnapshot::differences(const StateSnapshot& other) const {

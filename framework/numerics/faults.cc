@@ -4,7 +4,7 @@
 #include <map>
 #include <ranges>
 
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/kernels.h"
 
@@ -29,7 +29,11 @@ class FaultInjector::Site {
     // A change in place here would finish pending work, and the first step would fuse and round unlike the rest.
     if (!addend.defined()) addend = addend_for(x);
     Tensor out = empty_like(x);
-    dispatch(x.device(), [&](auto backend) { add_tensors(backend, x, addend, out); });
+    if (x.numel() == 0) return out;
+    dispatch(x.device(), [&](auto backend) {
+      add_tensors(backend, x, addend, out);
+      check_finite(backend, addend);
+    });
     return out;
   }
 
@@ -37,7 +41,8 @@ class FaultInjector::Site {
 
  private:
   Tensor addend_for(const Tensor& x) const {
-    if (!active_ || fault.element < 0) return Tensor::full(x.shape(), active_ ? fault.value : 0, x.dtype(), x.device());
+    if (!active_ || fault.element < 0 || x.numel() == 0)
+      return Tensor::full(x.shape(), active_ ? fault.value : 0, x.dtype(), x.device());
     std::vector<float> values(x.numel());
     values[fault.element % x.numel()] = fault.value;
     return Tensor::from_values(values, x.shape(), x.dtype(), x.device());
@@ -55,9 +60,10 @@ FaultInjector::FaultInjector(Module& model, const std::vector<Fault>& faults) {
     hooks_.push_back(layer.on_output([site, &layer](const Tensor& output) {
       if (!layer.is_training()) return output;
       const bool forward = site->fault.pass == Pass::kForward;
-      return record(kInjectOp, forward ? site->spoil(output) : output, {output}, [site, forward](Gradients& gradients) {
-        gradients.set(0, forward ? gradients.of_output() : site->spoil(gradients.of_output()));
-      });
+      return record(kInjectOp, Sight::kCarries, forward ? site->spoil(output) : output, {output},
+                    [site, forward](Gradients& gradients) {
+                      gradients.set(0, forward ? gradients.of_output() : site->spoil(gradients.of_output()));
+                    });
     }));
   }
   set_step(1);

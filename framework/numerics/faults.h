@@ -16,7 +16,7 @@ struct Fault {
   int64_t first_step = 1;
   int64_t last_step = 0;
   Pass pass = Pass::kForward;
-  // The one element that it goes into, wrapping around; -1 for all. A single one can vanish rightly, as behind a ReLU.
+  // The one element that it goes into, wrapping around; -1 for all.
   int64_t element = -1;
   // The one rank that train() plants it on; -1 for all.
   int rank = -1;
@@ -25,8 +25,8 @@ struct Fault {
   static Fault parse(std::string_view text);
 };
 
-// Plants faults in a model for as long as it lives. They are switched on the device, so they work in a CapturedStep
-// that is made after this. A model in evaluation mode is left alone.
+// Plants faults in a model for as long as it lives. They are switched on the device, so they work in a
+// CapturedStep. A model in evaluation mode is left alone.
 class FaultInjector {
  public:
   // Throws InvalidInput if the model has no such layer.

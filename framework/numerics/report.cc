@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <map>
 
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -15,6 +16,8 @@ namespace {
 
 constexpr double kSafeHeadroomBits = 2;
 constexpr double kSafeFlushedShare = 0.01;
+constexpr double kLargeActivationError = 0.25;
+constexpr double kLargeGradientError = 0.9;
 
 struct Sample {
   void take(const Tensor& tensor) {
@@ -23,6 +26,7 @@ struct Sample {
   }
 
   std::string layer;
+  int earlier_calls;  // of that layer
   TensorKind kind;
   DType stored_as;
   Census census;
@@ -37,32 +41,36 @@ struct Run {
 Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32) {
   const Trial trial(model, in_fp32);
   Run run{};
-  std::weak_ptr<Storage> last_output;
+  std::map<const Module*, int> calls;
   std::vector<Module::HookHandle> hooks;
+  Tensor last_output;
   model.visit([&](Module& module) {
     hooks.push_back(module.on_output([&, layer = &module](const Tensor& output) {
-      // A container that hands on its last layer's output has nothing to add.
-      if (std::exchange(last_output, output.impl().storage).lock() == output.impl().storage) return output;
+      const int call = calls[layer]++;
+      // A container that hands on its last layer's output has nothing to add. The FP32 run keeps all, because a
+      // layer that only casts hands its input on there.
+      const bool repeats = last_output.defined() && &last_output.impl() == &output.impl();
+      if ((repeats && !in_fp32) || !is_floating(output.dtype())) return output;
       const std::string name = layer->path().empty() ? "(model)" : layer->path();
-      run.samples.emplace_back(name, TensorKind::kActivation, output.dtype()).take(output);
-      Sample& gradient = run.samples.emplace_back(name, TensorKind::kGradient, output.dtype());
-      return record("probe", output, {output}, [&gradient](Gradients& gradients) {
-        gradient.take(gradients.of_output());
-        gradients.set(0, gradients.of_output());
-      });
+      run.samples.emplace_back(name, call, TensorKind::kActivation, output.dtype()).take(output);
+      Sample& gradient = run.samples.emplace_back(name, call, TensorKind::kGradient, output.dtype());
+      return last_output = record("probe", Sight::kCarries, output, {output}, [&gradient](Gradients& gradients) {
+               gradient.take(gradients.of_output());
+               gradients.set(0, gradients.of_output());
+             });
     }));
   });
   const Tensor loss = batch_loss();
   run.loss = loss.item();
-  scaled_backward(loss, loss_scale);
+  if (requires_grad(loss)) scaled_backward(loss, loss_scale);
 
   for (const auto& [name, parameter] : model.parameters()) {
     // Those of vectors are summed and kept in FP32.
-    if (parameter.rank() < 2) continue;
+    if (parameter.rank() < 2 || !requires_grad(parameter)) continue;
     const std::string layer = name.substr(0, name.rfind('.'));
     const auto output = std::ranges::find(run.samples, layer, &Sample::layer);
     const DType stored_as = output != run.samples.end() ? output->stored_as : storage_type(model.precision());
-    run.samples.emplace_back(name.ends_with(".weight") ? layer : name, TensorKind::kWeightGradient, stored_as)
+    run.samples.emplace_back(name.ends_with(".weight") ? layer : name, 0, TensorKind::kWeightGradient, stored_as)
         .take(grad(parameter));
   }
   return run;
@@ -72,10 +80,18 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
   double error = 0;
   double size = 0;
   for (size_t i = 0; i < exact.size(); ++i) {
+    if (std::isinf(exact[i]) && actual[i] == exact[i]) continue;  // a mask
     error += std::pow(static_cast<double>(actual.at(i)) - exact[i], 2);
     size += std::pow(static_cast<double>(exact[i]), 2);
   }
   return error == 0 ? 0 : std::sqrt(error / size);
+}
+
+// Whatever its own range, a layer can be wrong for what overflowed inside it or before it. A gradient's limit is wider,
+// because roundings flip ReLUs. One that is not finite is the scale's doing, and the layer to blame shows by its range.
+bool is_far_off(TensorKind kind, double error) {
+  return kind == TensorKind::kActivation ? !(error <= kLargeActivationError)
+                                         : error > kLargeGradientError && std::isfinite(error);
 }
 
 std::string risk_of(const Census& census) {
@@ -105,14 +121,19 @@ NumericsReport measure_numerics(Module& model, const BatchLoss& loss, float loss
   const Run own = sample_run(model, loss, loss_scale, false);
   const Run exact = sample_run(model, loss, loss_scale, true);
   NumericsReport report{loss_scale, LossScaleOptions().cap, own.loss, exact.loss};
-  for (size_t i = 0; i < exact.samples.size(); ++i) {
-    const Sample& truth = exact.samples[i];
-    const Sample& actual = own.samples.at(i);
-    if (truth.head.empty()) continue;
+  for (const Sample& actual : own.samples) {
+    const auto found = std::ranges::find_if(exact.samples, [&](const Sample& other) {
+      return std::tie(other.layer, other.earlier_calls, other.kind) ==
+             std::tie(actual.layer, actual.earlier_calls, actual.kind);
+    });
+    if (found == exact.samples.end() || found->head.empty() || found->head.size() != actual.head.size()) continue;
+    const Sample& truth = *found;
     // In an FP16 model, what is kept wider is safe. For any other model this tells what FP16 would do.
     const bool exposed = model.precision() != Precision::kFp16 || actual.stored_as == DType::kFloat16;
-    report.tensors.push_back({truth.layer, truth.kind, truth.census, relative_error(actual.head, truth.head),
-                              exposed ? risk_of(truth.census) : ""});
+    const double error = relative_error(actual.head, truth.head);
+    std::string risk = exposed ? risk_of(truth.census) : "";
+    if (risk.empty() && is_far_off(truth.kind, error)) risk = "far from FP32";
+    report.tensors.push_back({truth.layer, truth.kind, truth.census, error, risk});
     if (!exposed || truth.kind == TensorKind::kActivation) continue;
     const double fitting =
         std::exp2(std::floor(std::log2(loss_scale) + truth.census.headroom_bits() - kSafeHeadroomBits));

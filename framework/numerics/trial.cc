@@ -5,9 +5,17 @@
 namespace mezzo {
 namespace {
 
-std::shared_ptr<ParameterStore> store_of(const Module& model) {
-  require(model.store() != nullptr, "call to(device, precision) on the whole model first");
-  return model.store();
+using Saved = std::vector<std::pair<Tensor, Tensor>>;
+
+Saved saved(const std::vector<Tensor>& tensors) {
+  Saved copies;
+  for (const Tensor& tensor : tensors) copies.emplace_back(tensor, tensor.clone());
+  return copies;
+}
+
+void put_back(const Saved& copies) {
+  finish_pending_work();
+  for (const auto& [tensor, copy] : copies) copy_elements(tensor, copy);
 }
 
 // Timing new kernels for one run would cost more than it saves.
@@ -21,19 +29,22 @@ ExecutionOptions unfused_by_rule() {
 }  // namespace
 
 Trial::Trial(const Module& model, bool in_fp32)
-    : store_(store_of(model)),
-      gradients_(store_->gradients.clone()),
-      staged_statistics_(store_->staged_statistics.clone()),
-      draws_(store_->draws.clone()),
+    : model_(whole_state_of(model, "examining a batch")),
+      gradients_(saved({model_.gradients, model_.reached})),
+      others_(saved({model_.staged, model_.committed, model_.draws.counter})),
       unfused_(unfused_by_rule()),
-      in_fp32_(everything_in_fp32(), in_fp32) {
-  store_->gradients.fill(0);
+      in_fp32_(everything_in_fp32(), in_fp32),
+      step_is_open_(model_.step_is_open, model_.step_is_open),
+      loss_(model),
+      overflows_(model_.device()) {
+  model_.gradients.fill(0);
 }
+
+void Trial::rewind() const { put_back(others_); }
 
 Trial::~Trial() noexcept(false) {
   try {
-    store_->gradients.copy_from(gradients_);
-    store_->staged_statistics.copy_from(staged_statistics_);
+    put_back(gradients_);
     rewind();
   } catch (const MachineError&) {
     if (std::uncaught_exceptions() == 0) throw;

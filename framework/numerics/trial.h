@@ -1,12 +1,12 @@
 #pragma once
 
-#include "mezzo/framework/module/parameter_store.h"
-#include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/module/model_state.h"
+#include "mezzo/framework/runtime/overflow_flag.h"
 
 namespace mezzo {
 
 // Within its scope, a model can run forward and backward, one op at a time, and leave no trace: its gradients start
-// at zero, and they, its staged statistics and its random draws are put back at the end.
+// at zero, and they, its buffers and its random draws are put back at the end.
 class [[nodiscard]] Trial {
  public:
   Trial(const Module& model, bool in_fp32);
@@ -14,16 +14,21 @@ class [[nodiscard]] Trial {
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
 
-  // The next pass draws the same random values as the first.
-  void rewind() const { store_->draws.copy_from(draws_); }
+  // The next pass starts as the first did, but for the gradients.
+  void rewind() const;
+  // Whether a kernel has raised the overflow flag. It waits for the device.
+  bool has_overflowed() const { return overflows_.reader()(); }
 
  private:
-  std::shared_ptr<ParameterStore> store_;
-  Tensor gradients_;
-  Tensor staged_statistics_;
-  Tensor draws_;
+  ModelState& model_;
+  // Each tensor, and what it held.
+  std::vector<std::pair<Tensor, Tensor>> gradients_;
+  std::vector<std::pair<Tensor, Tensor>> others_;
   ExecutionScope unfused_;
   Scoped<bool> in_fp32_;
+  Scoped<bool> step_is_open_;
+  LossScope loss_;
+  OverflowScope overflows_;
 };
 
 // Backward from a scalar loss, times `scale`.

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <functional>
-#include <numeric>
 #include <span>
 
 #include "mezzo/framework/optim/kernels.h"
@@ -11,62 +9,79 @@ namespace mezzo {
 namespace {
 
 constexpr int64_t kGrain = 1 << 14;
+constexpr int64_t kBlock = ModelState::kBlock;
 
-std::span<float> floats_of(const Tensor& tensor) { return {tensor.data<float>(), static_cast<size_t>(tensor.numel())}; }
-
-double sum_of_squares(std::span<const float> gradients, float inverse_scale) {
-  std::vector<double> sums(ceil_div(std::ssize(gradients), kGrain));
-  parallel_for(std::ssize(gradients), kGrain, [&](int64_t begin, int64_t end) {
-    double sum = 0;
-    for (int64_t i = begin; i < end; ++i) sum += unscaled_square(gradients[i], inverse_scale);
-    sums[begin / kGrain] = sum;
-  });
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
-}
-
-void update_weights(const StepArguments& step, const Decision& decision) {
-  const std::span<float> weights = floats_of(step.store.masters);
-  const std::span<float> gradients = floats_of(step.store.gradients);
-  const std::span<float> first = floats_of(step.moments.front());
-  const std::span<float> second = floats_of(step.moments.back());  // SGD leaves it alone
-  const uint8_t* frozen = step.frozen_blocks.defined() ? step.frozen_blocks.data<uint8_t>() : nullptr;
-  const Elements low_copies(step.store.low_copies);
-  parallel_for(std::ssize(weights), kGrain, [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; block += ParameterStore::kBlock) {
-      if (frozen != nullptr && frozen[block / ParameterStore::kBlock] != 0) continue;
-      for (int64_t i = block; i < block + ParameterStore::kBlock; ++i)
-        update_weight(step.rule, decision, gradients[i], weights[i], first[i], second[i]);
+void update_block(const StepMemory& step, const SlotStep& own, const Decision& decision, int64_t block) {
+  float unused = 0;
+  if (own.is_fused()) {
+    for (int64_t i = block; i < block + kBlock; ++i) {
+      own.move(decision.true_gradient(step.gradients[i]), step.masters[i], step.first[i],
+               own.kind == UpdateRule::Kind::kAdamW ? step.second[i] : unused);
     }
-    if (low_copies) low_copies.write(begin, weights.subspan(begin, end - begin));
-  });
+  }
+  if (!own.averaged) return;
+  for (int64_t i = block; i < block + kBlock; ++i)
+    step.average[i] = decision.earlier_updates == 0 ? step.masters[i] : own.followed(step.average[i], step.masters[i]);
 }
 
 }  // namespace
 
-void seed_backward(Cpu, const Tensor& state, const Tensor& loss, const Tensor& draws, const Tensor& seed) {
-  *seed.data<float>() = note_loss(*state.data<StepState>(), *loss.data<float>(), *draws.data<uint64_t>());
+void seed_backward(Cpu, const LossNote& note) { note.apply(); }
+
+void exchange_totals(Cpu, const StepMemory& step, const Tensor& totals, bool back) {
+  auto* values = totals.data<float>();
+  for (int64_t i = 0; i < step.shared_count(); ++i) step.exchange(values, i, back);
 }
 
-void exchange_totals(Cpu, const SharedTotals& shared, bool back) {
-  for (int64_t i = 0; i < shared.count; ++i) shared.exchange(i, back);
+Tensor scan_step(Cpu, const StepMemory& step, Device) {
+  step.note_backward_overflow();
+  const float inverse_scale = 1 / step.state->scaler.scale;
+  Tensor result = Tensor::empty({ceil_div(step.weight_count, kGrain), sizeof(Scan)}, DType::kUInt8);
+  auto* scans = result.data<Scan>();
+  parallel_for(step.weight_count, kGrain, [&](int64_t begin, int64_t end) {
+    Scan& scan = scans[begin / kGrain] = {};
+    for (int64_t block = begin; block < end; block += kBlock) {
+      const int32_t slot = step.slots.slot_of_block[block / kBlock];
+      if (slot < 0) continue;
+      const auto sample = GradientSample::of<kBlock>(step.gradients + block, inverse_scale);
+      scan.gradient_squares += sample.squares;
+      step.slots.note(slot, sample.largest);
+    }
+  });
+  for (int64_t i = 0; i < step.buffer_count; ++i)
+    scans[0].buffers_taint += taint_of_change(step.staged[i], step.committed[i]);
+  return result;
 }
 
-void run_step(Cpu, const StepArguments& step) {
-  StepState& state = *step.state.data<StepState>();
-  const std::span<float> gradients = floats_of(step.store.gradients);
-  const std::span<float> committed = floats_of(step.store.statistics);
-  const std::span<float> staged = floats_of(step.store.staged_statistics);
-  decide(state, step.rule, sum_of_squares(gradients, 1 / state.scaler.scale),
-         std::transform_reduce(staged.begin(), staged.end(), 0.0F, std::plus<>(), taint), step.micro_batches);
-  *step.store.draws.data<uint64_t>() = first_draw_of(state.status.steps);
+void decide_step(Cpu, const StepMemory& step, const Tensor& scans, bool dry) {
+  Scan total{};
+  for (const Scan& scan : std::span(scans.data<Scan>(), scans.size(0)))
+    total = {total.gradient_squares + scan.gradient_squares, total.buffers_taint + scan.buffers_taint};
+  StepState state = *step.state;
+  decide(state, step.limits, total);
+  int32_t faint = 0;
+  for (int64_t slot = 0; slot < step.slots.count; ++slot) faint += step.slots.plan(slot, state.decision, dry) ? 1 : 0;
+  step.publish(state, faint, dry);
+}
 
-  if (state.decision.update) {
-    update_weights(step, state.decision);
-    std::ranges::copy(staged, committed.begin());
-  } else {
-    std::ranges::copy(committed, staged.begin());
-  }
-  std::ranges::fill(gradients, 0.0F);
+void commit_step(Cpu, const StepMemory& step, const Tensor& low_copies) {
+  const Decision decision = step.state->decision;
+  const Elements copies(low_copies);
+  parallel_for(step.weight_count, kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; block += kBlock) {
+      const int32_t slot = step.slots.slot_of_block[block / kBlock];
+      if (slot < 0) continue;
+      if (decision.update) update_block(step, SlotStep(step.slots.steps[slot]), decision, block);
+      std::fill_n(step.gradients + block, kBlock, 0.0F);
+    }
+    if (copies && decision.update) copies.write(begin, {step.masters + begin, step.masters + end});
+  });
+  std::copy_n(decision.update ? step.staged : step.committed, step.buffer_count,
+              decision.update ? step.committed : step.staged);
+}
+
+void pass_over_slot(Cpu, const SlotPass& pass) {
+  for (int64_t i = 0; i < pass.size; ++i) pass.at(i);
 }
 
 }  // namespace mezzo

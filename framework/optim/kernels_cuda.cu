@@ -7,118 +7,124 @@ namespace {
 // Four floats make a 16-byte access, and divide the length of every flat tensor.
 constexpr int kWidth = 4;
 
-struct FlatState {
-  float* masters;
-  DeviceElements low_copies;
-  float* gradients;
-  float* first;
-  float* second;
-  int64_t weight_packs;
-  float* committed;
-  float* staged;
-  int64_t statistic_count;
-  const uint8_t* frozen_blocks;
-  uint64_t* draws;
-};
-
-struct Scan {
-  double gradient_squares;
-  float statistics_taint;
-};
-
-__global__ void seed_kernel(StepState* state, const float* loss, uint64_t* draws, float* seed) {
-  await_inputs();
-  *seed = note_loss(*state, *loss, *draws);
+__device__ int32_t slot_at(const StepMemory& step, int64_t offset) {
+  return step.slots.slot_of_block[offset / ModelState::kBlock];
 }
 
-__global__ void scan_kernel(FlatState flat, const StepState* state, Scan* scans) {
+__global__ void seed_kernel(LossNote note) {
   await_inputs();
-  const float inverse_scale = 1 / state->scaler.scale;
+  note.apply();
+}
+
+__global__ void exchange_kernel(const __grid_constant__ StepMemory step, float* totals, bool back) {
+  await_inputs();
+  for_each_index(step.shared_count(), [&](int64_t i) { step.exchange(totals, i, back); });
+}
+
+__global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
+  await_inputs();
+  if (blockIdx.x == 0 && threadIdx.x == 0) step.note_backward_overflow();
+  const float inverse_scale = 1 / step.state->scaler.scale;
   double squares = 0;
-  for_each_index(flat.weight_packs, [&](int64_t pack) {
-    const Floats<kWidth> gradients = load_pack<kWidth>(flat.gradients + pack * kWidth);
-    float sum = 0;
-    for (int i = 0; i < kWidth; ++i) sum += unscaled_square(gradients[i], inverse_scale);
-    squares += sum;
+  for_each_index(step.weight_count / kWidth, [&](int64_t pack) {
+    const Floats<kWidth> gradients = load_pack<kWidth>(step.gradients + pack * kWidth);
+    const int32_t slot = slot_at(step, pack * kWidth);
+    if (slot < 0) return;
+    const auto sample = GradientSample::of<kWidth>(gradients.at, inverse_scale);
+    squares += sample.squares;
+    // A large parameter's threads would all store to one byte, which is slow. Most find it set in their cache.
+    if (step.slots.sizes[2 * slot + 1] == 0) step.slots.note(slot, sample.largest);
   });
   float tainted = 0;
-  for_each_index(flat.statistic_count, [&](int64_t i) { tainted += taint(flat.staged[i]); });
+  for_each_index(step.buffer_count, [&](int64_t i) { tainted += taint_of_change(step.staged[i], step.committed[i]); });
   const Scan scan{block_reduce(squares), block_reduce(tainted)};
   if (threadIdx.x == 0) scans[blockIdx.x] = scan;
 }
 
-__global__ void decide_kernel(StepState* state, UpdateRule rule, const Scan* scans, int scan_count, int micro_batches) {
+// Every thread decides, on a copy of its own, and plans some slots.
+__global__ void decide_kernel(const __grid_constant__ StepMemory step, const Scan* scans, int scan_count, bool dry) {
   await_inputs();
+  StepState state = *step.state;
   Scan total{};
   for_each_index(scan_count, [&](int64_t i) {
     total.gradient_squares += scans[i].gradient_squares;
-    total.statistics_taint += scans[i].statistics_taint;
+    total.buffers_taint += scans[i].buffers_taint;
   });
-  total = {block_reduce(total.gradient_squares), block_reduce(total.statistics_taint)};
-  if (threadIdx.x == 0) decide(*state, rule, total.gradient_squares, total.statistics_taint, micro_batches);
+  decide(state, step.limits, {block_reduce(total.gradient_squares), block_reduce(total.buffers_taint)});
+  int faint = 0;
+  for_each_index(step.slots.count, [&](int64_t slot) { faint += step.slots.plan(slot, state.decision, dry); });
+  faint = block_reduce(faint);
+  if (threadIdx.x == 0) step.publish(state, faint, dry);
 }
 
-// Rounds only the low-precision copy.
-__global__ void commit_kernel(FlatState flat, const StepState* state, UpdateRule rule) {
+__device__ void update_pack(const StepMemory& step, const SlotStep& own, const Decision& decision,
+                            DeviceElements low_copies, int64_t offset) {
+  const Floats<kWidth> gradients = load_pack<kWidth>(step.gradients + offset);
+  Floats<kWidth> weights = load_pack<kWidth>(step.masters + offset);
+  if (own.is_fused()) {
+    const bool has_second = own.kind == UpdateRule::Kind::kAdamW;
+    Floats<kWidth> first = load_pack<kWidth>(step.first + offset);
+    Floats<kWidth> second = has_second ? load_pack<kWidth>(step.second + offset) : Floats<kWidth>{};
+    for (int i = 0; i < kWidth; ++i) own.move(decision.true_gradient(gradients[i]), weights[i], first[i], second[i]);
+    store_pack(step.masters + offset, weights);
+    store_pack(step.first + offset, first);
+    if (has_second) store_pack(step.second + offset, second);
+  }
+  if (own.moves && low_copies) low_copies.store(offset, weights);
+  if (!own.averaged) return;
+  Floats<kWidth> average = decision.earlier_updates == 0 ? weights : load_pack<kWidth>(step.average + offset);
+  for (int i = 0; i < kWidth; ++i) average[i] = own.followed(average[i], weights[i]);
+  store_pack(step.average + offset, average);
+}
+
+__global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceElements low_copies) {
   await_inputs();
-  const Decision decision = state->decision;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *flat.draws = first_draw_of(state->status.steps);
-  for_each_index(flat.weight_packs, [&](int64_t pack) {
-    const int64_t offset = pack * kWidth;
-    if (decision.update &&
-        (flat.frozen_blocks == nullptr || flat.frozen_blocks[offset / ParameterStore::kBlock] == 0)) {
-      const Floats<kWidth> gradients = load_pack<kWidth>(flat.gradients + offset);
-      Floats<kWidth> weights = load_pack<kWidth>(flat.masters + offset);
-      Floats<kWidth> first = load_pack<kWidth>(flat.first + offset);
-      Floats<kWidth> second = rule.adam ? load_pack<kWidth>(flat.second + offset) : Floats<kWidth>{};
-      for (int i = 0; i < kWidth; ++i) update_weight(rule, decision, gradients[i], weights[i], first[i], second[i]);
-      store_pack(flat.masters + offset, weights);
-      store_pack(flat.first + offset, first);
-      if (rule.adam) store_pack(flat.second + offset, second);
-      if (flat.low_copies) flat.low_copies.store(offset, weights);
-    }
-    store_pack(flat.gradients + offset, Floats<kWidth>{});
+  const Decision decision = step.state->decision;
+  for_each_index(step.weight_count / kWidth, [&](int64_t pack) {
+    const int32_t slot = slot_at(step, pack * kWidth);
+    if (slot < 0) return;
+    if (decision.update) update_pack(step, SlotStep(step.slots.steps[slot]), decision, low_copies, pack * kWidth);
+    store_pack(step.gradients + pack * kWidth, Floats<kWidth>{});
   });
-  for_each_index(flat.statistic_count, [&](int64_t i) {
+  for_each_index(step.buffer_count, [&](int64_t i) {
     if (decision.update) {
-      flat.committed[i] = flat.staged[i];
+      step.committed[i] = step.staged[i];
     } else {
-      flat.staged[i] = flat.committed[i];
+      step.staged[i] = step.committed[i];
     }
   });
 }
 
-__global__ void exchange_kernel(SharedTotals shared, bool back) {
+__global__ void slot_pass_kernel(SlotPass pass) {
   await_inputs();
-  for_each_index(shared.count, [&](int64_t i) { shared.exchange(i, back); });
+  for_each_index(pass.size, [&](int64_t i) { pass.at(i); });
 }
+
+Grid grid_for_step(const StepMemory& step) { return grid_for(std::max(step.weight_count, step.buffer_count) / kWidth); }
 
 }  // namespace
 
-void exchange_totals(Cuda, const SharedTotals& shared, bool back) {
-  launch(exchange_kernel, grid_for(shared.count), shared, back);
+void seed_backward(Cuda, const LossNote& note) { launch(seed_kernel, {1, 1}, note); }
+
+void exchange_totals(Cuda, const StepMemory& step, const Tensor& totals, bool back) {
+  launch(exchange_kernel, grid_for(step.shared_count()), step, totals.data<float>(), back);
 }
 
-void seed_backward(Cuda, const Tensor& state, const Tensor& loss, const Tensor& draws, const Tensor& seed) {
-  launch(seed_kernel, {1, 1}, state.data<StepState>(), loss.data<float>(), draws.data<uint64_t>(), seed.data<float>());
+Tensor scan_step(Cuda, const StepMemory& step, Device device) {
+  const unsigned count = std::min<unsigned>(grid_for_step(step).blocks.x, cuda_context().sm_count * 8);
+  Tensor scans = Tensor::empty({count, sizeof(Scan)}, DType::kUInt8, device);
+  launch(scan_kernel, {count}, step, scans.data<Scan>());
+  return scans;
 }
 
-void run_step(Cuda, const StepArguments& step) {
-  const ParameterStore& store = step.store;
-  const FlatState flat{store.masters.data<float>(),       DeviceElements(store.low_copies),
-                       store.gradients.data<float>(),     step.moments.front().data<float>(),
-                       step.moments.back().data<float>(), store.masters.numel() / kWidth,
-                       store.statistics.data<float>(),    store.staged_statistics.data<float>(),
-                       store.statistics.numel(),          data_or_null<uint8_t>(step.frozen_blocks),
-                       store.draws.data<uint64_t>()};
-  auto* state = step.state.data<StepState>();
-  const Grid grid = grid_for(flat.weight_packs);
-  const unsigned scan_count = std::min<unsigned>(grid.blocks.x, cuda_context().sm_count * 8);
-  const Tensor scans = Tensor::empty({scan_count, sizeof(Scan)}, DType::kUInt8, step.state.device());
-
-  launch(scan_kernel, {scan_count}, flat, state, scans.data<Scan>());
-  launch(decide_kernel, {1}, state, step.rule, scans.data<Scan>(), scan_count, step.micro_batches);
-  launch(commit_kernel, grid, flat, state, step.rule);
+void decide_step(Cuda, const StepMemory& step, const Tensor& scans, bool dry) {
+  launch(decide_kernel, {1}, step, scans.data<Scan>(), static_cast<int>(scans.size(0)), dry);
 }
+
+void commit_step(Cuda, const StepMemory& step, const Tensor& low_copies) {
+  launch(commit_kernel, grid_for_step(step), step, DeviceElements(low_copies));
+}
+
+void pass_over_slot(Cuda, const SlotPass& pass) { launch(slot_pass_kernel, grid_for(pass.size), pass); }
 
 }  // namespace mezzo

@@ -8,6 +8,7 @@
 #include "mezzo/framework/amp/loss_scaler.h"
 #include "mezzo/framework/distributed/group.h"
 #include "mezzo/framework/module/module.h"
+#include "mezzo/framework/optim/groups.h"
 #include "mezzo/framework/optim/schedule.h"
 
 namespace mezzo {
@@ -20,7 +21,7 @@ struct SgdOptions {
   Schedule schedule;
   // The limit on the L2 norm of the true gradient; 0 for none.
   float clip_norm = 0;
-  // By default dynamic for an FP16 model, else none.
+  // By default dynamic once any part of the model runs in FP16, and until then none.
   std::optional<LossScaleOptions> loss_scale;
 };
 
@@ -36,11 +37,18 @@ struct AdamWOptions {
   std::optional<LossScaleOptions> loss_scale;
 };
 
+struct OptimizerOptions {
+  // As for SGD. The norm is over all groups.
+  float clip_norm = 0;
+  std::optional<LossScaleOptions> loss_scale;
+};
+
 // What was not finite in a step that was skipped.
 enum class Overflow : uint8_t {
   kNone,
   kBackward,  // only gradients: a smaller loss scale may cure it
-  kForward,   // the loss or a running statistic
+  kForward,   // a value on the way to the loss, or a buffer
+  kUpdate,    // what a composed rule made of finite gradients
 };
 
 struct StepStatus {
@@ -54,7 +62,7 @@ struct StepStatus {
   float gradient_norm = 0;
   Overflow overflow = Overflow::kNone;
   float last_loss_scale = 1;
-  // Of the last update.
+  // Of the last update, in the first group.
   float lr = 0;
   // The sum of the loss over all steps that were not skipped.
   double loss_total = 0;
@@ -62,22 +70,31 @@ struct StepStatus {
   bool halted = false;
   // Likewise, until resume().
   bool paused = false;
+  // Of the first update, against which a run tells that it has blown up.
+  float first_loss = 0;
+  // In the last update: how many parameters had a gradient so small that FP16 may have flushed it.
+  int32_t faint_parameters = 0;
 
   constexpr int64_t updates() const { return steps - skipped_steps; }
 };
 
-class Reducer;
-struct UpdateRule;
+class Transaction;
 
-// Scales the loss, and makes each step a transaction: if anything in it is not finite, the weights, moments, running
-// statistics and schedule stay as they were. All is decided on the device, so only status() waits for it.
+// Scales the loss, and makes each step a transaction: if anything in it is not finite, the weights, moments, buffers
+// and schedules stay as they were. All is decided on the device, so only status() waits for it. Copies share all.
 class Optimizer {
  public:
-  // Adds the scaled gradient of a scalar loss. Several calls before step() make one step on their mean.
+  // `model` may be a layer of one. Parameters outside it, or in no group, get no gradient from this optimizer.
+  Optimizer(Module& model, const std::vector<ParameterGroup>& groups, const OptimizerOptions& options = {});
+
+  // Adds the scaled gradient of a scalar loss. Several calls before step() make one step on their mean. With `weight`,
+  // an FP32 scalar from 0 to about 1 such as counted_share(), it is a weighted mean, over the ranks too.
   void backward(const Tensor& loss);
+  void backward(const Tensor& loss, const Tensor& weight);
   // The same, but other ranks hear of it only with the next backward() or step().
   void accumulate(const Tensor& loss);
-  // Updates or skips, and clears the gradients.
+  void accumulate(const Tensor& loss, const Tensor& weight);
+  // Updates or skips, and clears the gradients. A parameter that backward did not reach stays as it is.
   void step();
 
   // From now on steps take the mean gradient, loss and running statistics of all ranks, so all update or skip alike.
@@ -90,29 +107,22 @@ class Optimizer {
   // Goes on from another's counts. The scale keeps to this one's options, and starts afresh if the other had halted.
   void restore(const StepStatus& status, const LossScaler& scaler);
 
-  // Makes the device stop at a step that is skipped for this reason or a worse one, so that a host which looks only now
-  // and then finds the weights of that step. kNone, the default, never stops. It also resumes.
+  // Makes the device stop at a step that is skipped for this reason or a worse one, or at a scale that can fall no
+  // further, so that a host which looks only now and then finds the weights of that step. kNone, the default, never
+  // stops. It also resumes.
   void pause_after(Overflow overflow);
   void resume();
-  // Momentum, or Adam's two moments, each laid out like the model's flat store.
-  const std::vector<Tensor>& moments() const { return moments_; }
+  // Momentum, or Adam's two moments, each laid out like all the model's parameters in a row.
+  const std::vector<Tensor>& moments() const;
 
- protected:
-  Optimizer(Module& model, const UpdateRule& rule);
+  // Not part of the API.
+  Transaction& transaction() const { return *transaction_; }
 
  private:
-  Tensor seed_for(const Tensor& loss);
-
-  std::shared_ptr<Reducer> reducer_;
-  bool has_own_gradients_ = false;
-  std::shared_ptr<ParameterStore> store_;
-  std::shared_ptr<const UpdateRule> rule_;
-  Tensor state_;
-  std::vector<Tensor> moments_;
-  Overflow pause_after_ = Overflow::kNone;
-  int micro_batches_ = 0;
+  std::shared_ptr<Transaction> transaction_;
 };
 
+// The forms with one group.
 class Sgd : public Optimizer {
  public:
   explicit Sgd(Module& model, const SgdOptions& options = {});
@@ -121,6 +131,19 @@ class Sgd : public Optimizer {
 class AdamW : public Optimizer {
  public:
   explicit AdamW(Module& model, const AdamWOptions& options = {});
+};
+
+// Within its scope the model holds the moving averages in place of its weights, to be evaluated or saved. Its buffers
+// stay as they are, and the optimizer takes no step.
+class [[nodiscard]] AveragedWeights {
+ public:
+  explicit AveragedWeights(const Optimizer& optimizer);
+  ~AveragedWeights() noexcept(false);
+  AveragedWeights(const AveragedWeights&) = delete;
+  AveragedWeights& operator=(const AveragedWeights&) = delete;
+
+ private:
+  Optimizer optimizer_;
 };
 
 }  // namespace mezzo

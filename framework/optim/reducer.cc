@@ -2,25 +2,24 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/optim/kernels.h"
 #include "mezzo/framework/runtime/error.h"
 #include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 
-Reducer::Reducer(std::shared_ptr<ParameterStore> store, const Group& group)
-    : store_(std::move(store)),
-      device_(store_->masters.device()),
+Reducer::Reducer(std::shared_ptr<ModelState> model, const Group& group)
+    : model_(std::move(model)),
+      device_(model_->masters.device()),
       averager_(dispatch(device_, [&](auto backend) { return make_averager(backend, group.world()); })) {
-  int64_t end = store_->gradients.numel();
+  int64_t end = model_->gradients.numel();
   Bucket bucket;
-  for (size_t i = store_->slices.size(); i-- > 0;) {
-    const Tensor& parameter = bucket.parameters.emplace_back(store_->slices[i].tensor);
+  for (size_t i = model_->parameters.size(); i-- > 0;) {
+    const Tensor& parameter = bucket.parameters.emplace_back(model_->parameters[i].tensor);
     bucket_of_[parameter.impl().node.get()] = buckets_.size();
-    const int64_t begin = parameter.data<float>() - store_->masters.data<float>();
+    const int64_t begin = model_->parameters[i].offset;
     if (i > 0 && (end - begin) * size_of(DType::kFloat32) < group.world()->options.bucket_bytes) continue;
-    bucket.gradients = store_->gradients.view({end - begin}, begin);
+    bucket.gradients = model_->gradients.view({end - begin}, begin);
     buckets_.push_back(std::exchange(bucket, {}));
     end = begin;
   }
@@ -46,7 +45,7 @@ void Reducer::deliver(const Node& leaf, const Tensor& gradient) {
   const auto found = bucket_of_.find(&leaf);
   const bool is_ours = found != bucket_of_.end();
   if (gradient.defined())
-    (is_ours ? buckets_[found->second].arrived : of_other_leaves_).push_back({leaf.total, gradient});
+    (is_ours ? buckets_[found->second].arrived : of_other_leaves_).push_back(leaf.accumulation_of(gradient));
   if (is_ours) --buckets_[found->second].awaited;
   while (sent_ < buckets_.size() && buckets_[sent_].awaited == 0) send(buckets_[sent_++]);
 }
@@ -56,7 +55,7 @@ void Reducer::send(Bucket& bucket) {
   const std::vector<Accumulation> arrived = std::exchange(bucket.arrived, {});
   bucket.awaited = 0;
   if (std::ranges::none_of(bucket.parameters, requires_grad)) return;
-  const Scoped label(current_work(), {"", "all_reduce", true, true});
+  const Scoped label(thread_context().work, {"", "all_reduce", true, true});
   run_on_side_branch(device_, [&] {
     dispatch(device_, [&](auto backend) {
       accumulate(backend, arrived);
@@ -69,21 +68,17 @@ void Reducer::send_the_rest() {
   while (sent_ < buckets_.size()) send(buckets_[sent_++]);
   sent_ = 0;
   join_side_branch(device_);
-  dispatch(device_, [&](auto backend) {
-    accumulate(backend, std::exchange(of_other_leaves_, {}));
-    averager_->finish();
-  });
+  add_to_totals(std::exchange(of_other_leaves_, {}));
+  dispatch(device_, [&](auto) { averager_->finish(); });
 }
 
-void Reducer::average_totals(const Tensor& state) {
-  const Tensor totals = Tensor::empty({store_->statistics.numel() + 1}, DType::kFloat32, device_);
+void Reducer::average_totals(const StepMemory& step) {
+  const Tensor totals = Tensor::empty({step.shared_count()}, DType::kFloat32, device_);
   dispatch(device_, [&](auto backend) {
-    const SharedTotals shared{state.data<StepState>(), store_->statistics.data<float>(),
-                              store_->staged_statistics.data<float>(), totals.data<float>(), totals.numel()};
-    exchange_totals(backend, shared, false);
+    exchange_totals(backend, step, totals, false);
     averager_->start(totals);
     averager_->finish();
-    exchange_totals(backend, shared, true);
+    exchange_totals(backend, step, totals, true);
   });
 }
 

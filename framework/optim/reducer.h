@@ -4,23 +4,23 @@
 
 #include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/framework/distributed/averager.h"
-#include "mezzo/framework/module/parameter_store.h"
+#include "mezzo/framework/optim/kernels.h"
 #include "mezzo/framework/tensor/kernels.h"
 
 namespace mezzo {
 
-// Averages the flat gradients over the ranks, a bucket at a time. Buckets go from the end of the store, where backward
-// starts, and strictly in order, so that ranks whose tapes differ still agree.
+// Averages the flat gradients over the ranks, a bucket at a time. Buckets go from the end of the parameters, where
+// backward starts, and strictly in order, so that ranks whose tapes differ still agree.
 class Reducer final : private LeafSink {
  public:
-  Reducer(std::shared_ptr<ParameterStore> store, const Group& group);
+  Reducer(std::shared_ptr<ModelState> model, const Group& group);
 
   // Backward, with each bucket sent as soon as it is complete.
   void backward(const Tensor& loss, const Tensor& seed);
   // All buckets, as they are.
   void average_gradients();
-  // The loss and the running statistics, so that every rank decides the step from the same numbers.
-  void average_totals(const Tensor& state);
+  // The loss, the buffers and what was reached, so that every rank decides the step from the same numbers.
+  void average_totals(const StepMemory& step);
   void check() const { averager_->check(); }
 
  private:
@@ -36,7 +36,7 @@ class Reducer final : private LeafSink {
   void send(Bucket& bucket);
   void send_the_rest();
 
-  std::shared_ptr<ParameterStore> store_;
+  std::shared_ptr<ModelState> model_;
   Device device_;
   std::unique_ptr<Averager> averager_;
   std::vector<Bucket> buckets_;

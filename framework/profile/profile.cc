@@ -24,7 +24,7 @@ class Counter final : public WorkWatcher {
 
   void begin() override {
     close_span();
-    const WorkLabel& label = current_work();
+    const WorkLabel& label = thread_context().work;
     const auto [entry, is_new] = rows_.try_emplace({label.layer, label.op, label.backward}, profile_.rows.size());
     if (is_new) profile_.rows.push_back({label.layer, label.op, label.backward});
     open_.push_back({entry->second});
@@ -80,7 +80,7 @@ class Counter final : public WorkWatcher {
 
 void count(Profile& profile, KernelTracer* tracer, const std::function<void()>& step) {
   Counter counter(profile, tracer);
-  const Scoped<WorkWatcher*> watching(work_watcher(), &counter);
+  const Scoped<WorkWatcher*> watching(thread_context().watcher, &counter);
   step();
   finish_pending_work();
   synchronize(profile.device);

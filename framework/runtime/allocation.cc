@@ -1,6 +1,7 @@
 #include "mezzo/framework/runtime/allocation.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -53,19 +54,23 @@ std::shared_ptr<MemoryPool> make_pool(Device device) {
 }
 
 std::shared_ptr<MemoryPool>& current_pool(Device device) {
-  thread_local std::map<int, std::shared_ptr<MemoryPool>> pools;
-  std::shared_ptr<MemoryPool>& pool = pools[device.index()];
+  std::shared_ptr<MemoryPool>& pool =
+      thread_context().kept<std::map<int, std::shared_ptr<MemoryPool>>>()[device.index()];
   if (!pool) pool = make_pool(device);
   return pool;
 }
 
-UseLog*& open_use_log() {
-  thread_local UseLog* log = nullptr;
-  return log;
+uint64_t Allocation::next_serial() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
 }
 
 Allocation::Allocation(Device device, int64_t bytes)
-    : device_(device), bytes_(bytes), pool_(current_pool(device)), memory_(pool_->allocate(bytes)) {
+    : device_(device),
+      bytes_(bytes),
+      serial_(next_serial()),
+      pool_(current_pool(device)),
+      memory_(pool_->allocate(bytes)) {
   // A graph that is being recorded still needs the blocks that it has freed.
   if (memory_ == nullptr && !capturing()) {
     pool_->release_unused();
@@ -92,7 +97,7 @@ Allocation::~Allocation() {
 }
 
 void* Allocation::use() {
-  for (UseLog* log = open_use_log(); log != nullptr; log = log->outer) {
+  for (UseLog* log = thread_context().use_log; log != nullptr; log = log->outer) {
     if (!pool_ || log->except != pool_.get()) log->used.insert(shared_from_this());
   }
   return memory_;

@@ -24,6 +24,9 @@ class Allocation : public std::enable_shared_from_this<Allocation> {
 
   // The address, for work about to be queued. Every open UseLog notes it.
   void* use();
+  // Rises with each allocation; 0 for somebody else's memory.
+  uint64_t serial() const { return serial_; }
+  static uint64_t next_serial();
 
   // Code outside Mezzo may change it at any time, so no op may put off reading it.
   bool shared = false;
@@ -31,6 +34,7 @@ class Allocation : public std::enable_shared_from_this<Allocation> {
  private:
   Device device_;
   int64_t bytes_;
+  uint64_t serial_ = 0;
   std::shared_ptr<MemoryPool> pool_;
   void* memory_;
   std::shared_ptr<void> owner_;
@@ -52,9 +56,6 @@ struct UseLog {
   const MemoryPool* except = nullptr;
   UseLog* outer = nullptr;
 };
-
-// The innermost UseLog open on this thread, or null.
-UseLog*& open_use_log();
 
 std::shared_ptr<MemoryPool> make_pool(Device device);
 // The pool that this thread allocates from.

@@ -1,37 +1,52 @@
 #include "mezzo/framework/runtime/captured_step.h"
 
-#include <utility>
-#include <vector>
+#include <algorithm>
 
 #include "mezzo/framework/runtime/allocation.h"
-#include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/memory_pool.h"
+#include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/pending_work.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/step_notes.h"
 
 namespace mezzo {
 namespace {
 
-thread_local bool in_capture = false;
-thread_local uint64_t generation = 0;
+struct ThreadRevision {
+  std::shared_ptr<Revision> revision = std::make_shared<Revision>();
+};
 
-using Feeds = std::vector<std::function<void()>>;
-thread_local Feeds* recorded_feeds = nullptr;
+Revision& thread_revision() { return *thread_context().kept<ThreadRevision>().revision; }
 
 }  // namespace
 
+struct CapturedStep::Recording {
+  bool is_current() const {
+    return options == execution() &&
+           std::ranges::all_of(notes.watched, [](const auto& entry) { return entry.first->value() == entry.second; });
+  }
+
+  ExecutionOptions options = execution();
+  StepNotes notes;
+  ReplayCheck check;
+  std::function<void()> replay;
+};
+
 void feed_step(std::function<void()> feed) {
-  if (recorded_feeds != nullptr) return recorded_feeds->push_back(std::move(feed));
-  const Scoped<bool> on_host(in_capture, false);
+  Context& context = thread_context();
+  if (context.step != nullptr && context.step->feeds != nullptr) return context.step->feeds->push_back(std::move(feed));
+  const Scoped<bool> on_host(context.capturing, false);
+  const Scoped<StepNotes*> outside(context.step, nullptr);
   feed();
 }
 
-void outdate_captured_steps() { ++generation; }
+void outdate_captured_steps() { thread_revision().raise(); }
 
-bool capturing() { return in_capture; }
+bool capturing() { return thread_context().capturing; }
 
 void forbid_in_capture(std::string_view action) {
-  require(!in_capture, "{} is not possible inside a captured step, because a replay would not repeat it", action);
+  require(!capturing(), "{} is not possible inside a captured step, because a replay would not repeat it", action);
 }
 
 CapturedStep::CapturedStep(Device device, std::function<void()> step) : device_(device), step_(std::move(step)) {}
@@ -39,22 +54,35 @@ CapturedStep::CapturedStep(Device device, std::function<void()> step) : device_(
 void CapturedStep::operator()() {
   forbid_in_capture("running another captured step");
   finish_pending_work();
-  if (!warm_ || generation_ != generation) {
-    if (replay_) synchronize(device_);
-    replay_ = nullptr;
-    generation_ = generation;
-    step_();
-    warm_ = true;
-  } else if (!device_.is_cuda()) {
-    const Scoped<bool> capture(in_capture, true);
-    step_();
-  } else {
-    if (!replay_) record();
-    replay_();
-  }
+  if (!recording_ || !recording_->is_current()) return start_over();
+  if (!device_.is_cuda()) return check_replay();
+  if (!recording_->replay) record();
+  recording_->replay();
+}
+
+void CapturedStep::start_over() {
+  if (recording_ && recording_->replay) synchronize(device_);
+  recording_ = nullptr;
+  auto fresh = std::make_shared<Recording>();
+  const Scoped noting(thread_context().step, &fresh->notes);
+  thread_revision().watch();
+  step_();
+  recording_ = std::move(fresh);
+}
+
+void CapturedStep::check_replay() {
+  Context& context = thread_context();
+  const Scoped noting(context.step, &recording_->notes);
+  const Scoped checking(recording_->notes.check, &recording_->check);
+  const Scoped<bool> capture(context.capturing, true);
+  recording_->check.begin();
+  step_();
+  finish_pending_work();
+  recording_->check.end();
 }
 
 void CapturedStep::record() {
+  overflow_flag(device_);  // its cell must not come from the graph's pool
   synchronize(device_);
   current_pool(device_)->release_unused();
 
@@ -62,18 +90,22 @@ void CapturedStep::record() {
   const std::shared_ptr<MemoryPool> pool = make_pool(device_);
   UseLog log{.except = pool.get()};
   std::function<void()> launch;
-  Feeds feeds;
+  std::vector<std::function<void()>> feeds;
   if_cuda(device_, [&](auto cuda) {
+    Context& context = thread_context();
     const Scoped own_pool(current_pool(device_), pool);
-    const Scoped own_log(open_use_log(), &log);
-    const Scoped own_feeds(recorded_feeds, &feeds);
-    const Scoped<bool> capture(in_capture, true);
+    const Scoped own_log(context.use_log, &log);
+    const Scoped noting(context.step, &recording_->notes);
+    const Scoped own_feeds(recording_->notes.feeds, &feeds);
+    const Scoped<bool> capture(context.capturing, true);
     launch = record_graph(cuda, [&] {
+      lower_overflow_flag(cuda, overflow_flag(device_).cell);
       step_();
       finish_pending_work();
     });
+    ++context.stamp;  // what runs between two replays is no part of them
   });
-  replay_ = [device = device_, feeds, launch, pool, kept = std::move(log.used)] {
+  recording_->replay = [device = device_, feeds, launch, pool, kept = std::move(log.used)] {
     for (const auto& feed : feeds) feed();
     if_cuda(device, [&](auto) { launch(); });
   };

@@ -10,24 +10,29 @@
 namespace mezzo {
 
 // Runs a step function as one CUDA graph. Every call is one real step: the first runs the function as it is, the
-// second records and launches it, and the rest only launch. On the CPU every call runs the function.
+// second records and launches it, and the rest only launch. A change to a model that the step uses, such as
+// set_precision(), freeze(), eval() or a hook, makes it start over.
 //
 // A replay repeats the recorded work on the recorded memory. So the function must take its inputs from a Loader, or
 // from tensors that are changed in place, and host values that it reads stay as they were at the second call.
-// Moving data between host and tensor inside it throws at the second call, on the CPU too.
+// Moving data between host and tensor inside it throws at the second call. On the CPU every call runs the function, and
+// throws InvalidInput if a replay would have done other work.
 class CapturedStep {
  public:
   CapturedStep(Device device, std::function<void()> step);
+
   void operator()();
 
  private:
+  struct Recording;
+
+  void start_over();
+  void check_replay();
   void record();
 
   Device device_;
   std::function<void()> step_;
-  bool warm_ = false;
-  uint64_t generation_ = 0;
-  std::function<void()> replay_;
+  std::shared_ptr<Recording> recording_;  // null until the function has run
 };
 
 // Runs `feed` now or, while a graph is being recorded, before each launch of that graph. It is how a step gets data

@@ -11,7 +11,8 @@
 namespace mezzo {
 namespace {
 
-thread_local CudaContext* active = nullptr;  // null again once the thread has begun to exit
+// Null again once the thread has begun to exit.
+CudaContext*& active() { return thread_context().gpu; }
 
 int attribute(cudaDeviceAttr which, int index) {
   int value = 0;
@@ -78,15 +79,15 @@ CudaContext::CudaContext(int device_index)
 // Another thread may go on with this one's tensors.
 CudaContext::~CudaContext() {
   cudaStreamSynchronize(own.get());
-  active = nullptr;
+  active() = nullptr;
 }
 
-CudaContext& cuda_context() { return *active; }
+CudaContext& cuda_context() { return *active(); }
 
 void activate(Cuda, int index) {
-  thread_local std::map<int, CudaContext> contexts;
+  auto& contexts = thread_context().kept<std::map<int, CudaContext>>();
   check_cuda(cudaSetDevice(index), "selecting the GPU");
-  active = &contexts.try_emplace(index, index).first->second;
+  active() = &contexts.try_emplace(index, index).first->second;
 }
 
 std::string gpu_obstacle(Cuda, int index) {
@@ -102,15 +103,15 @@ std::string gpu_obstacle(Cuda, int index) {
   return why_not_supported(capability_of(index), compiled_capabilities(Cuda{}));
 }
 
-const Gpu& active_gpu(Cuda) { return active->gpu; }
+const Gpu& active_gpu(Cuda) { return active()->gpu; }
 
-void wait_until_idle(Cuda) { check_cuda(cudaStreamSynchronize(active->stream), "running queued work"); }
+void wait_until_idle(Cuda) { check_cuda(cudaStreamSynchronize(active()->stream), "running queued work"); }
 
 void wait_quietly(Cuda cuda, int index) noexcept try {
-  if (active == nullptr) return;
-  const int previous = active->index;
+  if (active() == nullptr) return;
+  const int previous = active()->index;
   activate(cuda, index);
-  cudaStreamSynchronize(active->main);
+  cudaStreamSynchronize(active()->main);
   activate(cuda, previous);
 } catch (const std::exception&) {
   return;  // the next call reports the GPU's error
@@ -120,15 +121,15 @@ bool is_own_memory(Cuda, const void* memory) {
   cudaPointerAttributes attributes{};
   check_cuda(cudaPointerGetAttributes(&attributes, memory), "looking at a pointer");
   return attributes.type == cudaMemoryTypeManaged ||
-         (attributes.type == cudaMemoryTypeDevice && attributes.device == active->index);
+         (attributes.type == cudaMemoryTypeDevice && attributes.device == active()->index);
 }
 
-CUstream_st* current_stream(Cuda) { return active->stream; }
+CUstream_st* current_stream(Cuda) { return active()->stream; }
 
 CUstream_st* switch_stream(Cuda, CUstream_st* stream) {
-  wait_for(stream, record_event(active->main));
-  active->stream = stream;
-  return std::exchange(active->main, stream);
+  wait_for(stream, record_event(active()->main));
+  active()->stream = stream;
+  return std::exchange(active()->main, stream);
 }
 
 void open_range(Cuda, const std::string& name) { nvtxRangePushA(name.c_str()); }
@@ -151,7 +152,7 @@ void release_memory(Cuda, void* memory) noexcept {
 }
 
 void queue_copy(Cuda, void* to, const void* from, size_t bytes) {
-  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, active->stream), "copying memory");
+  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, active()->stream), "copying memory");
 }
 
 std::shared_ptr<void> pinned_memory(Cuda, size_t bytes) {
@@ -163,6 +164,6 @@ std::shared_ptr<void> pinned_memory(Cuda, size_t bytes) {
           }};
 }
 
-std::function<void()> mark_queue(Cuda) { return await(active->stream); }
+std::function<void()> mark_queue(Cuda) { return await(active()->stream); }
 
 }  // namespace mezzo

@@ -8,6 +8,8 @@
 #include <type_traits>
 
 #include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/context.h"
+#include "mezzo/framework/runtime/scoped.h"
 
 namespace mezzo {
 
@@ -53,5 +55,20 @@ CudaContext& cuda_context();
 
 // The GPU time of what `work` queues, without the host's launch cost. It runs `work` several times.
 double time_in_microseconds(const std::function<void()>& work);
+
+// Within its scope work runs at once, even while a graph is being recorded. It must use no tensor from outside.
+class [[nodiscard]] BesideRecording {
+ public:
+  BesideRecording();
+  ~BesideRecording();
+  BesideRecording(const BesideRecording&) = delete;
+  BesideRecording& operator=(const BesideRecording&) = delete;
+
+ private:
+  Stream own_;
+  Scoped<cudaStream_t> stream_;
+  Scoped<bool> capturing_{thread_context().capturing, false};
+  Scoped<UseLog*> no_log_;
+};
 
 }  // namespace mezzo

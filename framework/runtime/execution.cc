@@ -1,21 +1,17 @@
 #include "mezzo/framework/runtime/execution.h"
 
-#include <utility>
+#include "mezzo/framework/runtime/context.h"
 
 namespace mezzo {
-namespace {
 
-thread_local ExecutionOptions current_options;
-thread_local std::vector<KernelChoice> choices;
+const ExecutionOptions& execution() { return thread_context().execution; }
 
-}  // namespace
+ExecutionScope::ExecutionScope(const ExecutionOptions& options) : scoped_(thread_context().execution, options) {}
 
-const ExecutionOptions& execution() { return current_options; }
+const std::vector<KernelChoice>& kernel_choices() { return thread_context().kept<std::vector<KernelChoice>>(); }
 
-ExecutionScope::ExecutionScope(const ExecutionOptions& options) : scoped_(current_options, options) {}
-
-const std::vector<KernelChoice>& kernel_choices() { return choices; }
-
-void note_kernel_choice(KernelChoice choice) { choices.push_back(std::move(choice)); }
+void note_kernel_choice(KernelChoice choice) {
+  thread_context().kept<std::vector<KernelChoice>>().push_back(std::move(choice));
+}
 
 }  // namespace mezzo

@@ -29,6 +29,8 @@ struct ExecutionOptions {
   int64_t recompute_above = int64_t{1} << 30;
   int64_t recompute_from = 24'000'000;
   MatmulUnit matmul_unit = MatmulUnit::kFastest;
+
+  bool operator==(const ExecutionOptions&) const = default;
 };
 
 // This thread's options.

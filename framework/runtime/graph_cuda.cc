@@ -34,6 +34,15 @@ std::function<void()> record_graph(Cuda, const std::function<void()>& work) {
   };
 }
 
+BesideRecording::BesideRecording()
+    : own_(thread_context().capturing ? create_stream(0) : nullptr),
+      stream_(cuda_context().stream, own_ ? own_.get() : cuda_context().stream),
+      no_log_(thread_context().use_log, own_ ? nullptr : thread_context().use_log) {}
+
+BesideRecording::~BesideRecording() {
+  if (own_) cudaStreamSynchronize(own_.get());
+}
+
 double time_in_microseconds(const std::function<void()>& work) {
   constexpr int kRunsPerGraph = 4;
   constexpr int kTrials = 3;
@@ -41,8 +50,8 @@ double time_in_microseconds(const std::function<void()>& work) {
   // This thread's streams are idle before and after, so no memory needs keeping. Waiting for the whole GPU would break
   // a graph that another thread is recording.
   for (cudaStream_t own : {cuda_context().main, cuda_context().side.get()}) await(own)();
-  const Scoped<UseLog*> no_log(open_use_log(), nullptr);
-  const Scoped<WorkWatcher*> unwatched(work_watcher(), nullptr);
+  const Scoped<UseLog*> no_log(thread_context().use_log, nullptr);
+  const Scoped<WorkWatcher*> unwatched(thread_context().watcher, nullptr);
   work();  // loads the kernels, and fills the pool so that recording takes no new memory
   const auto launch = record_graph(Cuda{}, [&] {
     for (int run = 0; run < kRunsPerGraph; ++run) work();

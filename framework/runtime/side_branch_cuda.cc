@@ -17,8 +17,7 @@ struct Job {
 };
 
 std::deque<Job>& jobs_in_flight() {
-  thread_local std::map<int, std::deque<Job>> jobs;
-  return jobs[cuda_context().index];
+  return thread_context().kept<std::map<int, std::deque<Job>>>()[cuda_context().index];
 }
 
 }  // namespace
@@ -32,8 +31,8 @@ void fork_side_branch(Cuda, const std::function<void()>& work) {
   }
 
   wait_for(context.side.get(), record_event(context.main));
-  Job& job = jobs.emplace_back(Job{.log = {.outer = open_use_log()}});
-  const Scoped log(open_use_log(), &job.log);
+  Job& job = jobs.emplace_back(Job{.log = {.outer = thread_context().use_log}});
+  const Scoped log(thread_context().use_log, &job.log);
   const Scoped stream(context.stream, context.side.get());
   work();
   job.done = record_event(context.side.get());

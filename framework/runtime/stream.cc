@@ -27,7 +27,7 @@ StreamScope::~StreamScope() noexcept(false) {
 }
 
 void run_kernels(Device device, const std::function<void(CUstream_st*)>& launch) {
-  const WorkScope scope(device);
+  const WorkScope scope(device, false);
   if (!if_cuda(device, [&](auto cuda) { launch(current_stream(cuda)); })) launch(nullptr);
 }
 

@@ -4,20 +4,13 @@
 
 namespace mezzo {
 
-WorkLabel& current_work() {
-  thread_local WorkLabel label;
-  return label;
-}
-
-WorkWatcher*& work_watcher() {
-  thread_local WorkWatcher* watcher = nullptr;
-  return watcher;
-}
-
-WorkScope::WorkScope(Device device) : device_(device) {
-  if (work_watcher() != nullptr) work_watcher()->begin();
+WorkScope::WorkScope(Device device, bool own_kernels)
+    : device_(device),
+      in_kernel_(thread_context().in_kernel, true),
+      in_own_kernel_(thread_context().in_own_kernel, own_kernels) {
+  if (thread_context().watcher != nullptr) thread_context().watcher->begin();
   if constexpr (kWithCuda) {
-    const WorkLabel& label = current_work();
+    const WorkLabel& label = thread_context().work;
     if (device.is_cuda())
       open_range(Cuda{},
                  label.layer + (label.layer.empty() ? "" : " ") + label.op + (label.backward ? " backward" : ""));
@@ -28,7 +21,7 @@ WorkScope::~WorkScope() {
   if constexpr (kWithCuda) {
     if (device_.is_cuda()) close_range(Cuda{});
   }
-  if (work_watcher() != nullptr) work_watcher()->end();
+  if (thread_context().watcher != nullptr) thread_context().watcher->end();
 }
 
 }  // namespace mezzo

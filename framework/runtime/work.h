@@ -4,22 +4,14 @@
 #include <string>
 #include <string_view>
 
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/device.h"
 #include "mezzo/framework/runtime/hardware.h"
 
 namespace mezzo {
 
-// Whom the kernels that are being queued work for.
-struct WorkLabel {
-  std::string layer;
-  std::string op;
-  bool backward = false;
-  bool settled = false;  // the ops that run now are part of `op`
-};
-WorkLabel& current_work();
-
 inline void name_work(std::string_view op) {
-  if (!current_work().settled) current_work().op = op;
+  if (!thread_context().work.settled) thread_context().work.op = op;
 }
 
 // What a product tells a profile of itself.
@@ -39,19 +31,19 @@ class WorkWatcher {
   virtual void touch(const void* memory, int64_t bytes) = 0;
   virtual void note(WorkNote note) = 0;
 };
-// This thread's; null unless it is being profiled.
-WorkWatcher*& work_watcher();
-
 // Surrounds the launch of an op's kernels, for the watcher and as an NVTX range.
 class [[nodiscard]] WorkScope {
  public:
-  explicit WorkScope(Device device);
+  // Kernels that are not Mezzo's own may write any tensor whose address they take.
+  explicit WorkScope(Device device, bool own_kernels = true);
   ~WorkScope();
   WorkScope(const WorkScope&) = delete;
   WorkScope& operator=(const WorkScope&) = delete;
 
  private:
   Device device_;
+  Scoped<bool> in_kernel_;
+  Scoped<bool> in_own_kernel_;
 };
 
 }  // namespace mezzo

@@ -17,10 +17,10 @@ class Deferred {
   virtual Tensor compute() const = 0;
 
   // Within this, kernels count as the work of the op that made the recipe.
-  Scoped<WorkLabel> as_its_op() const { return {current_work(), label_}; }
+  Scoped<WorkLabel> as_its_op() const { return {thread_context().work, label_}; }
 
  private:
-  WorkLabel label_ = current_work();
+  WorkLabel label_ = thread_context().work;
 };
 
 // A tensor that `recipe` computes when it is first read; at once, if fusion is off.
@@ -42,6 +42,6 @@ std::shared_ptr<const Recipe> recipe_of(const Tensor& tensor) {
 void fulfil(const Tensor& deferred, const Tensor& result);
 
 // Runs the tensor's recipe now, if it has one.
-inline void materialize(const Tensor& tensor) { tensor.data(); }
+inline void materialize(const Tensor& tensor) { tensor.data<const void>(); }
 
 }  // namespace mezzo

@@ -52,16 +52,18 @@ Tensor borrow(Managed* managed) {
           "from_dlpack: the tensor is on a device of type {}, which is neither the CPU nor CUDA",
           static_cast<int>(place.device_type));
   const Shape shape(sizes, sizes + std::max(rank, 0));
-  const Shape expected = strides_of(make_unfilled(shape, DType::kUInt8, {}).shape());
-  for (int axis = 0; strides != nullptr && axis < rank; ++axis) {
+  const bool has_elements = make_unfilled(shape, DType::kUInt8, {}).numel() > 0;
+  const Shape expected = strides_of(shape);
+  for (int axis = 0; has_elements && strides != nullptr && axis < rank; ++axis) {
     require(shape[axis] == 1 || strides[axis] == expected[axis],
             "from_dlpack: a tensor of shape {} has strides {}; make it contiguous first", shape,
             Shape(strides, strides + rank));
   }
 
   const auto owner = std::make_shared<std::shared_ptr<Managed>>();
-  Tensor tensor = Tensor::wrap(static_cast<std::byte*>(data) + byte_offset, shape, static_cast<DType>(known - kTypes),
-                               on_gpu ? Device::cuda(place.device_id) : Device::cpu(), owner);
+  Tensor tensor =
+      Tensor::wrap(has_elements ? static_cast<std::byte*>(data) + byte_offset : nullptr, shape,
+                   static_cast<DType>(known - kTypes), on_gpu ? Device::cuda(place.device_id) : Device::cpu(), owner);
   if (managed->deleter != nullptr) owner->reset(managed, managed->deleter);
   return tensor;
 }

@@ -21,9 +21,13 @@ struct DrawCounter {
 
 inline Tensor new_draw_counter(Device device) { return Tensor::zeros({sizeof(DrawCounter)}, DType::kUInt8, device); }
 
-// That of the model that is running on this thread; undefined outside one.
-Tensor& model_draw_counter();
-// The model's, or else this thread's, which manual_seed() restarts.
-Tensor draw_counter(Device device);
+// What a random op draws from.
+struct Draws {
+  uint64_t seed = 0;
+  Tensor counter;
+};
+
+// Those of the model that is running, or else this thread's, which manual_seed() restarts.
+Draws draws_on(Device device);
 
 }  // namespace mezzo

@@ -61,4 +61,7 @@ void Elements::round(std::span<float> values) const {
   });
 }
 
+// Eigen adds in vectors, which the compiler may not do by itself.
+bool are_finite(std::span<const float> values) { return (array_at(values.data(), values.size()) * 0).sum() == 0; }
+
 }  // namespace mezzo

@@ -85,6 +85,14 @@ __device__ __forceinline__ Pack<T, N> narrow(const Floats<N>& values) {
   return pack;
 }
 
+template <int N>
+__device__ __forceinline__ bool are_finite(const Floats<N>& values) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum = fmaf(values[i], 0, sum);
+  return sum == 0;
+}
+
 // A GPU tensor seen as floats, whatever its type. The branch on the type is the same for all threads, so simple
 // kernels lose nothing by it and need not be templates.
 class DeviceElements {
@@ -107,6 +115,13 @@ class DeviceElements {
   __device__ __forceinline__ void store(int64_t offset, const Floats<N>& values) const {
     with_type([&]<class T>(T* data) { store_pack(data + offset, narrow<T>(values)); });
   }
+  // The values that storing and loading would give.
+  template <int N>
+  __device__ __forceinline__ Floats<N> rounded(Floats<N> values) const {
+    with_type([&]<class T>(T*) { values = widen(narrow<T>(values)); });
+    return values;
+  }
+
   __device__ float get(int64_t offset) const { return load<1>(offset)[0]; }
   __device__ void set(int64_t offset, float value) const { store<1>(offset, {value}); }
 

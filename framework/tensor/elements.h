@@ -30,4 +30,6 @@ class Elements {
   DType dtype_ = DType::kFloat32;
 };
 
+bool are_finite(std::span<const float> values);
+
 }  // namespace mezzo

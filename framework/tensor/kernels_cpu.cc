@@ -32,7 +32,30 @@ void add_tensors(Cpu, const Tensor& a, const Tensor& b, const Tensor& out) {
 }
 
 void accumulate(Cpu cpu, std::span<const Accumulation> accumulations) {
-  for (const auto& [total, addend] : accumulations) add_tensors(cpu, total, addend, total);
+  for (const auto& [total, addend, reached] : accumulations) {
+    add_tensors(cpu, total, addend, total);
+    if (reached != nullptr) *reached = 1;
+  }
+}
+
+void check_finite(Cpu, const Tensor& x) {
+  const Elements in(x);
+  const OverflowFlag flag = overflow_flag(x.device());
+  parallel_for(x.numel(), Elements::kChunk,
+               [&](int64_t begin, int64_t end) { flag.raise_if(!are_finite(in.read(begin, end - begin))); });
+}
+
+void convert_watched(Cpu, const Tensor& from, const Tensor& to, bool may_mask) {
+  const Elements in(from);
+  const Elements out(to);
+  const OverflowFlag flag = overflow_flag(to.device());
+  parallel_for(to.numel(), Elements::kChunk, [&](int64_t begin, int64_t end) {
+    const std::vector<float> given = in.read(begin, end - begin);
+    out.write(begin, given);
+    const std::vector<float> stored = out.read(begin, end - begin);
+    if (are_finite(stored)) return;
+    for (size_t i = 0; i < given.size(); ++i) flag.raise_if(overflows_in_cast(given[i], stored[i], may_mask));
+  });
 }
 
 }  // namespace mezzo

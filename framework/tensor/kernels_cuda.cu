@@ -20,23 +20,45 @@ __global__ void convert_kernel(DeviceElements in, DeviceElements out, int64_t co
   for_each_pack(count, [&]<int N>(Int<N>, int64_t offset) { out.store(offset, in.load<N>(offset)); });
 }
 
+__global__ void convert_watched_kernel(DeviceElements in, DeviceElements out, int64_t count, bool may_mask,
+                                       OverflowFlag flag) {
+  await_inputs();
+  for_each_pack(count, [&]<int N>(Int<N>, int64_t offset) {
+    const Floats<N> given = in.load<N>(offset);
+    out.store(offset, given);
+    const Floats<N> stored = out.rounded(given);
+    if (are_finite(stored)) return;
+    for (int i = 0; i < N; ++i) flag.raise_if(overflows_in_cast(given[i], stored[i], may_mask));
+  });
+}
+
+__global__ void check_finite_kernel(DeviceElements x, int64_t count, OverflowFlag flag) {
+  await_inputs();
+  for_each_pack(count, [&]<int N>(Int<N>, int64_t offset) { flag.raise_if(!are_finite(x.load<N>(offset))); });
+}
+
 template <int N>
-__device__ void add_at(DeviceElements a, DeviceElements b, DeviceElements out, int64_t offset) {
-  Floats<N> sum = a.load<N>(offset);
-  const Floats<N> addend = b.load<N>(offset);
+__device__ Floats<N> plus(Floats<N> sum, const Floats<N>& addend) {
   for (int i = 0; i < N; ++i) sum[i] += addend[i];
-  out.store(offset, sum);
+  return sum;
 }
 
 __global__ void add_kernel(DeviceElements a, DeviceElements b, DeviceElements out, int64_t count) {
   await_inputs();
-  for_each_pack(count, [&]<int N>(Int<N>, int64_t offset) { add_at<N>(a, b, out, offset); });
+  for_each_pack(count,
+                [&]<int N>(Int<N>, int64_t offset) { out.store(offset, plus(a.load<N>(offset), b.load<N>(offset))); });
+}
+
+template <int N>
+__device__ void add_to(float* total, DeviceElements addend, int64_t offset) {
+  store_pack(total + offset, plus(load_pack<N>(total + offset), addend.load<N>(offset)));
 }
 
 // As many accumulations as fit in a kernel's 4 KB of arguments. Each has a run of blocks to itself.
 struct AccumulationBatch {
   static constexpr int kCapacity = 88;
-  DeviceElements totals[kCapacity];
+  float* totals[kCapacity];
+  float* reached[kCapacity];
   DeviceElements addends[kCapacity];
   int64_t counts[kCapacity];
   unsigned first_blocks[kCapacity + 1];
@@ -49,11 +71,12 @@ __global__ void accumulate_kernel(const __grid_constant__ AccumulationBatch batc
     if (entry + step < batch.size && batch.first_blocks[entry + step] <= blockIdx.x) entry += step;
   }
   await_inputs();
-  const DeviceElements total = batch.totals[entry];
+  float* total = batch.totals[entry];
   const DeviceElements addend = batch.addends[entry];
   const int64_t offset = (int64_t{blockIdx.x - batch.first_blocks[entry]} * kBlockThreads + threadIdx.x) * kPackSize;
-  if (offset + kPackSize <= batch.counts[entry]) return add_at<kPackSize>(total, addend, total, offset);
-  for (int64_t i = offset; i < batch.counts[entry]; ++i) add_at<1>(total, addend, total, i);
+  if (offset == 0 && batch.reached[entry] != nullptr) *batch.reached[entry] = 1;
+  if (offset + kPackSize <= batch.counts[entry]) return add_to<kPackSize>(total, addend, offset);
+  for (int64_t i = offset; i < batch.counts[entry]; ++i) add_to<1>(total, addend, i);
 }
 
 }  // namespace
@@ -66,6 +89,15 @@ void convert(Cuda, const Tensor& from, const Tensor& to) {
   launch(convert_kernel, grid_for_packs(to.numel()), DeviceElements(from), DeviceElements(to), to.numel());
 }
 
+void convert_watched(Cuda, const Tensor& from, const Tensor& to, bool may_mask) {
+  launch(convert_watched_kernel, grid_for_packs(to.numel()), DeviceElements(from), DeviceElements(to), to.numel(),
+         may_mask, overflow_flag(to.device()));
+}
+
+void check_finite(Cuda, const Tensor& x) {
+  launch(check_finite_kernel, grid_for_packs(x.numel()), DeviceElements(x), x.numel(), overflow_flag(x.device()));
+}
+
 void add_tensors(Cuda, const Tensor& a, const Tensor& b, const Tensor& out) {
   launch(add_kernel, grid_for_packs(out.numel()), DeviceElements(a), DeviceElements(b), DeviceElements(out),
          out.numel());
@@ -75,10 +107,11 @@ void accumulate(Cuda, std::span<const Accumulation> accumulations) {
   while (!accumulations.empty()) {
     AccumulationBatch batch{};
     std::unordered_set<void*> totals;  // two additions to one total must not share a launch
-    for (const auto& [total, addend] : accumulations) {
+    for (const auto& [total, addend, reached] : accumulations) {
       if (batch.size == AccumulationBatch::kCapacity || !totals.insert(total.data()).second) break;
       const int entry = batch.size++;
-      batch.totals[entry] = DeviceElements(total);
+      batch.totals[entry] = total.data<float>();
+      batch.reached[entry] = reached;
       batch.addends[entry] = DeviceElements(addend);
       batch.counts[entry] = total.numel();
       batch.first_blocks[entry + 1] = batch.first_blocks[entry] + grid_for_packs(total.numel()).blocks.x;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/draws.h"
@@ -13,7 +14,7 @@
 namespace mezzo {
 namespace {
 
-thread_local std::map<int, Tensor> own_counters;
+struct OwnCounters : std::map<int, Tensor> {};
 
 // In [0, 1), from the low 24 bits.
 float unit(uint64_t bits) { return static_cast<float>(bits & 0xFFFFFF) * 0x1p-24F; }
@@ -32,28 +33,21 @@ Tensor draw(Shape shape, FromBits from_bits) {
 
 }  // namespace
 
-RandomState& random_state() {
-  thread_local RandomState state;
-  return state;
-}
+RandomState& random_state() { return thread_context().kept<RandomState>(); }
 
 void manual_seed(uint64_t seed) {
   random_state() = {seed};
-  for (const auto& [index, counter] : own_counters) {
+  for (const auto& [index, counter] : thread_context().kept<OwnCounters>()) {
     if (counter.defined()) counter.fill(0);
   }
 }
 
-Tensor& model_draw_counter() {
-  thread_local Tensor counter;
-  return counter;
-}
-
-Tensor draw_counter(Device device) {
-  if (const Tensor& counter = model_draw_counter(); counter.defined() && counter.device() == device) return counter;
-  Tensor& counter = own_counters[device.index()];
+Draws draws_on(Device device) {
+  const Draws* of_model = thread_context().draws;
+  if (of_model != nullptr && of_model->counter.device() == device) return *of_model;
+  Tensor& counter = thread_context().kept<OwnCounters>()[device.index()];
   if (!counter.defined()) counter = new_draw_counter(device);
-  return counter;
+  return {random_state().seed, counter};
 }
 
 Tensor random_uniform(Shape shape, float low, float high) {

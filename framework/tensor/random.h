@@ -6,8 +6,8 @@
 
 namespace mezzo {
 
-// Restarts this thread's random tensors, and so the initial weights of the layers that it builds next. Dropout's masks
-// follow the seed too.
+// Restarts this thread's random tensors, and so the initial weights of the layers that it builds next. A model keeps
+// the seed that holds at its to() for its dropout masks.
 void manual_seed(uint64_t seed);
 
 // Where this thread's random tensors have got to. Assign to it to go back there.

@@ -1,8 +1,10 @@
 #include "mezzo/framework/tensor/tensor.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -15,20 +17,42 @@ constexpr int64_t kMaxElements = int64_t{1} << 48;
 int64_t count_elements(const Shape& shape) {
   int64_t count = 1;
   for (const int64_t size : shape) {
-    require(size >= 1, "a tensor's sizes must be at least 1, not {}", shape);
+    require(size >= 0, "a tensor's sizes must be 0 or more, not {}", shape);
     require(size <= kMaxElements / count, "a tensor of shape {} is too large", shape);
-    count *= size;
+    count *= std::max<int64_t>(size, 1);
   }
-  return count;
+  return std::ranges::count(shape, 0) > 0 ? 0 : count;
 }
 
 // `device` is the GPU involved, if either side is on one.
 void copy_bytes(Device device, void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
   if (!if_cuda(device, [&](auto cuda) { queue_copy(cuda, to, from, bytes); })) std::memmove(to, from, bytes);
 }
 
-// `to` and `from` share a device.
+void fill_elements(const Tensor& tensor, float value) {
+  note_host_values(value);
+  if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { fill(backend, tensor, value); });
+}
+
+template <class Change>
+void change_in_place(const Tensor& tensor, Change change) {
+  finish_pending_work();
+  change();
+  if (const auto keeper = tensor.impl().storage->keeper.lock()) keeper->on_write(tensor);
+}
+
+// For a tensor that no pending work can read yet.
+void upload(const Tensor& tensor, const void* host) {
+  forbid_in_capture("writing host data to a tensor");
+  copy_bytes(tensor.device(), own_address(tensor), host, tensor.bytes());
+  synchronize(tensor.device());
+}
+
+}  // namespace
+
 void copy_elements(const Tensor& to, const Tensor& from) {
+  if (to.numel() == 0) return;
   if (to.dtype() == from.dtype()) {
     const WorkScope scope(to.device());
     copy_bytes(to.device(), to.data(), from.data(), to.bytes());
@@ -37,21 +61,15 @@ void copy_elements(const Tensor& to, const Tensor& from) {
   }
 }
 
-template <class Change>
-void change_in_place(const Tensor& tensor, Change change) {
-  finish_pending_work();
-  change();
-  if (const Tensor& mirror = tensor.impl().mirror; mirror.defined()) copy_elements(mirror, tensor);
+void* own_address(const Tensor& tensor) {
+  const TensorImpl& impl = tensor.impl();
+  impl.storage->finish();
+  Allocation& allocation = *impl.storage->allocation;
+  void* memory = static_cast<std::byte*>(allocation.use()) + impl.byte_offset;
+  if (WorkWatcher* watcher = thread_context().watcher) watcher->touch(memory, tensor.bytes());
+  if (ReplayCheck* check = replay_check()) check->touch(allocation.serial(), memory);
+  return memory;
 }
-
-// For a tensor that no pending work can read yet.
-void upload(const Tensor& tensor, const void* host) {
-  forbid_in_capture("writing host data to a tensor");
-  copy_bytes(tensor.device(), tensor.data(), host, tensor.bytes());
-  synchronize(tensor.device());
-}
-
-}  // namespace
 
 int axis_of(std::string_view op, const Tensor& x, int axis) {
   require(axis >= -x.rank() && axis < x.rank(), "{}: a tensor of shape {} has no axis {}", op, x.shape(), axis);
@@ -67,7 +85,7 @@ Tensor make_unfilled(Shape shape, DType dtype, Device device) {
 
 Tensor Tensor::empty(Shape shape, DType dtype, Device device) {
   Tensor tensor = make_unfilled(std::move(shape), dtype, device);
-  tensor.impl_->storage->allocation = std::make_shared<Allocation>(device, tensor.bytes());
+  tensor.impl_->storage->allocation = std::make_shared<Allocation>(device, std::max<int64_t>(tensor.bytes(), 1));
   return tensor;
 }
 
@@ -75,7 +93,7 @@ Tensor Tensor::zeros(Shape shape, DType dtype, Device device) { return full(std:
 
 Tensor Tensor::full(Shape shape, float value, DType dtype, Device device) {
   Tensor tensor = empty(std::move(shape), dtype, device);
-  dispatch(device, [&](auto backend) { mezzo::fill(backend, tensor, value); });
+  fill_elements(tensor, value);
   return tensor;
 }
 
@@ -84,7 +102,7 @@ Tensor Tensor::from_values(const std::vector<float>& values, Shape shape, DType 
           shape);
   const Tensor tensor = empty(std::move(shape), DType::kFloat32, device);
   upload(tensor, values.data());
-  return tensor.to(dtype);
+  return converted(tensor, dtype);
 }
 
 Tensor Tensor::from_labels(const std::vector<int32_t>& labels, Device device) {
@@ -94,6 +112,7 @@ Tensor Tensor::from_labels(const std::vector<int32_t>& labels, Device device) {
 }
 
 Tensor Tensor::wrap(void* memory, Shape shape, DType dtype, Device device, std::shared_ptr<void> owner) {
+  if (count_elements(shape) == 0) return empty(std::move(shape), dtype, device);
   const int64_t alignment = device.is_cuda() ? 16 : size_of(dtype);
   require(memory != nullptr, "wrap: the address is null");
   require(reinterpret_cast<uintptr_t>(memory) % alignment == 0, "wrap: {} on {} must lie on a multiple of {} bytes",
@@ -120,12 +139,11 @@ int64_t Tensor::size(int axis) const {
   return shape()[axis < 0 ? axis + rank() : axis];
 }
 
-void* Tensor::address() const {
-  Storage& storage = *impl().storage;
-  storage.finish();
-  void* memory = static_cast<std::byte*>(storage.allocation->use()) + impl_->byte_offset;
-  if (WorkWatcher* watcher = work_watcher()) watcher->touch(memory, bytes());
-  return memory;
+void* Tensor::address(bool may_write) const {
+  if (may_write && !thread_context().in_own_kernel) {
+    if (const auto keeper = impl().storage->keeper.lock()) keeper->on_lend(*this);
+  }
+  return own_address(*this);
 }
 
 Tensor Tensor::view(Shape shape, int64_t offset) const {
@@ -135,39 +153,40 @@ Tensor Tensor::view(Shape shape, int64_t offset) const {
   const int64_t byte_offset = offset * size_of(dtype());
   require(byte_offset % 16 == 0, "view: offset {} does not lie on a multiple of 16 bytes", offset);
   if (shape != impl_->shape) impl_->storage->finish();
-  return Tensor(std::make_shared<TensorImpl>(
-      TensorImpl{impl_->storage, impl_->byte_offset + byte_offset, std::move(shape), count, dtype()}));
+  return Tensor(std::make_shared<TensorImpl>(TensorImpl{impl_->storage, impl_->byte_offset + byte_offset,
+                                                        std::move(shape), count, dtype(), impl_->provenance}));
 }
 
 Tensor Tensor::clone() const {
   Tensor copy = empty_like(*this);
   copy_elements(copy, *this);
+  copy.impl_->provenance = impl_->provenance;
   return copy;
 }
 
-Tensor Tensor::to(Device target) const {
-  if (target == device()) return detach();
-  Tensor copy = empty(shape(), dtype(), target);
-  if (target.is_cuda()) {
-    const void* source = data();
-    synchronize(device());
+Tensor moved(const Tensor& x, Device device) {
+  if (device == x.device()) return x.detach();
+  Tensor copy = Tensor::empty(x.shape(), x.dtype(), device);
+  if (device.is_cuda()) {
+    const void* source = own_address(x);
+    synchronize(x.device());
     upload(copy, source);
   } else {
-    read_bytes(copy.data());
+    x.read_bytes(copy.data());
   }
   return copy;
 }
 
-Tensor Tensor::to(DType target) const {
-  if (target == dtype()) return detach();
-  Tensor copy = empty(shape(), target, device());
-  copy_elements(copy, *this);
+Tensor converted(const Tensor& x, DType dtype) {
+  if (dtype == x.dtype()) return x.detach();
+  Tensor copy = Tensor::empty(x.shape(), dtype, x.device());
+  copy_elements(copy, x);
   return copy;
 }
 
 void Tensor::read_bytes(void* host) const {
   forbid_in_capture("reading a tensor on the host");
-  const void* source = data();
+  const void* source = own_address(*this);
   // A copy that waited in the queue would hold up those of other streams, such as the loader's.
   synchronize(device());
   copy_bytes(device(), host, source, bytes());
@@ -176,7 +195,7 @@ void Tensor::read_bytes(void* host) const {
 
 std::vector<float> Tensor::values() const {
   std::vector<float> result(numel());
-  to(DType::kFloat32).read_bytes(result.data());
+  converted(*this, DType::kFloat32).read_bytes(result.data());
   return result;
 }
 
@@ -186,12 +205,13 @@ float Tensor::item() const {
 }
 
 void Tensor::fill(float value) const {
-  change_in_place(*this, [&] { dispatch(device(), [&](auto backend) { mezzo::fill(backend, *this, value); }); });
+  change_in_place(*this, [&] { fill_elements(*this, value); });
 }
 
 void Tensor::copy_from(const Tensor& source) const {
   require(source.shape() == shape(), "copy_from: shape {} does not match {}", source.shape(), shape());
-  change_in_place(*this, [&] { copy_elements(*this, source.to(device())); });
+  change_in_place(*this, [&] { copy_elements(*this, moved(source, device())); });
+  impl_->provenance.unchecked = source.impl_->provenance.unchecked;
 }
 
 void Tensor::write_bytes(const void* host) const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -14,7 +15,7 @@ using Shape = std::vector<int64_t>;
 struct TensorImpl;
 
 // A handle to a contiguous array; copies of the handle share it. Images are [batch, height, width, channels].
-// No method here is differentiated: use the ops for that.
+// A size may be 0. Of the methods here only to() passes a gradient on: use the ops for the rest.
 class Tensor {
  public:
   // No tensor at all, for optional arguments.
@@ -44,9 +45,10 @@ class Tensor {
   Device device() const;
 
   // The first element, in the device's memory. On a GPU it is aligned to 16 bytes.
+  // A parameter whose address is taken is cast afresh at every use from then on, unless T is const.
   template <class T = void>
   T* data() const {
-    return static_cast<T*>(address());
+    return static_cast<T*>(address(!std::is_const_v<T>));
   }
 
   // The same memory, outside autograd.
@@ -63,16 +65,16 @@ class Tensor {
   float item() const;
   void read_bytes(void* host) const;
 
-  // In place. A parameter's low-precision copy follows.
+  // In place. A parameter's low-precision copy follows, through whichever handle or view it is changed.
   void fill(float value) const;
   void copy_from(const Tensor& source) const;
   void write_bytes(const void* host) const;
 
-  // For Mezzo's own layers. Throws InvalidInput if there is no tensor.
+  // Not part of the API. Throws InvalidInput if there is no tensor.
   TensorImpl& impl() const;
 
  private:
-  void* address() const;
+  void* address(bool may_write) const;
 
   std::shared_ptr<TensorImpl> impl_;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <memory>
 
 #include "mezzo/framework/runtime/allocation.h"
@@ -11,6 +12,17 @@ namespace mezzo {
 class Deferred;
 struct Node;
 
+// Hears of all that may change a storage in place. A model's state is one, and keeps its copies in step that way.
+class StorageKeeper {
+ public:
+  virtual ~StorageKeeper() = default;
+  virtual void on_write(const Tensor& part) = 0;
+  // Code outside Mezzo has the address, and may write at any time.
+  virtual void on_lend(const Tensor& part) = 0;
+  // The copy that it keeps of `part` in that type; undefined if it has none that is up to date.
+  virtual Tensor copy_as(const Tensor& part, DType dtype) const = 0;
+};
+
 // Holds either memory, or the recipe for it.
 struct Storage final : PendingWork {
   void finish() override;
@@ -18,6 +30,24 @@ struct Storage final : PendingWork {
   Device device;
   std::shared_ptr<Allocation> allocation;
   std::shared_ptr<const Deferred> deferred;
+  std::weak_ptr<StorageKeeper> keeper;
+};
+
+// Where a tensor's values came from, as far as overflows go.
+struct Provenance {
+  // The stamp of the earliest op behind it; see overflow_flag.h.
+  uint64_t since = std::numeric_limits<uint64_t>::max();
+  // A parameter lies behind it, so it is no mask.
+  bool learned = false;
+  // It has no right to hold inf or NaN, and no kernel has looked yet.
+  bool unchecked = false;
+};
+
+// How a parameter of four axes lies in a file.
+enum class FileLayout : uint8_t {
+  kAsItIs,
+  kFilter,     // [out, height, width, in] here, and [out, in, height, width] there
+  kUndecided,  // read as it is from PyTorch's file, where its shape fits either way
 };
 
 struct TensorImpl {
@@ -26,9 +56,9 @@ struct TensorImpl {
   Shape shape;
   int64_t numel = 0;
   DType dtype = DType::kFloat32;
+  Provenance provenance;
   std::shared_ptr<Node> node;  // where its gradient goes; null if it needs none
-  // Follows every change made in place: a parameter's low-precision copy, or a running statistic's staged value.
-  Tensor mirror;
+  FileLayout layout = FileLayout::kAsItIs;
 };
 
 // In elements, row-major.
@@ -47,5 +77,14 @@ inline bool is_shared(const Tensor& tensor) {
 
 // A tensor that has neither memory nor a recipe yet.
 Tensor make_unfilled(Shape shape, DType dtype, Device device);
+
+// As Tensor::to(), but never on the tape, and blind to overflows.
+Tensor converted(const Tensor& x, DType dtype);
+Tensor moved(const Tensor& x, Device device);
+// The same between two tensors of one shape and device, unknown to a keeper.
+void copy_elements(const Tensor& to, const Tensor& from);
+
+// The address for Mezzo's own use, which lends nothing.
+void* own_address(const Tensor& tensor);
 
 }  // namespace mezzo

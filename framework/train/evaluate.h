@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/data/loader.h"
 #include "mezzo/framework/module/module.h"
+#include "mezzo/framework/numerics/blame.h"
 
 namespace mezzo {
 
@@ -15,7 +16,8 @@ struct Evaluation {
   double top1 = 0;  // percent; NaN unless the labels are classes
   double loss = 0;
   int64_t images = 0;
-  std::optional<int64_t> first_bad_batch;  // whose loss is not finite
+  std::optional<int64_t> first_bad_batch;  // whose loss is not finite, even in FP32
+  int64_t widened_batches = 0;             // which overflowed, and ran again in FP32
 };
 
 // Puts a model in evaluation mode, and each module back in its own mode afterwards.
@@ -33,5 +35,14 @@ class [[nodiscard]] EvaluationMode {
 // One epoch of a loader that does not shuffle, with the model in evaluation mode. Each image counts once.
 // With a group, each rank gives its shard, and gets the result of all but for `first_bad_batch`.
 Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group = {});
+
+struct Inference {
+  Tensor outputs;
+  bool widened = false;  // the model's own precision overflowed, so these come from FP32
+};
+
+// The model's outputs in evaluation mode, never those of a pass that overflowed. It waits for the device, and throws
+// Diverged with the blame if they are not finite in FP32 either.
+Inference infer(Module& model, const Tensor& inputs, Wording wording = Wording::kLibrary);
 
 }  // namespace mezzo

@@ -4,10 +4,12 @@
 #include <cmath>
 #include <limits>
 
-#include "mezzo/framework/module/parameter_store.h"
+#include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/train/divergence.h"
+#include "mezzo/framework/train/recovery.h"
 
 namespace mezzo {
 namespace {
@@ -41,6 +43,10 @@ std::vector<Fault> faults_of_this_rank(Module& model, const TrainOptions& option
   return own;
 }
 
+int64_t samples_in(const BatchSource& source, const TrainOptions& options) {
+  return source.batches_per_epoch() * options.batch_size * options.group.size();
+}
+
 struct Sources {
   int64_t samples;
   BatchSource& training;
@@ -64,8 +70,14 @@ class Trainer {
         steps_before_run_(options.resume_from ? 0 : at_start_.steps),
         progress_{.status = at_start_,
                   .total_steps = total_steps(data.samples, options),
-                  .bookmark = options.resume_from.value_or(Bookmark())} {
-    require(model.store() != nullptr, "train: it takes the whole model, after to(device, precision)");
+                  .bookmark = options.resume_from.value_or(Bookmark()),
+                  .promoted = model.promotions()},
+        recovery_(
+            model, optimizer,
+            {batches_, [this](int64_t step) { return first_batch_of(step - steps_before_run_); }, options.accumulate},
+            [this](const Batch& batch) { return loss_(model_(batch.images), batch.labels); }, options.group),
+        watch_(model, optimizer, progress_.bookmark) {
+    recovery_.make_room = [this] { step_.reset(); };
     require(!at_start_.halted, "this optimizer has halted; make a new one");
     require(options.checkpoint_every >= 0, "checkpoint_every must be 0 or more");
     progress_.total_epochs = ceil_div(progress_.total_steps, steps_per_epoch_);
@@ -78,15 +90,16 @@ class Trainer {
     // The host looks only between bursts, so the device holds the failed step's weights for it.
     optimizer_.pause_after(options_.blame_every_skip ? Overflow::kBackward : Overflow::kForward);
     update_status();
-    if (done() > 0 && ends_stuck()) diverge();
+    if (done() > 0) stop_if_diverged();
     while (done() < progress_.total_steps || !progress_.bookmark.validated) {
       try {
         finish_epoch();
       } catch (const MachineError&) {
         throw;
       } catch (const Error&) {
+        optimizer_.transaction().abandon();
         update_status();
-        if (progress_.status.steps > at_start_.steps) offer_checkpoint();
+        if (progress_.status.steps > at_start_.steps || has_gone_back_) offer_checkpoint();
         throw;
       }
       if (callbacks_.on_epoch) callbacks_.on_epoch(progress_);
@@ -110,7 +123,7 @@ class Trainer {
       stop_if_asked();
       const StepStatus before = progress_.status;
       run_burst(options_.group.smallest(prepare_burst(end)));
-      if (progress_.status.skipped_steps > before.skipped_steps) account_for_skips(before);
+      account_for_burst(before);
       if (callbacks_.on_progress) callbacks_.on_progress(progress_);
       if (options_.checkpoint_every > 0 && done() % options_.checkpoint_every == 0 && done() < end) offer_checkpoint();
     }
@@ -119,6 +132,7 @@ class Trainer {
   }
 
   void offer_checkpoint() {
+    if (!has_gone_back_) watch_.offer_state(progress_.bookmark);
     if (callbacks_.on_checkpoint) callbacks_.on_checkpoint(progress_);
   }
 
@@ -152,10 +166,12 @@ class Trainer {
   }
 
   void take_step() {
+    const LossScope sites(model_);
     for (int64_t i = 0; i < options_.accumulate; ++i) {
       const Batch batch = batches_.next();
       const Tensor loss = loss_(model_(batch.images), batch.labels);
-      i + 1 < options_.accumulate ? optimizer_.accumulate(loss) : optimizer_.backward(loss);
+      const Tensor weight = options_.batch_weight ? options_.batch_weight(batch.labels) : Tensor();
+      i + 1 < options_.accumulate ? optimizer_.accumulate(loss, weight) : optimizer_.backward(loss, weight);
     }
     optimizer_.step();
   }
@@ -176,6 +192,7 @@ class Trainer {
     const int64_t step = done() + 1;
     faults_.set_step(step);
     int64_t limit = std::min(end - done(), faults_.steps_alike(step));
+    limit = std::min(limit, Recovery::kStepsBetweenLooks - done() % Recovery::kStepsBetweenLooks);
     if (const int64_t every = options_.checkpoint_every; every > 0) limit = std::min(limit, every - done() % every);
     if (const int64_t every = options_.numerics_every; every > 0 && callbacks_.on_numerics) {
       limit = std::min(limit, every - step % every);
@@ -186,7 +203,7 @@ class Trainer {
       }
     }
     batches_.seek(first_batch_of(done()));
-    if (progress_.status.skips_in_a_row > 0) return 1;
+    if (progress_.status.skips_in_a_row > 0 || progress_.status.updates() == at_start_.updates()) return 1;
     return std::clamp<int64_t>(std::llround(0.1 * progress_.images_per_second / images_per_step()), 1, limit);
   }
 
@@ -205,44 +222,65 @@ class Trainer {
         static_cast<double>(progress_.total_steps - done()) * images_per_step() / progress_.images_per_second;
   }
 
-  std::optional<Blame> blame_last_step() {
-    std::optional<Blame> blame;
-    for (int64_t i = 0; i < options_.accumulate && !blame; ++i) {
-      const BatchLoss loss = loss_of(batches_, first_batch_of(done() - 1) + i);
-      model_.store()->seek_draws(progress_.status.steps - 1, i);
-      blame = beside_graph([&] { return find_blame(model_, loss, progress_.status.last_loss_scale); });
+  void stop_if_diverged() {
+    const StepStatus status = progress_.status;
+    const int64_t step = done();
+    const std::string evidence = watch_.evidence(status, step, step == progress_.total_steps);
+    if (evidence.empty()) return;
+    const bool was_skipped = status.skips_in_a_row > 0;
+    const std::optional<Blame> blame = was_skipped ? recovery_.blame() : std::nullopt;
+    std::string advice = blame ? blame->message(options_.wording) : "";
+    int64_t kept = std::max<int64_t>(step - status.skips_in_a_row, 0);
+    if (watch_.has_blown_up(status)) {
+      has_gone_back_ = true;
+      const Bookmark bookmark = progress_.bookmark = watch_.go_back();
+      update_status();
+      progress_.bookmark = bookmark;
+      progress_.promoted = model_.promotions();
+      progress_.validation = {};
+      kept = done();
     }
-    model_.store()->seek_draws(progress_.status.steps);
-    return share_blame(options_.group, blame);
+    if (advice.empty() && was_skipped && !has_gone_back_)
+      advice = "The batch was finite when it ran again op by op. Try a smaller loss scale.";
+    if (advice.empty())
+      advice = options_.wording == Wording::kCommandLine ? "Lower --lr." : "Lower the optimizer's lr.";
+    fail<Diverged>("training diverged at step {}, {}; the weights are those of step {}. {}", step, evidence, kept,
+                   advice);
   }
 
-  // A run can end before the scaler's patience does, in skips that no smaller scale was going to cure.
-  bool ends_stuck() const {
-    constexpr int64_t kLongStreak = 8;
+  void announce(const Healing& healing) {
+    if (healing.promoted.empty()) return;
+    progress_.promoted = model_.promotions();
+    if (callbacks_.on_healing) callbacks_.on_healing(healing);
+  }
+
+  void account_for_burst(const StepStatus& before) {
+    const bool heals = options_.on_overflow == OnOverflow::kPromote;
     const StepStatus& status = progress_.status;
-    const bool incurable = status.overflow == Overflow::kForward || status.loss_scale == status.last_loss_scale;
-    return done() == progress_.total_steps && incurable && status.skips_in_a_row >= std::min(kLongStreak, done());
-  }
+    const bool paused = status.paused;
+    const Healing healing{paused && heals ? recovery_.cure_overflow() : std::vector<Promotion>()};
+    if (!healing.promoted.empty()) update_status();
 
-  [[noreturn]] void diverge() {
-    const int64_t skips = progress_.status.skips_in_a_row;
-    const std::optional<Blame> blame = blame_last_step();
-    fail<Diverged>(
-        "training diverged at step {}, after {} skipped in a row; the weights are those of step {}. {}", done(), skips,
-        std::max<int64_t>(done() - skips, 0),
-        blame ? blame->message() : "The batch was finite when it ran again op by op. Try a smaller loss scale.");
-  }
-
-  void account_for_skips(const StepStatus& before) {
-    const StepStatus& status = progress_.status;
-    if (status.halted || ends_stuck()) diverge();
     Skips skips{status.skipped_steps - before.skipped_steps, status.last_skipped_step - steps_before_run_,
                 status.loss_scale};
-    const bool repeats = before.skips_in_a_row > 0 && before.overflow == status.overflow && !options_.blame_every_skip;
-    if (status.paused && !repeats && (callbacks_.on_skips || options_.group.size() > 1))
-      skips.blame = blame_last_step();
-    optimizer_.resume();
-    if (callbacks_.on_skips) callbacks_.on_skips(skips);
+    if (paused && healing.promoted.empty()) {
+      // The first of a streak stands for the rest.
+      const bool repeats = before.skips_in_a_row > 0 && before.overflow == status.overflow && latest_blame_ &&
+                           !options_.blame_every_skip;
+      if (!repeats) skips.blame = latest_blame_ = recovery_.blame();
+    } else {
+      latest_blame_.reset();
+    }
+    watch_.note_burst(before, status, latest_blame_);
+    stop_if_diverged();
+    if (paused) optimizer_.resume();
+    if (skips.count > 0 && callbacks_.on_skips) callbacks_.on_skips(skips);
+    announce(healing);
+
+    const bool is_first_update = status.updates() == 1 && before.updates() == 0;
+    if (heals && status.skips_in_a_row == 0 && done() > 0 &&
+        (is_first_update || done() % Recovery::kStepsBetweenLooks == 0))
+      announce({recovery_.cure_underflow(), true});
   }
 
   void validate() {
@@ -259,6 +297,7 @@ class Trainer {
       const EvaluationMode mode(model_);
       const BatchLoss loss = loss_of(*validation_, *batch);
       blame = beside_graph([&] { return find_blame(model_, loss); });
+      if (blame) name_sample(*blame, model_, *validation_, *batch);
     }
     blame = share_blame(options_.group, blame);
     if (blame && callbacks_.on_validation_overflow) callbacks_.on_validation_overflow(*blame);
@@ -277,6 +316,10 @@ class Trainer {
   StepStatus at_start_;
   int64_t steps_before_run_;
   Progress progress_;
+  Recovery recovery_;
+  DivergenceWatch watch_;
+  std::optional<Blame> latest_blame_;
+  bool has_gone_back_ = false;
   std::optional<CapturedStep> step_;
   double timed_images_ = 0;
   double timed_seconds_ = 0;
@@ -284,6 +327,7 @@ class Trainer {
 
 Progress run_trainer(Module& model, Optimizer& optimizer, const Sources& data, const LossFunction& loss,
                      const TrainOptions& options, const TrainCallbacks& callbacks) {
+  whole_state_of(model, "train");
   const std::string plan =
       fmt::format("{} samples, {} steps of {} batches of {}, seed {}", data.samples, total_steps(data.samples, options),
                   options.accumulate, options.batch_size, options.seed);
@@ -340,6 +384,15 @@ Progress train(Module& model, Optimizer& optimizer, const Samples& training, con
                      SampleLoaderOptions{options.batch_size, false, 0, options.group.shard()});
   return run_trainer(model, optimizer, {training.count, batches, held_out ? &*held_out : nullptr}, loss, options,
                      callbacks);
+}
+
+int64_t planned_steps(const BatchSource& training, const TrainOptions& options) {
+  return total_steps(samples_in(training, options), options);
+}
+
+Progress train(Module& model, Optimizer& optimizer, BatchSource& training, BatchSource* validation,
+               const LossFunction& loss, const TrainOptions& options, const TrainCallbacks& callbacks) {
+  return run_trainer(model, optimizer, {samples_in(training, options), training, validation}, loss, options, callbacks);
 }
 
 }  // namespace mezzo

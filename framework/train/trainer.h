@@ -5,8 +5,15 @@
 #include "mezzo/framework/numerics/report.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/train/evaluate.h"
+#include "mezzo/framework/train/healing.h"
 
 namespace mezzo {
+
+// What a run does about an overflow that no loss scale cures.
+enum class OnOverflow : uint8_t {
+  kPromote,  // it widens the fewest sites that cure it, and takes the batch again; likewise for an underflow
+  kSkip,
+};
 
 struct TrainOptions {
   int64_t epochs = 1;
@@ -29,6 +36,11 @@ struct TrainOptions {
   std::optional<Bookmark> resume_from;
   // The ranks that train together, each on batches of `batch_size`. All get the same callbacks at the same steps.
   Group group;
+  OnOverflow on_overflow = OnOverflow::kPromote;
+  // Each batch's weight in its step, from its labels; see Optimizer::backward().
+  std::function<Tensor(const Tensor& labels)> batch_weight;
+  // Of the advice in what train() throws.
+  Wording wording = Wording::kLibrary;
 };
 
 struct Progress {
@@ -45,6 +57,8 @@ struct Progress {
   // The latest; it has no images before the first epoch ends.
   Evaluation validation;
   Bookmark bookmark;
+  // All of the model's, also from before this run.
+  std::vector<Promotion> promoted;
 };
 
 // Steps that were skipped since the last such report.
@@ -67,6 +81,7 @@ struct TrainCallbacks {
   std::function<void(const Progress&)> on_checkpoint;
   // Asked about ten times a second. If it says yes, train() throws Interrupted.
   std::function<bool()> should_stop;
+  std::function<void(const Healing&)> on_healing;
 };
 
 // Throws InvalidInput, as train() would, for a fault on a layer or rank that is not there.
@@ -75,8 +90,8 @@ void check_faults(Module& model, const TrainOptions& options);
 // How many steps train() will attempt, for the schedule.
 int64_t planned_steps(const Dataset& data, const TrainOptions& options);
 
-// Trains on the model's device, with the step captured. If the run cannot recover from an overflow, this throws
-// Diverged with the blame, and the model holds its last good state.
+// Trains on the model's device, with the step captured. If the run diverges, this throws
+// Diverged with the blame, and the model and optimizer hold a state from before the loss blew up.
 Progress train(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
                const TrainOptions& options = {}, const TrainCallbacks& callbacks = {});
 
@@ -84,5 +99,10 @@ Progress train(Module& model, Optimizer& optimizer, const Dataset& data, const L
 int64_t planned_steps(const Samples& training, const TrainOptions& options);
 Progress train(Module& model, Optimizer& optimizer, const Samples& training, const Samples& validation,
                const LossFunction& loss, const TrainOptions& options = {}, const TrainCallbacks& callbacks = {});
+
+// The same on any source of batches, whose size `batch_size` must state. `validation` may be null.
+Progress train(Module& model, Optimizer& optimizer, BatchSource& training, BatchSource* validation,
+               const LossFunction& loss, const TrainOptions& options = {}, const TrainCallbacks& callbacks = {});
+int64_t planned_steps(const BatchSource& training, const TrainOptions& options);
 
 }  // namespace mezzo

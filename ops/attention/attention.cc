@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "mezzo/framework/amp/op_interior.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/attention/fused.h"
 #include "mezzo/ops/elementwise/elementwise.h"
@@ -97,9 +99,12 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
   const Tensor& mask = options.mask;
   if (mask.defined())
     check_mask("attention", mask, {keys.size(0), keys.size(1), queries.size(2), keys.size(2)}, keys.device());
+  if (queries.numel() == 0 || keys.numel() == 0)
+    return record_constant(name_of(Op::kAttention), queries.shape(), types.output, {queries, keys, values});
   const float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(keys.size(3))));
   require(scale > 0 && std::isfinite(scale), "attention: the scale must be above 0, not {}", scale);
 
+  note_host_values(scale, options.causal);
   const AttentionTask task{
       cast(queries, types.input), cast(keys, types.input), cast(values, types.input), {}, options.causal, scale};
   // A fixed mask is no input on the tape, or blame would take its -inf for bad data.
@@ -113,7 +118,7 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
     if (can_fuse) pass = attend_fused(task, mask, with_backward);
     if (!pass.first.defined()) pass = attend_in_steps(task, mask, inner, types.tf32);
   }
-  return record(name_of(Op::kAttention), pass.first, inputs, std::move(pass.second));
+  return record(name_of(Op::kAttention), Sight::kMakes, pass.first, inputs, std::move(pass.second));
 }
 
 }  // namespace mezzo

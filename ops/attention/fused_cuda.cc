@@ -1,6 +1,7 @@
 #include <map>
 
 #include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"
@@ -78,9 +79,9 @@ class Plan {
       }
       const Workspace workspace(device, workspace_bytes_);
       check(graph_.execute(cudnn_handle(), addresses, workspace.data()));
-      if (work_watcher() == nullptr) return;
+      if (thread_context().watcher == nullptr) return;
       const double flops = 2.0 * products_ * static_cast<double>(task.queries.numel() * task.keys.size(2));
-      work_watcher()->note(
+      thread_context().watcher->note(
           {task.causal ? flops / 2 : flops, math_of(task.queries.dtype(), false), true, "cuDNN's fused attention"});
     });
   }
@@ -148,7 +149,8 @@ std::shared_ptr<const FusedAttention> fused_attention(Cuda, const AttentionTask&
       task.keys.size(2), task.scale, task.causal ? ", causal" : "",
       task.bias.defined() ? fmt::format(", mask {}", task.bias.shape()) : "", with_backward ? ", with backward" : "");
   const std::tuple key(problem, cuda_context().index, execution().deterministic);
-  thread_local std::map<std::remove_const_t<decltype(key)>, std::shared_ptr<const FusedAttention>> chosen;
+  auto& chosen =
+      thread_context().kept<std::map<std::remove_const_t<decltype(key)>, std::shared_ptr<const FusedAttention>>>();
   if (const auto found = chosen.find(key); found != chosen.end()) return found->second;
 
   cudnn_handle();  // a missing library must not pass for a missing kernel

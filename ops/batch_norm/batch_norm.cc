@@ -1,7 +1,8 @@
 #include "mezzo/ops/batch_norm/batch_norm.h"
 #include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/ops/batch_norm/producers.h"
 
@@ -22,7 +23,7 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
     check_vector("running_mean", options.running_mean);
     check_vector("running_variance", options.running_variance);
   }
-  require(!options.training || x.numel() > x.size(-1),
+  require(!options.training || x.numel() == 0 || x.numel() > x.size(-1),
           "batch_norm: training needs more than one value per channel, but the input has shape {}; use a larger batch",
           x.shape());
   require(options.epsilon > 0 && std::isfinite(options.epsilon), "batch_norm: epsilon must be above 0, not {}",
@@ -44,24 +45,14 @@ WithSums with_moments(const Tensor& x) {
 }
 
 Tensor coefficients_for(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
-  Statistics statistics{options.training ? with_moments(x) : WithSums{x},
-                        weight,
-                        bias,
-                        options.running_mean,
-                        options.running_variance,
-                        false,
-                        options.momentum,
-                        options.epsilon};
+  const Statistics statistics{options.training ? with_moments(x) : WithSums{x},
+                              weight,
+                              bias,
+                              options.running_mean,
+                              options.running_variance,
+                              options.momentum,
+                              options.epsilon};
   materialize(x);
-  if (options.training && options.running_mean.defined()) {
-    const Tensor& staged_mean = options.running_mean.impl().mirror;
-    const Tensor& staged_variance = options.running_variance.impl().mirror;
-    statistics.staged = staged_mean.defined() && staged_variance.defined() && staged_mean.dtype() == DType::kFloat32;
-    if (statistics.staged) {
-      statistics.running_mean = staged_mean;
-      statistics.running_variance = staged_variance;
-    }
-  }
   return dispatch(x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
 }
 
@@ -71,6 +62,9 @@ Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, con
   check(x, weight, bias, options);
   const bool adds = options.addend.defined();
   const DType dtype = types_for(Op::kBatchNorm, {x, adds ? options.addend : x}).input;
+  if (x.numel() == 0)
+    return record_constant(name_of(Op::kBatchNorm), x.shape(), dtype, {x, weight, bias, options.addend});
+  note_host_values(options.training, options.momentum, options.epsilon, options.relu);
   PendingNorm norm;
   norm.x = cast(x, dtype);
   norm.weight = weight;

@@ -63,7 +63,7 @@ struct TiledNorm {
 
   void shut(std::vector<float>& g, const std::vector<float>& x, const Elements& type) const {
     const std::vector<float> output = apply(x, type);
-    for (size_t i = 0; i < g.size(); ++i) g[i] = output[i] <= 0 ? 0 : g[i];
+    for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], !(output[i] <= 0));
   }
 
   std::vector<float> mean;
@@ -140,11 +140,15 @@ Normalized normalize(Cpu, const Normalization& normalization) {
   if (addend && normalization.relu) result.mask = Tensor::empty(normalization.x.shape(), DType::kUInt8);
   const Elements out(result.values);
   uint8_t* mask = result.mask.defined() ? result.mask.data<uint8_t>() : nullptr;
+  const OverflowFlag flag = overflow_flag(normalization.x.device());
   parts.each([&](int64_t offset, int64_t count) {
     std::vector<float> values = norm.apply(x.read(offset, count), x);
+    flag.raise_if(!are_finite(values));
     if (addend) {
       const std::vector<float> term = addend.read(offset, count);
       add_rounded(values, addend_is_raw ? addend_norm.apply(term, x) : term, x);
+      for (int64_t i = are_finite(values) ? count : 0; i < count; ++i)
+        flag.raise_if(!is_finite(values[i]) && (is_finite(term[i]) || !normalization.addend_may_mask));
     }
     if (mask != nullptr) std::ranges::transform(values, mask + offset, [](float value) { return !(value <= 0); });
     if (normalization.relu) std::ranges::transform(values, values.begin(), [](float value) { return rectify(value); });
@@ -167,7 +171,7 @@ WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
     std::vector<float> x = input.read(offset, count);
     if (other) add_rounded(g, other.read(offset, count), input);
     if (mask != nullptr) {
-      for (int64_t i = 0; i < count; ++i) g[i] = mask[offset + i] != 0 ? g[i] : 0;
+      for (int64_t i = 0; i < count; ++i) g[i] = gated(g[i], mask[offset + i] != 0);
     }
     if (gate.relu_from_x) norm.shut(g, x, input);
     if (gate.must_store()) out.write(offset, g);

@@ -39,7 +39,7 @@ struct ChannelStatistics {
         running_mean(of.running_mean.defined() ? of.running_mean.data<float>() : nullptr),
         running_variance(of.running_mean.defined() ? of.running_variance.data<float>() : nullptr),
         coefficients(table.data<float>()),
-        staged(of.staged),
+        flag(overflow_flag(table.device())),
         momentum(of.momentum),
         epsilon(of.epsilon) {}
 
@@ -53,13 +53,13 @@ struct ChannelStatistics {
     const double unbiased = moments.variance * static_cast<double>(rows) / static_cast<double>(rows - 1);
     const auto mean = static_cast<float>((1 - momentum) * running_mean[channel] + momentum * moments.mean);
     const auto variance = static_cast<float>((1 - momentum) * running_variance[channel] + momentum * unbiased);
-    if (!staged && !(std::isfinite(mean) && std::isfinite(variance))) return;
+    if (!(std::isfinite(mean) && std::isfinite(variance))) return flag.raise_if(true);
     running_mean[channel] = mean;
     running_variance[channel] = variance;
   }
 
   MEZZO_PORTABLE void use(Moments moments, int64_t channel) const {
-    const auto inverse_deviation = static_cast<float>(1 / sqrt(moments.variance + epsilon));
+    const auto inverse_deviation = static_cast<float>(1 / std::sqrt(moments.variance + epsilon));
     coefficients[kMean * channels + channel] = static_cast<float>(moments.mean);
     coefficients[kScale * channels + channel] = weight[channel] * inverse_deviation;
     coefficients[kShift * channels + channel] = bias[channel];
@@ -73,7 +73,7 @@ struct ChannelStatistics {
   float* running_mean;
   float* running_variance;
   float* coefficients;
-  bool staged;
+  OverflowFlag flag;
   double momentum;
   double epsilon;
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/tensor/tensor.h"
 
@@ -30,21 +31,21 @@ struct Statistics {
   Tensor bias;
   Tensor running_mean;
   Tensor running_variance;
-  bool staged;  // an optimizer decides whether the running statistics stand
   float momentum;
   float epsilon;
 };
-// Returns the coefficients, and updates the running statistics.
+// Returns the coefficients, and updates the running statistics. One that would not be finite raises the overflow flag.
 Tensor finish_statistics(Cpu, const Statistics& statistics);
 Tensor finish_statistics(Cuda, const Statistics& statistics);
 
-// relu(norm(x) + norm(addend)), rounded wherever the separate ops would store.
+// relu(norm(x) + norm(addend)), rounded and watched for overflow wherever the separate ops would store.
 struct Normalization {
   Tensor x;
   Tensor coefficients;
   Tensor addend;
   Tensor addend_coefficients;  // undefined if the addend is taken as it is
   bool relu;
+  bool addend_may_mask;  // its inf is no overflow
 };
 struct Normalized {
   Tensor values;
@@ -52,6 +53,9 @@ struct Normalized {
 };
 Normalized normalize(Cpu, const Normalization& normalization);
 Normalized normalize(Cuda, const Normalization& normalization);
+
+// A product, so that a gradient which overflowed stays in sight behind a ReLU that is shut.
+MEZZO_PORTABLE float gated(float g, bool is_open) { return is_open ? g : g * 0; }
 
 // The way back from a fused result to the normalisation's own output: g = (dy + other), or 0 where the ReLU is shut.
 struct Gate {

@@ -29,7 +29,7 @@ struct NormPack {
   __device__ __forceinline__ void shut(Floats<N>& g, const Pack<T, N>& x) const {
     const Floats<N> output = apply(x);
 #pragma unroll
-    for (int i = 0; i < N; ++i) g[i] = output[i] <= 0 ? 0 : g[i];
+    for (int i = 0; i < N; ++i) g[i] = gated(g[i], !(output[i] <= 0));
   }
 
   Floats<N> mean;
@@ -122,7 +122,7 @@ struct DeviceGate {
       norm.shut(g, loaded.x);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) g[i] = (loaded.open & (1U << i)) != 0 ? g[i] : 0;
+      for (int i = 0; i < N; ++i) g[i] = gated(g[i], (loaded.open & (1U << i)) != 0);
     }
     const Floats<N> input = widen(loaded.x);
 #pragma unroll

@@ -51,7 +51,8 @@ enum class Addend : uint8_t { kNone, kPlain, kNormalized };
 template <class T, int N, Addend kAddend>
 __global__ void __launch_bounds__(kBlockThreads)
     normalize_kernel(RowWalk walk, const T* x, const float* coefficients, const T* addend,
-                     const float* addend_coefficients, bool relu, T* out, uint8_t* mask) {
+                     const float* addend_coefficients, bool relu, T* out, uint8_t* mask, bool addend_may_mask,
+                     OverflowFlag flag) {
   await_inputs();
   if (walk.channel() >= walk.channels) return;
   const NormPack<N> norm(coefficients, walk.channels, walk.channel());
@@ -64,8 +65,15 @@ __global__ void __launch_bounds__(kBlockThreads)
       },
       [&](auto& slot, int64_t offset) {
         Floats<N> values = norm.apply(slot.x);
+        const Floats<N> alone = values;
         if constexpr (kAddend == Addend::kPlain) add_rounded<T>(values, widen(slot.other));
         if constexpr (kAddend == Addend::kNormalized) add_rounded<T>(values, addend_norm.apply(slot.other));
+        if (!are_finite(values)) {
+          const bool may_mask = kAddend == Addend::kPlain && addend_may_mask && are_finite(alone);
+#pragma unroll
+          for (int i = 0; i < N; ++i)
+            flag.raise_if(!is_finite(values[i]) && !(may_mask && !is_finite(static_cast<float>(slot.other[i]))));
+        }
         if (relu) {
           unsigned open = 0;
 #pragma unroll
@@ -105,7 +113,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
 template <class T, int N>
 __global__ void __launch_bounds__(kBlockThreads)
-    input_gradient_kernel(RowWalk walk, const T* gated, DeviceGate<T> gate, const float* terms, T* dx) {
+    input_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate, const float* terms, T* dx) {
   await_inputs();
   if (walk.channel() >= walk.channels) return;
   const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
@@ -113,7 +121,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   walk.each<TwoPacks<T, N>>(
       [&](auto& slot, int64_t offset) {
         slot.x = load_pack<N>(gate.x + offset);
-        slot.other = load_pack<N>(gated + offset);
+        slot.other = load_pack<N>(given + offset);
       },
       [&](auto& slot, int64_t offset) {
         Floats<N> g = widen(slot.other);
@@ -149,7 +157,8 @@ Normalized normalize(Cuda, const Normalization& normalization) {
     const RowWalk walk(x, N, kDescending);
     launch(kernel, walk.grid(), walk, x.data<T>(), normalization.coefficients.data<float>(),
            data_or_null<T>(normalization.addend), data_or_null<float>(normalization.addend_coefficients),
-           normalization.relu, result.values.data<T>(), data_or_null<uint8_t>(result.mask));
+           normalization.relu, result.values.data<T>(), data_or_null<uint8_t>(result.mask),
+           normalization.addend_may_mask, overflow_flag(x.device()));
   });
   return result;
 }

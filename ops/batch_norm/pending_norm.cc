@@ -1,7 +1,7 @@
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/autograd/pending_sum.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/batch_norm/producers.h"
 
@@ -9,9 +9,10 @@ namespace mezzo {
 namespace {
 
 Normalized run(const PendingNorm& norm) {
-  Normalization work{norm.x, norm.coefficients, norm.addend, {}, norm.relu};
+  Normalization work{norm.x, norm.coefficients, norm.addend, {}, norm.relu, !is_unchecked(norm.addend)};
   if (const auto shortcut = norm.addend.defined() ? simple_norm_of(norm.addend) : nullptr;
       shortcut && !shortcut->relu) {
+    work.addend_may_mask = false;
     work.addend = shortcut->x;
     work.addend_coefficients = shortcut->coefficients;
   }
@@ -66,7 +67,8 @@ Tensor submit(PendingNorm norm) {
   const bool complete = recipe->relu && recipe->addend.defined();
   const Normalized result = complete ? run(*recipe) : Normalized{defer_like(recipe->x, recipe)};
   const Gate gate{recipe->x, recipe->coefficients, result.mask, recipe->relu && !complete};
-  Tensor out = record(name_of(Op::kBatchNorm), result.values, {recipe->x, recipe->weight, recipe->bias, recipe->addend},
+  Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
+                      {recipe->x, recipe->weight, recipe->bias, recipe->addend},
                       [gate, share = recipe->share_of_row()](Gradients& gradients) {
                         const auto [g, terms] = start_norm_backward(gate, share, gradients);
                         gradients.set(3, g);

@@ -90,7 +90,7 @@ Tensor finish_statistics(Cuda, const Statistics& statistics) {
   Tensor coefficients = Tensor::empty({kCoefficientRows, x.size(-1)}, DType::kFloat32, x.device());
   const ChannelStatistics rule(statistics, coefficients);
   if (partial_sums.defined()) {
-    const Scoped<WorkWatcher*> uncounted(work_watcher(), nullptr);  // x is seldom read
+    const Scoped<WorkWatcher*> uncounted(thread_context().watcher, nullptr);  // x is seldom read
     launch(batch_statistics_kernel, grid_for_channels(rule.channels), rule, partial_sums.data<float>(),
            static_cast<int>(partial_sums.size(0)), DeviceElements(x));
   } else {

@@ -1,20 +1,24 @@
 #include "mezzo/ops/conv/conv.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/side_branch.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/ops/batch_norm/producers.h"
 #include "mezzo/ops/conv/kernels.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/padding.h"
+#include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {
 
 WithSums run(const ConvTask& task) {
   return dispatch(task.device, [&](auto backend) {
-    if (work_watcher() != nullptr && !task.device.is_cuda()) work_watcher()->note({task.geometry.flops()});
+    if (thread_context().watcher != nullptr && !task.device.is_cuda())
+      thread_context().watcher->note({task.geometry.flops()});
     return convolve(backend, task);
   });
 }
@@ -87,10 +91,11 @@ Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometr
   const auto recipe_of_x = saves_memory ? simple_norm_of(x) : nullptr;
   materialize(x);
   materialize(weight);
+  if (!geometry.rows.reads_all() || !geometry.columns.reads_all()) check_if_unchecked(x);
   ConvTask task{ConvPass::kForward, geometry, x.dtype(), x.device(), tf32, x.detach(), weight.detach()};
   const Tensor y = defer(geometry.y_shape(), task.dtype, task.device, std::make_shared<PendingConv>(task));
   if (recipe_of_x || !is_recording(weight)) task.x = {};
-  return record(name_of(Op::kConv2d), y, {x, weight},
+  return record(name_of(Op::kConv2d), Sight::kSpreads, y, {x, weight},
                 [task, recipe_of_x](Gradients& gradients) { run_backward(task, recipe_of_x.get(), gradients); });
 }
 
@@ -105,17 +110,27 @@ ConvGeometry geometry_of(const Tensor& x, const Tensor& weight, const Conv2dOpti
   require(x.size(3) / groups == weight.size(3),
           "conv2d: the input {} has {} channels per group, but the weight {} takes {}", x.shape(), x.size(3) / groups,
           weight.shape(), weight.size(3));
-  const ConvGeometry geometry{x.size(0),
-                              {x.size(1), weight.size(1), stride.height, padding.height, dilation.height},
-                              {x.size(2), weight.size(2), stride.width, padding.width, dilation.width},
-                              x.size(3),
-                              weight.size(0),
-                              groups};
-  for (const ConvAxis& axis : {geometry.rows, geometry.columns}) {
+  ConvGeometry geometry{x.size(0),
+                        {x.size(1), weight.size(1), stride.height, padding.height, dilation.height},
+                        {x.size(2), weight.size(2), stride.width, padding.width, dilation.width},
+                        x.size(3),
+                        weight.size(0),
+                        groups};
+  require(weight.numel() > 0, "conv2d: the weight {} has no elements", weight.shape());
+  for (ConvAxis* each : {&geometry.rows, &geometry.columns}) {
+    ConvAxis& axis = *each;
+    const bool is_same = axis.padding == kSamePadding;
+    if (is_same) axis.padding = 0;
     require(std::min({axis.stride, axis.dilation, axis.padding + 1}) >= 1 &&
                 std::max({axis.stride, axis.dilation, axis.padding, axis.filter}) < kLimit,
             "conv2d: stride {} and dilation {} must be 1 or more, and padding {} 0 or more, all below 2^31",
             axis.stride, axis.dilation, axis.padding);
+    if (is_same) {
+      const int64_t zeros =
+          std::max<int64_t>((ceil_div(axis.length, axis.stride) - 1) * axis.stride + axis.reach() - axis.length, 0);
+      axis.padding = zeros / 2;
+      axis.length += zeros % 2;
+    }
     require(axis.reach() <= axis.length + 2 * axis.padding, "conv2d: the weight {} does not fit the padded input {}",
             weight.shape(), x.shape());
   }
@@ -136,11 +151,33 @@ ConvGeometry padded_for_tensor_cores(ConvGeometry geometry) {
   return geometry;
 }
 
+// The kernels pad both ends alike, so an odd row or column of zeros is stored.
+Tensor with_odd_zeros(const Tensor& x, const ConvGeometry& geometry) {
+  const Shape shape = geometry.x_shape();
+  const int64_t row = shape[2] * shape[3];
+  const Tensor wider =
+      resize_rows(x, {x.size(2) * shape[3], row}, {shape[0], x.size(1), shape[2], shape[3]}, x.dtype());
+  return resize_rows(wider, {x.size(1) * row, shape[1] * row}, shape, x.dtype());
+}
+
+// A parameter that was not declared a filter shows here that it is one.
+void mark_as_filter(const Tensor& weight) {
+  if (std::exchange(weight.impl().layout, FileLayout::kFilter) == FileLayout::kUndecided)
+    weight.copy_from(permute(weight.detach(), {0, 2, 3, 1}));
+}
+
 }  // namespace
 
-Tensor conv2d(const Tensor& x, const Tensor& weight, const Conv2dOptions& options) {
-  const OpTypes types = types_for(Op::kConv2d, {x, weight});
-  const ConvGeometry given = geometry_of(x, weight, options);
+Tensor conv2d(const Tensor& input, const Tensor& weight, const Conv2dOptions& options) {
+  const ConvGeometry given = geometry_of(input, weight, options);
+  mark_as_filter(weight);
+  const OpTypes types = types_for(Op::kConv2d, {input, weight});
+  if (input.numel() == 0) {
+    const Tensor zeros = record_constant(name_of(Op::kConv2d), given.y_shape(), types.output, {input, weight});
+    return options.bias.defined() ? zeros + cast(options.bias, zeros.dtype()) : zeros;
+  }
+  for (const ConvAxis& axis : {given.rows, given.columns}) note_host_values(axis.stride, axis.padding, axis.dilation);
+  const Tensor x = with_odd_zeros(input, given);
   const ConvGeometry padded = wants_padding(x.device(), types) ? padded_for_tensor_cores(given) : given;
   const int64_t groups = given.groups;
   const RowWidths in{given.in_channels / groups, padded.in_channels / groups};

@@ -13,6 +13,10 @@ struct Size2 {
   int64_t width;
 };
 
+// As a padding: the output has ceil(length / stride) places. Where that takes an odd number of zeros, the odd one goes
+// at the end, as in PyTorch and TensorFlow.
+inline constexpr int64_t kSamePadding = INT64_MIN;
+
 struct Conv2dOptions {
   Size2 stride = 1;
   Size2 padding = 0;

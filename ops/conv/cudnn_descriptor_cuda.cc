@@ -1,6 +1,7 @@
 #include "mezzo/ops/conv/cudnn_descriptor_cuda.h"
 #include <map>
 
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/recording_lock.h"
 #include "mezzo/framework/runtime/require.h"
@@ -31,7 +32,7 @@ size_t cudnn_version() { return MEZZO_IMPORT(cudnn_library(), cudnnGetVersion)()
 
 cudnnHandle_t cudnn_handle() {
   // Never destroyed: a plan can outlive the thread that built it, and a pool's thread can outlive cuDNN.
-  thread_local std::map<int, cudnnHandle_t> handles;
+  auto& handles = thread_context().kept<std::map<int, cudnnHandle_t>>();
   cudnnHandle_t& handle = handles[cuda_context().index];
   if (handle == nullptr) {
     const auto lock = recording_lock();

@@ -250,9 +250,9 @@ bool has_products(const ConvAxis& axis) {
 
 // The first `limit` that build. Some engines compile their kernel here, so they are built side by side.
 ConvCandidates build_first(std::span<const NamedConfigs::value_type> configs, size_t limit, const ConvTask& task) {
+  const BesideRecording beside;
   std::optional<OverflowProbe> probe;
-  if (!configs.empty() && !capturing() && has_products(task.geometry.rows) && has_products(task.geometry.columns))
-    probe.emplace(task);
+  if (!configs.empty() && has_products(task.geometry.rows) && has_products(task.geometry.columns)) probe.emplace(task);
   ConvCandidates candidates;
   while (!configs.empty() && candidates.size() < limit) {
     std::vector<std::optional<ConvCandidate>> built(std::min(configs.size(), limit - candidates.size()));

@@ -15,6 +15,11 @@ struct ConvAxis {
 
   constexpr int64_t reach() const { return (filter - 1) * dilation + 1; }
   constexpr int64_t out_length() const { return (length + 2 * padding - reach()) / stride + 1; }
+  // Whether every input is sure to meet the filter.
+  constexpr bool reads_all() const {
+    return (stride == 1 && (dilation == 1 || out_length() >= dilation)) ||
+           (dilation == 1 && filter >= stride && (out_length() - 1) * stride + filter - padding >= length);
+  }
 };
 
 struct ConvGeometry {

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/plan_cache.h"
@@ -156,7 +157,7 @@ Choice choose(const ConvTask& task, const std::string& problem) {
 WithSums convolve(Cuda, const ConvTask& task) {
   const std::string problem = describe(task);
   const std::tuple key(problem, task.device.index(), execution().deterministic, execution().conv_kernels);
-  thread_local std::map<std::remove_const_t<decltype(key)>, Choice> chosen;
+  auto& chosen = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Choice>>();
   auto found = chosen.find(key);
   if (found == chosen.end()) {
     found = chosen.emplace(key, choose(task, problem)).first;
@@ -165,10 +166,11 @@ WithSums convolve(Cuda, const ConvTask& task) {
   const auto& [candidate, reason] = found->second;
   WithSums result = candidate.run(task);
   // The plain pass has told of itself.
-  if (work_watcher() == nullptr || candidate.name == two_kernels().name) return result;
+  if (thread_context().watcher == nullptr || candidate.name == two_kernels().name) return result;
   const Math math = math_of(task.dtype, task.tf32);
-  work_watcher()->note({task.geometry.flops(), math, math != Math::kFp32 && !candidate.name.ends_with(kOnCudaCores),
-                        fmt::format("{}: {}", candidate.name, reason)});
+  thread_context().watcher->note({task.geometry.flops(), math,
+                                  math != Math::kFp32 && !candidate.name.ends_with(kOnCudaCores),
+                                  fmt::format("{}: {}", candidate.name, reason)});
   return result;
 }
 

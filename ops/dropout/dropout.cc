@@ -1,30 +1,44 @@
 #include "mezzo/ops/dropout/dropout.h"
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/draws.h"
-#include "mezzo/framework/tensor/random.h"
 #include "mezzo/ops/dropout/kernels.h"
 
 namespace mezzo {
 
-Tensor dropout(const Tensor& input, float probability) {
-  const OpTypes types = types_for(Op::kDropout, {input});
-  require(probability >= 0 && probability <= 1, "dropout: the probability must be from 0 to 1, not {}", probability);
-  if (probability == 0) return input;
+namespace {
+
+// Runs of `run` neighbouring elements share a draw.
+Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
+  const OpTypes types = types_for(op, {input});
+  require(probability >= 0 && probability <= 1, "{}: the probability must be from 0 to 1, not {}", name_of(op),
+          probability);
+  if (probability == 0 || input.numel() == 0) return input;
   const Device device = input.device();
-  const Tensor counter = draw_counter(device);
-  const Tensor key = empty_like(counter);
-  dispatch(device, [&](auto backend) { draw_key(backend, ~random_state().seed, counter, key); });
+  const Draws draws = draws_on(device);
+  const Tensor key = empty_like(draws.counter);
+  note_host_values(draws.seed, probability);
+  dispatch(device, [&](auto backend) { draw_key(backend, ~draws.seed, draws.counter, key); });
   const auto apply = [=](const Tensor& values) {
     Tensor out = empty_like(values);
-    dispatch(device, [&](auto backend) { drop(backend, values, key, probability, out); });
+    dispatch(device, [&](auto backend) { drop(backend, values, key, {probability, run}, out); });
     return out;
   };
   const Tensor x = cast(input, types.input);
-  return record(name_of(Op::kDropout), apply(x), {x},
+  return record(name_of(op), Sight::kSpreads, apply(x), {x},
                 [apply](Gradients& gradients) { gradients.set(0, apply(gradients.of_output())); });
+}
+
+}  // namespace
+
+Tensor dropout(const Tensor& input, float probability) { return drop_runs(Op::kDropout, input, probability, 1); }
+
+Tensor drop_path(const Tensor& input, float probability) {
+  require(input.rank() >= 1, "drop_path: the input must be [batch, ...], not a scalar");
+  return drop_runs(Op::kDropPath, input, probability, input.numel() / std::max<int64_t>(input.size(0), 1));
 }
 
 }  // namespace mezzo

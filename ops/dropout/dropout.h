@@ -8,4 +8,7 @@ namespace mezzo {
 // The mask is the same on every device, and fresh at each replay of a captured step.
 Tensor dropout(const Tensor& input, float probability);
 
+// The same for whole samples, along the first axis: stochastic depth, for a residual branch.
+Tensor drop_path(const Tensor& input, float probability);
+
 }  // namespace mezzo

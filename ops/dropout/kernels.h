@@ -14,11 +14,17 @@ void draw_key(Cpu, uint64_t seed, const Tensor& counter, const Tensor& key);
 void draw_key(Cuda, uint64_t seed, const Tensor& counter, const Tensor& key);
 
 // The mask is a function of the key, so backward needs nothing else kept.
-constexpr float dropout_factor(uint64_t key, int64_t index, float probability) {
-  const float draw = static_cast<float>(random_bits(key, index) >> 40) * 0x1p-24F;
-  return draw < probability ? 0 : 1 / (1 - probability);
-}
-void drop(Cpu, const Tensor& x, const Tensor& key, float probability, const Tensor& out);
-void drop(Cuda, const Tensor& x, const Tensor& key, float probability, const Tensor& out);
+struct DropRule {
+  constexpr float factor(uint64_t key, int64_t index) const {
+    const float draw = static_cast<float>(random_bits(key, run == 1 ? index : index / run) >> 40) * 0x1p-24F;
+    return draw < probability ? 0 : 1 / (1 - probability);
+  }
+
+  float probability;
+  int64_t run;  // of elements that share a draw
+};
+
+void drop(Cpu, const Tensor& x, const Tensor& key, DropRule rule, const Tensor& out);
+void drop(Cuda, const Tensor& x, const Tensor& key, DropRule rule, const Tensor& out);
 
 }  // namespace mezzo

@@ -1,8 +1,10 @@
 #include "mezzo/ops/elementwise/elementwise.h"
 #include <algorithm>
 #include <array>
+#include <cmath>
 
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/ops/elementwise/kernels.h"
@@ -21,27 +23,45 @@ Tensor fit(const Tensor& operand, const Shape& shape) {
   return std::equal(first, own.end(), shape.end() - (own.end() - first)) ? operand : expand(operand, shape);
 }
 
-Shape result_shape(Op op, const Tensor& a, const Tensor& b) {
-  if (!b.defined()) return a.shape();
-  const std::optional<Shape> shape = broadcast_shape(a.shape(), b.shape());
-  require(shape.has_value(), "{}: shapes {} and {} do not match; from the end, their sizes must be equal or 1",
-          name_of(op), a.shape(), b.shape());
-  return *shape;
+Shape result_shape(Op op, Shape shape, const Tensor& other) {
+  if (!other.defined()) return shape;
+  const std::optional<Shape> both = broadcast_shape(shape, other.shape());
+  require(both.has_value(), "{}: shapes {} and {} do not match; from the end, their sizes must be equal or 1",
+          name_of(op), shape, other.shape());
+  return *both;
+}
+
+MapWatch watch_for(const MapRule& rule, const Tensor& a, const Tensor& b) {
+  const bool adds = (rule.op == Op::kAdd || rule.op == Op::kSubtract) && b.defined();
+  const bool scales_hugely = rule.op == Op::kScale && std::abs(rule.b) >= -MapWatch::kLowest;
+  return {is_unchecked(a), is_unchecked(b),
+          !is_learned(a) && !is_learned(b) && (adds || scales_hugely || rule.op == Op::kLog), adds && !is_learned(a),
+          !adds || is_learned(b) ? 0.0F
+          : rule.op == Op::kAdd  ? 1.0F
+                                 : -1.0F};
 }
 
 // `map` has its operands, its dy, and which gradient to compute.
 Tensor operand_gradient(Map map, const Shape& shape, DType dtype) {
-  const Device device = map.dy.device();
-  const bool repeated = shape != map.dy.shape();
-  map.out = map.dy;
-  if (map.op != Op::kAdd && (map.op != Op::kSubtract || map.result == MapResult::kGradientOfB)) {
-    map.out = Tensor::empty(map.dy.shape(), repeated ? DType::kFloat32 : dtype, device);
+  const Device device = map.third.device();
+  const bool repeated = shape != map.third.shape();
+  map.out = map.third;
+  if (map.rule.op != Op::kAdd && (map.rule.op != Op::kSubtract || map.rule.result == MapResult::kGradientOfB)) {
+    map.out = Tensor::empty(map.third.shape(), repeated ? DType::kFloat32 : dtype, device);
     dispatch(device, [&](auto backend) { map_elements(backend, map); });
   }
   if (!repeated) return map.out;
   Tensor total = Tensor::empty(shape, DType::kFloat32, device);
   dispatch(device, [&](auto backend) { sum_rows(backend, map.out, total); });
   return total;
+}
+
+// Only what the gradient reads. ReLU's can read the output, which the next op keeps anyway.
+Map kept_for_backward(const Map& map) {
+  const Op op = map.rule.op;
+  if (op == Op::kAdd || op == Op::kSubtract || op == Op::kScale) return {map.rule};
+  if (op == Op::kRelu || op == Op::kWhere) return {map.rule, op == Op::kRelu ? map.out : map.third};
+  return {map.rule, map.a, map.b};
 }
 
 // Undefined, unless the op can become part of a batch norm that has not been computed yet.
@@ -52,46 +72,54 @@ Tensor absorb(Op op, const Tensor& a, const Tensor& b) {
   return sum.defined() ? sum : absorb_add(b, a);
 }
 
-Tensor apply(Op op, const Tensor& first, const Tensor& second = {}, float constant = 0) {
+Tensor apply(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
+  const Op op = rule.op;
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
-  const Shape shape = result_shape(op, first, second);
+  const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
+  if (std::ranges::count(shape, 0) > 0) return record_constant(name_of(op), shape, types.output, {first, second});
   const Tensor a = fit(cast(first, types.input), shape);
   const Tensor b = second.defined() ? fit(cast(second, types.input), shape) : second;
+  check_if_unchecked(condition);
+  const Tensor third = condition.defined() ? fit(condition.detach(), shape) : condition;
   name_work(name_of(op));
+  note_host_values(rule.b, rule.c);
   if (Tensor fused = absorb(op, a, b); fused.defined()) return fused;
 
-  const Tensor out = Tensor::empty(shape, types.output, a.device());
-  dispatch(a.device(), [&](auto backend) { map_elements(backend, {op, MapResult::kValue, a, b, constant, {}, out}); });
-
-  // Keep only what the gradient reads. ReLU's can read the output, which the next op keeps anyway.
-  Map kept{.op = op, .constant = constant};
-  if (op == Op::kRelu) {
-    kept.a = out;
-  } else if (op != Op::kAdd && op != Op::kSubtract && op != Op::kScale) {
-    kept.a = a;
-    kept.b = b;
-  }
+  const Map value{rule, a, b, third, Tensor::empty(shape, types.output, a.device()), watch_for(rule, a, b)};
+  dispatch(a.device(), [&](auto backend) { map_elements(backend, value); });
   const std::array shapes = {a.shape(), b.defined() ? b.shape() : Shape()};
-  return record(name_of(op), out, {a, b}, [kept, shapes, types](Gradients& gradients) {
-    for (size_t i = 0; i < shapes.size(); ++i) {
-      if (!gradients.wanted(i)) continue;
-      Map map = kept;
-      map.result = i == 0 ? MapResult::kGradientOfA : MapResult::kGradientOfB;
-      map.dy = gradients.of_output();
-      gradients.set(i, operand_gradient(std::move(map), shapes[i], types.input));
-    }
-  });
+  return record(name_of(op), Sight::kWatches, value.out, {a, b},
+                [kept = kept_for_backward(value), shapes, types](Gradients& gradients) {
+                  for (size_t i = 0; i < shapes.size(); ++i) {
+                    if (!gradients.wanted(i)) continue;
+                    Map map = kept;
+                    map.rule.result = i == 0 ? MapResult::kGradientOfA : MapResult::kGradientOfB;
+                    map.third = gradients.of_output();
+                    gradients.set(i, operand_gradient(std::move(map), shapes[i], types.input));
+                  }
+                });
 }
+
+Tensor apply(Op op, const Tensor& x, float b = 0, float c = 0) { return apply({op, MapResult::kValue, b, c}, x); }
 
 Tensor apply_to_both(Op op, const Tensor& a, const Tensor& b) {
   require(b.defined(), "{}: an undefined tensor was used", name_of(op));
-  return apply(op, a, b);
+  return apply({op}, a, b);
+}
+
+// In FP32, so that it is compared as it was given.
+Tensor scalar_beside(const Tensor& x, float value) { return Tensor::full({}, value, DType::kFloat32, x.device()); }
+
+Tensor compare(const Tensor& a, const Tensor& b, Relation relation) {
+  require(b.defined(), "compare: an undefined tensor was used");
+  const NoGrad no_grad;
+  return apply({.op = Op::kCompare, .c = static_cast<float>(relation)}, a, b);
 }
 
 Tensor mean_loss(Op op, const Tensor& outputs, const Tensor& targets) {
   require(outputs.shape() == targets.shape(), "{}: the outputs have shape {}, and the targets {}", name_of(op),
           outputs.shape(), targets.shape());
-  return mean(apply(op, outputs, targets));
+  return mean(apply_to_both(op, outputs, targets));
 }
 
 }  // namespace
@@ -101,9 +129,9 @@ Tensor operator-(const Tensor& a, const Tensor& b) { return apply_to_both(Op::kS
 Tensor operator*(const Tensor& a, const Tensor& b) { return apply_to_both(Op::kMultiply, a, b); }
 Tensor operator/(const Tensor& a, const Tensor& b) { return apply_to_both(Op::kDivide, a, b); }
 
-Tensor operator+(const Tensor& x, float constant) { return apply(Op::kAdd, x, {}, constant); }
-Tensor operator*(const Tensor& x, float constant) { return apply(Op::kScale, x, {}, constant); }
-Tensor operator/(const Tensor& x, float constant) { return apply(Op::kDivide, x, {}, constant); }
+Tensor operator+(const Tensor& x, float constant) { return apply(Op::kAdd, x, constant); }
+Tensor operator*(const Tensor& x, float constant) { return apply(Op::kScale, x, constant); }
+Tensor operator/(const Tensor& x, float constant) { return apply(Op::kDivide, x, constant); }
 
 Tensor relu(const Tensor& x) { return apply(Op::kRelu, x); }
 Tensor gelu(const Tensor& x) { return apply(Op::kGelu, x); }
@@ -112,6 +140,44 @@ Tensor sigmoid(const Tensor& x) { return apply(Op::kSigmoid, x); }
 Tensor tanh(const Tensor& x) { return apply(Op::kTanh, x); }
 Tensor exp(const Tensor& x) { return apply(Op::kExp, x); }
 Tensor log(const Tensor& x) { return apply(Op::kLog, x); }
+
+Tensor sqrt(const Tensor& x) { return apply(Op::kSqrt, x); }
+Tensor rsqrt(const Tensor& x) { return apply(Op::kRsqrt, x); }
+Tensor abs(const Tensor& x) { return apply(Op::kAbs, x); }
+Tensor pow(const Tensor& x, float exponent) { return apply(Op::kPow, x, exponent); }
+Tensor pow(const Tensor& x, const Tensor& exponents) { return apply_to_both(Op::kPow, x, exponents); }
+
+Tensor clamp(const Tensor& x, float low, float high) {
+  require(low <= high, "clamp: the limits {} and {} are not in order", low, high);
+  return apply(Op::kClamp, x, low, high);
+}
+Tensor maximum(const Tensor& a, const Tensor& b) { return apply_to_both(Op::kMaximum, a, b); }
+Tensor minimum(const Tensor& a, const Tensor& b) { return apply_to_both(Op::kMinimum, a, b); }
+
+Tensor operator<(const Tensor& a, const Tensor& b) { return compare(a, b, Relation::kLess); }
+Tensor operator<=(const Tensor& a, const Tensor& b) { return compare(a, b, Relation::kLessOrEqual); }
+Tensor is_equal(const Tensor& a, const Tensor& b) { return compare(a, b, Relation::kEqual); }
+Tensor operator<(const Tensor& x, float limit) { return x < scalar_beside(x, limit); }
+Tensor operator<=(const Tensor& x, float limit) { return x <= scalar_beside(x, limit); }
+Tensor operator>(const Tensor& x, float limit) { return scalar_beside(x, limit) < x; }
+Tensor operator>=(const Tensor& x, float limit) { return scalar_beside(x, limit) <= x; }
+
+Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  require(b.defined(), "where: an undefined tensor was used");
+  require(condition.device() == a.device(), "where: the condition is on {} and the values on {}",
+          condition.device().name(), a.device().name());
+  return apply({Op::kWhere}, a, b, condition);
+}
+// The constant takes the tensor's type, as in PyTorch.
+Tensor where(const Tensor& condition, const Tensor& a, float b) {
+  return where(condition, a, cast(scalar_beside(a, b), a.dtype()));
+}
+
+Tensor gelu_tanh(const Tensor& x) { return apply(Op::kGeluTanh, x); }
+Tensor relu6(const Tensor& x) { return apply(Op::kRelu6, x); }
+Tensor leaky_relu(const Tensor& x, float slope) { return apply(Op::kLeakyRelu, x, slope); }
+Tensor hard_swish(const Tensor& x) { return apply(Op::kHardSwish, x); }
+Tensor hard_sigmoid(const Tensor& x) { return apply(Op::kHardSigmoid, x); }
 
 Tensor mse_loss(const Tensor& outputs, const Tensor& targets) { return mean_loss(Op::kMse, outputs, targets); }
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets) {

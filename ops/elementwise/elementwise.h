@@ -23,11 +23,42 @@ inline Tensor operator*(float constant, const Tensor& x) { return x * constant; 
 Tensor relu(const Tensor& x);
 // The exact form, with erf.
 Tensor gelu(const Tensor& x);
+// GPT-2's form.
+Tensor gelu_tanh(const Tensor& x);
+Tensor relu6(const Tensor& x);
+Tensor leaky_relu(const Tensor& x, float slope = 0.01F);
+Tensor hard_swish(const Tensor& x);
+Tensor hard_sigmoid(const Tensor& x);
 Tensor silu(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
 Tensor tanh(const Tensor& x);
 Tensor exp(const Tensor& x);
 Tensor log(const Tensor& x);
+Tensor sqrt(const Tensor& x);
+Tensor rsqrt(const Tensor& x);
+Tensor abs(const Tensor& x);
+Tensor pow(const Tensor& x, float exponent);
+Tensor pow(const Tensor& x, const Tensor& exponents);
+
+// These keep NaN. A limit may be infinite.
+Tensor clamp(const Tensor& x, float low, float high);
+Tensor maximum(const Tensor& a, const Tensor& b);
+Tensor minimum(const Tensor& a, const Tensor& b);
+
+// 1 where it holds and else 0, with no gradient.
+Tensor operator<(const Tensor& a, const Tensor& b);
+Tensor operator<=(const Tensor& a, const Tensor& b);
+inline Tensor operator>(const Tensor& a, const Tensor& b) { return b < a; }
+inline Tensor operator>=(const Tensor& a, const Tensor& b) { return b <= a; }
+Tensor is_equal(const Tensor& a, const Tensor& b);
+Tensor operator<(const Tensor& x, float limit);
+Tensor operator<=(const Tensor& x, float limit);
+Tensor operator>(const Tensor& x, float limit);
+Tensor operator>=(const Tensor& x, float limit);
+
+// `a` where the condition, of any type, is not 0, and else `b`.
+Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b);
+Tensor where(const Tensor& condition, const Tensor& a, float b);
 
 // Means over all elements, as FP32 scalars. There is no form for probabilities, whose gradient overflows FP16.
 Tensor mse_loss(const Tensor& outputs, const Tensor& targets);

@@ -33,15 +33,20 @@ class Operand {
 
 void map_elements(Cpu, const Map& map) {
   const Operand first(map.a, 0);
-  const Operand second(map.b, map.constant);
-  const Operand gradient(map.dy, 0);
+  const Operand second(map.b, map.rule.b);
+  const Operand third(map.third, map.rule.c);
   const Elements out(map.out);
+  const OverflowFlag flag = overflow_flag(map.out.device());
   parallel_for(map.out.numel(), Elements::kChunk, [&](int64_t begin, int64_t end) {
-    std::vector<float> a = first.read(begin, end - begin);
+    const std::vector<float> a = first.read(begin, end - begin);
     const std::vector<float> b = second.read(begin, end - begin);
-    const std::vector<float> dy = gradient.read(begin, end - begin);
-    for (size_t i = 0; i < a.size(); ++i) a[i] = map_element(map.op, map.result, a[i], b[i], dy[i]);
-    out.write(begin, a);
+    std::vector<float> values = third.read(begin, end - begin);
+    for (size_t i = 0; i < a.size(); ++i) values[i] = map.rule.at(a[i], b[i], values[i]);
+    out.write(begin, values);
+    if (map.rule.result != MapResult::kValue) return;
+    out.read(begin, values);
+    if (are_finite(values) && (!map.watch.checks_a || are_finite(a)) && (!map.watch.checks_b || are_finite(b))) return;
+    for (size_t i = 0; i < a.size(); ++i) flag.raise_if(map.watch.sees(a[i], b[i], values[i]));
   });
 }
 

@@ -22,16 +22,21 @@ struct Operand {
 };
 
 template <int N>
-__global__ void map_kernel(Op op, MapResult result, Operand first, Operand second, Operand gradient, DeviceElements out,
-                           int64_t count) {
+__global__ void map_kernel(MapRule rule, Operand first, Operand second, Operand third, DeviceElements out,
+                           int64_t count, MapWatch watch, OverflowFlag flag) {
   await_inputs();
   for_each_index(count / N, [&](int64_t pack) {
-    Floats<N> a = first.load<N>(pack * N);
+    const Floats<N> a = first.load<N>(pack * N);
     const Floats<N> b = second.load<N>(pack * N);
-    const Floats<N> dy = gradient.load<N>(pack * N);
+    Floats<N> values = third.load<N>(pack * N);
 #pragma unroll
-    for (int i = 0; i < N; ++i) a[i] = map_element(op, result, a[i], b[i], dy[i]);
-    out.store(pack * N, a);
+    for (int i = 0; i < N; ++i) values[i] = rule.at(a[i], b[i], values[i]);
+    out.store(pack * N, values);
+    if (rule.result != MapResult::kValue) return;
+    values = out.rounded(values);
+    if (are_finite(values) && (!watch.checks_a || are_finite(a)) && (!watch.checks_b || are_finite(b))) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) flag.raise_if(watch.sees(a[i], b[i], values[i]));
   });
 }
 
@@ -39,11 +44,12 @@ __global__ void map_kernel(Op op, MapResult result, Operand first, Operand secon
 
 void map_elements(Cuda, const Map& map) {
   const Operand a(map.a, 0);
-  const Operand b(map.b, map.constant);
+  const Operand b(map.b, map.rule.b);
+  const Operand third(map.third, map.rule.c);
   const int64_t count = map.out.numel();
-  const bool packed = count % kPackSize == 0 && a.period % kPackSize == 0 && b.period % kPackSize == 0;
-  launch(packed ? map_kernel<kPackSize> : map_kernel<1>, packed ? grid_for_packs(count) : grid_for(count), map.op,
-         map.result, a, b, Operand(map.dy, 0), DeviceElements(map.out), count);
+  const bool packed = (count | a.period | b.period | third.period) % kPackSize == 0;
+  launch(packed ? map_kernel<kPackSize> : map_kernel<1>, packed ? grid_for_packs(count) : grid_for(count), map.rule, a,
+         b, third, DeviceElements(map.out), count, map.watch, overflow_flag(map.out.device()));
 }
 
 }  // namespace mezzo

@@ -1,7 +1,9 @@
 #include "mezzo/ops/embedding/embedding.h"
 
+#include <cmath>
+
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/embedding/kernels.h"
 
@@ -16,13 +18,16 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
           ids.device().name());
   Shape shape = ids.shape();
   shape.push_back(table.size(1));
+  if (ids.numel() == 0 || table.numel() == 0)
+    return record_constant(name_of(Op::kEmbedding), shape, types.output, {table}, NAN);
   const Tensor out = Tensor::empty(shape, types.output, device);
   dispatch(device, [&](auto backend) { look_up(backend, ids, table, out); });
-  return record(name_of(Op::kEmbedding), out, {table}, [ids, whole = table.shape()](Gradients& gradients) {
-    const Tensor totals = Tensor::zeros(whole, DType::kFloat32, ids.device());
-    dispatch(ids.device(), [&](auto backend) { add_by_id(backend, ids, gradients.of_output(), totals); });
-    gradients.set(0, totals);
-  });
+  return record(name_of(Op::kEmbedding), Sight::kSpreads, out, {table},
+                [ids, whole = table.shape()](Gradients& gradients) {
+                  const Tensor totals = Tensor::zeros(whole, DType::kFloat32, ids.device());
+                  dispatch(ids.device(), [&](auto backend) { add_by_id(backend, ids, gradients.of_output(), totals); });
+                  gradients.set(0, totals);
+                });
 }
 
 }  // namespace mezzo

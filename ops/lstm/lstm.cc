@@ -1,6 +1,6 @@
 #include "mezzo/ops/lstm/lstm.h"
 
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/ops/lstm/kernels.h"
@@ -99,10 +99,10 @@ LstmResult run_on_tape(const Tensor& x, const LstmWeights& weights, const LstmSt
   const Sequence sequence(x, weights, first, tf32);
   const auto of_last_cell = std::make_shared<Tensor>();
   const Tensor output =
-      record(name_of(Op::kLstm), sequence.output(),
+      record(name_of(Op::kLstm), Sight::kMakes, sequence.output(),
              {x, weights.of_input, weights.of_hidden, weights.bias, first.hidden, first.cell},
              [sequence, of_last_cell](Gradients& gradients) { sequence.send_back(*of_last_cell, gradients); });
-  const Tensor cell = record(name_of(Op::kLstm), sequence.last_cell().clone(), {output},
+  const Tensor cell = record(name_of(Op::kLstm), Sight::kSpreads, sequence.last_cell().clone(), {output},
                              [of_last_cell, shape = output.shape(), dtype = output.dtype()](Gradients& gradients) {
                                *of_last_cell = gradients.of_output();
                                gradients.set(0, Tensor::zeros(shape, dtype, of_last_cell->device()));
@@ -116,6 +116,8 @@ void check(const Tensor& x, const LstmWeights& weights, const LstmState& first) 
               weights.of_input.shape() == Shape{recurrent[0], x.size(2)},
           "lstm: shapes {}, {} and {} must be [batch, steps, in], [4 * hidden, in] and [4 * hidden, hidden]", x.shape(),
           weights.of_input.shape(), recurrent);
+  require(x.size(1) > 0 && weights.of_input.numel() > 0, "lstm: shapes {} and {} must have a step and a unit",
+          x.shape(), weights.of_input.shape());
   const auto check_optional = [&](std::string_view name, const Tensor& tensor, const Shape& shape) {
     if (!tensor.defined()) return;
     require(tensor.shape() == shape && is_floating(tensor.dtype()) && tensor.device() == x.device(),
@@ -135,6 +137,13 @@ LstmResult lstm(const Tensor& x, const LstmWeights& weights, const LstmState& fi
   check(x, weights, first);
   const int64_t batch = x.size(0);
   const int64_t hidden = weights.of_hidden.size(1);
+  if (batch == 0) {
+    const auto nothing = [&](const Shape& shape, DType dtype) {
+      return record_constant(name_of(Op::kLstm), shape, dtype, {x});
+    };
+    return {nothing({0, x.size(1), hidden}, types.output),
+            {nothing({0, hidden}, types.output), nothing({0, hidden}, DType::kFloat32)}};
+  }
   const int64_t padded = round_up(hidden, kTensorCoreMultiple);
   const auto pad_gates = [&](const Tensor& weight, int64_t columns) {
     const Tensor gates = reshape(cast(weight, types.input), {kGates, hidden, -1});

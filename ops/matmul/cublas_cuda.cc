@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/recording_lock.h"
 #include "mezzo/framework/runtime/require.h"
@@ -43,7 +44,7 @@ Held<Handle> create(cublasStatus_t (*make)(Handle*, Params...), cublasStatus_t (
 // Threads share it. It is never destroyed, because that waits for the whole GPU.
 cublasLtHandle_t handle() {
   static std::map<int, cublasLtHandle_t>& shared = *new std::map<int, cublasLtHandle_t>;
-  thread_local std::map<int, cublasLtHandle_t> known;
+  auto& known = thread_context().kept<std::map<int, cublasLtHandle_t>>();
   cublasLtHandle_t& own = known[cuda_context().index];
   if (own != nullptr) return own;
   const auto lock = recording_lock();
@@ -135,7 +136,7 @@ bool multiply_with_library(Cuda, const Gemm& problem, const Tensor& a, const Ten
                            bool sums_in_fp16) {
   const std::tuple key(cuda_context().index, a.dtype(), problem.rows, problem.columns, problem.inner,
                        problem.transpose_a, problem.transpose_b, problem.tf32, problem.batch, sums_in_fp16);
-  thread_local std::map<std::remove_const_t<decltype(key)>, Plan> plans;
+  auto& plans = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Plan>>();
   return plans.try_emplace(key, problem, a.dtype(), sums_in_fp16).first->second.run(a, b, out);
 }
 

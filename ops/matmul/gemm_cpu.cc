@@ -3,6 +3,7 @@
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/matmul/gemm.h"
 
 namespace mezzo {
@@ -30,13 +31,13 @@ void add_product(const Gemm& problem, FloatMatrix a, FloatMatrix b, FloatMatrix 
 
 void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
   constexpr int64_t kRowsPerTask = 64;
-  const Tensor wide_a = a.to(DType::kFloat32);
-  const Tensor wide_b = b.to(DType::kFloat32);
+  const Tensor wide_a = converted(a, DType::kFloat32);
+  const Tensor wide_b = converted(b, DType::kFloat32);
   const FloatMatrix left{wide_a.data<float>(), problem.stride_of_a()};
   const FloatMatrix right{wide_b.data<float>(), problem.stride_of_b()};
   const Elements result(out);
   const int64_t tasks_each = ceil_div(problem.rows, kRowsPerTask);
-  if (work_watcher() != nullptr) work_watcher()->note({problem.flops()});
+  if (thread_context().watcher != nullptr) thread_context().watcher->note({problem.flops()});
   parallel_for(problem.batch * tasks_each, 1, [&](int64_t task, int64_t) {
     const int64_t matrix = task / tasks_each;
     const int64_t begin = task % tasks_each * kRowsPerTask;

@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/deferred.h"
@@ -74,7 +75,7 @@ void gemm(Cuda cuda, const Gemm& problem, const Tensor& a, const Tensor& b, cons
   const std::tuple key(cuda_context().index, a.dtype(), problem.rows, problem.columns, problem.inner, problem.batch,
                        problem.transpose_a, problem.transpose_b, problem.tf32, execution().deterministic,
                        execution().matmul_unit);
-  thread_local std::map<std::remove_const_t<decltype(key)>, Choice> chosen;
+  auto& chosen = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Choice>>();
   materialize(a);  // a recipe must not run inside a timing
   materialize(b);
   auto found = chosen.find(key);
@@ -84,11 +85,12 @@ void gemm(Cuda cuda, const Gemm& problem, const Tensor& a, const Tensor& b, cons
   }
   const auto& [route, reason] = found->second;
   const bool tensor_cores = multiply_by(cuda, route, problem, a, b, out);
-  if (work_watcher() == nullptr) return;
+  if (thread_context().watcher == nullptr) return;
   const Math math = math_of(a.dtype(), problem.tf32);
   const bool could_gain = math != Math::kFp32 && route != GemmRoute::kVector;
-  work_watcher()->note({problem.flops(), math, tensor_cores, fmt::format("{}: {}", name_of(route), reason),
-                        could_gain ? fmt::format("{}", fmt::join(misaligned_sizes(problem, a.dtype()), " and ")) : ""});
+  thread_context().watcher->note(
+      {problem.flops(), math, tensor_cores, fmt::format("{}: {}", name_of(route), reason),
+       could_gain ? fmt::format("{}", fmt::join(misaligned_sizes(problem, a.dtype()), " and ")) : ""});
 }
 
 }  // namespace mezzo

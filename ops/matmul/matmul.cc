@@ -1,6 +1,6 @@
 #include "mezzo/ops/matmul/matmul.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/matmul/gemm.h"
@@ -17,14 +17,16 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight) {
   require(input.rank() >= 1 && weight.rank() == 2 && input.size(-1) == weight.size(transposed ? 1 : 0),
           "{}: shapes {} and {} do not match; they must be {}", name_of(op), input.shape(), weight.shape(),
           transposed ? "[..., in] and [out, in]" : "[..., inner] and [inner, columns]");
-  const LinearShape shape{input.numel() / input.size(-1), input.size(-1), weight.size(transposed ? 0 : 1), types.tf32};
+  Shape result = input.shape();
+  result.back() = weight.size(transposed ? 0 : 1);
+  if (input.numel() == 0 || weight.numel() == 0)
+    return record_constant(name_of(op), result, types.output, {input, weight});
+  const LinearShape shape{input.numel() / input.size(-1), input.size(-1), result.back(), types.tf32};
   const Tensor x = cast(input, types.input);
   const Tensor w = cast(weight, types.input);
-  Shape result = x.shape();
-  result.back() = shape.out;
   Gemm forward = shape.forward();
   forward.transpose_b = transposed;
-  return record(name_of(op), product_of(forward, x, w, result), {x, w},
+  return record(name_of(op), Sight::kSpreads, product_of(forward, x, w, result), {x, w},
                 [x, w, shape, transposed](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
                   Gemm to_input = shape.input_gradient();
@@ -44,6 +46,11 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
   require(batch && left.size(-1) == right.size(-2),
           "matmul: shapes {} and {} do not match; they must be [..., rows, inner] and [..., inner, columns]",
           left.shape(), right.shape());
+  if (left.numel() == 0 || right.numel() == 0) {
+    Shape result = *batch;
+    result.insert(result.end(), {left.size(-2), right.size(-1)});
+    return record_constant(name_of(Op::kMatmul), result, types.output, {left, right});
+  }
   const auto whole = [&](const Tensor& x) {
     Shape shape = *batch;
     shape.insert(shape.end(), {x.size(-2), x.size(-1)});
@@ -52,7 +59,7 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
   const Tensor a = whole(left);
   const Tensor b = whole(right);
   name_work(name_of(Op::kMatmul));
-  return record(name_of(Op::kMatmul), batched_product(a, b, {}, types.tf32), {a, b},
+  return record(name_of(Op::kMatmul), Sight::kSpreads, batched_product(a, b, {}, types.tf32), {a, b},
                 [a, b, types](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
                   if (gradients.wanted(0)) gradients.set(0, batched_product(dy, b, {.b = true}, types.tf32));
@@ -85,7 +92,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (b.rank() > 2) return product_of_batches(a, b);
   if (b.rank() != 1) return product(Op::kMatmul, a, b);
   const DType dtype = types_for(Op::kMatmul, {a, b}).input;
-  const Tensor column = product(Op::kMatmul, a, reshape(cast(b, dtype), {-1, 1}));
+  const Tensor column = product(Op::kMatmul, a, reshape(cast(b, dtype), {b.size(0), 1}));
   return reshape(column, Shape(a.shape().begin(), a.shape().end() - 1));
 }
 

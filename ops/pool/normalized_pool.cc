@@ -1,6 +1,6 @@
 #include "mezzo/ops/pool/normalized_pool.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 
 namespace mezzo {
@@ -9,6 +9,9 @@ Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
   const std::optional<PendingNorm> norm = bypass(x);
   const auto& [rows, columns] = geometry;
   if (!norm || norm->addend.defined() || !x.device().is_cuda() || rows.stride != 2 || rows.size < 2 || rows.size > 3)
+    return {};
+  // It must read every element, as the norm's own kernel would, or it could miss an overflow.
+  if (rows.end_of(rows.windows() - 1) < rows.length || columns.end_of(columns.windows() - 1) < columns.length)
     return {};
 
   const Shape shape{x.size(0), rows.windows(), columns.windows(), x.size(3)};
@@ -20,7 +23,7 @@ Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
   const WorkScope forward(x.device());
   Tensor out;
   if_cuda(x.device(), [&](auto cuda) { out = pool_normalized(cuda, pooling); });
-  return record(name_of(Op::kMaxPool), out, {norm->x, norm->weight, norm->bias},
+  return record(name_of(Op::kMaxPool), Sight::kWatches, out, {norm->x, norm->weight, norm->bias},
                 [pooling, share = norm->share_of_row()](Gradients& gradients) {
                   const auto [g, terms] = start_norm_backward(pooling.gate, share, gradients);
                   if (!gradients.wanted(0)) return;

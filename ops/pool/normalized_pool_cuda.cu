@@ -10,7 +10,7 @@ constexpr int kMaxWindow = 3;
 template <class T, int N>
 __global__ void __launch_bounds__(kBlockThreads, 3)
     pick_kernel(PoolGeometry geometry, Locator outputs, const T* x, const float* coefficients, bool relu,
-                uint8_t* winners, T* raw, T* out) {
+                uint8_t* winners, T* raw, T* out, OverflowFlag flag) {
   await_inputs();
   const auto& [rows, columns] = geometry;
   const int64_t from_end = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x;
@@ -30,21 +30,28 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   }
   const Floats<N> scale = load_pack<N>(coefficients + kScale * outputs.channels + channel);
   Floats<N> chosen;
+  Floats<N> losers;
   Pack<uint8_t, N> bytes;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const float sign = copysignf(1, scale[i]);
     float best = sign * static_cast<float>(window[0][i]);
+    float worst = best;
     int place = places[0];
 #pragma unroll
     for (int k = 1; k < kMaxWindow * kMaxWindow; ++k) {
       const float value = sign * static_cast<float>(window[k][i]);
       if (displaces(value, best)) best = value, place = places[k];
+      worst = fminf(worst, value);
     }
+    losers[i] = sign * worst;
     chosen[i] = sign * best;
     bytes[i] = place;
   }
-  Floats<N> result = NormPack<N>(coefficients, outputs.channels, channel).apply(narrow<T>(chosen));
+  const NormPack<N> norm(coefficients, outputs.channels, channel);
+  Floats<N> result = norm.apply(narrow<T>(chosen));
+  // If both ends of a window fit, so does all between.
+  flag.raise_if(!are_finite(result) || !are_finite(norm.apply(narrow<T>(losers))));
   for (int i = 0; i < N; ++i) result[i] = relu ? rectify(result[i]) : result[i];
   store_pack(winners + pack * N, bytes);
   store_pack(raw + pack * N, narrow<T>(chosen));
@@ -110,7 +117,7 @@ Tensor pool_normalized(Cuda, const NormalizedPool& pooling) {
     const Locator outputs(out.shape(), N);
     launch(pick_kernel<T, N>, grid_for(outputs.count), pooling.geometry, outputs, pooling.x.data<T>(),
            gate.coefficients.data<float>(), gate.relu_from_x, pooling.winners.data<uint8_t>(), gate.x.data<T>(),
-           out.data<T>());
+           out.data<T>(), overflow_flag(out.device()));
   });
   return out;
 }

@@ -1,6 +1,7 @@
 #include "mezzo/ops/pool/pool.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/normalized_pool.h"
@@ -13,7 +14,8 @@ constexpr int64_t kMaxExtent = 1 << 28;
 constexpr int64_t kMaxWindowOfMaximum = 16;  // a winner's place must fit a byte
 
 void check_image(Op op, const Tensor& x) {
-  require(x.rank() == 4, "{}: the input must be [batch, height, width, channels], not {}", name_of(op), x.shape());
+  require(x.rank() == 4 && x.size(1) * x.size(2) > 0, "{}: the input must be [batch, height, width, channels], not {}",
+          name_of(op), x.shape());
   require(x.numel() < int64_t{1} << 31 && std::max(x.size(1), x.size(2)) < kMaxExtent,
           "{}: an input of shape {} is too large; it must have under 2^31 elements", name_of(op), x.shape());
 }
@@ -38,9 +40,11 @@ PoolGeometry geometry_of(Op op, const Tensor& x, const Pool2dOptions& options) {
 
 Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   const DType dtype = types_for(op, {input}).input;
+  const Shape shape{input.size(0), geometry.rows.windows(), geometry.columns.windows(), input.size(3)};
+  if (input.numel() == 0) return record_constant(name_of(op), shape, dtype, {input});
+  note_host_values(geometry.rows.size, geometry.rows.stride, geometry.rows.padding);
   const Tensor x = cast(input, dtype);
   if (Tensor fused = op == Op::kMaxPool ? absorb_max_pool(x, geometry) : Tensor(); fused.defined()) return fused;
-  const Shape shape{x.size(0), geometry.rows.windows(), geometry.columns.windows(), x.size(3)};
   Pooling pooling{.geometry = geometry, .x = x, .out = Tensor::empty(shape, dtype, x.device())};
   require(pooling.out.numel() < int64_t{1} << 31, "{}: an output of shape {} is too large", name_of(op), shape);
   if (op == Op::kMaxPool) pooling.winners = Tensor::empty(shape, DType::kUInt8, x.device());

@@ -14,4 +14,40 @@ void sum_rows(Cuda, const Tensor& x, const Tensor& out, float factor = 1, int64_
 void spread(Cpu, const Tensor& sums, const Tensor& out, float factor, int64_t groups);
 void spread(Cuda, const Tensor& sums, const Tensor& out, float factor, int64_t groups);
 
+struct AxisView {
+  // Of a place along the axis, for one element of the result.
+  constexpr int64_t offset_of(int64_t result, int64_t place) const {
+    return (result / width * length + place) * width + result % width;
+  }
+  constexpr int64_t result_of(int64_t offset) const { return offset / (length * width) * width + offset % width; }
+  constexpr int64_t place_of(int64_t offset) const { return offset / width % length; }
+
+  int64_t groups;
+  int64_t length;
+  int64_t width;
+};
+
+struct Candidate {
+  constexpr bool beats(const Candidate& other) const {
+    const bool is_nan = value != value;
+    if (is_nan != (other.value != other.value)) return is_nan;
+    return is_nan || value == other.value ? place < other.place : value > other.value;
+  }
+
+  float value;
+  int32_t place;
+};
+
+struct Maxima {
+  AxisView view;
+  Tensor values;
+  Tensor places;
+};
+void find_maxima(Cpu, const Tensor& x, const Maxima& maxima);
+void find_maxima(Cuda, const Tensor& x, const Maxima& maxima);
+
+// The way back: `out` has the values at their places, and zeros between.
+void place_at_maxima(Cpu, const Maxima& maxima, const Tensor& out);
+void place_at_maxima(Cuda, const Maxima& maxima, const Tensor& out);
+
 }  // namespace mezzo

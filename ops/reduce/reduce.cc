@@ -1,6 +1,11 @@
 #include "mezzo/ops/reduce/reduce.h"
+#include <cmath>
+#include <numeric>
+
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/runtime/replay_check.h"
+#include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"
 
@@ -9,26 +14,46 @@ namespace {
 
 Tensor reduce(Op op, const Tensor& input, const Shape& result, int64_t groups) {
   const OpTypes types = types_for(op, {input});
+  if (input.numel() == 0) return record_constant(name_of(op), result, types.output, {input}, op == Op::kMean ? NAN : 0);
+  note_host_values(groups);
   const Tensor x = cast(input, types.input);
   const Tensor out = Tensor::empty(result, types.output, x.device());
   const int64_t terms = x.numel() / out.numel();
   const float factor = op == Op::kMean ? 1 / static_cast<float>(terms) : 1;
   dispatch(x.device(), [&](auto backend) { sum_rows(backend, x, out, factor, groups); });
-  return record(name_of(op), out, {x}, [shape = x.shape(), types, factor, groups](Gradients& gradients) {
-    const Tensor& dy = gradients.of_output();
-    const Tensor dx = Tensor::empty(shape, types.input, dy.device());
-    dispatch(dx.device(), [&](auto backend) { spread(backend, dy, dx, factor, groups); });
-    gradients.set(0, dx);
-  });
+  return record(name_of(op), Sight::kSpreads, out, {x},
+                [shape = x.shape(), types, factor, groups](Gradients& gradients) {
+                  const Tensor& dy = gradients.of_output();
+                  const Tensor dx = Tensor::empty(shape, types.input, dy.device());
+                  dispatch(dx.device(), [&](auto backend) { spread(backend, dy, dx, factor, groups); });
+                  gradients.set(0, dx);
+                });
+}
+
+// A tensor as [groups, length, width] around an axis, and its shape without that axis.
+std::pair<AxisView, Shape> around(std::string_view op, const Tensor& x, int axis, bool keep_axis) {
+  axis = axis_of(op, x, axis);
+  Shape shape = x.shape();
+  const AxisView view{std::accumulate(shape.begin(), shape.begin() + axis, int64_t{1}, std::multiplies()), shape[axis],
+                      strides_of(shape)[axis]};
+  shape[axis] = 1;
+  if (!keep_axis) shape.erase(shape.begin() + axis);
+  return {view, shape};
 }
 
 Tensor reduce_along(Op op, const Tensor& x, int axis, bool keep_axis) {
-  axis = axis_of(name_of(op), x, axis);
-  Shape shape = x.shape();
-  const int64_t groups = x.numel() / strides_of(shape)[axis] / shape[axis];
-  shape[axis] = 1;
-  if (!keep_axis) shape.erase(shape.begin() + axis);
-  return reduce(op, x, shape, groups);
+  const auto [view, shape] = around(name_of(op), x, axis, keep_axis);
+  return reduce(op, x, shape, view.groups);
+}
+
+Maxima maxima_along(std::string_view op, const Tensor& x, int axis, bool keep_axis) {
+  const auto [view, shape] = around(op, x, axis, keep_axis);
+  require(view.length >= 1 && view.length < 1 << 24, "{}: axis {} of shape {} must have a size of 1 to 2^24", op, axis,
+          x.shape());
+  note_host_values(view.groups, view.length);
+  Maxima maxima{view, Tensor::empty(shape, x.dtype(), x.device()), Tensor::empty(shape, DType::kInt32, x.device())};
+  if (x.numel() > 0) dispatch(x.device(), [&](auto backend) { find_maxima(backend, x, maxima); });
+  return maxima;
 }
 
 }  // namespace
@@ -37,5 +62,24 @@ Tensor sum(const Tensor& x) { return reduce(Op::kSum, x, {}, 1); }
 Tensor mean(const Tensor& x) { return reduce(Op::kMean, x, {}, 1); }
 Tensor sum_along(const Tensor& x, int axis, bool keep_axis) { return reduce_along(Op::kSum, x, axis, keep_axis); }
 Tensor mean_along(const Tensor& x, int axis, bool keep_axis) { return reduce_along(Op::kMean, x, axis, keep_axis); }
+
+Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
+  const Tensor x = cast(input, types_for(Op::kMax, {input}).input);
+  const Maxima maxima = maxima_along("max_along", x, axis, keep_axis);
+  return record(name_of(Op::kMax), maxima.values, {x},
+                [view = maxima.view, places = maxima.places, shape = x.shape()](Gradients& gradients) {
+                  const Tensor& dy = gradients.of_output();
+                  const Tensor dx = Tensor::empty(shape, dy.dtype(), dy.device());
+                  if (dx.numel() > 0)
+                    dispatch(dx.device(), [&](auto backend) { place_at_maxima(backend, {view, dy, places}, dx); });
+                  gradients.set(0, dx);
+                });
+}
+
+Tensor argmax(const Tensor& x, int axis, bool keep_axis) {
+  name_work("argmax");
+  const NoGrad no_grad;
+  return record("argmax", maxima_along("argmax", x, axis, keep_axis).places, {x}, nullptr);
+}
 
 }  // namespace mezzo

@@ -12,4 +12,8 @@ Tensor mean(const Tensor& x);
 Tensor sum_along(const Tensor& x, int axis, bool keep_axis = false);
 Tensor mean_along(const Tensor& x, int axis, bool keep_axis = false);
 
+// The largest along an axis, and its place as int32. The first of equals wins and takes the gradient, as does a NaN.
+Tensor max_along(const Tensor& x, int axis, bool keep_axis = false);
+Tensor argmax(const Tensor& x, int axis = -1, bool keep_axis = false);
+
 }  // namespace mezzo

@@ -11,4 +11,8 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight = {}, float epsilon = 1e-6
 // Divides by the row's length, or by `epsilon` if that is larger.
 Tensor l2_normalize(const Tensor& x, float epsilon = 1e-12F);
 
+// As layer_norm(), but over each sample's group of neighbouring channels in [batch, ..., channels].
+Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight = {}, const Tensor& bias = {},
+                  float epsilon = 1e-5F);
+
 }  // namespace mezzo

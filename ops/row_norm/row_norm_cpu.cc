@@ -1,25 +1,14 @@
 #include "mezzo/ops/reduce/rows.h"
-#include "mezzo/ops/row_norm/kernels.h"
+#include "mezzo/ops/row_norm/cpu_rows.h"
 
 namespace mezzo {
-namespace {
-
-std::vector<float> vector_or(const Tensor& vector, int64_t width, float otherwise) {
-  return vector.defined() ? Elements(vector).read(0, width) : std::vector<float>(width, otherwise);
-}
-
-}  // namespace
 
 void normalize_rows(Cpu, const RowNorm& norm, const Tensor& bias, const Tensor& out) {
   const std::vector<float> weights = vector_or(norm.weight, out.size(-1), 1);
   const std::vector<float> shifts = vector_or(bias, out.size(-1), 0);
   auto* scales = norm.scales.data<RowScale>();
   for_each_row(norm.x, out, [&](int64_t row, std::vector<float>& values) {
-    const RowScale& scale = scales[row] = norm.rule.measure(values[0], [&](auto term) {
-      double total = 0;
-      for (const float value : values) total += term(value);
-      return static_cast<float>(total);
-    });
+    const RowScale& scale = scales[row] = measure_row(norm.rule, values);
     for (size_t i = 0; i < values.size(); ++i) values[i] = scale.normalized(values[i]) * weights[i] + shifts[i];
   });
 }
@@ -30,15 +19,8 @@ void row_norm_gradient(Cpu, const RowNorm& norm, const Tensor& dy, const Tensor&
   const Elements inputs(norm.x);
   const auto* scales = norm.scales.data<RowScale>();
   for_each_row(dy, dx, [&](int64_t row, std::vector<float>& g) {
-    const std::vector<float> x = inputs.read(row * width, width);
-    double sum = 0;
-    double products = 0;
-    for (int64_t i = 0; i < width; ++i) {
-      sum += g[i] *= weights[i];
-      products += g[i] * scales[row].normalized(x[i]);
-    }
-    for (int64_t i = 0; i < width; ++i)
-      g[i] = norm.rule.input_gradient(scales[row], x[i], g[i], static_cast<float>(sum), static_cast<float>(products));
+    for (int64_t i = 0; i < width; ++i) g[i] *= weights[i];
+    send_row_back(norm.rule, scales[row], inputs.read(row * width, width), g);
   });
 }
 

@@ -1,6 +1,6 @@
 #include "mezzo/ops/shape/broadcast.h"
 
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"
@@ -21,13 +21,14 @@ std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b) {
   Shape shape = with_rank(a, std::max(a.size(), b.size()));
   const Shape other = with_rank(b, shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] != other[axis] && std::min(shape[axis], other[axis]) != 1) return std::nullopt;
-    shape[axis] = std::max(shape[axis], other[axis]);
+    if (shape[axis] != other[axis] && shape[axis] != 1 && other[axis] != 1) return std::nullopt;
+    if (shape[axis] == 1) shape[axis] = other[axis];
   }
   return shape;
 }
 
 Tensor sum_to_shape(const Tensor& x, const Shape& shape) {
+  if (x.numel() == 0) return Tensor::zeros(shape, DType::kFloat32, x.device());
   const Shape wanted = with_rank(shape, x.rank());
   Tensor total = x;
   int64_t groups = 1;
@@ -49,9 +50,10 @@ Tensor expand(const Tensor& x, const Shape& shape) {
   const Shape own = with_rank(x.shape(), shape.size());
   Shape strides = strides_of(own);
   for (size_t axis = 0; axis < own.size(); ++axis) strides[axis] *= own[axis] == 1 ? 0 : 1;
-  return record("expand", gather_strided(shape, x, {strides}), {x}, [original = x.shape()](Gradients& gradients) {
-    gradients.set(0, sum_to_shape(gradients.of_output(), original));
-  });
+  return record("expand", Sight::kCarries, gather_strided(shape, x, {strides}), {x},
+                [original = x.shape()](Gradients& gradients) {
+                  gradients.set(0, sum_to_shape(gradients.of_output(), original));
+                });
 }
 
 }  // namespace mezzo

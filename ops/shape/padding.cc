@@ -1,16 +1,18 @@
 #include "mezzo/ops/shape/padding.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 
 namespace mezzo {
 
 Tensor resize_rows(const Tensor& x, RowWidths widths, const Shape& shape, DType dtype) {
   if (shape == x.shape()) return cast(x, dtype);
-  const Scoped op(current_work().op, std::string("pad"));
+  const Scoped op(thread_context().work.op, std::string("pad"));
   const Tensor out = Tensor::empty(shape, dtype, x.device());
   dispatch(x.device(), [&](auto backend) { copy_rows(backend, x, out, widths); });
-  return record("pad", out, {x}, [widths, original = x.shape(), original_type = x.dtype()](Gradients& gradients) {
-    gradients.set(0, resize_rows(gradients.of_output(), {widths.to, widths.from}, original, original_type));
-  });
+  const Sight sight = dtype == x.dtype() ? Sight::kCarries : Sight::kSpreads;
+  return record(
+      "pad", sight, out, {x}, [widths, original = x.shape(), original_type = x.dtype()](Gradients& gradients) {
+        gradients.set(0, resize_rows(gradients.of_output(), {widths.to, widths.from}, original, original_type));
+      });
 }
 
 Tensor resize_matrices(const Tensor& x, int64_t rows, int64_t columns, DType dtype) {

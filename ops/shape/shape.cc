@@ -1,9 +1,10 @@
 #include "mezzo/ops/shape/shape.h"
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/shape/strided.h"
@@ -20,20 +21,19 @@ Layout part_of(const Shape& shape, int axis, int64_t begin) {
 }  // namespace
 
 Tensor reshape(const Tensor& x, Shape shape) {
-  int64_t left = x.numel();
-  bool fits = std::ranges::count(shape, -1) <= 1;
-  for (const int64_t size : shape) {
-    if (size == -1) continue;
-    fits = fits && size >= 1 && left % size == 0;
-    if (fits) left /= size;
-  }
   const auto open = std::ranges::find(shape, -1);
-  require(fits && (left == 1 || open != shape.end()), "reshape: {} does not fit shape {}", x.shape(), shape);
-  if (open != shape.end()) *open = left;
+  double given = 1;  // which cannot wrap around
+  for (auto size = shape.begin(); size != shape.end(); ++size) {
+    if (size != open) given *= *size >= 0 ? static_cast<double>(*size) : NAN;
+  }
+  const auto count = static_cast<double>(x.numel());
+  require(open == shape.end() ? given == count : given > 0 && std::fmod(count, given) == 0,
+          "reshape: {} does not fit shape {}", x.shape(), shape);
+  if (open != shape.end()) *open = static_cast<int64_t>(count / given);
   if (shape == x.shape()) return x;
-  return record("reshape", x.view(std::move(shape)), {x}, [original = x.shape()](Gradients& gradients) {
-    gradients.set(0, gradients.of_output().view(original));
-  });
+  return record(
+      "reshape", Sight::kCarries, x.view(std::move(shape)), {x},
+      [original = x.shape()](Gradients& gradients) { gradients.set(0, gradients.of_output().view(original)); });
 }
 
 Tensor permute(const Tensor& x, const std::vector<int>& order) {
@@ -50,7 +50,7 @@ Tensor permute(const Tensor& x, const std::vector<int>& order) {
   }
   require(order.size() == back.size() && std::ranges::count(back, -1) == 0,
           "permute: {} must name each axis of shape {} once", order, x.shape());
-  return record("permute", gather_strided(shape, x, source), {x},
+  return record("permute", Sight::kCarries, gather_strided(shape, x, source), {x},
                 [back](Gradients& gradients) { gradients.set(0, permute(gradients.of_output(), back)); });
 }
 
@@ -67,7 +67,7 @@ Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
   const int64_t length = x.size(axis);
   const int64_t first = begin < 0 ? begin + length : begin;
   const int64_t last = end < 0 ? end + length : end;
-  require(first >= 0 && first < last && last <= length, "slice: {} up to {} is no part of axis {} of shape {}", begin,
+  require(first >= 0 && first <= last && last <= length, "slice: {} up to {} is no part of axis {} of shape {}", begin,
           end, axis, x.shape());
   Shape shape = x.shape();
   shape[axis] = last - first;

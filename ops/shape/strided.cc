@@ -1,9 +1,11 @@
 #include "mezzo/ops/shape/strided.h"
 
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 
 #include "mezzo/framework/runtime/portable.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -12,6 +14,8 @@ namespace mezzo {
 
 void copy_strided(const Shape& sizes, const Tensor& from, const Layout& source, const Tensor& to,
                   const Layout& target) {
+  if (std::ranges::count(sizes, 0) > 0) return;
+  note_host_values(source.strides, source.offset, target.offset);
   dispatch(to.device(), [&](auto backend) {
     // The first axis is that of an element's bytes.
     const int64_t element = size_of(to.dtype());
@@ -28,8 +32,8 @@ void copy_strided(const Shape& sizes, const Tensor& from, const Layout& source, 
         copy.sizes[last] *= sizes[axis];
         continue;
       }
-      require(++last < StridedCopy::kMaxAxes, "{}: shape {} has over {} axes that move apart", current_work().op, sizes,
-              StridedCopy::kMaxAxes - 1);
+      require(++last < StridedCopy::kMaxAxes, "{}: shape {} has over {} axes that move apart", thread_context().work.op,
+              sizes, StridedCopy::kMaxAxes - 1);
       copy.sizes[last] = sizes[axis];
       copy.strides[last] = stride;
     }

@@ -1,6 +1,7 @@
 #include "mezzo/ops/softmax/masked.h"
 
 #include "mezzo/framework/amp/op_interior.h"
+#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -17,6 +18,7 @@ void check_mask(std::string_view op, const Tensor& mask, const Shape& scores, De
 }
 
 SplitMask split_of(const Tensor& mask, MaskRule rule, DType dtype, int64_t multiple) {
+  check_if_unchecked(mask);
   const auto with_rows_of = [&](int64_t width) {
     Shape shape = mask.shape();
     shape.back() = width;
@@ -43,6 +45,7 @@ Tensor masked_softmax(const Tensor& logits, const Tensor& mask) {
   const OpTypes types = types_for(Op::kSoftmax, {logits});
   require(logits.rank() >= 1, "softmax: a scalar has no axis to take it over");
   check_mask("softmax", mask, logits.shape(), logits.device());
+  if (logits.numel() == 0) return record_constant(name_of(Op::kSoftmax), logits.shape(), types.output, {logits});
   const Tensor x = cast(logits, types.input);
   const Tensor y = [&] {
     const OpInterior interior;
@@ -50,7 +53,7 @@ Tensor masked_softmax(const Tensor& logits, const Tensor& mask) {
     return probabilities_of(x, split_of(whole_rows, {}, DType::kFloat32));
   }();
   // A fixed mask is no input on the tape, or blame would take its -inf for bad data.
-  return record(name_of(Op::kSoftmax), y, {x, requires_grad(mask) ? mask : Tensor()},
+  return record(name_of(Op::kSoftmax), Sight::kWatches, y, {x, requires_grad(mask) ? mask : Tensor()},
                 [y, types, shape = mask.shape()](Gradients& gradients) {
                   const Tensor dx = gradient_of_scores(y, gradients.of_output(), types.input);
                   gradients.set(0, dx);

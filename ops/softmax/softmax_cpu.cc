@@ -14,20 +14,29 @@ RowSummary summarize(const std::vector<float>& logits) {
   return {maximum, static_cast<float>(total)};
 }
 
+auto sum_over(const std::vector<float>& logits) {
+  return [&logits](auto term) {
+    double total = 0;
+    for (int64_t i = 0; i < std::ssize(logits); ++i) total += term(i, logits[i]);
+    return static_cast<float>(total);
+  };
+}
+
 }  // namespace
 
-void softmax_rows(Cpu, const Tensor& logits, const Tensor& out) {
-  for_each_row(logits, out, [](int64_t, std::vector<float>& values) {
+void softmax_rows(Cpu, const Tensor& logits, const Tensor& out, bool logarithm) {
+  for_each_row(logits, out, [&](int64_t, std::vector<float>& values) {
     const RowSummary summary = summarize(values);
-    for (float& value : values) value = summary.probability(value);
+    for (float& value : values) value = summary.output(value, logarithm);
   });
 }
 
-void softmax_gradient(Cpu, const Tensor& y, const Tensor& dy, const Tensor& dx) {
-  for_each_row(dy, dx, [outputs = y.data<float>()](int64_t row, std::vector<float>& values) {
-    const float* probabilities = outputs + row * std::ssize(values);
-    const auto expected = static_cast<float>(std::inner_product(values.begin(), values.end(), probabilities, 0.0));
-    for (size_t i = 0; i < values.size(); ++i) values[i] = probabilities[i] * (values[i] - expected);
+void softmax_gradient(Cpu, const Tensor& y, const Tensor& dy, const Tensor& dx, bool logarithm) {
+  for_each_row(dy, dx, [&, all = y.data<float>()](int64_t row, std::vector<float>& values) {
+    const float* outputs = all + row * std::ssize(values);
+    const float total =
+        sum_over(values)([&](int64_t i, float value) { return softmax_term(outputs[i], value, logarithm); });
+    for (size_t i = 0; i < values.size(); ++i) values[i] = softmax_slope(outputs[i], values[i], total, logarithm);
   });
 }
 
@@ -54,32 +63,37 @@ void split_mask(Cpu, const Tensor& mask, MaskRule rule, const SplitMask& split) 
 }
 
 void mean_loss(Cpu, const CrossEntropy& problem, const Tensor& loss) {
+  const LabelRule rule(problem);
   const std::span labels(problem.labels.data<int32_t>(), problem.labels.numel());
   std::vector<float> losses(labels.size());
   for_each_row(problem.logits, {}, [&](int64_t row, const std::vector<float>& logits) {
     const int32_t label = labels[row];
-    if (label == kIgnoredLabel) return;
-    const RowSummary summary = summarize(logits);
-    double mean_gap = 0;
-    for (const float logit : logits) mean_gap += (summary.maximum - logit) / static_cast<double>(logits.size());
-    const float label_logit = label >= 0 && label < std::ssize(logits) ? logits[label] : NAN;
-    losses[row] = row_loss(summary, label_logit, static_cast<float>(mean_gap), problem.smoothing);
+    if (rule.counts(label))
+      losses[row] =
+          rule.row_loss(summarize(logits), label, rule.is_class(label) ? logits[label] : NAN, sum_over(logits));
   });
-  const auto counted =
-      static_cast<double>(std::max<int64_t>(std::ssize(labels) - std::ranges::count(labels, kIgnoredLabel), 1));
-  *problem.row_weight.data<float>() = static_cast<float>(1 / counted);
-  *loss.data<float>() = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / counted);
+  double counted = 0;
+  for (const int32_t label : labels) counted += rule.weight_of_row(label);
+  const double divisor = divisor_of(counted, problem.options.sum);
+  *problem.row_weight.data<float>() = static_cast<float>(1 / divisor);
+  *loss.data<float>() = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / divisor);
 }
 
 void loss_gradient(Cpu, const CrossEntropy& problem, const Tensor& dy, const Tensor& dx) {
+  const LabelRule rule(problem);
   const int32_t* labels = problem.labels.data<int32_t>();
   const float factor = *dy.data<float>() * *problem.row_weight.data<float>();
   for_each_row(problem.logits, dx, [&](int64_t row, std::vector<float>& values) {
     const RowSummary summary = summarize(values);
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      values[i] = factor * logit_gradient(summary, values[i], i, labels[row], std::ssize(values), problem.smoothing);
-    }
+    const float total = rule.total_target(labels[row], sum_over(values));
+    for (int64_t i = 0; i < std::ssize(values); ++i)
+      values[i] = factor * rule.logit_gradient(summary, total, values[i], i, labels[row]);
   });
+}
+
+void row_weights(Cpu, const LabelRule& rule, const Tensor& labels, const Tensor& out) {
+  std::ranges::transform(std::span(labels.data<int32_t>(), labels.numel()), out.data<float>(),
+                         [&](int32_t label) { return rule.weight_of_row(label); });
 }
 
 }  // namespace mezzo

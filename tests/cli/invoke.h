@@ -5,7 +5,7 @@
 
 #include <sstream>
 
-#include "mezzo/tools/cli/commands.h"
+#include "mezzo/tools/cli/command_line.h"
 
 namespace mezzo {
 

@@ -4,9 +4,9 @@
 #include <fstream>
 
 #include "invoke.h"
+#include "mezzo/framework/run/run_folder.h"
 #include "mezzo/tests/support/devices.h"
-#include "mezzo/tools/cli/config_file.h"
-#include "mezzo/tools/cli/run_folder.h"
+#include "mezzo/vision/config_file.h"
 #include "photos.h"
 
 namespace mezzo {

@@ -3,7 +3,7 @@
 #include "invoke.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
-#include "mezzo/tools/cli/config_file.h"
+#include "mezzo/vision/config_file.h"
 #include "photos.h"
 
 namespace mezzo {

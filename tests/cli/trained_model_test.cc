@@ -1,6 +1,6 @@
 #include "invoke.h"
+#include "mezzo/models/onnx.pb.h"
 #include "mezzo/tests/support/devices.h"
-#include "mezzo/tools/cli/onnx.pb.h"
 #include "photos.h"
 
 namespace mezzo {

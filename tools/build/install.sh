@@ -11,6 +11,8 @@ private=$prefix/lib/mezzo
 licences=$prefix/share/doc/mezzo
 search=\$ORIGIN/../lib/mezzo${4:+:$4}
 PATH=$env/bin:$PATH
+version=$(sed -n 's/^#define MEZZO_VERSION "\(.*\)"/\1/p' framework/runtime/version.h)
+soname=libmezzo.so.${version%.*}
 
 install_licence_of() {
   local record package
@@ -55,8 +57,12 @@ declare -A seen
 install -D --mode=644 LICENSE "$licences/LICENSE"
 install -D --mode=644 framework/data/sample/LICENSE "$licences/LICENSE.fashion-mnist"
 install_binary "$built/tools/cli/mezzo" "$prefix/bin/mezzo"
-install_binary "$built/libmezzo.so" "$prefix/lib/libmezzo.so"
-rename_libjpeg "$prefix/bin/mezzo" "$prefix/lib/libmezzo.so"
+install_binary "$built/$soname" "$prefix/lib/$soname"
+rename_libjpeg "$prefix/bin/mezzo" "$prefix/lib/$soname"
+ln --symbolic --force "$soname" "$prefix/lib/libmezzo.so"
+install_licence_of "$env/lib/libprotobuf.a"
 install_header testing.h
-install -D --mode=644 tools/build/mezzo-config.cmake "$prefix/lib/cmake/mezzo/mezzo-config.cmake"
-install -D --mode=644 tools/build/mezzo.pc "$prefix/lib/pkgconfig/mezzo.pc"
+install -D --mode=644 vision/run_config.proto "$licences/run_config.proto"
+for file in cmake/mezzo/mezzo-config.cmake cmake/mezzo/mezzo-config-version.cmake pkgconfig/mezzo.pc; do
+  sed "s/@VERSION@/$version/; s/@SONAME@/$soname/" "tools/build/${file##*/}" | install -D --mode=644 /dev/stdin "$prefix/lib/$file"
+done

@@ -8,7 +8,7 @@ generated=$3
 cuda=$4
 PATH=$env/bin:$PATH
 
-folders=(examples framework models ops tests tools)
+folders=(examples framework models ops tests tools vision)
 mapfile -t cpp < <(find ./*.h "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto')
 mapfile -t starlark < <(find BUILD.bazel WORKSPACE "${folders[@]}" -name '*.bazel' -o -name '*.bzl' -o -name WORKSPACE)
 

@@ -4,7 +4,8 @@ get_filename_component(_mezzo_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLU
 if(NOT TARGET mezzo::mezzo)
   add_library(mezzo::mezzo SHARED IMPORTED)
   set_target_properties(mezzo::mezzo PROPERTIES
-    IMPORTED_LOCATION "${_mezzo_prefix}/lib/libmezzo.so"
+    IMPORTED_LOCATION "${_mezzo_prefix}/lib/@SONAME@"
+    IMPORTED_SONAME "@SONAME@"
     INTERFACE_INCLUDE_DIRECTORIES "${_mezzo_prefix}/include"
     INTERFACE_COMPILE_FEATURES cxx_std_20)
 endif()

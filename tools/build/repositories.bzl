@@ -15,7 +15,8 @@ _LIBRARIES = {
     "lcms": (["lcms2.h"], ["-llcms2"]),
     "mpi": (["mpi.h", "mpi_portable_platform.h"], []),
     "png": (["libpng16/png.h", "libpng16/pngconf.h", "libpng16/pnglibconf.h"], ["-lpng16"]),
-    "protobuf": (["google", "absl", "utf8_range.h", "utf8_validity.h"], ["-lprotobuf"]),
+    # Linked in and hidden, because a host may have another version, whose symbols have the same names.
+    "protobuf": (["google", "absl", "utf8_range.h", "utf8_validity.h"], ["-l:libprotobuf.a", "-l:libutf8_validity.a", "-lz"]),
     "turbojpeg": (["turbojpeg.h"], ["-lturbojpeg"]),
     "utf8proc": (["utf8proc.h"], ["-lutf8proc"]),
     "zlib": (["zlib.h", "zconf.h"], ["-lz"]),

@@ -1,13 +1,15 @@
 // The flags, and the exit codes.
 
+#include "mezzo/tools/cli/command_line.h"
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 
 #include "mezzo/framework/data/download.h"
+#include "mezzo/framework/run/stop_signals.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/tools/cli/commands.h"
-#include "mezzo/tools/cli/config_file.h"
-#include "mezzo/tools/cli/stop_signals.h"
+#include "mezzo/tools/cli/bench/commands.h"
+#include "mezzo/vision/config_file.h"
 
 namespace mezzo {
 namespace {
@@ -55,14 +57,14 @@ class Flags {
 
   // For those that build a model of their own.
   Flags& with_model() {
-    text("--model", "NAME", fmt::format("{}", fmt::join(ResNet::names(), ", ")),
+    text("--model", "NAME", fmt::format("{}", fmt::join(model_names(), ", ")),
          [](Run& run, Text name) { run.set_model(name); });
     count("--image-size", "Side of the square images", &Run::set_image_size);
     return *this;
   }
 
   Flags& with_checkpoint(bool required) {
-    text("--checkpoint", "FILE", "A checkpoint, or a ResNet's weights as safetensors",
+    text("--checkpoint", "FILE", "A checkpoint, or a known model's weights as safetensors",
          [&request = request_](Run&, Text path) { request.checkpoint = path; })
         ->required(required);
     return *this;
@@ -124,15 +126,21 @@ class Flags {
     count("--epochs", "Passes over the data (default: 8)", &Run::set_epochs);
     count("--max-steps", "Stop after this many steps", &Run::set_max_steps);
     count("--accumulate", "Batches to a step", &Run::set_accumulate);
-    text("--optimizer", "NAME", "sgd (default) or adamw", [](Run& run, Text name) {
+    text("--optimizer", "NAME", "sgd (default), adamw or muon", [](Run& run, Text name) {
       config::Optimizer::Kind kind{};
-      require(config::Optimizer::Kind_Parse(name, &kind), "'{}' is not an optimizer; use sgd or adamw", name);
+      require(config::Optimizer::Kind_Parse(name, &kind), "'{}' is not an optimizer; use sgd, adamw or muon", name);
       run.mutable_optimizer()->set_kind(kind);
     });
     text("--lr", "X", "Peak learning rate",
          [](Run& run, Text value) { run.mutable_optimizer()->set_lr(number<float>(value)); });
     text("--clip-norm", "X", "Limit on the gradient's L2 norm",
          [](Run& run, Text value) { run.mutable_optimizer()->set_clip_norm(number<float>(value)); });
+    text("--on-overflow", "ACTION", "promote (default) widens what no loss scale cures; skip only skips",
+         [](Run& run, Text name) {
+           Run::OnOverflow action{};
+           require(Run::OnOverflow_Parse(name, &action), "'{}' is not an action; use promote or skip", name);
+           run.set_on_overflow(action);
+         });
     text("--inject", "FAULT", "inf|-inf|nan:LAYER:STEP[-STEP][:backward][@RANK]; may be repeated",
          [](Run& run, Text fault) {
            Fault::parse(fault);
@@ -218,13 +226,14 @@ class Flags {
 void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& console) {
   CLI::App app("Mixed-precision training on Tensor Cores.", "mezzo");
   app.require_subcommand(0, 1);
+  app.set_version_flag("--version", fmt::format("mezzo {}", library_version()));
   Request request{.ranks = &ranks};
   std::string config_file;
   std::vector<std::pair<CLI::App*, std::function<void(const Request&, Console&)>>> commands;
   const auto add = [&](CLI::App& parent, Text name, Text help, auto command) {
     return Flags(*commands.emplace_back(parent.add_subcommand(name, help), command).first, request).with_json(console);
   };
-  add(app, "train", "Train a ResNet", train_command)
+  add(app, "train", "Train an image classifier", train_command)
       .with_data()
       .with_model()
       .with_device()
@@ -245,6 +254,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_device()
       .with_recipe(config_file)
       .with_page("a heat map");
+  add(app, "models", "List the models that --model takes", models_command);
   add(app, "device", "Show what a GPU can do at its peak", device_command).with_device_alone().with_gpus();
   add(app, "profile", "Show where a training step's time goes", profile_command)
       .with_model()
@@ -266,6 +276,9 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_device_alone();
   try {
     app.parse(argc, argv);
+  } catch (const CLI::CallForVersion& version) {
+    console.json = false;
+    return console.result({}, version.what());
   } catch (const CLI::Success&) {
     console.json = false;
     return console.result({}, app.help());

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "mezzo/tools/cli/commands.h"
+#include "mezzo/tools/cli/command_line.h"
 
 int main(int argc, char** argv) {
   // A limit on file size is then an error like a full disk, with a message.

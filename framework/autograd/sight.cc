@@ -1,0 +1,61 @@
+#include "mezzo/framework/autograd/sight.h"
+
+#include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+
+namespace mezzo {
+namespace {
+
+void check(const Tensor& tensor) {
+  if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { check_finite(backend, tensor); });
+}
+
+}  // namespace
+
+bool is_unchecked(const Tensor& tensor) { return tensor.defined() && tensor.impl().provenance.unchecked; }
+
+bool is_learned(const Tensor& tensor) {
+  return tensor.defined() && (tensor.impl().provenance.learned || tensor.impl().node != nullptr);
+}
+
+void check_if_unchecked(const Tensor& tensor) {
+  if (tensor.defined() && std::exchange(tensor.impl().provenance.unchecked, false)) check(tensor);
+}
+
+Tensor watch_overflow(const Tensor& result) {
+  check(result);
+  if (!is_recording(result)) return result;
+  // On the op's own entry, so that blame has one place for it.
+  std::function<void(Gradients&)>& backward = result.impl().node->backward;
+  if (backward) {
+    backward = [own = std::move(backward)](Gradients& gradients) {
+      check(gradients.of_output());
+      own(gradients);
+    };
+  }
+  return result;
+}
+
+Tensor converted_watching(const Tensor& x, DType dtype) {
+  if (!is_half(dtype) || dtype == x.dtype() || x.numel() == 0) return converted(x, dtype);
+  Tensor copy = Tensor::empty(x.shape(), dtype, x.device());
+  dispatch(x.device(), [&](auto backend) { convert_watched(backend, x, copy, !is_learned(x)); });
+  return copy;
+}
+
+// These two are Tensor's, and stand here because they use the tape. Inside a kernel they are plain copies.
+Tensor Tensor::to(DType target) const {
+  if (thread_context().in_kernel || !is_floating(target) || !is_floating(dtype())) {
+    return converted(*this, target);
+  }
+  return record("cast", Sight::kCarries, converted_watching(*this, target), {*this},
+                [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
+}
+
+Tensor Tensor::to(Device target) const {
+  if (thread_context().in_kernel || !is_recording(*this)) return moved(*this, target);
+  return record("move", Sight::kCarries, moved(*this, target), {*this},
+                [source = device()](Gradients& gradients) { gradients.set(0, moved(gradients.of_output(), source)); });
+}
+
+}  // namespace mezzo

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "mezzo/framework/io/checkpoint.h"
+#include "mezzo/framework/tensor/random.h"
+
+namespace mezzo {
+
+// What a checkpoint holds beside tensors of a parameter's shape.
+
+// All that is not the model's lies under this, which no layer's name starts with.
+inline constexpr std::string_view kRunPrefix = "run/";
+
+struct Counters {
+  StepStatus status;
+  LossScaler scaler;
+  RandomState random;
+  Bookmark bookmark;
+  uint64_t mask_seed = 0;
+};
+void write_counters(Counters counters, Checkpoint& checkpoint);
+Counters read_counters(const Checkpoint& checkpoint);
+
+// Each parameter's rule and its count of updates. Reading throws InvalidInput if a rule is another, and returns the
+// counts as the optimizer lays them out.
+void write_updates(const Optimizer& optimizer, Checkpoint& checkpoint);
+std::vector<int64_t> read_updates(const Optimizer& optimizer, const Checkpoint& checkpoint);
+
+void write_promotions(const Module& model, Checkpoint& checkpoint);
+std::vector<Promotion> read_promotions(const Checkpoint& checkpoint);
+// In place of the model's own. Those for a layer that it has not are left out.
+void apply_promotions(const std::vector<Promotion>& promotions, const Module& model);
+
+StoredTensor stored_count(int64_t count);
+
+}  // namespace mezzo

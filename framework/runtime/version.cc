@@ -1,0 +1,7 @@
+#include "framework/runtime/version.h"
+
+namespace mezzo {
+
+std::string_view library_version() { return MEZZO_VERSION; }
+
+}  // namespace mezzo

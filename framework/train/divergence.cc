@@ -1,0 +1,85 @@
+#include "mezzo/framework/train/divergence.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "mezzo/framework/io/run_state.h"
+#include "mezzo/framework/optim/transaction.h"
+#include "mezzo/framework/train/recovery.h"
+
+namespace mezzo {
+namespace {
+
+constexpr int64_t kWindow = 32;
+constexpr int64_t kLongStreak = 8;
+
+}  // namespace
+
+DivergenceWatch::DivergenceWatch(Module& model, Optimizer& optimizer, const Bookmark& bookmark)
+    : model_(model), optimizer_(optimizer), sound_(snapshot(bookmark)) {}
+
+// A small state stays on its device, where a copy takes no time. A large one has long epochs, and needs the room.
+DivergenceWatch::Snapshot DivergenceWatch::snapshot(const Bookmark& bookmark) const {
+  constexpr int64_t kSmallBytes = 256 << 20;
+  std::vector<Tensor> tensors = optimizer_.transaction().tensors();
+  int64_t bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += tensor.bytes();
+  for (Tensor& tensor : tensors)
+    tensor = bytes > kSmallBytes && tensor.device().is_cuda() ? moved(tensor, Device::cpu()) : tensor.clone();
+  return {std::move(tensors), bookmark, model_.promotions()};
+}
+
+void DivergenceWatch::offer_state(const Bookmark& bookmark) {
+  candidate_.reset();
+  candidate_ = snapshot(bookmark);
+}
+
+void DivergenceWatch::note_burst(const StepStatus& before, const StepStatus& now, const std::optional<Blame>& blame) {
+  const bool is_foreign = blame && (blame->cause == Cause::kBadInput || blame->cause == Cause::kInjected);
+  // Until the first update, the scale is only finding its level.
+  const bool is_search = now.updates() == 0 && now.loss_scale < before.loss_scale;
+  if (!is_foreign && !is_search)
+    failures_.insert(failures_.end(), now.skipped_steps - before.skipped_steps, now.last_skipped_step);
+  while (!failures_.empty() && failures_.front() <= now.steps - kWindow) failures_.pop_front();
+
+  if (now.updates() > before.updates()) {
+    recent_loss_ = (now.loss_total - before.loss_total) / static_cast<double>(now.updates() - before.updates());
+    weights_failed_ = false;
+    if (candidate_ && recent_loss_ <= loss_limit(now) / 5) sound_ = *std::move(candidate_);
+    candidate_.reset();
+  }
+  // One update can take the weights from a sound loss to one that is never finite.
+  if (blame && !is_foreign && now.overflow != Overflow::kBackward && now.updates() > 0) weights_failed_ = true;
+}
+
+bool DivergenceWatch::has_blown_up(const StepStatus& status) const {
+  return recent_loss_ > loss_limit(status) || weights_failed_;
+}
+
+std::string DivergenceWatch::evidence(const StepStatus& status, int64_t steps, bool is_last) const {
+  // A run can end before the scaler's patience does, in skips that no smaller scale was going to cure.
+  const bool incurable = status.overflow >= Overflow::kForward || status.loss_scale == status.last_loss_scale;
+  if (status.halted || (is_last && incurable && status.skips_in_a_row >= std::min(kLongStreak, steps)))
+    return fmt::format("after {} skipped in a row", status.skips_in_a_row);
+
+  const bool is_high = recent_loss_ > loss_limit(status);
+  const int64_t window = is_last ? std::min(kWindow, steps) : kWindow;
+  const int64_t failures = std::ssize(failures_);
+  if (failures >= kLongStreak && failures >= (is_high ? window / 2 : window * 3 / 4))
+    return fmt::format("with {} of the last {} skipped", failures, std::min(window, steps));
+  if (is_last && is_high)
+    return fmt::format("with a loss of {:.3g} that began at {:.3g}", recent_loss_, status.first_loss);
+  return "";
+}
+
+Bookmark DivergenceWatch::go_back() {
+  const std::vector<Tensor> live = optimizer_.transaction().tensors();
+  for (size_t i = 0; i < live.size(); ++i) live[i].copy_from(sound_.tensors[i]);
+  model_.store()->refresh_copies();
+  model_.store()->seek_draws(optimizer_.status().steps);
+  apply_promotions(sound_.promotions, model_);
+  return sound_.bookmark;
+}
+
+}  // namespace mezzo

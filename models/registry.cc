@@ -1,0 +1,78 @@
+#include "models/registry.h"
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/models/resnet_entries.h"
+
+namespace mezzo {
+namespace {
+
+// Entries stay where they are, so references to them last.
+struct Registry {
+  std::mutex mutex;
+  std::list<ModelEntry> entries = resnet_entries();
+};
+
+Registry& registry() {
+  static Registry all;
+  return all;
+}
+
+}  // namespace
+
+void register_model(ModelEntry entry) {
+  require(!entry.name.empty() && entry.build, "register_model: a model needs a name and a function that builds it");
+  auto& [mutex, entries] = registry();
+  const std::scoped_lock lock(mutex);
+  require(std::ranges::count(entries, entry.name, &ModelEntry::name) == 0,
+          "register_model: there is another model named '{}'", entry.name);
+  entries.push_back(std::move(entry));
+}
+
+std::vector<std::string> model_names() {
+  auto& [mutex, entries] = registry();
+  const std::scoped_lock lock(mutex);
+  std::vector<std::string> names;
+  for (const ModelEntry& entry : entries) names.push_back(entry.name);
+  return names;
+}
+
+const ModelEntry& model_entry(std::string_view name) {
+  {
+    auto& [mutex, entries] = registry();
+    const std::scoped_lock lock(mutex);
+    if (const auto found = std::ranges::find(entries, name, &ModelEntry::name); found != entries.end()) return *found;
+  }
+  fail("model: '{}' is not a model; use {}", name, fmt::join(model_names(), ", "));
+}
+
+std::string default_model(bool small_images, bool briefly) {
+  return briefly ? "resnet8" : small_images ? "resnet20" : "resnet18";
+}
+
+ModelCard card_of(const Checkpoint& checkpoint) {
+  const std::vector<std::string> names = model_names();
+  std::optional<ModelCard> stored = ModelCard::stored_in(checkpoint);
+  if (stored && std::ranges::count(names, stored->model) > 0 && !model_entry(stored->model).recognize) return *stored;
+  for (const std::string& name : names) {
+    const ModelEntry& entry = model_entry(name);
+    const std::optional<ModelCard> found = entry.recognize ? entry.recognize(checkpoint) : std::nullopt;
+    if (!found) continue;
+    if (!stored) return *found;
+    require(stored->classes.size() == found->classes.size(), "{}: it has {} class names for {} outputs",
+            checkpoint.source, stored->classes.size(), found->classes.size());
+    // The weights themselves say which network they fit.
+    stored->model = found->model;
+    stored->small_images = found->small_images;
+    stored->format.channels = found->format.channels;
+    return *stored;
+  }
+  if (stored)
+    fail("{}: it holds a network of its own program, which must name it in its card and call register_model()",
+         checkpoint.source);
+  fail("{}: these are not the weights of {}, under torchvision's names", checkpoint.source, fmt::join(names, ", "));
+}
+
+}  // namespace mezzo

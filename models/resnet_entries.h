@@ -1,0 +1,10 @@
+#pragma once
+
+#include <list>
+#include "mezzo/models/registry.h"
+
+namespace mezzo {
+
+std::list<ModelEntry> resnet_entries();
+
+}  // namespace mezzo

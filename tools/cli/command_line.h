@@ -1,0 +1,10 @@
+#pragma once
+
+#include "mezzo/tools/cli/output/console.h"
+
+namespace mezzo {
+
+// Parses the arguments, runs the command, reports any error, and returns the exit code.
+int run_command_line(int argc, const char* const* argv, Console& console);
+
+}  // namespace mezzo

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "mezzo/tools/cli/commands/ranks.h"
+#include "mezzo/vision/config_file.h"
+
+namespace mezzo {
+
+// What the flags say.
+struct Request {
+  config::Run run;  // the config file, overridden by flags
+  bool explain = false;
+  bool fuse = true;
+  std::string html;
+  bool resume = false;
+  std::string checkpoint;
+  std::vector<std::string> images;
+  MatmulUnit matmul_unit = MatmulUnit::kFastest;
+  std::vector<std::string> gpus;
+  std::string trace;
+  int64_t max_size = 0;
+  GroupOptions group;
+  Ranks* ranks = nullptr;
+
+  ExecutionOptions execution() const {
+    return {.deterministic = run.deterministic(), .fuse = fuse, .matmul_unit = matmul_unit};
+  }
+};
+
+void train_command(const Request& request, Console& console);
+void numerics_command(Request request, Console& console);
+void eval_command(const Request& request, Console& console);
+void predict_command(const Request& request, Console& console);
+void export_command(const Request& request, Console& console);
+void models_command(const Request& request, Console& console);
+void device_command(const Request& request, Console& console);
+void profile_command(const Request& request, Console& console);
+
+}  // namespace mezzo

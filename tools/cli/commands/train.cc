@@ -1,0 +1,103 @@
+#include "mezzo/framework/runtime/files.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/tools/cli/commands/commands.h"
+#include "mezzo/tools/cli/output/numerics_output.h"
+#include "mezzo/vision/recipe.h"
+
+namespace mezzo {
+namespace {
+
+void report_epoch(const Progress& progress, Console& console) {
+  console.notice(fmt::format("epoch {}/{}  loss {}  validation top-1 {:.2f}%  scale {:g}  skipped {}  {:.0f} images/s",
+                             progress.epoch, progress.total_epochs, describe_loss(progress, 4),
+                             progress.validation.top1, progress.status.loss_scale, progress.status.skipped_steps,
+                             progress.images_per_second));
+  report_widening(progress.validation, console);
+  console.log(record_of("epoch", progress));
+}
+
+void report_skips(const Skips& skips, Console& console) {
+  const std::string which = skips.count == 1 ? fmt::format("step {}", skips.last_step)
+                                             : fmt::format("{} steps up to {}", skips.count, skips.last_step);
+  console.notice(fmt::format("{} skipped; loss scale now {}{}", which, skips.loss_scale,
+                             skips.blame ? ". " + skips.blame->message(Wording::kCommandLine) : ""));
+  Record record{{"event", "skip"}, {"step", skips.last_step}, {"count", skips.count}, {"loss_scale", skips.loss_scale}};
+  if (const std::optional<Blame>& blame = skips.blame) {
+    record.insert(record.end(), {{"layer", blame->layer},
+                                 {"op", blame->op},
+                                 {"pass", std::string(name_of(blame->pass))},
+                                 {"value", blame->nan ? "nan" : "inf"},
+                                 {"cause", std::string(name_of(blame->cause))}});
+    if (!blame->sample.empty()) record.emplace_back("sample", blame->sample);
+    if (blame->rank) record.emplace_back("rank", int64_t{*blame->rank});
+  }
+  console.log(record);
+}
+
+void report_numerics(const config::Run& run, int64_t step, const NumericsReport& report, Console& console) {
+  const std::string title = fmt::format("Numerics of {} at step {}, on {}", run.model(), step, data_name(run));
+  if (!console.json) console.notice(title + '\n' + numerics_table(report));
+  console.log(log_numerics(report, step, console));
+  if (!run.out().empty() && !console.quiet)
+    write_file(std::filesystem::path(run.out()) / "numerics.html", {numerics_page(report, title)});
+}
+
+void announce(const config::Run& run, const ImageRun& job, int ranks, Console& console) {
+  const Dataset& data = job.data();
+  console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}, {} classes{}", data_name(run),
+                             data.train.size(), data.validation.size(), data.train.width, data.train.height,
+                             data.classes.size(),
+                             data.skipped.empty() ? "" : fmt::format(", {} files skipped", data.skipped.size())));
+  console.notice(fmt::format("Training {} ({} parameters) in {} on {}{}", run.model(), job.model().parameter_count(),
+                             name_of(job.model().precision()), describe_device(job.model().device(), run.device()),
+                             ranks > 1 ? fmt::format(", as the first of {} ranks", ranks) : ""));
+  if (run.out().empty()) console.notice("Nothing will be saved; --out DIR keeps the model");
+}
+
+void report_end(const Progress& end, const config::Run& run, const ImageRun& job, int ranks, Console& console) {
+  Record summary = record_of("end", end);
+  summary.insert(summary.end(), {{"classes", job.data().classes},
+                                 {"skipped_files", std::ssize(job.data().skipped)},
+                                 {"model", run.model()},
+                                 {"promoted", end.promoted},
+                                 {"ranks", int64_t{ranks}},
+                                 {"device", job.model().device().name()},
+                                 {"precision", std::string(name_of(job.model().precision()))}});
+  console.result(summary, fmt::format("top-1 {:.2f}% after {} steps ({} skipped) in {:.1f} s", end.validation.top1,
+                                      end.status.steps, end.status.skipped_steps, seconds_since_start()));
+}
+
+}  // namespace
+
+void train_command(const Request& request, Console& console) {
+  const Group& group = request.ranks->join(request.group, console);
+  group.together([&] {
+    require(!request.run.out().empty() || (!request.resume && request.run.checkpoint_every() == 0),
+            "{} needs --out DIR", request.resume ? "--resume" : "--checkpoint-every");
+  });
+  const ExecutionScope execution(request.execution());
+  ImageRun job(RunConfig({request.run}),
+               {request.resume, group, request.explain, true, Wording::kCommandLine, console.notifier()});
+  const config::Run run = job.config().fields().run;
+
+  announce(run, job, group.size(), console);
+  const Progress end = job.train({
+      .on_progress = [&](const Progress& progress) { console.progress(progress); },
+      .on_epoch = [&](const Progress& progress) { report_epoch(progress, console); },
+      .on_skips = [&](const Skips& skips) { report_skips(skips, console); },
+      .on_validation_overflow =
+          [&](const Blame& blame) {
+            console.notice("validation is not finite: " + blame.message(Wording::kCommandLine));
+          },
+      .on_numerics = [&](int64_t step, const NumericsReport& report) { report_numerics(run, step, report, console); },
+      .on_healing =
+          [&](const Healing& healing) {
+            console.notice(healing.message());
+            console.log(record_of(healing));
+          },
+  });
+  if (request.explain) explain_kernels(console);
+  report_end(end, run, job, group.size(), console);
+}
+
+}  // namespace mezzo

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <string_view>
+
+#include "mezzo/framework/run/record.h"
+#include "mezzo/mezzo.h"
+
+namespace mezzo {
+
+// Where a command's words go: results to `out`, everything else to `err`.
+class Console {
+ public:
+  Console(std::ostream& out, std::ostream& err, bool err_is_terminal)
+      : out_(out), err_(err), redraws_(err_is_terminal) {}
+
+  void notice(std::string_view text);
+  std::function<void(const std::string&)> notifier() {
+    return [this](const std::string& text) { notice(text); };
+  }
+  // Redrawn in place on a terminal; elsewhere printed every few seconds.
+  void progress(const Progress& progress);
+  // The record as a JSON line, or else the text.
+  void result(const Record& record, std::string_view text);
+  // A JSON line, or nothing.
+  void log(const Record& record);
+
+  // Text for standard output that JSON has no place for.
+  void heading(std::string_view text) {
+    if (!json) result({}, text);
+  }
+
+  bool json = false;
+  bool quiet = false;  // for every rank but the first
+
+ private:
+  void clear_bar();
+
+  std::ostream& out_;
+  std::ostream& err_;
+  bool redraws_;
+  bool bar_is_showing_ = false;
+  double last_printed_at_ = 0;
+};
+
+// A dash while every step of the epoch has been skipped: "nan" would read as a ruined run.
+std::string describe_loss(const Progress& progress, int decimals);
+
+// "NVIDIA H100 (cuda:0)", or the CPU and, if it was not asked for, why.
+std::string describe_device(Device device, std::string_view requested);
+
+// Says so if batches ran again in FP32.
+void report_widening(const Evaluation& evaluation, Console& console);
+
+// Lists kernel_choices().
+void explain_kernels(Console& console);
+
+}  // namespace mezzo

@@ -1,0 +1,90 @@
+#include "mezzo/tools/cli/output/numerics_output.h"
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace mezzo {
+namespace {
+
+// Two exponents to a character, with FP16's range between bars.
+std::string sketch(const Census& census) {
+  constexpr std::string_view kShades = " .:+#";
+  std::string text;
+  for (int exponent = Census::kLowestExponent; exponent < Census::kHighestExponent; exponent += 2) {
+    if (exponent == -24 || exponent == 16) text += '|';
+    const size_t bin = exponent - Census::kLowestExponent;
+    const double share = census.share(census.exponents[bin] + census.exponents[bin + 1]);
+    text +=
+        kShades[std::ranges::count_if(std::array{0.0, 0.01, 0.1, 0.3}, [&](double level) { return share > level; })];
+  }
+  return text;
+}
+
+}  // namespace
+
+std::vector<std::string> figures_of(const TensorNumerics& tensor) {
+  const Census& census = tensor.census;
+  const auto percent = [&](int64_t part) {
+    const double share = 100 * census.share(part);
+    return part == 0 ? "0" : share < 0.01 ? "<0.01%" : fmt::format("{:.2f}%", share);
+  };
+  return {percent(census.flushed), percent(census.subnormal), percent(census.overflowing),
+          fmt::format("{:.1f}", census.headroom_bits()), fmt::format("{:.1e}", tensor.error)};
+}
+
+std::vector<std::string> numerics_advice(const NumericsReport& report) {
+  const std::vector<std::string> layers = report.layers_at_risk();
+  return {fmt::format("Loss {:.5g}; in FP32 {:.5g}. Gradients are shown at loss scale {}.", report.loss,
+                      report.fp32_loss, report.loss_scale),
+          fmt::format("Recommended loss scale: {}", report.recommended_loss_scale),
+          layers.empty() ? "No layer is at risk." : fmt::format("Layers at risk: {}", fmt::join(layers, ", "))};
+}
+
+std::string numerics_table(const NumericsReport& report) {
+  size_t width = 0;
+  for (const TensorNumerics& tensor : report.tensors)
+    width = std::max({width, tensor.layer.size(), name_of(tensor.kind).size()});
+  const auto row = [&](std::string_view name, std::string_view shape, const std::vector<std::string>& figures,
+                       std::string_view risk) {
+    return fmt::format("{:<{}} {} {:>9}{}{}\n", name, width, shape, fmt::join(figures, " "), risk.empty() ? "" : "  ",
+                       risk);
+  };
+  std::string table;
+  for (size_t i = 0; i < report.tensors.size(); ++i) {
+    const TensorNumerics& tensor = report.tensors[i];
+    if (i == 0 || report.tensors[i - 1].kind != tensor.kind) {
+      table += '\n' + row(name_of(tensor.kind), "            |2^-24   FP16   2^16 |    ",
+                          {"flushed", "subnormal", "overflow", "headroom", "error"}, "");
+    }
+    table += row(tensor.layer, sketch(tensor.census), figures_of(tensor), tensor.risk);
+  }
+  return fmt::format("{}\n{}", table, fmt::join(numerics_advice(report), "\n"));
+}
+
+Record log_numerics(const NumericsReport& report, int64_t step, Console& console) {
+  for (const auto& [layer, kind, census, error, risk] : report.tensors) {
+    console.log({{"event", "tensor"},
+                 {"step", step},
+                 {"layer", layer},
+                 {"kind", std::string(name_of(kind))},
+                 {"lowest_exponent", Census::kLowestExponent},
+                 {"exponents", Shape(census.exponents.begin(), census.exponents.end())},
+                 {"flushed", census.share(census.flushed)},
+                 {"subnormal", census.share(census.subnormal)},
+                 {"overflow", census.share(census.overflowing + census.infinities)},
+                 {"nan", census.share(census.nans)},
+                 {"headroom_bits", census.headroom_bits()},
+                 {"error", error},
+                 {"risk", risk}});
+  }
+  return {{"event", "numerics"},
+          {"step", step},
+          {"loss", report.loss},
+          {"fp32_loss", report.fp32_loss},
+          {"loss_scale", report.loss_scale},
+          {"recommended_loss_scale", report.recommended_loss_scale},
+          {"layers_at_risk", report.layers_at_risk()}};
+}
+
+}  // namespace mezzo

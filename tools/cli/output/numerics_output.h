@@ -1,0 +1,22 @@
+#pragma once
+
+#include "mezzo/tools/cli/output/console.h"
+
+namespace mezzo {
+
+// One row for each tensor, and the advice.
+std::string numerics_table(const NumericsReport& report);
+
+// A JSON line for each tensor; returns the fields of the line that sums them up.
+Record log_numerics(const NumericsReport& report, int64_t step, Console& console);
+
+// One self-contained page, with a heat map of layers by exponent.
+std::string numerics_page(const NumericsReport& report, std::string_view title);
+
+// The recommended scale and the layers at risk, in a line each.
+std::vector<std::string> numerics_advice(const NumericsReport& report);
+
+// Flushed, subnormal, overflowing, headroom and error, as text.
+std::vector<std::string> figures_of(const TensorNumerics& tensor);
+
+}  // namespace mezzo

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "mezzo/vision/recipe.h"
+
+namespace mezzo {
+
+// What a checkpoint keeps of the run's config and the size of its data.
+// `ranks` is how many the config's batch size was meant for.
+std::map<std::string, std::string> metadata_of(const config::Run& run, const Dataset& data, int ranks);
+// Nothing for a file of weights alone.
+std::optional<config::Run> config_of(const Checkpoint& checkpoint);
+
+// The checkpoint's config under what is asked for now. Its device and its faults are not inherited.
+config::Run continued_config(const Checkpoint& checkpoint, const config::Run& asked, Wording wording);
+
+// Refuses a change that would lose the place in the data or the optimizer's moments, and reports any other.
+void check_continuation(const Checkpoint& checkpoint, const config::Run& run, const Dataset& data, const Notify& notify,
+                        Wording wording);
+
+int ranks_of(const Checkpoint& checkpoint);
+// Shares the images of a step that was planned for `first_ranks` out among the options' group.
+void keep_images_per_step(TrainOptions& options, int first_ranks, const Notify& notify);
+
+}  // namespace mezzo
