@@ -27,9 +27,10 @@ test: environment
 	@$(ENV)/bin/python tools/build/count_tests.py $(BIN)/../testlogs
 
 ecosystem: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:libdlpack_bridge.so
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:libdlpack_bridge.so //examples:t5
 	@python3 tests/ecosystem/check.py $(BIN)/tools/cli/mezzo $(BIN)/tests/logits
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
+	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
 
 sanitize: environment
 	@$(BAZEL) test $(FLAGS) --config=sanitize //...

@@ -1,4 +1,4 @@
-#include "models/registry.h"
+#include "mezzo/models/registry.h"
 
 #include <algorithm>
 #include <list>

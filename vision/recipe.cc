@@ -90,9 +90,11 @@ void check_config(const config::Run& run) {
   // The optimizer knows its own limits.
   config::Run resolved = run;
   resolve_optimizer(resolved);
-  Sequential nothing;
-  nothing.to(Device::cpu());
-  make_optimizer(resolved, nothing, 1);
+  if (!run.has_model()) resolved.set_model(default_model(true));
+  const Scoped unchanged(random_state(), random_state());
+  Linear smallest(1, 1);
+  smallest.to(Device::cpu());
+  make_optimizer(resolved, smallest, 1);
 }
 
 std::string data_name(const config::Run& run) {

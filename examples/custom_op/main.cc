@@ -1,5 +1,5 @@
 // An op of your own, with its own backward and CUDA kernel. It follows the precision policy, is captured with the rest
-// of the step, and is named by blame.
+// of the step, skips a step in which it overflows, and is named by blame.
 
 #include <iostream>
 #include <span>
@@ -30,8 +30,8 @@ Op mish_op() { return define_op("mish", TypeRule::kWidest, TypeRule::kWidest); }
 
 Tensor mish(const Tensor& input) {
   const Tensor x = cast(input, types_for(mish_op(), {input}).input);
-  return record("mish", run_mish(x, {}), {x},
-                [x](Gradients& gradients) { gradients.set(0, run_mish(x, gradients.of_output())); });
+  return watch_overflow(record("mish", run_mish(x, {}), {x},
+                               [x](Gradients& gradients) { gradients.set(0, run_mish(x, gradients.of_output())); }));
 }
 
 bool expect(bool holds, const std::string& claim) {

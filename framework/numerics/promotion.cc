@@ -19,7 +19,7 @@ Precision wider_for(const Site& site, Device device) {
 }
 
 bool can_widen(const ModelState& model, const Site* site) {
-  return site != nullptr && model.owns(*site) && !site->promoted && site->input == DType::kFloat16;
+  return site != nullptr && model.owns(*site) && !site->promoted;
 }
 
 std::vector<Promotion> listed(const std::vector<Site*>& sites) {
@@ -132,6 +132,14 @@ std::vector<Promotion> promote_underflowing(Module& model, const BatchLoss& loss
     if (can_widen(state, site) && flush_error(census, std::max(doublings, 0.0)) > kHarmfulError)
       state.promote(*attempt.sites.emplace_back(site), wider_for(*site, state.device()), step);
   }
+  if (attempt.sites.empty()) return {};
+
+  // An op that follows its inputs may be wide by now without a word.
+  examine(model, {loss}, loss_scale);
+  std::erase_if(attempt.sites, [&](Site* site) {
+    if (site->reason != SiteReason::kPromoted) state.promote(*site, std::nullopt);
+    return !site->promoted;
+  });
   return attempt.keep();
 }
 

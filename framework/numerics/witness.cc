@@ -87,8 +87,9 @@ void Witness::on_forward(std::string_view op, const std::vector<Tensor>& inputs,
     suspect_input(here, output, given);
     if (overflows) blame = bad_input_;
   } else if (overflows) {
-    accuse({Cause::kOverflow, here.layer, here.op, Pass::kForward, census.nans > 0, given}, here,
-           thread_context().site);
+    Site* chooser = thread_context().site;
+    accuse({Cause::kOverflow, here.layer, here.op, Pass::kForward, census.nans > 0, given}, here, chooser,
+           chooser != nullptr ? chooser->input : output.dtype());
   }
 }
 
@@ -101,7 +102,8 @@ void Witness::on_gradient(const Node& node, const Tensor& gradient, bool compute
   if (bad_input_ && census.nans > 0 && node.op != kInjectOp) {
     blame = bad_input_;
   } else {
-    accuse({Cause::kOverflow, here.layer, here.op, Pass::kBackward, census.nans > 0}, here, node.site);
+    accuse({Cause::kOverflow, here.layer, here.op, Pass::kBackward, census.nans > 0}, here, node.site,
+           gradient.dtype());
   }
 }
 
@@ -112,10 +114,11 @@ Place Witness::note(const std::string& layer, std::string_view op, Pass pass, Si
   return here;
 }
 
-void Witness::accuse(Blame found, const Place& where, Site* chooser) {
+// A layer may run one op in several types, so its site does not tell later which this was.
+void Witness::accuse(Blame found, const Place& where, Site* chooser, DType chosen) {
   if (found.op == kInjectOp) found.cause = Cause::kInjected;
-  site = chooser;
-  if (site != nullptr && site->layer == found.layer) found.site_op = site->op;
+  site = chosen == DType::kFloat16 ? chooser : nullptr;
+  if (chooser != nullptr && chooser->layer == found.layer) found.site_op = chooser->op;
   blame = std::move(found);
   place = where;
 }

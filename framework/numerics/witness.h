@@ -31,7 +31,7 @@ class Witness : private Observer {
 
   std::optional<Blame> blame;
   Place place{};
-  Site* site = nullptr;  // which chose the type that did not hold the value
+  Site* site = nullptr;  // which chose FP16 for the value, if one did
   std::map<Place, Sighting> seen;
   double loss = 0;
 
@@ -40,7 +40,7 @@ class Witness : private Observer {
   void on_gradient(const Node& node, const Tensor& gradient, bool computed) override;
 
   Place note(const std::string& layer, std::string_view op, Pass pass, Sighting sighting);
-  void accuse(Blame found, const Place& where, Site* chooser);
+  void accuse(Blame found, const Place& where, Site* chooser, DType chosen);
   void suspect_input(const Place& where, const Tensor& tensor, float magnitude);
   std::optional<Blame> blame_parameter(const Tensor& input) const;
 

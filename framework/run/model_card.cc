@@ -1,4 +1,4 @@
-#include "framework/run/model_card.h"
+#include "mezzo/framework/run/model_card.h"
 
 #include <nlohmann/json.hpp>
 #include "mezzo/framework/runtime/require.h"

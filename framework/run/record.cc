@@ -1,4 +1,4 @@
-#include "framework/run/record.h"
+#include "mezzo/framework/run/record.h"
 
 #include <chrono>
 #include <nlohmann/json.hpp>

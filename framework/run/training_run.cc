@@ -1,4 +1,4 @@
-#include "framework/run/training_run.h"
+#include "mezzo/framework/run/training_run.h"
 
 #include "mezzo/framework/run/run_folder.h"
 #include "mezzo/framework/run/stop_signals.h"

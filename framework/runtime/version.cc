@@ -1,4 +1,4 @@
-#include "framework/runtime/version.h"
+#include "mezzo/framework/runtime/version.h"
 
 namespace mezzo {
 

@@ -46,15 +46,12 @@ void DivergenceWatch::note_burst(const StepStatus& before, const StepStatus& now
   if (now.updates() > before.updates()) {
     recent_loss_ = (now.loss_total - before.loss_total) / static_cast<double>(now.updates() - before.updates());
     weights_failed_ = false;
-    if (candidate_ && recent_loss_ <= loss_limit(now) / 5) sound_ = *std::move(candidate_);
+    is_high_ = recent_loss_ > loss_limit(now) / (is_high_ ? kBlowUpFactor : 1);
+    if (candidate_ && !is_high_ && recent_loss_ <= loss_limit(now) / 5) sound_ = *std::move(candidate_);
     candidate_.reset();
   }
   // One update can take the weights from a sound loss to one that is never finite.
   if (blame && !is_foreign && now.overflow != Overflow::kBackward && now.updates() > 0) weights_failed_ = true;
-}
-
-bool DivergenceWatch::has_blown_up(const StepStatus& status) const {
-  return recent_loss_ > loss_limit(status) || weights_failed_;
 }
 
 std::string DivergenceWatch::evidence(const StepStatus& status, int64_t steps, bool is_last) const {
@@ -63,13 +60,13 @@ std::string DivergenceWatch::evidence(const StepStatus& status, int64_t steps, b
   if (status.halted || (is_last && incurable && status.skips_in_a_row >= std::min(kLongStreak, steps)))
     return fmt::format("after {} skipped in a row", status.skips_in_a_row);
 
-  const bool is_high = recent_loss_ > loss_limit(status);
   const int64_t window = is_last ? std::min(kWindow, steps) : kWindow;
   const int64_t failures = std::ssize(failures_);
-  if (failures >= kLongStreak && failures >= (is_high ? window / 2 : window * 3 / 4))
+  if (failures >= kLongStreak && failures >= (is_high_ ? window / 2 : window * 3 / 4))
     return fmt::format("with {} of the last {} skipped", failures, std::min(window, steps));
-  if (is_last && is_high)
-    return fmt::format("with a loss of {:.3g} that began at {:.3g}", recent_loss_, status.first_loss);
+  if (is_last && is_high_)
+    return fmt::format("with a loss that began at {:.3g}, blew up and is still {:.3g}", status.first_loss,
+                       recent_loss_);
   return "";
 }
 

@@ -20,7 +20,7 @@ class DivergenceWatch {
   // What shows it, as in "after 16 skipped in a row"; empty if the run has not diverged. `steps` are the run's own.
   std::string evidence(const StepStatus& status, int64_t steps, bool is_last) const;
   // Whether the weights are to blame, so that no precision or scale would save them.
-  bool has_blown_up(const StepStatus& status) const;
+  bool has_blown_up() const { return is_high_ || weights_failed_; }
   Bookmark go_back();
 
  private:
@@ -39,6 +39,7 @@ class DivergenceWatch {
   // The recent steps that were skipped for the model's own fault.
   std::deque<int64_t> failures_;
   double recent_loss_ = 0;
+  bool is_high_ = false;  // from a blow-up until the loss is back where it began
   bool weights_failed_ = false;
 };
 

@@ -108,8 +108,7 @@ std::vector<Promotion> Recovery::cure_underflow() const {
 }
 
 double loss_limit(const StepStatus& status) {
-  constexpr double kGrowth = 10;
-  return status.first_loss == 0 ? INFINITY : kGrowth * std::max(std::abs(status.first_loss), 1.0F);
+  return status.first_loss == 0 ? INFINITY : kBlowUpFactor * std::max(std::abs(status.first_loss), 1.0F);
 }
 
 void name_sample(Blame& blame, Module& model, BatchSource& source, int64_t index) {

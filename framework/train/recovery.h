@@ -42,6 +42,7 @@ class Recovery {
   Group group_;
 };
 
+inline constexpr double kBlowUpFactor = 10;
 // A loss above this has blown up. It is infinite until the first update.
 double loss_limit(const StepStatus& status);
 

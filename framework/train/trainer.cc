@@ -231,7 +231,7 @@ class Trainer {
     const std::optional<Blame> blame = was_skipped ? recovery_.blame() : std::nullopt;
     std::string advice = blame ? blame->message(options_.wording) : "";
     int64_t kept = std::max<int64_t>(step - status.skips_in_a_row, 0);
-    if (watch_.has_blown_up(status)) {
+    if (watch_.has_blown_up()) {
       has_gone_back_ = true;
       const Bookmark bookmark = progress_.bookmark = watch_.go_back();
       update_status();

@@ -22,7 +22,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
     return record_constant(name_of(Op::kEmbedding), shape, types.output, {table}, NAN);
   const Tensor out = Tensor::empty(shape, types.output, device);
   dispatch(device, [&](auto backend) { look_up(backend, ids, table, out); });
-  return record(name_of(Op::kEmbedding), Sight::kSpreads, out, {table},
+  return record(name_of(Op::kEmbedding), Sight::kMakes, out, {table},
                 [ids, whole = table.shape()](Gradients& gradients) {
                   const Tensor totals = Tensor::zeros(whole, DType::kFloat32, ids.device());
                   dispatch(ids.device(), [&](auto backend) { add_by_id(backend, ids, gradients.of_output(), totals); });

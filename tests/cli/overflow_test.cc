@@ -89,6 +89,99 @@ TEST(NumericsCommand, NamesStayTextInThePage) {
   EXPECT_EQ(invoke({"numerics", "--image-size", "4", "--html", folder.path("absent/page.html")}).code, 2);
 }
 
+// Its second block's output is far above FP16's range, and the batch norm after it brings that back.
+std::string write_loud_weights(const ScratchFolder& folder) {
+  manual_seed(1);
+  ResNet model("resnet8", {.classes = 10, .in_channels = 1});
+  model.layer("layer2.0.conv2").parameters()[0].tensor.copy_from(random_normal({32, 3, 3, 32}, 10'000));
+  model.layer("layer2.0.bn2").buffers()[1].tensor.fill(1e10F);
+  Checkpoint weights(model);
+  const Dataset data = sample_dataset({.image_size = 8});
+  ModelCard{"resnet8", true, data.classes, data.train.format(), measure_pixels(data.train)}.attach_to(weights);
+  weights.save(folder.path("loud.safetensors"));
+  return folder.path("loud.safetensors");
+}
+
+TEST_P(OverflowCommand, ALayerThatOverflowsHealsAndStaysHealed) {
+  const ScratchFolder folder;
+  const std::vector<std::string> flags = {"--device",     device.name(), "--init",       write_loud_weights(folder),
+                                          "--image-size", "8",           "--loss-scale", "64"};
+  const auto run = [&](std::vector<std::string> more) {
+    more.insert(more.begin(), flags.begin(), flags.end());
+    return train_briefly(more);
+  };
+  const Invocation healed = run({"--out", folder.path("run")});
+  ASSERT_EQ(healed.code, 0) << healed.err;
+  const auto promoted =
+      nlohmann::json::parse(R"([{"layer": "layer2.0.conv2", "op": "conv2d", "precision": "bf16", "step": 1}])");
+  EXPECT_EQ(healed.last_json()["promoted"], promoted);
+  EXPECT_EQ(healed.last_json()["skipped_steps"], 0);
+  EXPECT_THAT(healed.err, HasSubstr("step 1 overflowed FP16; from now on it runs layer2.0.conv2 conv2d in bf16"));
+  const Invocation resumed = run({"--out", folder.path("run"), "--resume", "--max-steps", "5"});
+  EXPECT_EQ(resumed.last_json()["promoted"], promoted);
+  EXPECT_THAT(resumed.err, Not(HasSubstr("overflowed")));
+  EXPECT_EQ(
+      invoke({"eval", "--json", "--checkpoint", folder.path("run/last.safetensors")}).last_json()["widened_batches"],
+      0);
+
+  const Invocation skipping = run({"--on-overflow", "skip"});
+  EXPECT_EQ(skipping.code, 3);
+  EXPECT_THAT(skipping.err, AllOf(HasSubstr("--layer-precision layer2.0.conv2=fp32"), HasSubstr("--precision bf16")));
+  EXPECT_EQ(run({"--on-overflow", "skip", "--layer-precision", "layer2.0.conv2=fp32"}).last_json()["skipped_steps"], 0);
+  EXPECT_EQ(run({"--on-overflow", "skip", "--precision", "bf16"}).last_json()["skipped_steps"], 0);
+}
+
+TEST_P(OverflowCommand, EvalAndPredictRunAnOverflowedPassAgain) {
+  const ScratchFolder folder;
+  const std::string weights = write_loud_weights(folder);
+  const std::string image = folder.write_image("data/0/grey.png", 8, 8, 0xF0F0F0);
+  for (uint32_t label = 1; label < 10; ++label)
+    folder.write_image("data/" + std::to_string(label) + "/a.png", 8, 8, 0x141414 * label);
+  for (const auto& [command, figure] :
+       {std::pair<std::vector<std::string>, std::string>{{"eval", "--data", folder.path("data")}, "loss"},
+        {{"predict", image}, "probability"}}) {
+    const auto in = [&](const std::string& precision) {
+      std::vector<std::string> arguments = command;
+      arguments.insert(arguments.end(),
+                       {"--json", "--device", device.name(), "--checkpoint", weights, "--precision", precision});
+      return invoke(arguments);
+    };
+    const Invocation narrow = in("fp16");
+    EXPECT_THAT(narrow.err, HasSubstr("ran again in FP32"));
+    EXPECT_EQ(narrow.last_json().at(figure).get<double>(), in("fp32").last_json().at(figure).get<double>());
+  }
+}
+
+TEST_P(OverflowCommand, ARunThatBlowsUpExitsWithThreeAndResumesAtALowerRate) {
+  for (const std::string seed : {"0", "1", "2", "3"}) {
+    SCOPED_TRACE(seed);
+    const ScratchFolder folder;
+    std::vector<std::string> flags = {"--device",    device.name(), "--seed", seed,          "--optimizer", "adamw",
+                                      "--max-steps", "40",          "--out",  folder.path(), "--lr",        "10"};
+    const Invocation wild = train_briefly(flags);
+    EXPECT_EQ(wild.code, 3) << wild.err;
+    EXPECT_THAT(wild.err, testing::ContainsRegex("diverged.*[Ll]ower --lr"));
+    flags.insert(flags.end(), {"--resume", "--lr", "0.003"});
+    const Invocation tame = train_briefly(flags);
+    ASSERT_EQ(tame.code, 0) << tame.err;
+    const Invocation fresh = train_briefly(
+        {"--device", device.name(), "--seed", seed, "--optimizer", "adamw", "--max-steps", "40", "--lr", "0.003"});
+    EXPECT_NEAR(tame.last_json().at("loss").get<double>(), fresh.last_json().at("loss").get<double>(), 0.05);
+    EXPECT_EQ(tame.last_json()["promoted"].size(), 0);
+  }
+}
+
+TEST_P(OverflowCommand, TheAdviceOnAScaleThatIsTooLargeWorks) {
+  std::vector<std::string> flags = {"--device", device.name(), "--max-steps", "20", "--loss-scale", "1e9"};
+  const Invocation run = train_briefly(flags);
+  EXPECT_EQ(run.code, 3);
+  EXPECT_THAT(run.err, AllOf(HasSubstr("a smaller scale (--loss-scale)"), HasSubstr("--precision bf16")));
+  flags.insert(flags.end(), {"--precision", "bf16"});
+  EXPECT_EQ(train_briefly(flags).last_json()["skipped_steps"], 0);
+  flags.insert(flags.end(), {"--precision", "fp16", "--loss-scale", "64"});
+  EXPECT_EQ(train_briefly(flags).last_json()["skipped_steps"], 0);
+}
+
 }  // namespace
 
 }  // namespace mezzo

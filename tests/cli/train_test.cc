@@ -129,6 +129,20 @@ TEST(CommandLine, HelpIsNoErrorButNoCommandIs) {
   EXPECT_EQ(invoke({"bench"}).code, 2);
 }
 
+TEST(CommandLine, TellsItsVersionAndModels) {
+  EXPECT_EQ(invoke({"--version"}).out, "mezzo " + std::to_string(MEZZO_VERSION_MAJOR) + "." +
+                                           std::to_string(MEZZO_VERSION_MINOR) + "." +
+                                           std::to_string(MEZZO_VERSION_PATCH) + "\n");
+  EXPECT_THAT(invoke({"models", "--json"}).out,
+              testing::HasSubstr(R"({"name":"resnet50","parameters":25557032,"image_size":224})"));
+}
+
+TEST_P(Command, MuonLearns) {
+  const Invocation run =
+      train_briefly({"--device", device.name(), "--optimizer", "muon", "--max-steps", "60", "--batch-size", "32"});
+  EXPECT_GT(run.last_json().at("top1").get<double>(), 30) << run.err;  // three times chance
+}
+
 TEST(ConfigFile, ReadsWhatWindowsSaves) {
   const ScratchFolder folder;
   EXPECT_EQ(read_config(folder.write("config", "\xEF\xBB\xBF# café\r\nepochs: 3\r\n")).epochs(), 3);

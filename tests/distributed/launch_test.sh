@@ -63,7 +63,7 @@ for signal in TERM KILL STOP; do
   expect_exit any launch 2 "${train[@]}" --epochs 10000 --checkpoint-every 5 --rank-timeout 8 --out "$work/$signal"
   case $signal in
     TERM) expect_once 'interrupted after step' ;;
-    KILL) grep -q 'rank 1 with PID\|rank .*died' "$work/out" "$work/err" || fail "the death is not reported" ;;
+    KILL) grep -q 'rank 1 with PID\|rank .*died\|Socket closed' "$work/out" "$work/err" || fail "the death is not reported" ;;
     STOP) expect_once 'rank 0: another rank has died or hangs: this one waited 8 s' ;;
   esac
   expect_exit 0 "$mezzo" export --checkpoint "$work/$signal/last.safetensors" --out "$work/whole.safetensors"

@@ -69,7 +69,7 @@ TEST_P(Ranks, AnOverflowOnOneSkipsTheStepOnAllAndNamesIt) {
         {.on_skips = [&](const Skips& skips) { seen.push_back(skips); }});
     EXPECT_TRUE(is_the_same_on_all(model));
     EXPECT_TRUE(all_finite(model));
-    EXPECT_EQ(end.status.loss_scale, 64);
+    EXPECT_EQ(end.status.loss_scale, Fault::parse(fault).pass == Pass::kForward ? 128 : 64);
     ASSERT_EQ(seen.size(), 1);
     EXPECT_EQ(seen[0].last_step, 3);
     EXPECT_THAT(seen[0].blame.value_or(Blame()).message(),
@@ -104,7 +104,37 @@ TEST_P(Ranks, ADifferentModelAndOneRanksErrorReachAll) {
   Linear model(2, 64 + 64 * group.rank());
   model.to(device);
   EXPECT_TRUE(refuses([&] { Sgd(model).distribute(group); }, {"rank 0 has", "rank 1 has"}));
-  EXPECT_TRUE(refuses([] { group.together([] { Tensor::zeros({1 - group.rank()}); }); }, {"rank 1: ", "at least 1"}));
+  EXPECT_TRUE(refuses([] { group.together([] { Tensor::zeros({-group.rank()}); }); }, {"rank 1: ", "-1"}));
+}
+
+TEST_P(Ranks, AllPromoteWhatOverflowsOnOne) {
+  Sequential model(Linear(4, 4), Lambda([](const Tensor& h) { return tanh(h * h); }));
+  model.to(device);
+  Sgd optimizer(model, {.lr = 1e-3F, .loss_scale = LossScaleOptions{.initial = 8}});
+  const float size = group.rank() == 1 ? 5000 : 1;
+  const Samples rows{48, [&](int64_t, int64_t) { return Sample{Tensor::full({4}, size), Tensor::zeros({4})}; }};
+  const Progress end = train(model, optimizer, rows, {}, mse_loss, {.max_steps = 4, .batch_size = 4, .group = group});
+  EXPECT_EQ(end.status.updates(), 4);
+  EXPECT_THAT(end.promoted, testing::ElementsAre(Promotion{"1", "multiply", Precision::kFp32, 1}));
+  EXPECT_TRUE(is_the_same_on_all(model));
+}
+
+TEST_P(Ranks, EveryKindOfUpdateTakesTheMeanGradient) {
+  ToyModel model({{0}, {0}, {1}}, device);
+  const UpdateRule own =
+      composed_rule("own", 0, [](ParameterUpdate& update) { update.weight = update.weight - update.gradient; });
+  Optimizer optimizer(model, {{.of = [](const NamedTensor& parameter) { return parameter.name == "w0"; }, .rule = own},
+                              {.rule = sgd_rule(), .lr = 1, .weight_decay = 0.5F},
+                              {.rule = moving_average_rule(0.5F)}});
+  optimizer.distribute(group);
+  // The second parameter is reached on one rank alone, and the third on none.
+  const Tensor loss_of_all = sum(model.weights[0]) * static_cast<float>(group.rank());
+  optimizer.backward(group.rank() == 1 ? loss_of_all + sum(model.weights[1]) : loss_of_all);
+  optimizer.step();
+  const AveragedWeights averaged(optimizer);
+  EXPECT_NEAR(model.weights[0].item(), -(group.size() - 1) / 2.0, 1e-6);
+  EXPECT_NEAR(model.weights[1].item(), -1.0 / group.size(), 1e-6);
+  EXPECT_EQ(model.weights[2].item(), 1);
 }
 
 }  // namespace

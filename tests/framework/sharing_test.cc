@@ -63,7 +63,7 @@ TEST(Dlpack, WhatCannotBeSharedIsRefusedAndStaysTheCallers) {
   EXPECT_TRUE(refused([](auto& of) { std::swap(of.dl_tensor.strides[0], of.dl_tensor.strides[1]); }, "contiguous"));
   EXPECT_TRUE(refused([](auto& of) { of.dl_tensor.dtype.bits = 64; }, "64-bit"));
   EXPECT_TRUE(refused([](auto& of) { of.dl_tensor.device.device_type = kDLMetal; }, "neither"));
-  EXPECT_TRUE(refused([](auto& of) { of.dl_tensor.shape[0] = 0; }, "at least 1"));
+  EXPECT_TRUE(refused([](auto& of) { of.dl_tensor.shape[0] = -1; }, "0 or more"));
   EXPECT_TRUE(refused([](auto& of) { of.version.major = 2; }, "DLPack 2"));
   EXPECT_TRUE(refused([](auto& of) { of.flags = DLPACK_FLAG_BITMASK_READ_ONLY; }, "read-only"));
 }

@@ -40,7 +40,7 @@ TEST_P(TensorBasics, SurvivesRunningOutOfMemory) {
 }
 
 TEST(TensorErrors, NameTheCause) {
-  EXPECT_TRUE(refuses([] { Tensor::empty({2, 0}); }, {"[2, 0]"}));
+  EXPECT_TRUE(refuses([] { Tensor::empty({2, -1}); }, {"[2, -1]"}));
   EXPECT_TRUE(refuses([] { Tensor::empty({int64_t{1} << 40, int64_t{1} << 40}); }, {"too large"}));
   EXPECT_TRUE(refuses([] { Tensor::from_values({1}, {2}); }, {"1 values", "[2]"}));
   EXPECT_TRUE(refuses([] { Tensor::zeros({4}).view({4}, 4); }, {"does not fit"}));

@@ -2,13 +2,10 @@
 
 #include <zlib.h>
 
-#include <cmath>
 #include <map>
-#include <span>
 
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
-#include "pytorch_trace.h"
 
 namespace mezzo {
 namespace {
@@ -27,12 +24,13 @@ Tensor noise(const std::string& name, const Shape& shape) {
 
 struct Trace {
   std::function<Optimizer(Module&)> make_optimizer;
-  std::span<const double> losses;
-  std::span<const Movement> movements;
+  std::string name;
 };
 
 void check(const Trace& trace, Device device, Precision precision, double tolerance) {
   SCOPED_TRACE(name_of(precision));
+  const Checkpoint recorded = Checkpoint::load("tests/models/pytorch_trace.safetensors");
+  const std::vector<float> losses = recorded.get(trace.name + "/losses").values();
   ResNet model("resnet8", {.classes = 10});
   model.to(device, precision);
   for (const auto& [name, weight] : model.parameters()) {
@@ -50,16 +48,19 @@ void check(const Trace& trace, Device device, Precision precision, double tolera
     optimizer.backward(cross_entropy(model(images), labels, {.label_smoothing = 0.1F}));
     optimizer.step();
   });
-  for (size_t i = 0; i < trace.losses.size(); ++i) {
+  for (size_t i = 0; i < losses.size(); ++i) {
     images.copy_from(noise("batch" + std::to_string(i % 2), images.shape()));
     step();
-    EXPECT_NEAR(optimizer.status().loss, trace.losses[i], tolerance) << "step " << i + 1;
+    EXPECT_NEAR(optimizer.status().loss, losses[i], tolerance) << "step " << i + 1;
   }
   EXPECT_EQ(optimizer.status().skipped_steps, 0);
-  ASSERT_EQ(now_and_start.size(), trace.movements.size());
-  for (const auto& [name, distance] : trace.movements) {
-    const Tensor change = now_and_start.at(name).first - now_and_start.at(name).second;
-    EXPECT_NEAR(std::sqrt(sum(change * change).item()), distance, 10 * tolerance * distance) << name;
+  // Roundings flip ReLUs, so a lower precision is held to twice the error that PyTorch has in it. TF32 has FP16's bits.
+  const std::string peer = precision == Precision::kBf16 ? "/error_in_bf16" : "/error_in_fp16";
+  const double limit = precision == Precision::kFp32 ? 0.01 : 2 * recorded.get(trace.name + peer).item();
+  for (const auto& [name, tensors] : now_and_start) {
+    EXPECT_TRUE(is_close_overall((tensors.first - tensors.second).values(),
+                                 recorded.get(trace.name + "/" + name).values(), limit))
+        << name;
   }
 }
 
@@ -70,13 +71,11 @@ void check(const Trace& trace, Device device) {
 }
 
 TEST_P(AgainstPyTorch, Sgd) {
-  check({[](Module& model) { return Sgd(model, {0.002F, 0.9F, true, 5e-4F}); }, kSgdLosses, kSgdMovements}, device);
+  check({[](Module& model) { return Sgd(model, {0.002F, 0.9F, true, 5e-4F}); }, "sgd"}, device);
 }
 
 TEST_P(AgainstPyTorch, AdamWWithClipping) {
-  check({[](Module& model) { return AdamW(model, {.epsilon = 1e-4F, .clip_norm = 0.25F}); }, kAdamWLosses,
-         kAdamWMovements},
-        device);
+  check({[](Module& model) { return AdamW(model, {.epsilon = 1e-4F, .clip_norm = 0.25F}); }, "adamw"}, device);
 }
 
 }  // namespace

@@ -1,11 +1,13 @@
 """Records ten steps of ResNet-8 in PyTorch, in double, for pytorch_test.cc.
 
-usage: record_pytorch.py > tests/models/pytorch_trace.h
+usage: record_pytorch.py tests/models/pytorch_trace.safetensors
 """
 
+import sys
 import zlib
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 from torchvision.models.resnet import BasicBlock
@@ -41,27 +43,39 @@ def resnet8():
     return net
 
 
-def record(title, make_optimizer, clip_norm):
-    net = resnet8()
+def train(make_optimizer, clip_norm, low_type=None):
+    """Returns the losses, and each value's whole change."""
+    net = resnet8().float() if low_type else resnet8()
     start = {name: tensor.clone() for name, tensor in net.state_dict().items() if tensor.is_floating_point()}
     optimizer = make_optimizer(net.parameters())
+    scaler = torch.amp.GradScaler("cpu", 1024, enabled=low_type == torch.float16)
     losses = []
     for step in range(STEPS):
-        images = noise(f"batch{step % 2}", (BATCH, 3, SIDE, SIDE))
-        loss = functional.cross_entropy(net(images), torch.arange(BATCH) % CLASSES, label_smoothing=0.1)
+        images = noise(f"batch{step % 2}", (BATCH, 3, SIDE, SIDE)).to(net.fc.weight.dtype)
+        with torch.autocast("cpu", low_type, enabled=bool(low_type)):
+            loss = functional.cross_entropy(net(images), torch.arange(BATCH) % CLASSES, label_smoothing=0.1)
         optimizer.zero_grad()
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(net.parameters(), clip_norm)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         losses.append(loss.item())
-    moved = (f'{{"{name}", {(net.state_dict()[name] - tensor).norm():.7g}}}' for name, tensor in start.items())
-    print(f"inline constexpr double k{title}Losses[] = {{{', '.join(f'{loss:.7g}' for loss in losses)}}};")
-    print(f"inline constexpr Movement k{title}Movements[] = {{{', '.join(moved)}}};\n")
+    return torch.tensor(losses), {name: net.state_dict()[name] - tensor for name, tensor in start.items()}
 
 
-print(f"// Written by record_pytorch.py with PyTorch {torch.__version__}.\n\n#pragma once\n\nnamespace mezzo {{\n")
-print("// How far a tensor moved in all, as an L2 norm.\nstruct Movement { const char* name; double distance; };\n")
+def record(title, make_optimizer, clip_norm):
+    losses, exact = train(make_optimizer, clip_norm)
+    # BF16 has more bits than the test's tolerance needs.
+    trace = {name: change.bfloat16().contiguous() for name, change in exact.items()} | {"losses": losses}
+    # How far PyTorch's own mixed precision strays, in its worst tensor.
+    for name, low_type in {"fp16": torch.float16, "bf16": torch.bfloat16}.items():
+        _, rounded = train(make_optimizer, clip_norm, low_type)
+        trace[f"error_in_{name}"] = max((rounded[key] - exact[key]).norm() / exact[key].norm() for key in exact).float()
+    return {f"{title}/{name}": tensor for name, tensor in trace.items()}
+
+
 # At ten times this rate, one rounding of noise moves PyTorch's own result by a tenth.
-record("Sgd", lambda weights: torch.optim.SGD(weights, 0.002, 0.9, weight_decay=5e-4, nesterov=True), float("inf"))
-record("AdamW", lambda weights: torch.optim.AdamW(weights, 1e-3, eps=1e-4), 0.25)
-print("}  // namespace mezzo")
+sgd = record("sgd", lambda weights: torch.optim.SGD(weights, 0.002, 0.9, weight_decay=5e-4, nesterov=True), torch.inf)
+adamw = record("adamw", lambda weights: torch.optim.AdamW(weights, 1e-3, eps=1e-4), 0.25)
+save_file(sgd | adamw, sys.argv[1], {"pytorch": torch.__version__})

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "on_device_and_path.h"
+#include "mezzo/tests/support/on_device_and_path.h"
 
 namespace mezzo {
 namespace {

@@ -53,6 +53,9 @@ TEST_P(Numerics, RecommendsAScaleAndNamesTheLayersAtRisk) {
   EXPECT_EQ(std::tuple(lost.layer, lost.kind, lost.risk, lost.error),
             std::tuple("0", TensorKind::kGradient, "flushes to zero", 1));
   chain.model.layer("0").set_precision(Precision::kFp32);
+  // Its gradient still comes through the next layer's FP16.
+  EXPECT_EQ(measure_numerics(chain.model, chain.loss, 0x1p-12F).tensors[2].risk, "far from FP32");
+  chain.model.layer("1").set_precision(Precision::kFp32);
   EXPECT_EQ(measure_numerics(chain.model, chain.loss, 0x1p-12F).layers_at_risk(), std::vector<std::string>());
 }
 

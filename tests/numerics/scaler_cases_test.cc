@@ -1,9 +1,9 @@
 #include <cmath>
 #include <random>
 
+#include "mezzo/tests/support/on_device_and_path.h"
 #include "mezzo/tests/support/scratch_folder.h"
 #include "mezzo/tests/support/toy_model.h"
-#include "on_device_and_path.h"
 
 namespace mezzo {
 namespace {
@@ -146,7 +146,9 @@ TEST_P(ScalerCase, Accumulation) {
   model.set_gradient(0, {1});
   const Tensor first_factor = filled({}, 1);
   const auto step = as_step([&] {
-    sgd.backward(model.loss() * first_factor);
+    const Tensor first = model.loss();
+    sgd.backward(record("spoil", first.detach(), {first},
+                        [&](Gradients& gradients) { gradients.set(0, gradients.of_output() * first_factor); }));
     sgd.backward(model.loss());
     sgd.step();
   });

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "on_device_and_path.h"
+#include "mezzo/tests/support/on_device_and_path.h"
 
 namespace mezzo {
 namespace {

@@ -2,7 +2,7 @@
 #include <random>
 
 #include "mezzo/framework/tensor/deferred.h"
-#include "on_device_and_path.h"
+#include "mezzo/tests/support/on_device_and_path.h"
 
 namespace mezzo {
 namespace {
@@ -59,9 +59,7 @@ TEST_P(Transaction, ASkippedStepLeavesNoTrace) {
     for (int step = 1 + pick(3); faults.size() < 4 && left > 0; step += 1 + pick(3), --left) {
       Fault fault{layers[1 + pick(static_cast<int>(layers.size()) - 1)], std::array{kInf, -kInf, kNan}[pick(3)], step};
       fault.pass = pick(2) == 0 ? Pass::kForward : Pass::kBackward;
-      // A ReLU rightly swallows -inf, and the gradient of a single shut element.
-      if (fault.pass == Pass::kForward && fault.value < 0) fault.value = kInf;
-      if (fault.pass == Pass::kForward && std::isnan(fault.value)) fault.element = pick(100'000);
+      if (pick(2) == 0) fault.element = pick(100'000);
       faults.push_back(fault);
     }
     FaultInjector injector(*model, faults);

@@ -104,6 +104,85 @@ TEST(ElementwiseErrors, NameTheOpAndTheShapes) {
   EXPECT_TRUE(refuses([] { reshape(Tensor::zeros({6}), {3}); }, {"reshape"}));
 }
 
+TEST_P(Elementwise, RootsPowersAndPiecewiseFunctions) {
+  const auto check = [&](const char* name, const std::function<Tensor(const Tensor&)>& op, double (*function)(double),
+                         float low = -7) {
+    SCOPED_TRACE(name);
+    for (const int64_t count : {21, 80}) {
+      // A grid that no rounding moves onto a kink.
+      std::vector<float> values(count);
+      for (int64_t i = 0; i < count; ++i)
+        values[i] = std::floor(4 * (low + (7 - low) * static_cast<float>(i) / static_cast<float>(count))) / 4 + 0.125F;
+      check_op({{Tensor::from_values(values, {count})},
+                [&](const Tensors& x) { return op(x[0]); },
+                [&](const Arrays& x) { return reference::map(x[0], function); }},
+               device);
+    }
+  };
+  check("sqrt", [](const Tensor& x) { return sqrt(x); }, [](double x) { return std::sqrt(x); }, 0);
+  check("rsqrt", [](const Tensor& x) { return rsqrt(x); }, [](double x) { return 1 / std::sqrt(x); }, 0);
+  check("cube", [](const Tensor& x) { return pow(x, 3); }, [](double x) { return x * x * x; });
+  check("root", [](const Tensor& x) { return pow(x, -0.25F); }, [](double x) { return std::pow(x, -0.25); }, 0);
+  check("abs", [](const Tensor& x) { return abs(x); }, [](double x) { return std::abs(x); });
+  check("clamp", [](const Tensor& x) { return clamp(x, -1, 2); }, [](double x) { return std::clamp(x, -1.0, 2.0); });
+  check("relu6", relu6, [](double x) { return std::clamp(x, 0.0, 6.0); });
+  check("leaky", [](const Tensor& x) { return leaky_relu(x, 0.25F); }, [](double x) { return x > 0 ? x : x / 4; });
+  check("hard sigmoid", hard_sigmoid, [](double x) { return std::clamp(x + 3, 0.0, 6.0) / 6; });
+  check("hard swish", hard_swish, [](double x) { return x * std::clamp(x + 3, 0.0, 6.0) / 6; });
+  check("tanh GELU", gelu_tanh,
+        [](double x) { return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2; });
+  check("where", [](const Tensor& x) { return where(x > 1, x * 2, -x); }, [](double x) { return x > 1 ? 2 * x : -x; });
+  check(
+      "where, constant", [](const Tensor& x) { return where(x <= 1, x, 5); }, [](double x) { return x <= 1 ? x : 5; });
+}
+
+TEST_P(Elementwise, ChoicesAndPowersOfTwoTensors) {
+  const auto check = [&](Tensor (*op)(const Tensor&, const Tensor&), double (*function)(double, double)) {
+    check_op({{Tensor::from_values({0.5, 1, 1.5, 2, 2.5, 3}, {2, 3}), Tensor::from_values({1.25, 0.75, 2.25}, {3})},
+              [&](const Tensors& x) { return op(x[0], x[1]); },
+              [&](const Arrays& x) { return reference::zip(x[0], x[1], function); }},
+             device);
+  };
+  check(maximum, [](double a, double b) { return std::max(a, b); });
+  check(minimum, [](double a, double b) { return std::min(a, b); });
+  check(pow, [](double a, double b) { return std::pow(a, b); });
+
+  const Tensor a = Tensor::from_values({1, 2, 3, kNan}, {4}, DType::kFloat16, device);
+  const Tensor b = Tensor::full({}, 2, DType::kFloat16, device);
+  EXPECT_TRUE(has_values(a < b, {1, 0, 0, 0}));
+  EXPECT_TRUE(has_values(a >= b, {0, 1, 1, 0}));
+  EXPECT_TRUE(has_values(is_equal(a, b), {0, 1, 0, 0}));
+  EXPECT_TRUE(has_values(where(Tensor::from_labels({0, 7, 0, 0}, device), a, b), {2, 2, 2, 2}));
+  for (const Tensor& kept : {maximum(a, b), maximum(b, a), minimum(b, a), clamp(a, 0, 1), relu6(a), hard_sigmoid(a)})
+    EXPECT_TRUE(std::isnan(kept.values().back()));
+}
+
+TEST_P(Elementwise, TheLargestAlongAnAxis) {
+  const Tensor x = require_grad(Tensor::from_values({1, 5, 5, -2, -kInf, -3}, {2, 3}, DType::kFloat16, device));
+  EXPECT_TRUE(has_values(argmax(x), {1, 0}));
+  EXPECT_TRUE(has_values(argmax(x, 0), {0, 0, 0}));
+  EXPECT_EQ(argmax(x, 0, true).shape(), Shape({1, 3}));
+  EXPECT_EQ(argmax(x).dtype(), DType::kInt32);
+  const Tensor largest = max_along(x, 1);
+  EXPECT_TRUE(has_values(largest, {5, -2}));
+  backward(sum(largest));
+  EXPECT_TRUE(has_values(grad(x), {0, 1, 0, 1, 0, 0}));
+
+  for (const int64_t place : {0, 1234, 4999}) {
+    std::vector<float> values = random_normal({5000}).values();
+    values[place] = 9;
+    EXPECT_EQ(argmax(Tensor::from_values(values, {5000}, DType::kFloat32, device)).item(), place);
+    values[77] = kNan;
+    EXPECT_TRUE(has_values(argmax(Tensor::from_values(values, {5000, 1}, DType::kFloat32, device), 0), {77}));
+  }
+}
+
+TEST_P(Elementwise, AChangeOfTypeOrDevicePassesTheGradientOn) {
+  const Tensor x = require_grad(Tensor::from_values({1, 2}, {2}));
+  backward(sum((x * 3).to(DType::kFloat16).to(device).to(DType::kFloat32)));
+  EXPECT_TRUE(has_values(grad(x), {3, 3}));
+}
+
 }  // namespace
 
 }  // namespace mezzo

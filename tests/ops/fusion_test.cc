@@ -11,6 +11,8 @@ namespace {
 
 MEZZO_DEVICE_SUITE(Fusion);
 
+using Values = std::vector<std::vector<float>>;
+
 // Convolutions and batch norms with fresh parameters, whose gradients it collects.
 class Parts {
  public:
@@ -26,9 +28,9 @@ class Parts {
     return batch_norm(x, weight, leaf(random_normal({channels_}, 0.3F)));
   }
 
-  std::vector<float> gradients() const {
-    std::vector<float> all;
-    for (const Tensor& tensor : leaves_) std::ranges::copy(grad(tensor).values(), std::back_inserter(all));
+  Values gradients() const {
+    Values all;
+    for (const Tensor& tensor : leaves_) all.push_back(grad(tensor).values());
     return all;
   }
 
@@ -42,7 +44,7 @@ using Expression = std::function<Tensor(Parts&, const Tensor&)>;
 
 struct Outcome {
   std::vector<float> result;
-  std::vector<float> gradients;
+  Values gradients;
 };
 
 struct Trial {
@@ -73,7 +75,17 @@ std::vector<bool> finite_places(const std::vector<float>& values) {
   return places;
 }
 
-bool are_finite(const std::vector<float>& values) { return std::ranges::count(finite_places(values), false) == 0; }
+bool are_finite(const Values& all) {
+  return std::ranges::all_of(all,
+                             [](const auto& values) { return std::ranges::count(finite_places(values), false) == 0; });
+}
+
+// One norm over all would hide a wrong small one.
+void expect_each_close(const Values& actual, const Values& expected, double tolerance) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (size_t i = 0; i < actual.size(); ++i)
+    EXPECT_TRUE(is_close_overall(actual[i], expected[i], tolerance)) << "gradient " << i;
+}
 
 void check_fused(const Expression& expression, Device device) {
   // On a GPU the sums are taken in another order, which can flip a ReLU.
@@ -89,7 +101,7 @@ void check_fused(const Expression& expression, Device device) {
       const Outcome expected = clean.run(expression, unfused);
       const Outcome actual = clean.run(expression, fused);
       EXPECT_TRUE(is_close_overall(actual.result, expected.result, tolerance / 10));
-      EXPECT_TRUE(is_close_overall(actual.gradients, expected.gradients, tolerance));
+      expect_each_close(actual.gradients, expected.gradients, tolerance);
 
       for (const float bad : {kNan, kInf, -kInf}) {
         const Trial forward{device, channels, bad};
@@ -144,7 +156,7 @@ TEST_P(Fusion, ANormThatIsUsedTwice) {
     return relu(y) * sigmoid(y);
   };
   const Trial trial{device, 16};
-  EXPECT_TRUE(is_close_overall(trial.run(twice, {}).gradients, trial.run(twice, {.fuse = false}).gradients, 0.01));
+  expect_each_close(trial.run(twice, {}).gradients, trial.run(twice, {.fuse = false}).gradients, 0.01);
 }
 
 TEST_P(Fusion, StopsAtADetachedTensor) {
@@ -153,7 +165,7 @@ TEST_P(Fusion, StopsAtADetachedTensor) {
   EXPECT_FALSE(requires_grad(relu(y.detach())));
   const Tensor cut = require_grad(y.detach());
   backward(sum(relu(cut)));
-  EXPECT_EQ(parts.gradients(), std::vector<float>(48));
+  for (const std::vector<float>& gradient : parts.gradients()) EXPECT_EQ(gradient, std::vector<float>(gradient.size()));
   EXPECT_GT(sum(grad(cut)).item(), 0);
 }
 

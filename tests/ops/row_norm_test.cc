@@ -49,5 +49,36 @@ TEST(RowNormErrors, NameTheCause) {
   EXPECT_TRUE(refuses([&] { rms_norm(x, {}, 0); }, {"rms_norm", "epsilon"}));
 }
 
+// Each sample's group gathered into a row, standardised, and put back.
+reference::Array group_reference(const Arrays& x, int64_t groups) {
+  const int64_t channels = x[0].shape.back();
+  const int64_t width = channels / groups;
+  const int64_t places = std::ssize(x[0].values) / x[0].shape[0] / channels;
+  const auto source = [&](int64_t i) {
+    const int64_t row = i / (places * width);
+    return (row / groups * places + i / width % places) * channels + row % groups * width + i % width;
+  };
+  reference::Array rows({x[0].shape[0] * groups, places * width});
+  for (int64_t i = 0; i < std::ssize(rows.values); ++i) rows.values[i] = x[0].values[source(i)];
+  rows = reference::standardize(rows, true, 1e-5);
+  reference::Array y = x[0];
+  for (int64_t i = 0; i < std::ssize(rows.values); ++i)
+    y.values[source(i)] = rows.values[i] * x[1].values[source(i) % channels] + x[2].values[source(i) % channels];
+  return y;
+}
+
+TEST_P(RowNorms, OverGroupsOfChannels) {
+  for (const auto& [shape, groups] :
+       {std::pair{Shape{2, 3, 3, 6}, 2}, {{3, 16}, 2}, {{2, 9, 11, 16}, 1}, {{2, 7, 5}, 5}}) {
+    SCOPED_TRACE(testing::PrintToString(shape));
+    check_op({{random_normal(shape) + 1, random_normal({shape.back()}), random_normal({shape.back()})},
+              [&](const Tensors& x) { return group_norm(x[0], groups, x[1], x[2]); },
+              [&](const Arrays& x) { return group_reference(x, groups); },
+              {1, 2}},
+             device);
+  }
+  EXPECT_TRUE(refuses([] { group_norm(Tensor::zeros({2, 6}), 4); }, {"group_norm", "4"}));
+}
+
 }  // namespace
 }  // namespace mezzo

@@ -51,6 +51,56 @@ TEST(SoftmaxErrors, NameTheCause) {
   EXPECT_TRUE(refuses([&] { cross_entropy(logits, Tensor::from_labels({0, 0}), {kNan}); }, {"label_smoothing"}));
 }
 
+TEST_P(Softmax, ItsLogarithm) {
+  for (const Shape& shape : {Shape{3, 7}, Shape{2, 1100}}) {
+    check_op({{random_normal(shape, 2)},
+              [](const Tensors& x) { return log_softmax(x[0]); },
+              [](const Arrays& x) {
+                return reference::map(reference::softmax(x[0]), [](double p) { return std::log(p); });
+              }},
+             device);
+  }
+  EXPECT_TRUE(
+      has_values(log_softmax(Tensor::from_values({60'000, -60'000}, {2}, DType::kFloat16, device)), {0, -120'000}));
+}
+
+// PyTorch's definition, for rows of probabilities.
+double weighted_entropy(const reference::Array& logits, const std::vector<double>& truth,
+                        const std::vector<float>& weights, double smoothing) {
+  const std::vector<double> probabilities = reference::softmax(logits).values;
+  const size_t classes = weights.size();
+  double total = 0;
+  for (size_t i = 0; i < truth.size(); ++i) {
+    if (!std::isnan(truth[i]))
+      total -= weights[i % classes] * (truth[i] * (1 - smoothing) + smoothing / static_cast<double>(classes)) *
+               std::log(probabilities[i]);
+  }
+  return total;
+}
+
+TEST_P(Softmax, CrossEntropyWithWeightsSoftLabelsAndASum) {
+  const std::vector<float> weights = {0.5, 2, 1};
+  const auto check = [&](const Tensor& labels, const std::vector<double>& truth, bool as_sum, double divisor) {
+    check_op({{random_normal({3, 3})},
+              [&](const Tensors& x) {
+                const Device on = x[0].device();
+                return cross_entropy(x[0], labels.to(on), {0.125F, -100, as_sum},
+                                     Tensor::from_values(weights, {3}, DType::kFloat32, on));
+              },
+              [&](const Arrays& x) {
+                return reference::tabulate(
+                    {}, [&](const Shape&) { return weighted_entropy(x[0], truth, weights, 0.125) / divisor; });
+              }},
+             device);
+  };
+  const Tensor hard = Tensor::from_labels({1, -100, 0});
+  const std::vector<double> one_hot = {0, 1, 0, kNan, kNan, kNan, 1, 0, 0};
+  check(hard, one_hot, false, 2.5);
+  check(hard, one_hot, true, 1);
+  const std::vector<float> soft = {0.25, 0.75, 0, 0, 0, 1, 0.5, 0.25, 0.25};
+  check(Tensor::from_values(soft, {3, 3}), {soft.begin(), soft.end()}, false, 3);
+}
+
 }  // namespace
 
 }  // namespace mezzo

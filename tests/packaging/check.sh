@@ -33,6 +33,10 @@ for binary in "$library" "$prefix/bin/mezzo"; do
   ! grep -E "$env|$source|not found" needs || fail "$binary needs those"
 done
 
+version=$(as_user "$prefix/bin/mezzo" --version)
+version=${version#mezzo }
+[[ $(objdump -p "$library") == *SONAME*" libmezzo.so.${version%.*}"$'\n'* ]] || fail "its soname is not that of $version"
+
 echo "== The program"
 as_user "$prefix/bin/mezzo" train
 ! grep -w jpeg_read_header symbols || fail "it would bind to a host's libjpeg"
@@ -46,6 +50,20 @@ echo "== pkg-config, with the README's example"
 read -ra flags < <(PKG_CONFIG_PATH=$prefix/lib/pkgconfig "$env/bin/pkg-config" --cflags --libs mezzo)
 as_user g++ -Wall -Werror readme.cc -o readme "${flags[@]}"
 as_user ./readme
+
+echo "== The released examples and README program, unchanged"
+for release in ef1dee1; do
+  mkdir "$release"
+  git -C "$source" archive "$release" examples README.md | tar --extract --directory "$release"
+  sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$release/README.md" >"$release/examples/readme.cc"
+  gtest=(-isystem "$env/include" "$env"/lib/libgtest{_main,}.so "$env/lib/libstdc++.so.6" "-Wl,-rpath,$env/lib")
+  for program in "$release"/examples/{*.cc,*/main.cc}; do
+    more=()
+    [[ $program != *_test.cc ]] || more=("${gtest[@]}")
+    as_user g++ -Wall -Werror "$program" -o "$program.out" "${flags[@]}" "${more[@]}"
+    as_user "$program.out" >output || fail "$program failed: $(cat output)"
+  done
+done
 
 echo "== A host with its own Eigen and protobuf"
 as_user g++ "$source/tests/packaging/host.cc" -o host "${flags[@]}" -isystem "$env/include/eigen3" -isystem "$env/include" \

@@ -26,7 +26,7 @@ clang-format --dry-run --Werror "${cpp[@]}"
 buildifier -mode=check -lint=warn "$warnings" "${starlark[@]}"
 ruff format --check --quiet "${folders[@]}"
 ruff check --quiet "${folders[@]}"
-mypy --no-error-summary tools
+mypy --no-error-summary examples tools
 
 # Headers are reached under mezzo/, as Bazel arranges it.
 scratch=$(mktemp -d)
