@@ -1,4 +1,4 @@
-#include "vision/image_run.h"
+#include "mezzo/vision/image_run.h"
 
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"

@@ -1,4 +1,4 @@
-#include "vision/run_config.h"
+#include "mezzo/vision/run_config.h"
 
 #include "mezzo/vision/config_file.h"
 

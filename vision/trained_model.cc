@@ -1,4 +1,4 @@
-#include "vision/trained_model.h"
+#include "mezzo/vision/trained_model.h"
 
 #include <algorithm>
 #include <span>

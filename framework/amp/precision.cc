@@ -109,6 +109,7 @@ Op parse_op(std::string_view name) {
   const auto newest = std::ranges::find(ops.rows.rbegin(), ops.rows.rend(), name, &OpPrecision::name);
   if (newest != ops.rows.rend()) return newest->op;
   std::vector<std::string_view> known;
+  known.reserve(ops.rows.size());
   for (const OpPrecision& row : ops.rows) known.push_back(row.name);
   fail("'{}' is not an op; use {}", name, fmt::join(known, ", "));
 }

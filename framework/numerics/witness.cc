@@ -47,18 +47,16 @@ Blame blame_state(Cause cause, const std::string& name, const Census& census) {
 }
 
 Witness::Witness(Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32) : model_(model) {
-  trial_.emplace(model, in_fp32);
-  {
-    const Scoped<Observer*> observing(thread_context().observer, this);
-    const Tensor result = batch_loss();
-    loss = result.numel() == 1 ? result.item() : 0;
-    if (!blame && !std::isfinite(loss)) blame = bad_input_;
-    if (!blame) blame = find_bad_buffer(*model.store());
-    // A reference run goes on, as the place that it is asked about may lie further on.
-    if ((!blame || in_fp32) && requires_grad(result)) scaled_backward(result, loss_scale);
-    if (!blame) blame = find_huge_gradient(model, loss_scale);
-  }
-  trial_.reset();
+  const Trial trial(model, in_fp32);
+  const Scoped<const Trial*> running(trial_, &trial);
+  const Scoped<Observer*> observing(thread_context().observer, this);
+  const Tensor result = batch_loss();
+  loss = result.numel() == 1 ? result.item() : 0;
+  if (!blame && !std::isfinite(loss)) blame = bad_input_;
+  if (!blame) blame = find_bad_buffer(*model.store());
+  // A reference run goes on, as the place that it is asked about may lie further on.
+  if ((!blame || in_fp32) && requires_grad(result)) scaled_backward(result, loss_scale);
+  if (!blame) blame = find_huge_gradient(model, loss_scale);
 }
 
 void Witness::on_forward(std::string_view op, const std::vector<Tensor>& inputs, const Tensor& output) {

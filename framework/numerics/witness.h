@@ -45,7 +45,7 @@ class Witness : private Observer {
   std::optional<Blame> blame_parameter(const Tensor& input) const;
 
   Module& model_;
-  std::optional<Trial> trial_;
+  const Trial* trial_ = nullptr;  // while the batch runs
   std::map<Place, int> repeats_;
   // The first sight of a value that is not finite and that no op is to blame for. It may yet be a mask.
   std::optional<Blame> bad_input_;

@@ -6,6 +6,7 @@
 
 #include "mezzo/framework/profile/timeline.h"
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/pending_work.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/scoped.h"
@@ -100,8 +101,16 @@ double median_time(Device device, CapturedStep& step) {
   return times[1];
 }
 
-[[maybe_unused]] void trace_replay(Profile& profile, KernelTracer& tracer, const std::function<void()>& step) {
-  count(profile, &tracer, step);
+template <class Backend>
+void trace_replay(Backend cuda, Profile& profile, KernelTracer& tracer, const std::function<void()>& step) {
+  count(profile, &tracer, [&] {
+    {
+      name_work("optimizer");
+      const WorkScope as_a_graph_starts(profile.device);
+      lower_overflow_flag(cuda, overflow_flag(profile.device).cell);
+    }
+    step();
+  });
   const std::vector<TracedKernel> eager = tracer.take();
   CapturedStep captured(profile.device, step);
   std::vector<TracedKernel> replay;
@@ -175,7 +184,7 @@ Profile profile_step(Device device, const std::function<void()>& step) {
     for (int run = 0; run < (device.is_cuda() ? 3 : 1); ++run) captured();
     profile.step_time = median_time(device, captured);
   }
-  const bool on_gpu = if_cuda(device, [&](auto cuda) { trace_replay(profile, *trace_kernels(cuda), step); });
+  const bool on_gpu = if_cuda(device, [&](auto cuda) { trace_replay(cuda, profile, *trace_kernels(cuda), step); });
   if (!on_gpu) count(profile, nullptr, step);
   const Gpu gpu = on_gpu ? describe_gpu(device) : Gpu();
   add_up_times(profile);

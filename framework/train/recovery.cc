@@ -71,7 +71,7 @@ std::vector<Promotion> Recovery::cure_overflow() const {
 
   // What overflows only at a scale above 1 is that scale's doing.
   const float scale = std::min(status.last_loss_scale, 1.0F);
-  const std::vector<Promotion> promoted =
+  std::vector<Promotion> promoted =
       share_promotions(group_, model_, examine(status.steps - 1, [&](const auto& all) {
                          return promote_overflowing(model_, all, scale, loss_limit(status), status.steps);
                        }));

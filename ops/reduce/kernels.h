@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cmath>
+
 #include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {
@@ -28,9 +31,9 @@ struct AxisView {
 };
 
 struct Candidate {
-  constexpr bool beats(const Candidate& other) const {
-    const bool is_nan = value != value;
-    if (is_nan != (other.value != other.value)) return is_nan;
+  MEZZO_PORTABLE bool beats(const Candidate& other) const {
+    const bool is_nan = std::isnan(value);
+    if (is_nan != std::isnan(other.value)) return is_nan;
     return is_nan || value == other.value ? place < other.place : value > other.value;
   }
 

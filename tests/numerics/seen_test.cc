@@ -208,7 +208,7 @@ TEST_P(Seen, EveryOpAsTheFirstReaderOfAProduct) {
   for (const auto& [name, reader] : kit.readers) {
     for (const char* maker : {"linear", "conv2d", "batch_norm"}) {
       const Kit::Function layer = [&](const Tensor& h) { return reader(kit.makers.at(maker)(h)); };
-      EXPECT_TRUE(skips_only_when_aimed(kit, {layer}, 63, [&](auto work) { return as_step(work); }))
+      EXPECT_TRUE(skips_only_when_aimed(kit, {layer}, 63, [&](const auto& work) { return as_step(work); }))
           << maker << ", then " << name;
     }
   }
@@ -244,12 +244,10 @@ TEST_P(Seen, OneOverflowAnywhereInARandomNetwork) {
       } else {
         layers.emplace_back([&](const Tensor& h) { return reader(maker(h)); });
       }
-      description += (layers.size() != place + 1 ? ""
-                      : in_backward              ? "the gradient of "
-                                                 : way + " into ") +
-                     name + "; ";
+      if (layers.size() == place + 1) description += in_backward ? "the gradient of " : way + " into ";
+      description += name + "; ";
     }
-    EXPECT_TRUE(skips_only_when_aimed(kit, layers, in_backward ? 0 : random() % 64, [&](auto work) {
+    EXPECT_TRUE(skips_only_when_aimed(kit, layers, in_backward ? 0 : random() % 64, [&](const auto& work) {
       return as_step(work);
     })) << description;
   }
@@ -265,7 +263,7 @@ TEST_P(Seen, AnOpOfOnesOwnTakesOneCall) {
     }
     return watch_overflow(record("own", y, {h}, [](Gradients& gradients) { gradients.set(0, gradients.of_output()); }));
   };
-  EXPECT_TRUE(skips_only_when_aimed(kit, {layer}, 5, [&](auto work) { return as_step(work); }));
+  EXPECT_TRUE(skips_only_when_aimed(kit, {layer}, 5, [&](const auto& work) { return as_step(work); }));
 }
 
 TEST_P(Seen, AMaskIsNoOverflow) {
