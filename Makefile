@@ -27,8 +27,9 @@ test: environment
 	@$(ENV)/bin/python tools/build/count_tests.py $(BIN)/../testlogs
 
 ecosystem: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:libdlpack_bridge.so //examples:t5
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:families //tests:libdlpack_bridge.so //examples:t5
 	@python3 tests/ecosystem/check.py $(BIN)/tools/cli/mezzo $(BIN)/tests/logits
+	@python3 tests/ecosystem/families.py $(BIN)/tests/families
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
 	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
 
@@ -58,8 +59,9 @@ check-package: package
 products: environment
 	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //:libmezzo.so
 
-bench: build
-	@python3 tools/benchmarks/compare.py --mezzo $(BIN)/tools/cli/mezzo $(ARGS)
+bench: environment
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tools/benchmarks:own_transformer
+	@python3 tools/benchmarks/compare.py --mezzo $(BIN)/tools/cli/mezzo --own $(BIN)/tools/benchmarks/own_transformer $(ARGS)
 
 bazel: environment
 	@$(BAZEL) $(ARGS)

@@ -1,4 +1,5 @@
 #include "mezzo/models/layers.h"
+#include <algorithm>
 #include <cmath>
 
 #include "mezzo/framework/runtime/require.h"
@@ -83,6 +84,29 @@ Tensor Sequential::forward(const Tensor& x) {
   Tensor y = x;
   for (Module* layer : layers_) y = (*layer)(y);
   return y;
+}
+
+int64_t recompute_blocks(Module& model) {
+  std::vector<Module*> all;
+  model.visit([&](Module& layer) { all.push_back(&layer); });
+  const auto holds = [](const Module* outer, const Module* inner) {
+    return inner->path().starts_with(outer->path() + ".");
+  };
+  const auto is_composite = [&](const Module* layer) {
+    return std::ranges::any_of(all, [&](const Module* other) { return holds(layer, other); });
+  };
+  std::vector<Module*> blocks;
+  for (const Module* layer : all) {
+    const auto* row = dynamic_cast<const Sequential*>(layer);
+    if (row != nullptr) std::ranges::copy_if(row->layers(), std::back_inserter(blocks), is_composite);
+  }
+  int64_t count = 0;
+  for (Module* block : blocks) {
+    if (std::ranges::any_of(blocks, [&](const Module* other) { return holds(block, other); })) continue;
+    block->recompute();
+    ++count;
+  }
+  return count;
 }
 
 }  // namespace mezzo

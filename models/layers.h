@@ -158,11 +158,16 @@ class Sequential : public Module {
     layers_.push_back(&added);
     return added;
   }
+  const std::vector<Module*>& layers() const { return layers_; }
 
  private:
   Tensor forward(const Tensor& x) override;
 
   std::vector<Module*> layers_;
 };
+
+// Calls recompute() on each block of a model: each innermost layer of a Sequential that has layers of its own. Returns
+// how many there are.
+int64_t recompute_blocks(Module& model);
 
 }  // namespace mezzo

@@ -4,15 +4,22 @@
 #include <list>
 #include <mutex>
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/models/resnet_entries.h"
+#include "mezzo/models/entries.h"
 
 namespace mezzo {
 namespace {
 
+std::list<ModelEntry> own_entries() {
+  std::list<ModelEntry> all;
+  for (const auto family : {resnet_entries, vit_entries, convnext_entries, gpt2_entries})
+    all.splice(all.end(), family());
+  return all;
+}
+
 // Entries stay where they are, so references to them last.
 struct Registry {
   std::mutex mutex;
-  std::list<ModelEntry> entries = resnet_entries();
+  std::list<ModelEntry> entries = own_entries();
 };
 
 Registry& registry() {
@@ -53,7 +60,7 @@ std::string default_model(bool small_images, bool briefly) {
 }
 
 ModelCard card_of(const Checkpoint& checkpoint) {
-  const std::vector<std::string> names = model_names();
+  std::vector<std::string> names = model_names();
   std::optional<ModelCard> stored = ModelCard::stored_in(checkpoint);
   if (stored && std::ranges::count(names, stored->model) > 0 && !model_entry(stored->model).recognize) return *stored;
   for (const std::string& name : names) {
@@ -72,6 +79,7 @@ ModelCard card_of(const Checkpoint& checkpoint) {
   if (stored)
     fail("{}: it holds a network of its own program, which must name it in its card and call register_model()",
          checkpoint.source);
+  std::erase_if(names, [](const std::string& name) { return !model_entry(name).recognize; });
   fail("{}: these are not the weights of {}, under torchvision's names", checkpoint.source, fmt::join(names, ", "));
 }
 

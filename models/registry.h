@@ -24,6 +24,13 @@ struct ModelEntry {
   // The bytes of an ONNX file.
   std::function<std::string(Module&, const ModelCard&)> to_onnx;
   Benchmark benchmark;
+  // A run that names no optimizer gets AdamW in place of SGD.
+  bool wants_adamw = false;
+  // For a language model, which takes int32 ids [batch, length] in place of images.
+  int64_t vocabulary = 0;
+  int64_t context = 0;
+  // With 1,000 classes, for a model so large that building it to count them would be slow; else 0.
+  int64_t parameters = 0;
 };
 
 // Throws InvalidInput if the name is taken, or `build` is missing.

@@ -1,4 +1,4 @@
-#include "mezzo/models/resnet_entries.h"
+#include "mezzo/models/entries.h"
 
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/require.h"

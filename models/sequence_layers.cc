@@ -9,6 +9,29 @@
 
 namespace mezzo {
 
+namespace {
+
+Tensor split_heads(const Tensor& x, int64_t heads) {
+  return transpose(reshape(x, {x.size(0), x.size(1), heads, x.size(2) / heads}), 1, 2);
+}
+
+Tensor join_heads(const Tensor& x) {
+  return reshape(transpose(x, 1, 2), {x.size(0), x.size(2), x.size(1) * x.size(3)});
+}
+
+}  // namespace
+
+Tensor self_attention(const Tensor& projected, int64_t heads, const AttentionOptions& options) {
+  require(projected.rank() == 3 && heads >= 1 && projected.size(2) % (3 * heads) == 0,
+          "self_attention: the input must be [batch, steps, 3 * width] with a width that {} heads divide, not {}",
+          heads, projected.shape());
+  const int64_t width = projected.size(2) / 3;
+  const auto part = [&](int64_t i) { return split_heads(slice(projected, 2, i * width, (i + 1) * width), heads); };
+  const Tensor queries = part(0);
+  const Tensor keys = part(1);
+  return join_heads(attention(queries, keys, part(2), options));
+}
+
 Embedding::Embedding(int64_t count, int64_t width) : weight(add_parameter("weight", random_normal({count, width}))) {}
 
 Tensor Embedding::forward(const Tensor& ids) { return embedding(ids, weight); }
@@ -35,11 +58,13 @@ Tensor Lstm::run(const Tensor& x, LstmState& state) const {
 }
 
 // The input's weight starts as Glorot's uniform values, and both biases as zeros.
-MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads)
+MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, float dropout)
     : in_weight(add_parameter("in_proj_weight", uniform_for({3 * width, width}, std::max<int64_t>(2 * width / 3, 1)))),
       in_bias(add_parameter("in_proj_bias", Tensor::zeros({3 * width}))),
       out(add("out_proj", Linear(width, width))),
-      heads_(heads) {
+      heads_(heads),
+      dropout_(dropout) {
+  require(dropout >= 0 && dropout < 1, "MultiheadAttention: dropout must be at least 0 and below 1, not {}", dropout);
   require(heads >= 1 && width % heads == 0, "MultiheadAttention: {} heads do not divide a width of {}", heads, width);
   out.bias.fill(0);
 }
@@ -58,14 +83,17 @@ Tensor MultiheadAttention::run(const Tensor& x, const Tensor& memory, const Atte
   require(x.rank() == 3 && memory.rank() == 3, "MultiheadAttention: shapes {} and {} must be [batch, steps, width]",
           x.shape(), memory.shape());
   const int64_t width = in_weight.size(1);
+  AttentionOptions own = options;
+  own.dropout = is_training() ? std::max(options.dropout, dropout_) : 0;
+  if (&x.impl() == &memory.impl()) return out(self_attention(linear(x, in_weight, in_bias), heads_, own));
   const auto project = [&](const Tensor& from, int64_t part) {
-    const Tensor all = linear(from, slice(in_weight, 0, part * width, (part + 1) * width),
-                              slice(in_bias, 0, part * width, (part + 1) * width));
-    return transpose(reshape(all, {from.size(0), from.size(1), heads_, width / heads_}), 1, 2);
+    return split_heads(linear(from, slice(in_weight, 0, part * width, (part + 1) * width),
+                              slice(in_bias, 0, part * width, (part + 1) * width)),
+                       heads_);
   };
   const Tensor queries = project(x, 0);
   const Tensor keys = project(memory, 1);
-  return out(reshape(transpose(attention(queries, keys, project(memory, 2), options), 1, 2), x.shape()));
+  return out(join_heads(attention(queries, keys, project(memory, 2), own)));
 }
 
 }  // namespace mezzo

@@ -38,10 +38,15 @@ class Lstm : public Module {
   Tensor run(const Tensor& x, LstmState& state) const;
 };
 
+// Attention of a sequence over itself, from its queries, keys and values side by side: [batch, steps, 3 * width] gives
+// [batch, steps, width].
+Tensor self_attention(const Tensor& projected, int64_t heads, const AttentionOptions& options = {});
+
 // Multi-head attention of a sequence over itself, or over another.
 class MultiheadAttention : public Module {
  public:
-  MultiheadAttention(int64_t width, int64_t heads);
+  // `dropout` is of the attention weights, in training.
+  MultiheadAttention(int64_t width, int64_t heads, float dropout = 0);
 
   using Module::operator();
   Tensor operator()(const Tensor& x, const AttentionOptions& options);
@@ -56,6 +61,7 @@ class MultiheadAttention : public Module {
   Tensor run(const Tensor& x, const Tensor& memory, const AttentionOptions& options);
 
   int64_t heads_;
+  float dropout_;
 };
 
 }  // namespace mezzo

@@ -50,8 +50,11 @@ std::vector<ParameterGroup> muon_groups(const config::Run& run, const Schedule& 
            is_norm_or_bias}};
 }
 
+}  // namespace
+
 void resolve_optimizer(config::Run& run) {
   config::Optimizer& optimizer = *run.mutable_optimizer();
+  if (!optimizer.has_kind() && model_entry(run.model()).wants_adamw) optimizer.set_kind(config::Optimizer::adamw);
   const bool sgd = optimizer.kind() == config::Optimizer::sgd;
   const float from_scratch = sgd ? 0.2F : 0.02F;
   const float for_fine_tuning = sgd ? 0.02F : 0.002F;
@@ -66,8 +69,6 @@ void resolve_optimizer(config::Run& run) {
     run.mutable_loss_scale()->set_mode(has_fp16 ? config::LossScale::dynamic : config::LossScale::none);
   }
 }
-
-}  // namespace
 
 void check_config(const config::Run& run) {
   if (run.has_model()) model_entry(run.model());
@@ -89,8 +90,8 @@ void check_config(const config::Run& run) {
 
   // The optimizer knows its own limits.
   config::Run resolved = run;
-  resolve_optimizer(resolved);
   if (!run.has_model()) resolved.set_model(default_model(true));
+  resolve_optimizer(resolved);
   const Scoped unchanged(random_state(), random_state());
   Linear smallest(1, 1);
   smallest.to(Device::cpu());
@@ -156,6 +157,7 @@ std::unique_ptr<Module> make_model(const config::Run& run, const ModelCard& card
   manual_seed(run.seed());
   std::unique_ptr<Module> model = model_entry(card.model).build(card);
   model->to(device, precision_of(run));
+  if (run.recompute()) require(recompute_blocks(*model) > 0, "recompute: {} has no blocks in a Sequential", card.model);
   for (const config::Override& change : run.override()) {
     Module& layer = change.layer().empty() ? *model : model->layer(change.layer());
     const Precision precision = precision_from(change.precision());

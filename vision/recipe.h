@@ -26,6 +26,8 @@ DatasetOptions data_options(const config::Run& run, const Notify& notify);
 Dataset load_data(const config::Run& run, const Notify& notify);
 // Sets the fields whose defaults depend on the data or on other fields.
 void resolve_config(config::Run& run, const Dataset& data, int ranks = 1);
+// Those of them that belong to the optimizer, once the model is set.
+void resolve_optimizer(config::Run& run);
 
 // "auto" and "cuda" become this rank's GPU.
 Device device_of(const config::Run& run, const Group& group);

@@ -49,6 +49,8 @@ Setup set_up(config::Run& run, const Checkpoint* continued, const Notify& notify
     run.set_model(theirs.model);
   }
 
+  require(!run.has_model() || model_entry(run.model()).context == 0,
+          "{} is a language model, and takes no images; examples/gpt2.cc trains one on text", run.model());
   Setup setup{load_data(run, notify)};
   resolve_config(run, setup.data, ranks);
   ModelCard& card = setup.card = card_for(run, setup.data);

@@ -11,6 +11,7 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/work.h"
+#include "mezzo/framework/tensor/deferred.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -147,7 +148,9 @@ Tensor cast(const Tensor& x, DType dtype) {
   require(is_floating(dtype), "cast: {} is not a floating-point type", name_of(dtype));
   const auto keeper = x.impl().storage->keeper.lock();
   const Tensor kept = keeper ? keeper->copy_as(x, dtype) : Tensor();
-  const Tensor copy = kept.defined() ? kept : converted_watching(x, dtype);
+  const auto recipe = any_recipe_of(x);
+  Tensor copy = recipe ? recipe->compute_as(x, dtype) : kept;
+  if (!copy.defined()) copy = converted_watching(x, dtype);
   Tensor result;
   if (is_recording(x) && x.impl().node->is_leaf()) {
     // A leaf widens its gradient as it adds it up, so no step back is needed.

@@ -41,10 +41,18 @@ class Gradients {
   void set(size_t input, Tensor gradient) { of_inputs_.at(input) = std::move(gradient); }
   const Tensor& get(size_t input) const { return of_inputs_.at(input); }
 
+  // What other ops have sent that input so far, for a kernel that can add to it; undefined if there is nothing.
+  Tensor earlier(size_t input) const;
+  // As set(), for a gradient that includes that.
+  void set_total(size_t input, Tensor total);
+
  private:
+  friend class BackwardPass;
+
   const Node& node_;
   Tensor of_output_;
   std::vector<Tensor> of_inputs_;
+  class BackwardPass* pass_ = nullptr;
 };
 
 // Puts `output` on the tape as the result of `op`, if any input needs a gradient, and returns it. Inputs may be

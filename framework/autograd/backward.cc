@@ -10,7 +10,6 @@
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
-namespace {
 
 class BackwardPass {
  public:
@@ -18,36 +17,54 @@ class BackwardPass {
 
   void send(const std::shared_ptr<Node>& node, const Tensor& gradient) {
     if (node->is_leaf()) {
-      materialize(gradient);  // or its recipe would keep activations until the end
-      if (sink_ == nullptr) arrived_.push_back(node->accumulation_of(gradient));
-      if (sink_ != nullptr) sink_->deliver(*node, gradient);
+      for_leaves_.push_back({node, gradient});
       return;
     }
-    const Tensor term = converted(gradient, node->dtype);
+    const auto pending = [&](const Tensor& earlier, const Tensor& later) {
+      if (!earlier.defined() && later.dtype() == node->dtype) return later.detach();
+      return defer(node->shape, node->dtype, later.device(), std::make_shared<PendingSum>(earlier, later, node->dtype));
+    };
+    const Tensor term = pending({}, gradient);
     const auto [entry, first] = waiting_.try_emplace(node->sequence, node, term);
-    if (first) return;
+    if (first || term.numel() == 0) return;
     Tensor& sum = entry->second.second;
-    if (term.numel() == 0) return;
-    materialize(sum);
-    sum = defer_like(term, std::make_shared<PendingSum>(sum, term));
+    const Tensor earlier = before_widening(sum);
+    materialize(earlier);
+    sum = pending(earlier, before_widening(term));
   }
 
   // Newest first, so that a node runs only when every use of its output has sent its share.
   void run_nodes() {
     while (!waiting_.empty()) {
       auto [node, gradient] = std::move(waiting_.extract(std::prev(waiting_.end())).mapped());
-      run(*node, std::move(gradient));
+      node->recompute ? run_again(*node, gradient) : run(*node, std::move(gradient));
     }
+    deliver(0);
   }
+
+  Tensor sent_to(const Node& node) const {
+    const auto found = waiting_.find(node.sequence);
+    return found != waiting_.end() ? found->second.second : Tensor();
+  }
+  void forget(const Node& node) { waiting_.erase(node.sequence); }
 
   const std::vector<Accumulation>& arrived() const { return arrived_; }
 
  private:
+  struct Delivery {
+    std::shared_ptr<Node> leaf;
+    Tensor gradient;
+    int age = 0;
+  };
+
   void run(Node& node, Tensor gradient) {
+    // A stand-in's op lies right behind its reader, or behind a cast and a reshape.
+    constexpr int kPatience = 3;
     require(node.backward != nullptr, "backward: the tape through {} was used up by an earlier backward", node.op);
     const Scoped label(thread_context().work, {node.layer, node.op, true, true});
     if (observer_ != nullptr) observer_->on_gradient(node, gradient, false);
     Gradients gradients(node, std::move(gradient));
+    gradients.pass_ = this;
     std::exchange(node.backward, nullptr)(gradients);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Tensor& result = gradients.get(i);
@@ -59,6 +76,30 @@ class BackwardPass {
       send(node.inputs[i], result);
     }
     node.inputs.clear();
+    deliver(kPatience);
+  }
+
+  // The new entries are the newest, so they run next.
+  void run_again(Node& node, const Tensor& gradient) {
+    const Tensor output = std::exchange(node.recompute, nullptr)();
+    require(requires_grad(output) && output.shape() == node.shape, "recompute: {} did other work when it ran again",
+            node.layer);
+    send(output.impl().node, gradient);
+    node.inputs.clear();
+  }
+
+  // A recipe would keep activations until the end, so it waits only for a stand-in, and only for so many nodes.
+  void deliver(int patience) {
+    for (Delivery& delivery : std::exchange(for_leaves_, {})) {
+      const auto recipe = any_recipe_of(delivery.gradient);
+      if (recipe && recipe->awaits_stand_in() && delivery.age++ < patience) {
+        for_leaves_.push_back(std::move(delivery));
+        continue;
+      }
+      materialize(delivery.gradient);
+      if (sink_ == nullptr) arrived_.push_back(delivery.leaf->accumulation_of(delivery.gradient));
+      if (sink_ != nullptr) sink_->deliver(*delivery.leaf, delivery.gradient);
+    }
   }
 
   LeafSink* sink_;
@@ -66,8 +107,20 @@ class BackwardPass {
   Observer* observer_ = thread_context().observer;
   Scoped<Observer*> unobserved_{thread_context().observer, nullptr};
   std::map<uint64_t, std::pair<std::shared_ptr<Node>, Tensor>> waiting_;
+  std::vector<Delivery> for_leaves_;
   std::vector<Accumulation> arrived_;
 };
+
+Tensor Gradients::earlier(size_t input) const {
+  return pass_ != nullptr && wanted(input) && execution().fuse ? pass_->sent_to(*node_.inputs[input]) : Tensor();
+}
+
+void Gradients::set_total(size_t input, Tensor total) {
+  if (earlier(input).defined()) pass_->forget(*node_.inputs[input]);
+  set(input, std::move(total));
+}
+
+namespace {
 
 void run_backward(const Tensor& output, const Tensor& seed, LeafSink* sink) {
   require(requires_grad(output), "backward: the tensor depends on no parameter, or was computed under NoGrad");

@@ -31,13 +31,21 @@ struct Node {
   DType dtype;
   std::vector<std::shared_ptr<Node>> inputs;  // null where no gradient is wanted
   std::function<void(Gradients&)> backward;   // empty once it has run
-  Site* site = nullptr;                       // which chose the type of its output
+  // In place of that, for a module that keeps no tape: runs it again. `inputs` are those of the tape that it makes.
+  std::function<Tensor()> recompute;
+  Site* site = nullptr;  // which chose the type of its output
   Tensor total;
   // For a parameter: its model's marks of which parameters the step has reached, and its place among them.
   Tensor reached;
   int64_t slot = 0;
   bool frozen = false;  // a leaf that takes no gradient for now
 };
+
+// Above the sequence of every entry so far, and not above that of any later one.
+uint64_t end_of_tape();
+
+// Gives `output` one entry in place of all from `start` on, which `again` must make anew.
+Tensor record_recomputed(const Tensor& output, uint64_t start, std::function<Tensor()> again);
 
 // Calls `work` once for each use of a leaf, and once for each op, on the tape behind `root`.
 void walk_tape(const Node& root, const std::function<void(const Node&)>& work);

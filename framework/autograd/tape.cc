@@ -47,12 +47,14 @@ Node::Node(const Tensor& output, std::string_view op_name)
 // Unlinks the tape in a loop, because a long one would overflow the stack if each node destroyed the next.
 Node::~Node() {
   backward = nullptr;
+  recompute = nullptr;
   std::vector<std::shared_ptr<Node>> orphans = std::move(inputs);
   while (!orphans.empty()) {
     const std::shared_ptr<Node> node = std::move(orphans.back());
     orphans.pop_back();
     if (node.use_count() != 1) continue;
     node->backward = nullptr;
+    node->recompute = nullptr;
     std::ranges::move(node->inputs, std::back_inserter(orphans));
     node->inputs.clear();
   }
@@ -69,6 +71,27 @@ void walk_tape(const Node& root, const std::function<void(const Node&)>& work) {
       if (input) ahead.push_back(input.get());
     }
   }
+}
+
+uint64_t end_of_tape() { return next_sequence; }
+
+Tensor record_recomputed(const Tensor& output, uint64_t start, std::function<Tensor()> again) {
+  const auto is_inside = [&](const Node& node) { return !node.is_leaf() && node.sequence >= start; };
+  if (!requires_grad(output) || !is_inside(*output.impl().node)) return output;
+  auto entry = std::make_shared<Node>(output, "recompute");
+  entry->recompute = std::move(again);
+  std::unordered_set<const Node*> seen;
+  for (std::vector<const Node*> ahead = {output.impl().node.get()}; !ahead.empty();) {
+    const Node* node = ahead.back();
+    ahead.pop_back();
+    for (const auto& input : node->inputs) {
+      if (input && !is_inside(*input)) entry->inputs.push_back(input);
+      if (input && is_inside(*input) && seen.insert(input.get()).second) ahead.push_back(input.get());
+    }
+  }
+  Tensor result = output.detach();
+  result.impl().node = std::move(entry);
+  return result;
 }
 
 NoGrad::NoGrad() : scoped_(thread_context().recording, false) {}

@@ -90,6 +90,8 @@ void ModelState::set_seed(uint64_t seed) { revision->change(&draws, std::exchang
 
 void ModelState::open_step() {
   if (std::exchange(step_is_open, true)) return;
+  finish_pending_work();  // or an overflow in it would count against this step
+  ++thread_context().stamp;
   for (const Slot& slot : buffers) {
     if (slot.lent) copy_elements(slot.part_of(committed), slot.tensor);
   }

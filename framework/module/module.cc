@@ -29,19 +29,26 @@ uint64_t code_of(const PrecisionPolicy& policy) {
 
 // What a recorded step builds in. It lies apart, because a module moves when it is added to another.
 struct Module::Settings : LayerSites {
-  enum Kind : uint8_t { kPolicy, kTraining, kFrozen, kHook };
+  enum Kind : uint8_t { kPolicy, kTraining, kFrozen, kHook, kRecomputes };
 
   void note(Kind kind, uint64_t before, uint64_t after) {
     revision->change(this, random_bits(kind, before), random_bits(kind, after));
   }
 
   std::shared_ptr<Revision> revision = std::make_shared<Revision>();  // the whole model's
+  bool recomputes = false;
 };
 
 Module::Module() : settings_(std::make_shared<Settings>()) {}
 
 Tensor Module::operator()(const Tensor& x) {
+  const Context& context = thread_context();
+  if (settings_->recomputes && state_ && context.recording && context.may_recompute) return run_for_recomputation(x);
   return call([&] { return forward(x); });
+}
+
+void Module::recompute(bool recomputes) {
+  settings_->note(Settings::kRecomputes, std::exchange(settings_->recomputes, recomputes), recomputes);
 }
 
 Tensor Module::call(const std::function<Tensor()>& work) {
@@ -53,7 +60,7 @@ Tensor Module::call(const std::function<Tensor()>& work) {
   const Scoped layer(context.work.layer, path());
   const Scoped<LayerSites*> sites(context.sites, state_ ? settings_.get() : context.sites);
   const Scoped model(context.model, state_ ? state_.get() : context.model);
-  const Scoped<const Draws*> draws(context.draws, state_ ? &state_->draws : context.draws);
+  const Scoped<const Draws*> draws(context.draws, state_ && !context.recomputing ? &state_->draws : context.draws);
   const uint64_t start = context.stamp;
   Tensor output = work();
   for (const auto& entry : hooks_) {

@@ -69,6 +69,10 @@ class Module {
   void unfreeze() { freeze(false); }
   bool is_frozen() const { return frozen_; }
 
+  // Trades time for memory: operator() keeps only its input for backward, and runs again there, with the same random
+  // draws and without changing a buffer twice. So forward() must depend on nothing that changes in between.
+  void recompute(bool recomputes = true);
+
   // The FP32 masters, under dotted names such as "layer1.0.conv1.weight". A tied one is listed once.
   std::vector<NamedTensor> parameters() const;
   // Running statistics, and whatever else was given to add_buffer().
@@ -108,6 +112,7 @@ class Module {
   friend class Transaction;
   struct Settings;
 
+  Tensor run_for_recomputation(const Tensor& x);
   void visit_const(const std::function<void(const Module&)>& work) const;
   void change_policy(const std::function<void(PrecisionPolicy&)>& change, std::string_view op);
   Module& adopt(const std::string& name, std::unique_ptr<Module> child);

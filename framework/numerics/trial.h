@@ -26,6 +26,7 @@ class [[nodiscard]] Trial {
   std::vector<std::pair<Tensor, Tensor>> others_;
   ExecutionScope unfused_;
   Scoped<bool> in_fp32_;
+  Scoped<bool> keeps_all_{thread_context().may_recompute, false};
   Scoped<bool> step_is_open_;
   LossScope loss_;
   OverflowScope overflows_;

@@ -5,9 +5,12 @@
 
 namespace mezzo {
 
+// Either the loss or the seed may be left for another time.
 struct LossNote {
   MEZZO_PORTABLE void apply() const {
-    *seed = note_loss(*state, *loss, weight != nullptr ? *weight : 1, flag.was_raised(first_stamp), *draws);
+    const float share = weight != nullptr ? *weight : 1;
+    if (loss != nullptr) state->window.loss += *loss * share;
+    if (seed != nullptr) *seed = note_batch(*state, share, flag.was_raised(first_stamp), *draws);
   }
 
   StepState* state;

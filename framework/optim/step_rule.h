@@ -50,10 +50,9 @@ struct Scan {
   float buffers_taint;
 };
 
-// Takes a micro-batch's loss, and returns the seed of its backward pass.
-MEZZO_PORTABLE float note_loss(StepState& state, float loss, float weight, bool overflowed, uint64_t& draws) {
+// Counts a micro-batch, and returns the seed of its backward pass.
+MEZZO_PORTABLE float note_batch(StepState& state, float weight, bool overflowed, uint64_t& draws) {
   draws = first_draw_of_next_batch(draws);
-  state.window.loss += loss * weight;
   state.window.weight += weight;
   if (overflowed || weight < 0) state.window.forward_overflows = 1;
   return state.scaler.scale * weight;

@@ -106,11 +106,10 @@ Tensor Transaction::seed_for(const Tensor& loss, const Tensor& weight) {
   const uint64_t since = std::max(std::min(loss.impl().provenance.since, context.stamp), stamp_of_last_backward_ + 1);
   first_stamp_ = std::exchange(has_gradients_, true) ? first_stamp_ : since;
   Tensor seed = empty_like(loss);
-  materialize(loss);
   dispatch(loss.device(), [&](auto backend) {
-    seed_backward(backend,
-                  {state_.data<StepState>(), loss.data<float>(), floats_or_null({weight}, 0),
-                   overflow_flag(loss.device()), since, model_->draws.counter.data<uint64_t>(), seed.data<float>()});
+    seed_backward(backend, {state_.data<StepState>(), any_recipe_of(loss) ? nullptr : loss.data<float>(),
+                            floats_or_null({weight}, 0), overflow_flag(loss.device()), since,
+                            model_->draws.counter.data<uint64_t>(), seed.data<float>()});
   });
   ++context.stamp;
   return seed;
@@ -123,6 +122,10 @@ void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares
   model_->awaits_decision = true;
   // A stamp from another thread means nothing here.
   if (stamp_of_last_backward_ >= thread_context().stamp) stamp_of_last_backward_ = 0;
+  // A cross-entropy's backward pass can find the loss as it reads the logits.
+  if (loss.impl().node->op != name_of(Op::kCrossEntropy)) materialize(loss);
+  const bool loss_is_late = any_recipe_of(loss) != nullptr;
+  if (weight.defined()) materialize(weight);
   const Tensor seed = seed_for(loss, weight);
 
   std::deque<Scoped<bool>> left_out;
@@ -132,6 +135,11 @@ void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares
   }
   has_own_gradients_ = !reducer_ || !shares;
   has_own_gradients_ ? mezzo::backward(loss, seed) : reducer_->backward(loss, seed);
+  if (loss_is_late) {
+    dispatch(loss.device(), [&](auto backend) {
+      seed_backward(backend, {state_.data<StepState>(), loss.data<float>(), floats_or_null({weight}, 0)});
+    });
+  }
   stamp_of_last_backward_ = thread_context().stamp++;
 }
 

@@ -52,6 +52,8 @@ class Context {
   bool everything_in_fp32 = false;
 
   bool recording = true;
+  bool may_recompute = true;
+  bool recomputing = false;  // so `draws` are those of the first run
   Observer* observer = nullptr;
   std::vector<std::weak_ptr<PendingWork>> pending;
 

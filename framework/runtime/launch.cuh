@@ -17,6 +17,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads = kBlockThreads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  // of blocks, from compute capability 9.0
 };
 
 // A thread for each item, as far as a grid goes; for_each_index covers the rest.
@@ -29,13 +30,16 @@ inline Grid grid_for(int64_t items) {
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
   const CudaContext& context = cuda_context();
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   // Code compiled for an older GPU has no wait in it, even when a newer one runs it.
   constexpr int kCompiledFor[] = {__CUDA_ARCH_LIST__};
   const bool can_wait = context.capability >= 90 && std::ranges::max(kCompiledFor) >= 900;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, context.stream, &early, can_wait};
+  const cudaLaunchConfig_t config{grid.blocks,    grid.threads, grid.shared_bytes,
+                                  context.stream, attributes,   grid.cluster > 1 ? 2U : can_wait};
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 

@@ -30,6 +30,12 @@ Tensor defer(Shape shape, DType dtype, Device device, std::shared_ptr<const Defe
   return tensor;
 }
 
+bool may_defer(const Tensor& x) {
+  const Context& context = thread_context();
+  return context.execution.fuse && !context.in_kernel && !is_shared(x) &&
+         (context.model != nullptr || context.work.backward || x.impl().provenance.learned || x.impl().node != nullptr);
+}
+
 // A view of a deferred tensor computes it first, so a recipe always describes the whole tensor in its own shape.
 std::shared_ptr<const Deferred> any_recipe_of(const Tensor& tensor) { return tensor.impl().storage->deferred; }
 

@@ -15,6 +15,10 @@ class Deferred {
   virtual ~Deferred() = default;
   // A newly allocated tensor with the result.
   virtual Tensor compute() const = 0;
+  // As cast(result, dtype), for a recipe that can write that type itself and watch it for overflow. Else undefined.
+  virtual Tensor compute_as(const Tensor& /*result*/, DType /*dtype*/) const { return {}; }
+  // Whether it reads a stand-in that is about to be written anyway.
+  virtual bool awaits_stand_in() const { return false; }
 
   // Within this, kernels count as the work of the op that made the recipe.
   Scoped<WorkLabel> as_its_op() const { return {thread_context().work, label_}; }
@@ -29,6 +33,9 @@ Tensor defer(Shape shape, DType dtype, Device device, std::shared_ptr<const Defe
 inline Tensor defer_like(const Tensor& other, std::shared_ptr<const Deferred> recipe) {
   return defer(other.shape(), other.dtype(), other.device(), std::move(recipe));
 }
+
+// Whether an op on x is part of a model. Other work is done at once, since threads may go on to share its result.
+bool may_defer(const Tensor& x);
 
 // Null once the tensor has been computed.
 std::shared_ptr<const Deferred> any_recipe_of(const Tensor& tensor);

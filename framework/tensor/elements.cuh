@@ -93,6 +93,12 @@ __device__ __forceinline__ bool are_finite(const Floats<N>& values) {
   return sum == 0;
 }
 
+// A pack as it was loaded. Halves fill only `low`.
+struct RawPack {
+  uint4 low;
+  uint4 high;
+};
+
 // A GPU tensor seen as floats, whatever its type. The branch on the type is the same for all threads, so simple
 // kernels lose nothing by it and need not be templates.
 class DeviceElements {
@@ -102,7 +108,33 @@ class DeviceElements {
   explicit DeviceElements(const Tensor& tensor)
       : data_(tensor.defined() ? tensor.data() : nullptr),
         dtype_(tensor.defined() ? tensor.dtype() : DType::kFloat32) {}
+  // For rounded() alone.
+  explicit DeviceElements(DType dtype) : dtype_(dtype) {}
   __device__ explicit operator bool() const { return data_ != nullptr; }
+
+  // load() of a floating-point tensor in two steps, so that a thread can have several in flight.
+  __device__ __forceinline__ void fetch(RawPack& raw, int64_t offset) const {
+    const bool is_wide = dtype_ == DType::kFloat32;
+    const auto* words = reinterpret_cast<const uint4*>(static_cast<const char*>(data_) + offset * (is_wide ? 4 : 2));
+    raw.low = words[0];
+    if (is_wide) raw.high = words[1];
+  }
+  __device__ __forceinline__ Floats<kPackSize> unpack(const RawPack& raw) const {
+    if (dtype_ == DType::kFloat16) return widen(load_pack<kPackSize>(reinterpret_cast<const __half*>(&raw.low)));
+    if (dtype_ == DType::kBFloat16)
+      return widen(load_pack<kPackSize>(reinterpret_cast<const __nv_bfloat16*>(&raw.low)));
+    return load_pack<kPackSize>(reinterpret_cast<const float*>(&raw));
+  }
+  // store() for a floating-point tensor, if there is one. Returns rounded().
+  __device__ __forceinline__ Floats<kPackSize> put(int64_t offset, const Floats<kPackSize>& values) const {
+    const auto as = [&]<class T>(T* data) {
+      const Pack<T, kPackSize> pack = narrow<T>(values);
+      if (data != nullptr) store_pack(data + offset, pack);
+      return widen(pack);
+    };
+    if (dtype_ == DType::kFloat16) return as(static_cast<__half*>(data_));
+    return dtype_ == DType::kBFloat16 ? as(static_cast<__nv_bfloat16*>(data_)) : as(static_cast<float*>(data_));
+  }
 
   // `offset` is a multiple of N.
   template <int N>

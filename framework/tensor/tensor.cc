@@ -38,6 +38,7 @@ void fill_elements(const Tensor& tensor, float value) {
 template <class Change>
 void change_in_place(const Tensor& tensor, Change change) {
   finish_pending_work();
+  tensor.impl().storage->stand_in = {};
   change();
   if (const auto keeper = tensor.impl().storage->keeper.lock()) keeper->on_write(tensor);
 }
@@ -141,7 +142,11 @@ int64_t Tensor::size(int axis) const {
 
 void* Tensor::address(bool may_write) const {
   if (may_write && !thread_context().in_own_kernel) {
-    if (const auto keeper = impl().storage->keeper.lock()) keeper->on_lend(*this);
+    Storage& storage = *impl().storage;
+    // Only a tensor that somebody else holds can be one that pending work reads.
+    if (impl_.use_count() > 1 || impl_->storage.use_count() > 1) finish_pending_work();
+    if (!thread_context().in_kernel && storage.stand_in.defined()) storage.stand_in = {};
+    if (const auto keeper = storage.keeper.lock()) keeper->on_lend(*this);
   }
   return own_address(*this);
 }

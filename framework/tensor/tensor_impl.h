@@ -31,6 +31,7 @@ struct Storage final : PendingWork {
   std::shared_ptr<Allocation> allocation;
   std::shared_ptr<const Deferred> deferred;
   std::weak_ptr<StorageKeeper> keeper;
+  Tensor stand_in;  // see stand_in.h
 };
 
 // Where a tensor's values came from, as far as overflows go.

@@ -25,6 +25,7 @@ struct Answer {
 // With no loss function, the outputs alone.
 Answer answer_for(Module& model, int64_t index, const Batch& batch, const LossFunction& loss, bool in_fp32) {
   const Scoped wide(everything_in_fp32(), in_fp32 || everything_in_fp32());
+  finish_pending_work();
   const OverflowScope overflows(batch.images.device());
   Answer answer{index, model(batch.images), batch.labels, {}, overflows.reader()};
   if (loss) answer.loss = loss(answer.outputs, batch.labels);

@@ -7,7 +7,9 @@
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/fused.h"
+#include "mezzo/ops/dropout/kernels.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/reduce/reduce.h"
@@ -18,6 +20,16 @@
 
 namespace mezzo {
 namespace {
+
+struct AttentionTask {
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+  bool causal;
+  float scale;
+  float dropout;
+  Tensor key;  // of the dropout's draws
+};
 
 using Backward = std::function<void(Gradients&)>;
 using Pass = std::pair<Tensor, Backward>;
@@ -37,6 +49,9 @@ Pass attend_in_steps(const AttentionTask& task, const Tensor& mask, DType inner,
   const auto stored = [dtype = task.queries.dtype()](const Tensor& x) { return x.to(dtype); };
   const auto rounded = [inner](const Tensor& x) { return x.to(inner).to(DType::kFloat32); };
   const auto wide = [](const Tensor& x) { return x.to(DType::kFloat32); };
+  const auto thinned = [key = task.key, rule = DropRule{task.dropout, 1}](const Tensor& x) {
+    return key.defined() ? dropped(x, key, rule) : x;
+  };
   const Tensor q = wide(task.queries);
   const Tensor k = wide(task.keys);
   const Tensor v = wide(task.values);
@@ -45,16 +60,17 @@ Pass attend_in_steps(const AttentionTask& task, const Tensor& mask, DType inner,
   // Forward rounds the weights while the largest of a row is still 1.
   const Tensor largest = Tensor::empty({q.size(0), q.size(1), q.size(2), 1}, DType::kFloat32, q.device());
   dispatch(q.device(), [&](auto backend) { row_maxima(backend, weights, largest); });
-  const Tensor output = rounded(batched_product(rounded(weights / largest), v, {}, tf32) * largest);
+  const Tensor output = rounded(batched_product(rounded(thinned(weights / largest)), v, {}, tf32) * largest);
   return {stored(output), [=, scale = task.scale](Gradients& gradients) {
             const OpInterior interior;
             const Tensor dy = wide(gradients.of_output());
             const Tensor of_scores =
-                weights * (batched_product(dy, v, {.b = true}, tf32) - sum_along(dy * output, 3, true));
+                weights * (thinned(batched_product(dy, v, {.b = true}, tf32)) - sum_along(dy * output, 3, true));
             const Tensor of_products = rounded(of_scores * scale);
             if (gradients.wanted(0)) gradients.set(0, stored(batched_product(of_products, k, {}, tf32)));
             if (gradients.wanted(1)) gradients.set(1, stored(batched_product(of_products, q, {.a = true}, tf32)));
-            if (gradients.wanted(2)) gradients.set(2, stored(batched_product(rounded(weights), dy, {.a = true}, tf32)));
+            if (gradients.wanted(2))
+              gradients.set(2, stored(batched_product(rounded(thinned(weights)), dy, {.a = true}, tf32)));
             if (gradients.wanted(3)) gradients.set(3, sum_to_shape(of_scores, mask.shape()));
           }};
 }
@@ -63,27 +79,84 @@ Tensor with_width(const Tensor& x, int64_t width) {
   return resize(x, {x.size(0), x.size(1), x.size(2), width}, x.dtype());
 }
 
-// An undefined output if cuDNN cannot do it.
-Pass attend_fused(AttentionTask task, const Tensor& mask, bool with_backward) {
-  const Device device = task.queries.device();
-  const int64_t width = task.queries.size(3);
-  const int64_t padded = round_up(width, kTensorCoreMultiple);
-  for (Tensor* x : {&task.queries, &task.keys, &task.values}) *x = with_width(*x, padded);
-  Tensor alive;
-  if (mask.defined()) {
-    const SplitMask split = split_for(task, mask, kTensorCoreMultiple);
-    task.bias = split.bias;
-    alive = split.alive;
+// With the heads of one position side by side, and room for `parts` such tensors between two positions.
+Layout by_position(const Shape& shape, int64_t parts = 1, int64_t part = 0) {
+  const int64_t row = shape[1] * shape[3];
+  return {{shape[2] * parts * row, shape[3], parts * row, 1}, part * row};
+}
+
+// Where it lies, if cuDNN can read it there. The stride of an axis of one element is free, so it gets a usual one.
+View in_place(const Tensor& x) {
+  View view = view_of(x);
+  Shape& strides = view.layout.strides;
+  if (x.size(1) == 1) strides[1] = x.size(3);
+  if (x.size(2) == 1) strides[2] = x.size(1) * strides[1];
+  if (x.size(0) == 1) strides[0] = std::max(x.size(1) * strides[1], x.size(2) * strides[2]);
+  const bool fits =
+      strides[3] == 1 && (view.layout.offset | strides[0] | strides[1] | strides[2]) % kTensorCoreMultiple == 0;
+  if (!fits) view = {x.detach(), x.shape(), {strides_of(x.shape())}};
+  materialize(view.base);
+  return view;
+}
+
+// Whether all three come from one projection, whose gradient they can then fill in.
+bool lie_side_by_side(const std::array<View, 3>& inputs) {
+  for (int i = 0; i < 3; ++i) {
+    const Layout expected = by_position(inputs[0].shape, 3, i);
+    if (inputs[i].base.impl().storage != inputs[0].base.impl().storage || inputs[i].shape != inputs[0].shape ||
+        inputs[i].layout.strides != expected.strides || inputs[i].layout.offset != expected.offset)
+      return false;
   }
+  return true;
+}
+
+// The memory of a tensor that is laid out so.
+Tensor laid_out(const Tensor& x, const Layout& layout) {
+  const View view = in_place(x);
+  if (view.layout.strides == layout.strides && view.layout.offset == 0) return view.base;
+  Tensor copy = empty_like(x);
+  copy_strided(view.shape, view.base, view.layout, copy, layout);
+  return copy;
+}
+
+// An undefined output if cuDNN cannot do it.
+Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_backward) {
+  const Device device = given.queries.device();
+  const int64_t width = given.queries.size(3);
+  const int64_t padded = round_up(width, kTensorCoreMultiple);
+  FusedTask task{.inputs = {in_place(with_width(given.queries, padded)), in_place(with_width(given.keys, padded)),
+                            in_place(with_width(given.values, padded))},
+                 .causal = given.causal,
+                 .scale = given.scale,
+                 .dropout = given.dropout,
+                 .key = given.key};
+  const bool is_packed = lie_side_by_side(task.inputs);
+  const auto like = [](const View& view) {
+    return view.layout.strides[2] > view.layout.strides[1] ? by_position(view.shape) : Layout{strides_of(view.shape)};
+  };
+  task.of_output = like(task.inputs[0]);
+  for (int i = 0; i < 3; ++i) task.of_gradients[i] = is_packed ? task.inputs[i].layout : like(task.inputs[i]);
+  const SplitMask split = mask.defined() ? split_for(given, mask, kTensorCoreMultiple) : SplitMask();
+  task.bias = split.bias;
   std::shared_ptr<const FusedAttention> fused;
   if_cuda(device, [&](auto cuda) { fused = fused_attention(cuda, task, with_backward); });
   if (!fused) return {};
-  const auto cleared = [alive](const Tensor& x) { return alive.defined() ? x * alive : x; };
   const FusedAttention::Result result = fused->forward(task);
-  return {with_width(cleared(result.output), width), [=](Gradients& gradients) {
+  if (mask.defined()) {
+    const WorkScope scope(device);
+    if_cuda(device, [&](auto cuda) { clear_hidden_rows(cuda, task, split.alive, result); });
+  }
+  const Tensor output = tensor_of({result.output, result.output.shape(), task.of_output, true}, true);
+  return {with_width(output, width), [=](Gradients& gradients) {
             const OpInterior interior;
-            const auto all = fused->backward(task, result, cleared(with_width(gradients.of_output(), padded)));
-            for (size_t i = 0; i < all.size(); ++i) gradients.set(i, with_width(all[i], width));
+            const Tensor dy = laid_out(with_width(gradients.of_output(), padded), task.of_output);
+            std::array<Tensor, 3> all;
+            if (is_packed) all.fill(Tensor::empty({3 * dy.numel()}, dy.dtype(), device));
+            for (int i = 0; i < 3 && !is_packed; ++i) all[i] = Tensor::empty(task.inputs[i].shape, dy.dtype(), device);
+            fused->backward(task, result, dy, all);
+            for (int i = 0; i < 3; ++i)
+              gradients.set(i,
+                            with_width(tensor_of({all[i], task.inputs[i].shape, task.of_gradients[i]}, true), width));
           }};
 }
 
@@ -104,9 +177,18 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
   const float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(keys.size(3))));
   require(scale > 0 && std::isfinite(scale), "attention: the scale must be above 0, not {}", scale);
 
-  note_host_values(scale, options.causal);
-  const AttentionTask task{
-      cast(queries, types.input), cast(keys, types.input), cast(values, types.input), {}, options.causal, scale};
+  require(options.dropout >= 0 && options.dropout < 1, "attention: dropout must be at least 0 and below 1, not {}",
+          options.dropout);
+
+  note_host_values(scale, options.causal, options.dropout);
+  const AttentionTask task{cast(queries, types.input),
+                           cast(keys, types.input),
+                           cast(values, types.input),
+                           options.causal,
+                           scale,
+                           options.dropout,
+                           options.dropout > 0 ? next_draw_key(keys.device()) : Tensor()};
+  for (const Tensor& input : {task.queries, task.keys, task.values}) check_through_view(input);
   // A fixed mask is no input on the tape, or blame would take its -inf for bad data.
   const std::vector<Tensor> inputs = {task.queries, task.keys, task.values, requires_grad(mask) ? mask : Tensor()};
   const DType inner = is_recording(mask) ? DType::kFloat32 : types.input;

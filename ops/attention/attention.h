@@ -13,6 +13,8 @@ struct AttentionOptions {
   bool causal = false;
   // Of the scores; by default 1 over the root of the width.
   std::optional<float> scale;
+  // The probability of dropping each weight. Pass 0 in evaluation.
+  float dropout = 0;
 };
 
 // Scaled dot-product attention of [batch, heads, queries, width] over keys and values [batch, heads, keys, width].

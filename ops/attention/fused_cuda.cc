@@ -26,85 +26,97 @@ enum Operand : uint8_t {
   kDy,
   kOfQueries,
   kOfKeys,
-  kOfValues
+  kOfValues,
+  kSeed,
+  kOffset
 };
 
 void check(const fe::error_t& status) {
   require<MachineError>(status.code == fe::error_code_t::OK, "cuDNN's attention: {}", status.err_msg);
 }
 
-Shape statistics_shape(const AttentionTask& task) {
-  return {task.queries.size(0), task.queries.size(1), task.queries.size(2), 1};
+Shape statistics_shape(const FusedTask& task) {
+  const Shape& queries = task.inputs[0].shape;
+  return {queries[0], queries[1], queries[2], 1};
+}
+
+void* address_of(const Tensor& base, const Layout& layout = {}) {
+  return base.data<std::byte>() + layout.offset * size_of(base.dtype());
 }
 
 // One direction.
 class Plan {
  public:
-  Plan(const AttentionTask& task, bool backward) : products_(backward ? 5 : 2) {
-    graph_.set_io_data_type(task.queries.dtype() == DType::kFloat16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
+  Plan(const FusedTask& task, bool backward) : products_(backward ? 5 : 2) {
+    const auto& [queries, keys, values] = task.inputs;
+    graph_.set_io_data_type(queries.base.dtype() == DType::kFloat16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    const Shape& of_queries = task.queries.shape();
-    const Shape& of_keys = task.keys.shape();
-    const Port q = input(kQueries, of_queries);
-    const Port k = input(kKeys, of_keys);
-    const Port v = input(kValues, of_keys);
+    const Port q = input(kQueries, queries.shape, queries.layout);
+    const Port k = input(kKeys, keys.shape, keys.layout);
+    const Port v = input(kValues, values.shape, values.layout);
+    const Layout of_statistics{strides_of(statistics_shape(task))};
     if (backward) {
-      const Port statistics = input(kStatistics, statistics_shape(task));
+      const Port statistics = input(kStatistics, statistics_shape(task), of_statistics);
       statistics->set_data_type(fe::DataType_t::FLOAT);
       const auto [dq, dk, dv] = graph_.sdpa_backward(
-          q, k, v, input(kOutput, of_queries), input(kDy, of_queries), statistics,
+          q, k, v, input(kOutput, queries.shape, task.of_output), input(kDy, queries.shape, task.of_output), statistics,
           attributes<fe::graph::SDPA_backward_attributes>(task).set_deterministic_algorithm(execution().deterministic));
-      output(dq, kOfQueries, of_queries);
-      output(dk, kOfKeys, of_keys);
-      output(dv, kOfValues, of_keys);
+      output(dq, kOfQueries, queries.shape, task.of_gradients[0]);
+      output(dk, kOfKeys, keys.shape, task.of_gradients[1]);
+      output(dv, kOfValues, values.shape, task.of_gradients[2]);
     } else {
       const auto [y, statistics] =
           graph_.sdpa(q, k, v, attributes<fe::graph::SDPA_attributes>(task).set_generate_stats(true));
-      output(y, kOutput, of_queries);
-      output(statistics, kStatistics, statistics_shape(task));
+      output(y, kOutput, queries.shape, task.of_output);
+      output(statistics, kStatistics, statistics_shape(task), of_statistics);
       statistics->set_data_type(fe::DataType_t::FLOAT);
     }
     check(graph_.build(cudnn_handle(), {fe::HeurMode_t::A}));
     check(graph_.get_workspace_size(workspace_bytes_));
   }
 
-  void run(const AttentionTask& task, std::map<Operand, Tensor> tensors) const {
-    const Device device = task.queries.device();
-    tensors.insert({{kQueries, task.queries}, {kKeys, task.keys}, {kValues, task.values}, {kBias, task.bias}});
-    dispatch(device, [&](auto) {
-      std::unordered_map<int64_t, void*> addresses;
-      for (const auto& [operand, tensor] : tensors) {
-        if (tensor.defined()) addresses[operand] = tensor.data();
-      }
-      const Workspace workspace(device, workspace_bytes_);
-      check(graph_.execute(cudnn_handle(), addresses, workspace.data()));
-      if (thread_context().watcher == nullptr) return;
-      const double flops = 2.0 * products_ * static_cast<double>(task.queries.numel() * task.keys.size(2));
-      thread_context().watcher->note(
-          {task.causal ? flops / 2 : flops, math_of(task.queries.dtype(), false), true, "cuDNN's fused attention"});
-    });
+  void run(const FusedTask& task, const FusedAttention::Result& result,
+           std::unordered_map<int64_t, void*> addresses) const {
+    addresses.insert({{kOutput, address_of(result.output)}, {kStatistics, address_of(result.statistics)}});
+    for (int i = 0; i < 3; ++i) addresses[kQueries + i] = address_of(task.inputs[i].base, task.inputs[i].layout);
+    if (task.bias.defined()) addresses[kBias] = address_of(task.bias);
+    if (task.key.defined()) addresses[kSeed] = addresses[kOffset] = address_of(task.key);
+    const Workspace workspace(result.output.device(), workspace_bytes_);
+    check(graph_.execute(cudnn_handle(), addresses, workspace.data()));
+    if (thread_context().watcher == nullptr) return;
+    const double flops = 2.0 * products_ * static_cast<double>(result.output.numel() * task.inputs[1].shape[2]);
+    thread_context().watcher->note(
+        {task.causal ? flops / 2 : flops, math_of(result.output.dtype(), false), true, "cuDNN's fused attention"});
   }
 
  private:
-  Port input(Operand id, const Shape& shape) {
-    return graph_.tensor(fe::graph::Tensor_attributes().set_uid(id).set_dim(shape).set_stride(strides_of(shape)));
+  Port input(Operand id, const Shape& shape, const Layout& layout) {
+    return graph_.tensor(fe::graph::Tensor_attributes().set_uid(id).set_dim(shape).set_stride(layout.strides));
   }
 
-  static void output(const Port& port, Operand id, const Shape& shape) {
-    port->set_output(true).set_uid(id).set_dim(shape).set_stride(strides_of(shape));
+  static void output(const Port& port, Operand id, const Shape& shape, const Layout& layout) {
+    port->set_output(true).set_uid(id).set_dim(shape).set_stride(layout.strides);
   }
 
   template <class Attributes>
-  Attributes attributes(const AttentionTask& task) {
+  Attributes attributes(const FusedTask& task) {
     Attributes made;
     made.set_attn_scale(task.scale).set_causal_mask(task.causal);
+    if (task.key.defined()) {
+      const auto number = [&](Operand id) {
+        Port port = input(id, {1, 1, 1, 1}, {{1, 1, 1, 1}});
+        port->set_data_type(fe::DataType_t::INT64);
+        return port;
+      };
+      made.set_dropout(task.dropout, number(kSeed), number(kOffset));
+    }
     if (!task.bias.defined()) return made;
-    const Port bias = input(kBias, task.bias.shape());
+    const int64_t queries = task.inputs[0].shape[2];
     Shape strides = strides_of(task.bias.shape());
-    if (task.bias.size(2) < task.queries.size(2)) strides[2] = 0;
-    bias->set_dim({task.bias.size(0), task.bias.size(1), task.queries.size(2), task.keys.size(2)}).set_stride(strides);
-    return made.set_bias(bias);
+    if (task.bias.size(2) < queries) strides[2] = 0;
+    return made.set_bias(
+        input(kBias, {task.bias.size(0), task.bias.size(1), queries, task.inputs[1].shape[2]}, {strides}));
   }
 
   fe::graph::Graph graph_;
@@ -114,26 +126,25 @@ class Plan {
 
 class Plans final : public FusedAttention {
  public:
-  Plans(const AttentionTask& task, bool with_backward) : forward_(task, false) {
+  Plans(const FusedTask& task, bool with_backward) : forward_(task, false) {
     if (with_backward) backward_.emplace(task, true);
   }
 
-  Result forward(const AttentionTask& task) const override {
-    Result result{empty_like(task.queries),
-                  Tensor::empty(statistics_shape(task), DType::kFloat32, task.queries.device())};
-    forward_.run(task, {{kOutput, result.output}, {kStatistics, result.statistics}});
+  Result forward(const FusedTask& task) const override {
+    const View& queries = task.inputs[0];
+    Result result{Tensor::empty(queries.shape, queries.base.dtype(), queries.base.device()),
+                  Tensor::empty(statistics_shape(task), DType::kFloat32, queries.base.device())};
+    dispatch(result.output.device(), [&](auto) { forward_.run(task, result, {}); });
     return result;
   }
 
-  std::array<Tensor, 3> backward(const AttentionTask& task, const Result& result, const Tensor& dy) const override {
-    std::array all = {empty_like(task.queries), empty_like(task.keys), empty_like(task.values)};
-    backward_->run(task, {{kOutput, result.output},
-                          {kStatistics, result.statistics},
-                          {kDy, dy},
-                          {kOfQueries, all[0]},
-                          {kOfKeys, all[1]},
-                          {kOfValues, all[2]}});
-    return all;
+  void backward(const FusedTask& task, const Result& result, const Tensor& dy,
+                const std::array<Tensor, 3>& gradients) const override {
+    dispatch(dy.device(), [&](auto) {
+      std::unordered_map<int64_t, void*> addresses = {{kDy, address_of(dy)}};
+      for (int i = 0; i < 3; ++i) addresses[kOfQueries + i] = address_of(gradients[i], task.of_gradients[i]);
+      backward_->run(task, result, std::move(addresses));
+    });
   }
 
  private:
@@ -143,12 +154,15 @@ class Plans final : public FusedAttention {
 
 }  // namespace
 
-std::shared_ptr<const FusedAttention> fused_attention(Cuda, const AttentionTask& task, bool with_backward) {
+std::shared_ptr<const FusedAttention> fused_attention(Cuda, const FusedTask& task, bool with_backward) {
+  const auto& [queries, keys, values] = task.inputs;
   const std::string problem = fmt::format(
-      "attention {} {} over {} keys, scale {}{}{}{}", name_of(task.queries.dtype()), task.queries.shape(),
-      task.keys.size(2), task.scale, task.causal ? ", causal" : "",
-      task.bias.defined() ? fmt::format(", mask {}", task.bias.shape()) : "", with_backward ? ", with backward" : "");
-  const std::tuple key(problem, cuda_context().index, execution().deterministic);
+      "attention {} {} over {} keys, scale {}{}{}{}{}", name_of(queries.base.dtype()), queries.shape, keys.shape[2],
+      task.scale, task.causal ? ", causal" : "", task.bias.defined() ? fmt::format(", mask {}", task.bias.shape()) : "",
+      task.key.defined() ? fmt::format(", dropout {}", task.dropout) : "", with_backward ? ", with backward" : "");
+  const std::vector strides = {queries.layout.strides, keys.layout.strides, values.layout.strides,
+                               task.of_gradients[0].strides};
+  const std::tuple key(problem, strides, cuda_context().index, execution().deterministic);
   auto& chosen =
       thread_context().kept<std::map<std::remove_const_t<decltype(key)>, std::shared_ptr<const FusedAttention>>>();
   if (const auto found = chosen.find(key); found != chosen.end()) return found->second;

@@ -4,7 +4,6 @@
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
-#include "mezzo/ops/batch_norm/producers.h"
 
 namespace mezzo {
 namespace {
@@ -37,11 +36,10 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
 }
 
 WithSums with_moments(const Tensor& x) {
-  const auto producer = recipe_of<MomentsProducer>(x);
-  if (!producer) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
-  WithSums result = producer->compute_with_moments();
-  fulfil(x, result.values);
-  return result;
+  if (const auto producer = recipe_of<Producer>(x)) {
+    if (std::optional<WithSums> result = producer->compute_with(x, {.moments = true})) return *std::move(result);
+  }
+  return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
 }
 
 Tensor coefficients_for(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
@@ -71,8 +69,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, con
   norm.bias = bias;
   norm.coefficients = coefficients_for(norm.x, weight, bias, options);
   norm.batch_statistics = options.training;
-  norm.addend = adds ? cast(options.addend, dtype) : Tensor();
-  norm.relu = options.relu;
+  norm.epilogue = {.residual = adds ? cast(options.addend, dtype) : Tensor(), .relu = options.relu};
   return submit(std::move(norm));
 }
 

@@ -5,7 +5,7 @@
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/tensor/tensor.h"
+#include "mezzo/ops/elementwise/epilogue.h"
 
 namespace mezzo {
 
@@ -14,12 +14,6 @@ enum Coefficient : uint8_t { kMean, kScale, kShift, kInverseDeviation, kCoeffici
 
 // The mean is taken off first, so that a constant channel gives the shift exactly.
 MEZZO_PORTABLE float normalized(float x, float mean, float scale, float shift) { return fmaf(x - mean, scale, shift); }
-
-// A tensor, and two sums for each of its channels as FP32 [parts, 2, channels]; the parts are yet to be added.
-struct WithSums {
-  Tensor values;
-  Tensor partial_sums;
-};
 
 // The sums are of x and of its square.
 WithSums sum_moments(Cpu, const Tensor& x);
@@ -57,18 +51,6 @@ Normalized normalize(Cuda, const Normalization& normalization);
 // A product, so that a gradient which overflowed stays in sight behind a ReLU that is shut.
 MEZZO_PORTABLE float gated(float g, bool is_open) { return is_open ? g : g * 0; }
 
-// The way back from a fused result to the normalisation's own output: g = (dy + other), or 0 where the ReLU is shut.
-struct Gate {
-  Tensor x;
-  Tensor coefficients;
-  Tensor mask;
-  bool relu_from_x;  // a ReLU with no mask, which x and the coefficients give again
-  Tensor other;
-  bool always_store;
-
-  // Otherwise dy can stand in for g, because the pass that reads it can shut the ReLU itself.
-  bool must_store() const { return always_store || mask.defined() || other.defined(); }
-};
 // Returns g, with the sums of g and of g * (x - mean).
 WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate);
 WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate);

@@ -3,15 +3,15 @@
 #include "mezzo/framework/autograd/pending_sum.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/batch_norm/producers.h"
 
 namespace mezzo {
 namespace {
 
 Normalized run(const PendingNorm& norm) {
-  Normalization work{norm.x, norm.coefficients, norm.addend, {}, norm.relu, !is_unchecked(norm.addend)};
-  if (const auto shortcut = norm.addend.defined() ? simple_norm_of(norm.addend) : nullptr;
-      shortcut && !shortcut->relu) {
+  Normalization work{norm.x, norm.coefficients,  norm.epilogue.residual,
+                     {},     norm.epilogue.relu, !is_unchecked(norm.epilogue.residual)};
+  if (const auto shortcut = norm.epilogue.residual.defined() ? simple_norm_of(norm.epilogue.residual) : nullptr;
+      shortcut && !shortcut->epilogue.relu) {
     work.addend_may_mask = false;
     work.addend = shortcut->x;
     work.addend_coefficients = shortcut->coefficients;
@@ -20,12 +20,15 @@ Normalized run(const PendingNorm& norm) {
 }
 
 WithSums gated_gradient(Tensor dy, Gate gate) {
-  if (const auto sum = recipe_of<PendingSum>(dy)) {
+  if (const auto sum = recipe_of<PendingSum>(dy);
+      sum && sum->later.dtype() == dy.dtype() && sum->earlier.dtype() == dy.dtype()) {
     gate.other = sum->earlier;
     materialize(gate.other);
     dy = sum->later;
   }
-  if (const auto producer = recipe_of<GatedProducer>(dy)) return producer->compute_gated(gate);
+  if (const auto producer = recipe_of<Producer>(dy)) {
+    if (std::optional<WithSums> result = producer->compute_through(gate)) return *std::move(result);
+  }
   return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
 }
 
@@ -50,7 +53,7 @@ std::optional<PendingNorm> bypass(const Tensor& x) {
   if (!recipe) return std::nullopt;
   PendingNorm norm = *recipe;
   if (requires_grad(x)) return x.impl().node == norm.node.lock() ? std::optional(norm) : std::nullopt;
-  for (Tensor* input : {&norm.x, &norm.weight, &norm.bias, &norm.addend}) {
+  for (Tensor* input : {&norm.x, &norm.weight, &norm.bias, &norm.epilogue.residual}) {
     if (input->defined()) *input = input->detach();
   }
   return norm;
@@ -61,14 +64,14 @@ Tensor PendingNorm::compute() const { return run(*this).values; }
 Tensor submit(PendingNorm norm) {
   const auto label = norm.as_its_op();
   // Or a long stream of residual sums would be computed by one deep recursion.
-  if (norm.addend.defined() && !simple_norm_of(norm.addend)) materialize(norm.addend);
+  if (norm.epilogue.residual.defined() && !simple_norm_of(norm.epilogue.residual)) materialize(norm.epilogue.residual);
   const auto recipe = std::make_shared<PendingNorm>(std::move(norm));
   // With both an addend and a ReLU there is nothing left to wait for.
-  const bool complete = recipe->relu && recipe->addend.defined();
+  const bool complete = recipe->epilogue.relu && recipe->epilogue.residual.defined();
   const Normalized result = complete ? run(*recipe) : Normalized{defer_like(recipe->x, recipe)};
-  const Gate gate{recipe->x, recipe->coefficients, result.mask, recipe->relu && !complete};
+  const Gate gate{recipe->x, recipe->coefficients, result.mask, recipe->epilogue.relu && !complete};
   Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
-                      {recipe->x, recipe->weight, recipe->bias, recipe->addend},
+                      {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
                       [gate, share = recipe->share_of_row()](Gradients& gradients) {
                         const auto [g, terms] = start_norm_backward(gate, share, gradients);
                         gradients.set(3, g);
@@ -80,23 +83,19 @@ Tensor submit(PendingNorm norm) {
   return out;
 }
 
-Tensor absorb_relu(const Tensor& x) {
-  std::optional<PendingNorm> norm = bypass(x);
-  if (!norm || norm->relu) return {};
-  norm->relu = true;
-  return submit(*std::move(norm));
-}
-
-Tensor absorb_add(const Tensor& x, const Tensor& addend) {
-  std::optional<PendingNorm> norm = bypass(x);
-  if (!norm || norm->relu || norm->addend.defined() || addend.shape() != x.shape()) return {};
-  norm->addend = addend;
+Tensor PendingNorm::absorb(const Tensor& result, const Epilogue& step) const {
+  const bool adds = step.residual.defined() && !epilogue.residual.defined() && step.residual.dtype() == x.dtype() &&
+                    step.type_of_sum == x.dtype();
+  std::optional<PendingNorm> norm = bypass(result);
+  if (!norm || epilogue.relu || !(adds || step.relu)) return {};
+  if (adds) norm->epilogue.residual = step.residual;
+  norm->epilogue.relu = step.relu;
   return submit(*std::move(norm));
 }
 
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x) {
   auto recipe = recipe_of<PendingNorm>(x);
-  return recipe && !recipe->addend.defined() ? recipe : nullptr;
+  return recipe && !recipe->epilogue.residual.defined() ? recipe : nullptr;
 }
 
 }  // namespace mezzo

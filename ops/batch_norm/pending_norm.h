@@ -11,8 +11,9 @@ namespace mezzo {
 
 // A batch norm whose statistics are known but whose output is not yet written. An addition and a ReLU that follow it
 // become part of it, so that all three take one pass forward and share their passes backward.
-struct PendingNorm final : Deferred {
+struct PendingNorm final : Producer {
   Tensor compute() const override;
+  Tensor absorb(const Tensor& result, const Epilogue& step) const override;
   double share_of_row() const {
     return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0;
   }
@@ -22,17 +23,12 @@ struct PendingNorm final : Deferred {
   Tensor bias;
   Tensor coefficients;
   bool batch_statistics = true;
-  Tensor addend;
-  bool relu = false;
+  Epilogue epilogue;
   std::weak_ptr<Node> node;  // its entry on the tape
 };
 
 // The result, on the tape.
 Tensor submit(PendingNorm norm);
-
-// relu(x) and x + addend; undefined unless x is a pending norm that can take them in.
-Tensor absorb_relu(const Tensor& x);
-Tensor absorb_add(const Tensor& x, const Tensor& addend);
 
 // A copy of x's recipe, if it is a pending norm, for an op that goes on the tape beside x's own entry.
 std::optional<PendingNorm> bypass(const Tensor& x);
@@ -44,7 +40,7 @@ struct NormBackward {
 // Gates the output's gradient, and sets those of the weight and the bias, which are inputs 1 and 2.
 NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients);
 
-// The recipe of x if it is a pending norm with no addend, which a kernel can apply as it reads. Else null.
+// The recipe of x if it is a pending norm with no residual, which a kernel can apply as it reads. Else null.
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x);
 
 }  // namespace mezzo

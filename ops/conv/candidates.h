@@ -25,11 +25,14 @@ ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task);
+ConvCandidates depthwise_candidates(Cuda, const ConvTask& task);
+ConvCandidates patch_candidates(Cuda, const ConvTask& task);
 ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
 
 // All of ours.
 template <class Backend>
 ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
+  if (task.geometry.groups > 1) return depthwise_candidates(cuda, task);
   const bool of_weight = task.pass == ConvPass::kWeightGradient;
   ConvCandidates candidates = of_weight ? stem_gradient_candidates(cuda, task) : warpgroup_candidates(cuda, task);
   for (ConvCandidate& other : of_weight ? weight_gradient_candidates(cuda, task) : gather_candidates(cuda, task))

@@ -6,7 +6,6 @@
 #include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
-#include "mezzo/ops/batch_norm/producers.h"
 #include "mezzo/ops/conv/kernels.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/padding.h"
@@ -24,28 +23,24 @@ WithSums run(const ConvTask& task) {
 }
 
 // A pass that waits to see whether a batch norm wants sums of its result.
-class PendingConv final : public MomentsProducer {
+class PendingConv final : public Producer {
  public:
   explicit PendingConv(ConvTask task) : task_(std::move(task)) {}
 
   Tensor compute() const override { return run(task_).values; }
-  WithSums compute_with_moments() const override {
-    const auto label = as_its_op();
-    ConvTask task = task_;
-    task.with_sums = true;
-    return run(task);
+  std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override {
+    if (!epilogue.moments || task_.pass != ConvPass::kForward) return std::nullopt;
+    WithSums summed = run_with_sums(Gate());
+    fulfil(result, summed.values);
+    return summed;
+  }
+  std::optional<WithSums> compute_through(const Gate& gate) const override {
+    if (!gate.coefficients.defined() || task_.pass != ConvPass::kInputGradient) return std::nullopt;
+    return run_with_sums(gate);
   }
 
  private:
-  ConvTask task_;
-};
-
-class PendingInputGradient final : public GatedProducer {
- public:
-  explicit PendingInputGradient(ConvTask task) : task_(std::move(task)) {}
-
-  Tensor compute() const override { return run(task_).values; }
-  WithSums compute_gated(const Gate& gate) const override {
+  WithSums run_with_sums(const Gate& gate) const {
     const auto label = as_its_op();
     ConvTask task = task_;
     task.with_sums = true;
@@ -53,7 +48,6 @@ class PendingInputGradient final : public GatedProducer {
     return run(task);
   }
 
- private:
   ConvTask task_;
 };
 
@@ -80,8 +74,7 @@ void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradien
   if (!gradients.wanted(0)) return;
   task.pass = ConvPass::kInputGradient;
   task.x = {};
-  gradients.set(0,
-                defer(task.geometry.x_shape(), task.dtype, task.device, std::make_shared<PendingInputGradient>(task)));
+  gradients.set(0, defer(task.geometry.x_shape(), task.dtype, task.device, std::make_shared<PendingConv>(task)));
 }
 
 Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry, bool tf32) {

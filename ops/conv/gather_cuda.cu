@@ -15,7 +15,7 @@ constexpr int kMaxWarps = 12;
 constexpr int kStep = 32;  // elements of a patch that a warp takes at a time
 constexpr int kRowsPerLane = 4;
 
-enum class Epilogue : uint8_t { kStore, kMoments, kGate };
+enum class Ending : uint8_t { kStore, kMoments, kGate };
 
 // Fewer warps leave each the registers that the widest gate needs.
 constexpr int most_warps(int tiles, bool gates) { return tiles == 8 && gates ? 8 : kMaxWarps; }
@@ -154,8 +154,8 @@ __device__ __forceinline__ void store_part(const Problem<T>& problem, int first_
 }
 
 // The product rounds to T before batch norm sees it, as it would if it were stored first.
-template <class T, int P, int kTiles, Epilogue kEpilogue>
-__global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGate) * kWarpSize)
+template <class T, int P, int kTiles, Ending kEnding>
+__global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) * kWarpSize)
     gather_kernel(const __grid_constant__ Problem<T> problem) {
   using Tiles = Tiling<kTiles>;
   constexpr int N = Tiles::kPack;
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGat
 
   for (int i = threadIdx.x; i < problem.steps * kStep / P; i += blockDim.x) taps[i] = gather.tap(i * P);
   await_inputs();
-  if constexpr (kEpilogue == Epilogue::kGate) {
+  if constexpr (kEnding == Ending::kGate) {
     for (int i = threadIdx.x; i < kInverseDeviation * Tiles::kChannels; i += blockDim.x) {
       const int channel = min(first_channel + i % Tiles::kChannels, problem.channels - 1);
       coefficients[i] = gate.coefficients[i / Tiles::kChannels * problem.channels + channel];
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGat
   for (int i = blockIdx.x / problem.channel_blocks * warps + threadIdx.x / kWarpSize; i < strips; i += stride) {
     // Batch norm wrote dy in ascending order, so its end is still in L2.
     const int first_pixel = (gather.transposed ? strips - 1 - i : i) * kWarpSize;
-    if constexpr (kEpilogue == Epilogue::kGate) {
+    if constexpr (kEnding == Ending::kGate) {
       gate.prefetch(min(first_pixel + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1) * problem.channels +
                     first_channel);
     }
@@ -212,7 +212,7 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGat
           if (pixel < gather.pixels) work(row, pixel * problem.channels + channel);
         }
       };
-      if constexpr (kEpilogue == Epilogue::kGate) {
+      if constexpr (kEnding == Ending::kGate) {
         typename DeviceGate<T>::template Loaded<N> loaded[kRowsPerLane];
         each_row([&](int row, int offset) { gate.load(loaded[row], offset); });
         const NormPack<N> norm(coefficients, Tiles::kChannels, Tiles::channel_of(pack));
@@ -222,21 +222,20 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == Epilogue::kGat
       } else {
         each_row([&](int row, int offset) {
           store_pack(problem.out + offset, results[pack][row]);
-          if constexpr (kEpilogue == Epilogue::kMoments) channel_sums[pack].add_moments(widen(results[pack][row]));
+          if constexpr (kEnding == Ending::kMoments) channel_sums[pack].add_moments(widen(results[pack][row]));
         });
       }
     }
   }
-  if constexpr (kEpilogue != Epilogue::kStore) store_part<T, kTiles>(problem, first_channel, channel_sums);
+  if constexpr (kEnding != Ending::kStore) store_part<T, kTiles>(problem, first_channel, channel_sums);
 }
 
 template <class T, int P, int kTiles>
 auto* kernel_for(const ConvTask& task) {
   if constexpr (P == kPackSize) {
-    if (task.with_sums && task.pass == ConvPass::kInputGradient) return gather_kernel<T, P, kTiles, Epilogue::kGate>;
+    if (task.with_sums && task.pass == ConvPass::kInputGradient) return gather_kernel<T, P, kTiles, Ending::kGate>;
   }
-  return task.with_sums ? gather_kernel<T, P, kTiles, Epilogue::kMoments>
-                        : gather_kernel<T, P, kTiles, Epilogue::kStore>;
+  return task.with_sums ? gather_kernel<T, P, kTiles, Ending::kMoments> : gather_kernel<T, P, kTiles, Ending::kStore>;
 }
 
 template <class T, int P, int kTiles>

@@ -4,7 +4,7 @@
 
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/conv/gather.cuh"
-#include "mezzo/ops/conv/warpgroup.cuh"
+#include "mezzo/ops/matmul/warpgroup.cuh"
 #include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {

@@ -17,7 +17,7 @@ namespace mezzo {
 namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
-constexpr int kKernelRevision = 2;
+constexpr int kKernelRevision = 3;
 constexpr size_t kCudnnPlansToTime = 12;
 
 std::string describe(const ConvTask& task) {
@@ -30,28 +30,6 @@ std::string describe(const ConvTask& task) {
                      task.tf32 ? "tf32" : name_of(task.dtype), batch, rows.length, columns.length, in, out, rows.filter,
                      columns.filter, rows.stride, columns.stride, rows.padding, columns.padding, rows.dilation,
                      columns.dilation, groups, kPasses[static_cast<int>(task.pass)], task.with_sums ? sums : "");
-}
-
-bool is_matmul(const ConvGeometry& geometry) {
-  const auto pointwise = [](const ConvAxis& axis) { return axis.filter == 1 && axis.stride == 1 && axis.padding == 0; };
-  return pointwise(geometry.rows) && pointwise(geometry.columns) && geometry.groups == 1;
-}
-
-WithSums run_as_matmul(const ConvTask& task) {
-  const LinearShape shape{task.geometry.out_pixels(), task.geometry.in_channels, task.geometry.out_channels, task.tf32};
-  const Tensor out = task.new_result().values;
-  switch (task.pass) {
-    case ConvPass::kForward:
-      multiply_with_library(Cuda{}, shape.forward(), task.x, task.weight, out);
-      break;
-    case ConvPass::kInputGradient:
-      multiply_with_library(Cuda{}, shape.input_gradient(), task.dy, task.weight, out);
-      break;
-    case ConvPass::kWeightGradient:
-      multiply_with_library(Cuda{}, shape.weight_gradient(), task.dy, task.x, out);
-      break;
-  }
-  return {out};
 }
 
 ConvCandidates allowed_own_candidates(const ConvTask& task) {
@@ -68,8 +46,8 @@ ConvCandidates ready_candidates(const ConvTask& task) {
   if (execution().conv_kernels == ConvKernels::kMezzo && !candidates.empty()) return candidates;
   if (task.with_sums) {
     candidates.push_back(two_kernels());
-  } else if (is_matmul(task.geometry) && execution().conv_kernels == ConvKernels::kFastest) {
-    candidates.push_back({"cuBLASLt", run_as_matmul});
+  } else if (execution().conv_kernels == ConvKernels::kFastest) {
+    std::ranges::move(patch_candidates(Cuda{}, task), std::back_inserter(candidates));
   }
   return candidates;
 }
@@ -88,8 +66,8 @@ Choice choose_by_rule(const ConvTask& task) {
   const ConvCandidates own = allowed_own_candidates(task);
   const int64_t depth = task.pass == ConvPass::kForward ? geometry.in_channels : geometry.out_channels;
   const bool is_shallow = depth * geometry.rows.filter * geometry.columns.filter <= 576;
-  const bool suits_ours =
-      geometry.in_channels <= 32 || (task.with_sums && is_shallow && !warpgroup_candidates(Cuda{}, task).empty());
+  const bool suits_ours = geometry.in_channels <= 32 || geometry.groups > 1 ||
+                          (task.with_sums && is_shallow && !warpgroup_candidates(Cuda{}, task).empty());
   if (!own.empty() && (suits_ours || execution().conv_kernels == ConvKernels::kMezzo)) return {own.front(), "by rule"};
   if (task.with_sums) return {two_kernels(), "by rule"};
   const ConvCandidates cudnn = cudnn_candidates(Cuda{}, task, 1);

@@ -8,7 +8,7 @@
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/conv/positions.cuh"
-#include "mezzo/ops/conv/warpgroup.cuh"
+#include "mezzo/ops/matmul/warpgroup.cuh"
 
 namespace mezzo {
 namespace {

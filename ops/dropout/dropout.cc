@@ -17,15 +17,8 @@ Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
   require(probability >= 0 && probability <= 1, "{}: the probability must be from 0 to 1, not {}", name_of(op),
           probability);
   if (probability == 0 || input.numel() == 0) return input;
-  const Device device = input.device();
-  const Draws draws = draws_on(device);
-  const Tensor key = empty_like(draws.counter);
-  note_host_values(draws.seed, probability);
-  dispatch(device, [&](auto backend) { draw_key(backend, ~draws.seed, draws.counter, key); });
-  const auto apply = [=](const Tensor& values) {
-    Tensor out = empty_like(values);
-    dispatch(device, [&](auto backend) { drop(backend, values, key, {probability, run}, out); });
-    return out;
+  const auto apply = [key = next_draw_key(input.device()), rule = DropRule{probability, run}](const Tensor& values) {
+    return dropped(values, key, rule);
   };
   const Tensor x = cast(input, types.input);
   return record(name_of(op), Sight::kSpreads, apply(x), {x},
@@ -33,6 +26,21 @@ Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
 }
 
 }  // namespace
+
+Tensor next_draw_key(Device device) {
+  const Draws draws = draws_on(device);
+  Tensor key = empty_like(draws.counter);
+  note_host_values(draws.seed);
+  dispatch(device, [&](auto backend) { draw_key(backend, ~draws.seed, draws.counter, key); });
+  return key;
+}
+
+Tensor dropped(const Tensor& x, const Tensor& key, DropRule rule) {
+  Tensor out = empty_like(x);
+  note_host_values(rule.probability);
+  dispatch(x.device(), [&](auto backend) { drop(backend, x, key, rule, out); });
+  return out;
+}
 
 Tensor dropout(const Tensor& input, float probability) { return drop_runs(Op::kDropout, input, probability, 1); }
 

@@ -13,6 +13,9 @@ constexpr uint64_t next_key(uint64_t seed, DrawCounter& counter) {
 void draw_key(Cpu, uint64_t seed, const Tensor& counter, const Tensor& key);
 void draw_key(Cuda, uint64_t seed, const Tensor& counter, const Tensor& key);
 
+// The next key of the model that is running, or else of this thread.
+Tensor next_draw_key(Device device);
+
 // The mask is a function of the key, so backward needs nothing else kept.
 struct DropRule {
   constexpr float factor(uint64_t key, int64_t index) const {
@@ -26,5 +29,7 @@ struct DropRule {
 
 void drop(Cpu, const Tensor& x, const Tensor& key, DropRule rule, const Tensor& out);
 void drop(Cuda, const Tensor& x, const Tensor& key, DropRule rule, const Tensor& out);
+// The same into a new tensor.
+Tensor dropped(const Tensor& x, const Tensor& key, DropRule rule);
 
 }  // namespace mezzo

@@ -6,9 +6,9 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/batch_norm/pending_norm.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/elementwise/kernels.h"
-#include "mezzo/ops/reduce/kernels.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
@@ -50,10 +50,7 @@ Tensor operand_gradient(Map map, const Shape& shape, DType dtype) {
     map.out = Tensor::empty(map.third.shape(), repeated ? DType::kFloat32 : dtype, device);
     dispatch(device, [&](auto backend) { map_elements(backend, map); });
   }
-  if (!repeated) return map.out;
-  Tensor total = Tensor::empty(shape, DType::kFloat32, device);
-  dispatch(device, [&](auto backend) { sum_rows(backend, map.out, total); });
-  return total;
+  return repeated ? column_sums(map.out, shape) : map.out;
 }
 
 // Only what the gradient reads. ReLU's can read the output, which the next op keeps anyway.
@@ -64,12 +61,65 @@ Map kept_for_backward(const Map& map) {
   return {map.rule, map.a, map.b};
 }
 
-// Undefined, unless the op can become part of a batch norm that has not been computed yet.
-Tensor absorb(Op op, const Tensor& a, const Tensor& b) {
-  if (op == Op::kRelu) return absorb_relu(a);
-  if (op != Op::kAdd || !b.defined()) return {};
-  const Tensor sum = absorb_add(a, b);
-  return sum.defined() ? sum : absorb_add(b, a);
+// The kernels widen an operand as they read it.
+Tensor operand_for(const Tensor& x, DType dtype) {
+  return dtype == DType::kFloat32 && execution().fuse ? x : cast(x, dtype);
+}
+
+bool is_per_channel(const Tensor& vector, const Tensor& x) {
+  return vector.rank() >= 1 && x.rank() >= vector.rank() && vector.size(-1) == x.size(-1) &&
+         vector.numel() == x.size(-1) && x.numel() > vector.numel();
+}
+
+// The op as a part of x's epilogue, if it is one.
+std::optional<Epilogue> step_on(const Tensor& x, Op op, const Tensor& other, DType dtype) {
+  if (op == Op::kRelu && x.dtype() == dtype) return Epilogue{.relu = true};
+  if (!other.defined() || x.rank() == 0) return std::nullopt;
+  if (op == Op::kAdd && other.shape() == x.shape()) return Epilogue{.residual = other, .type_of_sum = dtype};
+  if (op == Op::kAdd && is_per_channel(other, x) && x.dtype() == dtype) return Epilogue{.shift = other};
+  if (op == Op::kMultiply && is_per_channel(other, x)) return Epilogue{.gain = other};
+  return std::nullopt;
+}
+
+// Undefined, unless the op becomes part of its input's producer, backward too.
+Tensor absorbed(Op op, const Tensor& x, const Tensor& other, DType dtype) {
+  if (!x.defined()) return {};
+  const auto producer = recipe_of<Producer>(x);
+  const std::optional<Epilogue> step = producer ? step_on(x, op, other, dtype) : std::nullopt;
+  if (Tensor result = step ? producer->absorb(x, *step) : Tensor(); result.defined()) return result;
+  const bool is_activation = op == Op::kRelu || op == Op::kGelu || op == Op::kGeluTanh || op == Op::kSilu;
+  return is_activation && x.dtype() == dtype ? activate(op, x) : Tensor();
+}
+
+// Undefined, unless its value can wait for the next reader. What no parameter lies behind may be a mask.
+Tensor deferred(Op op, const Tensor& x, const Tensor& other, DType dtype) {
+  const std::optional<Epilogue> step = x.defined() && is_learned(other) ? step_on(x, op, other, dtype) : std::nullopt;
+  return step ? defer_step(x, *step, dtype) : Tensor();
+}
+
+struct OperandForm {
+  Shape shape;
+  DType dtype = DType::kFloat32;
+};
+
+void send_back(const Map& kept, const std::array<OperandForm, 2>& forms, DType dtype, Gradients& gradients) {
+  // A leaf adds up in FP32, so its gradient is not narrowed.
+  const auto type_of = [&](size_t i) { return gradients.is_leaf(i) ? dtype : forms[i].dtype; };
+  for (size_t i = 0; i < 2 && kept.rule.op == Op::kMultiply && execution().fuse; ++i) {
+    const Tensor& x = i == 0 ? kept.a : kept.b;
+    const Tensor& gain = i == 0 ? kept.b : kept.a;
+    if (!is_per_channel(gain, x) || !has_packed_rows(x, gain.numel())) continue;
+    const auto [of_x, of_gain] = gradients_through_gain(gradients.of_output(), x, gain, type_of(i));
+    gradients.set(i, of_x);
+    return gradients.set(1 - i, of_gain);
+  }
+  for (size_t i = 0; i < 2; ++i) {
+    if (!gradients.wanted(i)) continue;
+    Map map = kept;
+    map.rule.result = i == 0 ? MapResult::kGradientOfA : MapResult::kGradientOfB;
+    map.third = gradients.of_output();
+    gradients.set(i, operand_gradient(std::move(map), forms[i].shape, type_of(i)));
+  }
 }
 
 Tensor apply(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
@@ -77,26 +127,26 @@ Tensor apply(const MapRule& rule, const Tensor& first, const Tensor& second = {}
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
   const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
   if (std::ranges::count(shape, 0) > 0) return record_constant(name_of(op), shape, types.output, {first, second});
-  const Tensor a = fit(cast(first, types.input), shape);
-  const Tensor b = second.defined() ? fit(cast(second, types.input), shape) : second;
+  const Tensor a = fit(operand_for(first, types.input), shape);
+  const Tensor b = second.defined() ? fit(operand_for(second, types.input), shape) : second;
   check_if_unchecked(condition);
   const Tensor third = condition.defined() ? fit(condition.detach(), shape) : condition;
   name_work(name_of(op));
   note_host_values(rule.b, rule.c);
-  if (Tensor fused = absorb(op, a, b); fused.defined()) return fused;
+  if (Tensor fused = absorbed(op, a, b, types.input); fused.defined()) return fused;
+  if (Tensor fused = absorbed(op, b, a, types.input); fused.defined()) return fused;
 
-  const Map value{rule, a, b, third, Tensor::empty(shape, types.output, a.device()), watch_for(rule, a, b)};
-  dispatch(a.device(), [&](auto backend) { map_elements(backend, value); });
-  const std::array shapes = {a.shape(), b.defined() ? b.shape() : Shape()};
+  Map value{rule, a, b, third, deferred(op, b, a, types.input), watch_for(rule, a, b)};
+  if (!value.out.defined()) value.out = deferred(op, a, b, types.input);
+  if (!value.out.defined()) {
+    value.out = Tensor::empty(shape, types.output, a.device());
+    dispatch(a.device(), [&](auto backend) { map_elements(backend, value); });
+  }
+  const std::array forms = {OperandForm{a.shape(), a.dtype()},
+                            b.defined() ? OperandForm{b.shape(), b.dtype()} : OperandForm()};
   return record(name_of(op), Sight::kWatches, value.out, {a, b},
-                [kept = kept_for_backward(value), shapes, types](Gradients& gradients) {
-                  for (size_t i = 0; i < shapes.size(); ++i) {
-                    if (!gradients.wanted(i)) continue;
-                    Map map = kept;
-                    map.rule.result = i == 0 ? MapResult::kGradientOfA : MapResult::kGradientOfB;
-                    map.third = gradients.of_output();
-                    gradients.set(i, operand_gradient(std::move(map), shapes[i], types.input));
-                  }
+                [kept = kept_for_backward(value), forms, types](Gradients& gradients) {
+                  send_back(kept, forms, types.input, gradients);
                 });
 }
 

@@ -11,6 +11,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/shared_library.h"
 #include "mezzo/ops/matmul/routes.h"
+#include "mezzo/ops/matmul/timing_cuda.h"
 
 namespace mezzo {
 namespace {
@@ -71,7 +72,7 @@ Held<cublasLtMatrixLayout_t> layout(DType dtype, int64_t rows, int64_t columns, 
 // cuBLAS is column-major, so it is given the transposed product: b first, then a.
 class Plan {
  public:
-  Plan(const Gemm& problem, DType dtype, bool sums_in_fp16)
+  Plan(const Gemm& problem, DType dtype, const Tensor& bias, bool sums_in_fp16)
       : sums_in_fp16_(sums_in_fp16),
         operation_(CUBLAS_CREATE(cublasLtMatmulDesc,
                                  sums_in_fp16   ? CUBLAS_COMPUTE_16F
@@ -86,6 +87,12 @@ class Plan {
       const cublasOperation_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
       CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), attribute, &value, sizeof value);
     }
+    if (bias.defined()) {
+      const cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+      CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue,
+             sizeof epilogue);
+      set_bias(bias);
+    }
     const auto preference = CUBLAS_CREATE(cublasLtMatmulPreference);
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       CUBLAS(cublasLtMatmulPreferenceSetAttribute, preference.get(), attribute, &value, sizeof value);
@@ -98,46 +105,76 @@ class Plan {
           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
       prefer(operand, uint32_t{16});
     }
+    // cuBLAS's first guess is not always its best, which matters for a large product.
+    constexpr double kLargeFlops = 4e9;
+    kernels_.resize(problem.flops() >= kLargeFlops ? 8 : 1);
     int found = 0;
     CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle(), operation_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
-           preference.get(), 1, &choice_, &found);
+           preference.get(), static_cast<int>(kernels_.size()), kernels_.data(), &found);
     require<MachineError>(found > 0, "cuBLAS has no kernel for a product of {}x{}x{}", problem.rows, problem.inner,
                           problem.columns);
+    kernels_.resize(found);
+  }
+
+  void keep_fastest(const std::string& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+    std::vector<std::function<void()>> ways;
+    ways.reserve(kernels_.size());
+    for (const auto& kernel : kernels_) ways.emplace_back([&] { run_with(kernel, a, b, out); });
+    kernels_ = {kernels_[fastest_of(problem, ways)]};
     cublasLtNumericalImplFlags_t flags = 0;
     size_t written = 0;
-    CUBLAS(cublasLtMatmulAlgoCapGetAttribute, &choice_.algo, CUBLASLT_ALGO_CAP_NUMERICAL_IMPL_FLAGS, &flags,
+    CUBLAS(cublasLtMatmulAlgoCapGetAttribute, &kernels_[0].algo, CUBLASLT_ALGO_CAP_NUMERICAL_IMPL_FLAGS, &flags,
            sizeof flags, &written);
     on_tensor_cores_ = (flags & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK) != 0;
   }
 
-  bool run(const Tensor& a, const Tensor& b, const Tensor& out) const {
-    const Workspace workspace(out.device(), static_cast<int64_t>(choice_.workspaceSize));
-    const uint32_t one = sums_in_fp16_ ? 0x3C00 : std::bit_cast<uint32_t>(1.0F);
-    const uint32_t zero = 0;
-    CUBLAS(cublasLtMatmul, handle(), operation_.get(), &one, b.data(), b_.get(), a.data(), a_.get(), &zero, out.data(),
-           out_.get(), out.data(), out_.get(), &choice_.algo, workspace.data(), choice_.workspaceSize,
-           cuda_context().stream);
+  bool run(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) const {
+    if (bias.defined()) set_bias(bias);
+    run_with(kernels_[0], a, b, out);
     return on_tensor_cores_;
   }
 
  private:
+  void set_bias(const Tensor& bias) const {
+    const void* address = bias.data();
+    CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+           static_cast<const void*>(&address), sizeof address);
+  }
+
+  void run_with(const cublasLtMatmulHeuristicResult_t& kernel, const Tensor& a, const Tensor& b,
+                const Tensor& out) const {
+    const Workspace workspace(out.device(), static_cast<int64_t>(kernel.workspaceSize));
+    const uint32_t one = sums_in_fp16_ ? 0x3C00 : std::bit_cast<uint32_t>(1.0F);
+    const uint32_t zero = 0;
+    CUBLAS(cublasLtMatmul, handle(), operation_.get(), &one, b.data(), b_.get(), a.data(), a_.get(), &zero, out.data(),
+           out_.get(), out.data(), out_.get(), &kernel.algo, workspace.data(), kernel.workspaceSize,
+           cuda_context().stream);
+  }
+
   bool sums_in_fp16_;
   bool on_tensor_cores_ = false;
   Held<cublasLtMatmulDesc_t> operation_;
   Held<cublasLtMatrixLayout_t> a_;
   Held<cublasLtMatrixLayout_t> b_;
   Held<cublasLtMatrixLayout_t> out_;
-  cublasLtMatmulHeuristicResult_t choice_{};
+  std::vector<cublasLtMatmulHeuristicResult_t> kernels_;
 };
 
 }  // namespace
 
 bool multiply_with_library(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
-                           bool sums_in_fp16) {
-  const std::tuple key(cuda_context().index, a.dtype(), problem.rows, problem.columns, problem.inner,
-                       problem.transpose_a, problem.transpose_b, problem.tf32, problem.batch, sums_in_fp16);
+                           const Tensor& bias, bool sums_in_fp16) {
+  const std::tuple key(cuda_context().index, static_cast<int>(a.dtype()), problem.rows, problem.columns, problem.inner,
+                       problem.transpose_a, problem.transpose_b, problem.tf32, problem.batch, bias.defined(),
+                       sums_in_fp16, execution().deterministic);
   auto& plans = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Plan>>();
-  return plans.try_emplace(key, problem, a.dtype(), sums_in_fp16).first->second.run(a, b, out);
+  auto found = plans.find(key);
+  if (found == plans.end()) {
+    Plan plan(problem, a.dtype(), bias, sums_in_fp16);
+    plan.keep_fastest(fmt::format("cuBLASLt {} {}", MEZZO_IMPORT(library(), cublasLtGetVersion)(), key), a, b, out);
+    found = plans.emplace(key, std::move(plan)).first;
+  }
+  return found->second.run(a, b, out, bias);
 }
 
 }  // namespace mezzo

@@ -21,11 +21,12 @@ struct Gemm {
   int64_t stride_of_a() const { return transpose_a ? rows : inner; }
   int64_t stride_of_b() const { return transpose_b ? inner : columns; }
 };
-void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out);
-void gemm(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out);
+// The bias, [columns], joins the sum before it rounds. It is for one product of a and a transposed b.
+void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias = {});
+void gemm(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias = {});
 
 // A new tensor of that shape with the product.
-Tensor product_of(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape);
+Tensor product_of(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape, const Tensor& bias = {});
 
 // Of two batches of matrices with the same leading axes.
 struct Transposes {

@@ -29,13 +29,14 @@ void add_product(const Gemm& problem, FloatMatrix a, FloatMatrix b, FloatMatrix 
   }
 }
 
-void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) {
   constexpr int64_t kRowsPerTask = 64;
   const Tensor wide_a = converted(a, DType::kFloat32);
   const Tensor wide_b = converted(b, DType::kFloat32);
   const FloatMatrix left{wide_a.data<float>(), problem.stride_of_a()};
   const FloatMatrix right{wide_b.data<float>(), problem.stride_of_b()};
   const Elements result(out);
+  const Elements shifts(bias);
   const int64_t tasks_each = ceil_div(problem.rows, kRowsPerTask);
   if (thread_context().watcher != nullptr) thread_context().watcher->note({problem.flops()});
   parallel_for(problem.batch * tasks_each, 1, [&](int64_t task, int64_t) {
@@ -44,6 +45,8 @@ void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tens
     Gemm part = problem;
     part.rows = std::min(kRowsPerTask, problem.rows - begin);
     std::vector<float> values(part.rows * part.columns);
+    for (int64_t row = 0; shifts && row < part.rows; ++row)
+      shifts.read(0, std::span(values).subspan(row * part.columns, part.columns));
     const int64_t first =
         matrix * problem.rows * problem.inner + (problem.transpose_a ? begin : begin * left.row_stride);
     add_product(part, {left.data + first, left.row_stride},

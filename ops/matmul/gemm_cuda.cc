@@ -16,7 +16,7 @@
 namespace mezzo {
 namespace {
 
-bool multiply_padded(const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+bool multiply_padded(const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) {
   const OpInterior interior;
   Gemm padded = problem;
   for (int64_t* size : {&padded.rows, &padded.columns, &padded.inner}) *size = round_up(*size, kTensorCoreMultiple);
@@ -29,7 +29,8 @@ bool multiply_padded(const Gemm& problem, const Tensor& a, const Tensor& b, cons
       fits ? out : Tensor::empty({problem.batch, padded.rows, padded.columns}, out.dtype(), out.device());
   const bool tensor_cores = multiply_with_library(
       Cuda{}, padded, pad(a, problem.stride_of_a(), padded.stride_of_a(), padded.rows * padded.inner),
-      pad(b, problem.stride_of_b(), padded.stride_of_b(), padded.inner * padded.columns), product);
+      pad(b, problem.stride_of_b(), padded.stride_of_b(), padded.inner * padded.columns), product,
+      bias.defined() ? resize(bias, {padded.columns}, bias.dtype()) : bias);
   if (fits) return tensor_cores;
   copy_strided({problem.batch, problem.rows, problem.columns}, product,
                {{padded.rows * padded.columns, padded.columns, 1}}, out,
@@ -42,13 +43,13 @@ struct Choice {
   std::string reason;
 };
 
-Choice choose(const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+Choice choose(const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) {
   const auto [routes, reason] = routes_for(cuda_context().gpu, problem, a.dtype(), execution().matmul_unit);
   // Timings vary from run to run, and nothing can be timed while a graph is being recorded.
   if (routes.size() == 1 || execution().deterministic || capturing()) return {routes.front(), reason};
   std::multimap<double, GemmRoute> by_time;
   for (const GemmRoute route : routes)
-    by_time.emplace(time_in_microseconds([&] { multiply_by(Cuda{}, route, problem, a, b, out); }), route);
+    by_time.emplace(time_in_microseconds([&] { multiply_by(Cuda{}, route, problem, a, b, out, bias); }), route);
   const auto winner = by_time.begin();
   const auto rival = std::next(winner);
   return {winner->second, fmt::format("{}; {:.1f} us, and {} took {:.1f} us", reason, winner->first,
@@ -64,27 +65,30 @@ std::string describe(const Gemm& problem, DType dtype) {
 
 }  // namespace
 
-bool multiply_by(Cuda cuda, GemmRoute route, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
-  if (route == GemmRoute::kLibrary) return multiply_with_library(cuda, problem, a, b, out);
-  if (route == GemmRoute::kPaddedLibrary) return multiply_padded(problem, a, b, out);
-  route == GemmRoute::kVector ? multiply_vector(cuda, problem, a, b, out) : multiply_tiles(cuda, problem, a, b, out);
+bool multiply_by(Cuda cuda, GemmRoute route, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+                 const Tensor& bias) {
+  if (route == GemmRoute::kLibrary) return multiply_with_library(cuda, problem, a, b, out, bias);
+  if (route == GemmRoute::kPaddedLibrary) return multiply_padded(problem, a, b, out, bias);
+  route == GemmRoute::kVector ? multiply_vector(cuda, problem, a, b, out, bias)
+                              : multiply_tiles(cuda, problem, a, b, out, bias);
   return false;
 }
 
-void gemm(Cuda cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+void gemm(Cuda cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) {
   const std::tuple key(cuda_context().index, a.dtype(), problem.rows, problem.columns, problem.inner, problem.batch,
                        problem.transpose_a, problem.transpose_b, problem.tf32, execution().deterministic,
                        execution().matmul_unit);
   auto& chosen = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Choice>>();
   materialize(a);  // a recipe must not run inside a timing
   materialize(b);
+  if (bias.defined()) materialize(bias);
   auto found = chosen.find(key);
   if (found == chosen.end()) {
-    found = chosen.emplace(key, choose(problem, a, b, out)).first;
+    found = chosen.emplace(key, choose(problem, a, b, out, bias)).first;
     note_kernel_choice({describe(problem, a.dtype()), std::string(name_of(found->second.route)), found->second.reason});
   }
   const auto& [route, reason] = found->second;
-  const bool tensor_cores = multiply_by(cuda, route, problem, a, b, out);
+  const bool tensor_cores = multiply_by(cuda, route, problem, a, b, out, bias);
   if (thread_context().watcher == nullptr) return;
   const Math math = math_of(a.dtype(), problem.tf32);
   const bool could_gain = math != Math::kFp32 && route != GemmRoute::kVector;

@@ -1,42 +1,114 @@
 #include "mezzo/ops/matmul/matmul.h"
+#include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/stand_in.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
-#include "mezzo/ops/matmul/gemm.h"
+#include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/shape/broadcast.h"
+#include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/shape/views.h"
 
 namespace mezzo {
 namespace {
 
-// linear's weight is stored transposed; matmul's is not.
-Tensor product(Op op, const Tensor& input, const Tensor& weight) {
+Tensor deferred_product(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape,
+                        const Tensor& bias = {}) {
+  auto recipe = std::make_shared<PendingProduct>();
+  recipe->problem = problem;
+  recipe->a = a.detach();
+  recipe->b = b.detach();
+  recipe->shape = shape;
+  recipe->bias = bias;
+  return defer(shape, a.dtype(), a.device(), std::move(recipe));
+}
+
+Tensor with_zeros_after(const Tensor& x, const Shape& shape) {
+  const OpInterior interior;
+  return resize_rows(x, {x.numel(), make_unfilled(shape, x.dtype(), {}).numel()}, shape, x.dtype());
+}
+
+// A gradient in rows of that length, with zeros at their ends. A cross-entropy's comes so.
+Tensor in_padded_rows(const Tensor& dy, int64_t length) {
+  if (length == dy.size(-1)) return dy;
+  const View view = view_of(dy);
+  if (view.rest_is_zero && pitch_of(view) == length) return view.base;
+  return resize(dy, {dy.numel() / dy.size(-1), length}, dy.dtype());
+}
+
+// y = x * w + bias. linear's weight is stored transposed; matmul's is not.
+struct Affine {
+  void send_back(Gradients& gradients) const {
+    const Tensor dy = in_padded_rows(gradients.of_output(), sizes.out);
+    const int64_t out = gradients.of_output().size(-1);
+    if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).view({out}));
+    materialize(dy);
+    Gemm to_input = sizes.input_gradient();
+    to_input.transpose_b = !transposed;
+    if (gradients.wanted(0)) gradients.set(0, deferred_product(to_input, dy, w, shape_of_x));
+    if (!gradients.wanted(1)) return;
+    Gemm to_weight = sizes.weight_gradient();
+    if (!transposed) std::swap(to_weight.rows, to_weight.columns);
+    const Tensor dw = deferred_product(to_weight, transposed ? dy : x, transposed ? x : dy, w.shape());
+    gradients.set(1, out == sizes.out ? dw : dw.view({out, sizes.in}));
+  }
+
+  LinearShape sizes;
+  bool transposed;
+  Shape shape_of_x;
+  Tensor x;
+  Tensor w;
+};
+
+// Many outputs that are no multiple of 8, such as a vocabulary, stay in padded rows, where a cross-entropy reads them.
+int64_t padded_length(int64_t outputs, const Tensor& x) {
+  constexpr int64_t kMany = 256;
+  const bool pads = outputs >= kMany && outputs % kTensorCoreMultiple != 0 && is_half(x.dtype()) && may_defer(x);
+  return pads ? round_up(outputs, 64) : outputs;
+}
+
+Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& given_bias = {}) {
   const bool transposed = op == Op::kLinear;
   const OpTypes types = types_for(op, {input, weight});
   require(input.rank() >= 1 && weight.rank() == 2 && input.size(-1) == weight.size(transposed ? 1 : 0),
           "{}: shapes {} and {} do not match; they must be {}", name_of(op), input.shape(), weight.shape(),
           transposed ? "[..., in] and [out, in]" : "[..., inner] and [inner, columns]");
   Shape result = input.shape();
-  result.back() = weight.size(transposed ? 0 : 1);
-  if (input.numel() == 0 || weight.numel() == 0)
-    return record_constant(name_of(op), result, types.output, {input, weight});
-  const LinearShape shape{input.numel() / input.size(-1), input.size(-1), result.back(), types.tf32};
+  const int64_t outputs = result.back() = weight.size(transposed ? 0 : 1);
+  Tensor bias;
+  if (given_bias.defined()) {
+    require(given_bias.shape() == Shape{outputs} && given_bias.device() == input.device(),
+            "linear: the bias has shape {} on {}, not [{}] on {}", given_bias.shape(), given_bias.device().name(),
+            outputs, input.device().name());
+    bias = cast(given_bias, types.input);
+  }
+  if (input.numel() == 0 || weight.numel() == 0) {
+    const Tensor zeros = record_constant(name_of(op), result, types.output, {input, weight});
+    return bias.defined() ? zeros + bias : zeros;
+  }
   const Tensor x = cast(input, types.input);
   const Tensor w = cast(weight, types.input);
-  Gemm forward = shape.forward();
+  materialize(x);
+  materialize(w);
+  const int64_t length = transposed ? padded_length(outputs, x) : outputs;
+  Affine affine{{input.numel() / input.size(-1), input.size(-1), length, types.tf32}, transposed, x.shape(), {}, w};
+  Gemm forward = affine.sizes.forward();
   forward.transpose_b = transposed;
-  return record(name_of(op), Sight::kSpreads, product_of(forward, x, w, result), {x, w},
-                [x, w, shape, transposed](Gradients& gradients) {
-                  const Tensor& dy = gradients.of_output();
-                  Gemm to_input = shape.input_gradient();
-                  to_input.transpose_b = !transposed;
-                  if (gradients.wanted(0)) gradients.set(0, product_of(to_input, dy, w, x.shape()));
-                  if (!gradients.wanted(1)) return;
-                  Gemm to_weight = shape.weight_gradient();
-                  if (!transposed) std::swap(to_weight.rows, to_weight.columns);
-                  gradients.set(1, product_of(to_weight, transposed ? dy : x, transposed ? x : dy, w.shape()));
-                });
+  Tensor y;
+  if (length != outputs) {
+    affine.w = with_zeros_after(w, {length, affine.sizes.in});
+    const Tensor shifts = bias.defined() ? with_zeros_after(bias, {length}) : bias;
+    y = tensor_of(start_of_rows(product_of(forward, x, affine.w, {forward.rows, length}, shifts), result), true);
+  } else {
+    y = may_defer(x) || may_defer(w) ? deferred_product(forward, x, w, result, bias)
+                                     : product_of(forward, x, w, result, bias);
+  }
+  if (is_recording(w)) affine.x = stand_in_for(x);
+  return record(name_of(op), Sight::kSpreads, y, {x, w, bias},
+                [affine](Gradients& gradients) { affine.send_back(gradients); });
 }
 
 Tensor product_of_batches(const Tensor& left, const Tensor& right) {
@@ -69,9 +141,9 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
 
 }  // namespace
 
-Tensor product_of(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape) {
+Tensor product_of(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape, const Tensor& bias) {
   Tensor out = Tensor::empty(shape, a.dtype(), a.device());
-  dispatch(a.device(), [&](auto backend) { gemm(backend, problem, a, b, out); });
+  dispatch(a.device(), [&](auto backend) { gemm(backend, problem, a, b, out, bias); });
   return out;
 }
 
@@ -97,10 +169,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  Tensor y = product(Op::kLinear, x, weight);
-  if (!bias.defined()) return y;
-  require(bias.shape() == Shape{y.size(-1)}, "linear: the bias has shape {}, not [{}]", bias.shape(), y.size(-1));
-  return y + cast(bias, y.dtype());
+  return product(Op::kLinear, x, weight, bias);
 }
 
 }  // namespace mezzo

@@ -29,11 +29,14 @@ Math math_of(DType dtype, bool tf32);
 std::vector<int64_t> misaligned_sizes(const Gemm& problem, DType dtype);
 
 // Each computes as gemm() does.
-void multiply_vector(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out);
-void multiply_tiles(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out);
+void multiply_vector(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+                     const Tensor& bias = {});
+void multiply_tiles(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+                    const Tensor& bias = {});
 // Returns whether it used Tensor Cores. Sums in FP16 are for the benchmark that shows their error.
 bool multiply_with_library(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
-                           bool sums_in_fp16 = false);
-bool multiply_by(Cuda, GemmRoute route, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out);
+                           const Tensor& bias = {}, bool sums_in_fp16 = false);
+bool multiply_by(Cuda, GemmRoute route, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+                 const Tensor& bias = {});
 
 }  // namespace mezzo

@@ -81,7 +81,8 @@ class StripLoader {
 };
 
 template <class T, int kSide>
-__global__ void __launch_bounds__(kBlockThreads, 2) tiles_kernel(Operand<T> a, Operand<T> b, int inner, T* out) {
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    tiles_kernel(Operand<T> a, Operand<T> b, int inner, const T* bias, T* out) {
   using Shared = Strip<kSide>;
   constexpr int kQuads = kSide / kSpread;
   __shared__ Shared of_a[2];
@@ -135,6 +136,10 @@ __global__ void __launch_bounds__(kBlockThreads, 2) tiles_kernel(Operand<T> a, O
       const int x = first_column + q * kSpread + column;
       if (y >= a.side || x >= b.side) continue;
       T* to = out + (matrix * a.side + y) * b.side + x;
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) {
+        if (bias != nullptr && x + j < b.side) sums[i][q][j] += static_cast<float>(bias[x + j]);
+      }
       const Pack<T, kQuad> pack = narrow<T>(sums[i][q]);
       if (b.side % kQuad == 0) {
         store_pack(to, pack);
@@ -150,7 +155,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2) tiles_kernel(Operand<T> a, O
 
 }  // namespace
 
-void multiply_tiles(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+void multiply_tiles(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+                    const Tensor& bias) {
   const auto blocks = [&](int64_t side) {
     return problem.batch * ceil_div(problem.rows, side) * ceil_div(problem.columns, side);
   };
@@ -161,7 +167,7 @@ void multiply_tiles(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b,
     launch(large ? tiles_kernel<T, 128> : tiles_kernel<T, 64>, {static_cast<unsigned>(blocks(large ? 128 : 64))},
            Operand<T>{a.data<T>(), static_cast<int>(problem.rows), !problem.transpose_a},
            Operand<T>{b.data<T>(), static_cast<int>(problem.columns), problem.transpose_b},
-           static_cast<int>(problem.inner), out.data<T>());
+           static_cast<int>(problem.inner), data_or_null<T>(bias), out.data<T>());
   };
   with_float_type(a.dtype(), run);
 }

@@ -28,8 +28,8 @@ __device__ __forceinline__ void stream_through(int64_t first, int64_t step, int6
 
 // Each stored row gives one result. A row has a warp, or a whole block.
 template <class T, int N>
-__global__ void __launch_bounds__(kBlockThreads)
-    row_dots_kernel(const T* matrix, const T* vector, int64_t rows, int64_t width, T* out) {
+__global__ void __launch_bounds__(kBlockThreads) row_dots_kernel(const T* matrix, const T* vector, int64_t rows,
+                                                                 int64_t width, const T* bias, int bias_step, T* out) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   await_inputs();
   if (row >= rows) return;
@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   } else {
     for (int step = kWarpSize / 2; step > 0; step /= 2) total += __shfl_xor_sync(kFullWarp, total, step);
   }
-  if (threadIdx.x == 0) out[row] = static_cast<T>(total);
+  if (threadIdx.x == 0)
+    out[row] = static_cast<T>(bias != nullptr ? total + static_cast<float>(bias[row * bias_step]) : total);
 }
 
 // Each stored column gives one result. blockIdx.y takes a slice of the rows, and writes a row of `out`.
@@ -85,7 +86,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void multiply_vector(Cuda cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+void multiply_vector(Cuda cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+                     const Tensor& bias) {
   constexpr int kWarps = kBlockThreads / kWarpSize;
   const bool a_is_matrix = problem.columns == 1;
   const Tensor& vector = a_is_matrix ? b : a;
@@ -100,7 +102,8 @@ void multiply_vector(Cuda cuda, const Gemm& problem, const Tensor& a, const Tens
       const bool long_rows = width >= kBlockThreads * N * (rows < full_wave * kWarps ? 1 : kDepth);
       const Grid grid = long_rows ? Grid{static_cast<unsigned>(rows)}
                                   : Grid{static_cast<unsigned>(ceil_div(rows, kWarps)), dim3(kWarpSize, kWarps)};
-      return launch(row_dots_kernel<T, N>, grid, matrix.data<T>(), vector.data<T>(), rows, width, out.data<T>());
+      return launch(row_dots_kernel<T, N>, grid, matrix.data<T>(), vector.data<T>(), rows, width, data_or_null<T>(bias),
+                    a_is_matrix ? 0 : 1, out.data<T>());
     }
     const int64_t across = ceil_div(width, kWarpSize * N);
     const int64_t slices = std::min(ceil_div(2 * full_wave, across), ceil_div(rows, kWarps * kDepth * 2));

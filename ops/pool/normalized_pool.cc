@@ -8,7 +8,8 @@ namespace mezzo {
 Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
   const std::optional<PendingNorm> norm = bypass(x);
   const auto& [rows, columns] = geometry;
-  if (!norm || norm->addend.defined() || !x.device().is_cuda() || rows.stride != 2 || rows.size < 2 || rows.size > 3)
+  if (!norm || norm->epilogue.residual.defined() || !x.device().is_cuda() || rows.stride != 2 || rows.size < 2 ||
+      rows.size > 3)
     return {};
   // It must read every element, as the norm's own kernel would, or it could miss an overflow.
   if (rows.end_of(rows.windows() - 1) < rows.length || columns.end_of(columns.windows() - 1) < columns.length)
@@ -17,7 +18,7 @@ Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
   const Shape shape{x.size(0), rows.windows(), columns.windows(), x.size(3)};
   const Gate gate{.x = Tensor::empty(shape, x.dtype(), x.device()),
                   .coefficients = norm->coefficients,
-                  .relu_from_x = norm->relu,
+                  .relu_from_x = norm->epilogue.relu,
                   .always_store = true};
   const NormalizedPool pooling{geometry, norm->x, Tensor::empty(shape, DType::kUInt8, x.device()), gate};
   const WorkScope forward(x.device());

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/portable.h"
+#include "mezzo/ops/elementwise/epilogue_kernels.h"
 
 namespace mezzo {
 
@@ -22,19 +24,19 @@ struct RowScale {
 };
 
 struct RowNormRule {
-  // sum(term) adds up term(value) over the row.
-  template <class Sum>
-  MEZZO_PORTABLE RowScale measure(float first, Sum sum) const {
+  // sum(term) adds up term(value) over the row. For rows that are measured in step, any(x) is whether x holds for one.
+  template <class Sum, class Any = std::identity>
+  MEZZO_PORTABLE RowScale measure(float first, Sum sum, Any any = {}) const {
     RowScale row{};
     float squares = 0;
     for (int attempt = 0; attempt < 2; ++attempt) {
-      row = {attempt == 0 ? 1 : 0x1p-80F};
+      row = {squares * 0 == 0 ? 1 : 0x1p-80F};
       if (op == Op::kLayerNorm) {
         row.origin = first * row.shrink;
         row.mean = sum([&](float x) { return row.centred(x); }) / width;
       }
       squares = sum([&](float x) { return row.centred(x) * row.centred(x); });
-      if (squares * 0 == 0) break;
+      if (!any(squares * 0 != 0)) break;
     }
     if (op == Op::kL2Normalize) {
       const bool is_short = sqrtf(squares) < epsilon * row.shrink;
@@ -63,11 +65,12 @@ struct RowNorm {
   RowNormRule rule;
   Tensor x;
   Tensor weight;
+  Tensor bias;
   Tensor scales;  // a RowScale for each row
 };
 // Fills in `scales`. Only `out` and `dx` round.
-void normalize_rows(Cpu, const RowNorm& norm, const Tensor& bias, const Tensor& out);
-void normalize_rows(Cuda, const RowNorm& norm, const Tensor& bias, const Tensor& out);
+void normalize_rows(Cpu, const RowNorm& norm, const Tensor& out);
+void normalize_rows(Cuda, const RowNorm& norm, const Tensor& out);
 
 void row_norm_gradient(Cpu, const RowNorm& norm, const Tensor& dy, const Tensor& dx);
 void row_norm_gradient(Cuda, const RowNorm& norm, const Tensor& dy, const Tensor& dx);
@@ -75,5 +78,19 @@ void row_norm_gradient(Cuda, const RowNorm& norm, const Tensor& dy, const Tensor
 // Each row of `parts` gets a share of the weight's gradient.
 void row_norm_weight_parts(Cpu, const RowNorm& norm, const Tensor& dy, const Tensor& parts);
 void row_norm_weight_parts(Cuda, const RowNorm& norm, const Tensor& dy, const Tensor& parts);
+
+// All that in one pass each way, for rows that fit in registers.
+constexpr bool can_hold_rows(int64_t width) { return width % 8 == 0 && width <= 4096; }
+// If `before` has an x, its result is the norm's input.
+void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out);
+
+struct RowGradients {
+  Tensor dy;
+  Tensor earlier;  // optional: added to dx
+  Tensor dx;
+  Tensor normalized;  // optional: gets the norm's result again
+};
+// Returns partial sums [parts, 2, width], of the weight's gradient and the bias's.
+Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients);
 
 }  // namespace mezzo

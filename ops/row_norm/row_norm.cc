@@ -1,8 +1,10 @@
 #include "mezzo/ops/row_norm/row_norm.h"
 
+#include "mezzo/framework/autograd/pending_sum.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/ops/row_norm/group_kernels.h"
 #include "mezzo/ops/row_norm/kernels.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -10,22 +12,99 @@
 namespace mezzo {
 namespace {
 
-void send_back(const RowNorm& norm, Gradients& gradients) {
-  const Tensor& dy = gradients.of_output();
-  const int64_t width = dy.size(-1);
-  if (gradients.wanted(0)) {
-    const Tensor dx = empty_like(norm.x);
-    dispatch(dy.device(), [&](auto backend) { row_norm_gradient(backend, norm, dy, dx); });
-    gradients.set(0, dx);
+bool holds_rows(const Tensor& x) { return x.device().is_cuda() && can_hold_rows(x.size(-1)); }
+
+// It runs an epilogue that is pending on its input.
+Tensor run_norm(RowNorm norm, DType dtype) {
+  const Tensor x = norm.x;
+  Tensor out = Tensor::empty(x.shape(), dtype, x.device());
+  if (!holds_rows(x)) {
+    dispatch(x.device(), [&](auto backend) { normalize_rows(backend, norm, out); });
+    return out;
   }
-  if (gradients.wanted(1)) {
-    const int64_t count = std::min<int64_t>(ceil_div(dy.numel() / width, 16), 1024);
-    const Tensor parts = Tensor::empty({count, width}, DType::kFloat32, dy.device());
-    dispatch(dy.device(), [&](auto backend) { row_norm_weight_parts(backend, norm, dy, parts); });
-    gradients.set(1, sum_to_shape(parts, {width}));
-  }
-  if (gradients.wanted(2)) gradients.set(2, sum_to_shape(dy, {width}));
+  EpiloguePass before;
+  if (const auto pending = recipe_of<PendingEpilogue>(x); pending && !pending->epilogue.activation)
+    before = {pending->x, pending->epilogue, norm.x = empty_like(x)};
+  const WorkScope scope(x.device());
+  if_cuda(x.device(), [&](auto cuda) { normalize_held_rows(cuda, norm, before, out); });
+  if (before.x.defined()) fulfil(x, before.out);
+  return out;
 }
+
+struct NormAgain final : Deferred {
+  NormAgain(RowNorm of, DType in) : norm(std::move(of)), dtype(in) {}
+  Tensor compute() const override { return run_norm(norm, dtype); }
+
+  RowNorm norm;
+  DType dtype;
+};
+
+// What both directions share.
+struct NormState {
+  Tensor run(DType dtype) {
+    Tensor out = run_norm(norm, dtype);
+    if (!std::exchange(has_run, true) && on_tape) stand_in.offer(out, std::make_shared<NormAgain>(norm, dtype));
+    return out;
+  }
+
+  void send_back(Gradients& gradients) {
+    if (!has_run) run_norm(norm, norm.x.dtype());
+    const Tensor earlier = gradients.earlier(0);
+    const RowGradients work{before_widening(gradients.of_output()),
+                            earlier.defined() ? before_widening(earlier) : earlier, empty_like(norm.x),
+                            stand_in.claim()};
+    holds_rows(norm.x) ? in_one_pass(work, gradients) : in_steps(work, gradients);
+    gradients.set_total(0, work.dx);
+  }
+
+  void in_one_pass(const RowGradients& work, Gradients& gradients) const {
+    const int64_t width = norm.x.size(-1);
+    const WorkScope scope(norm.x.device());
+    Tensor parts;
+    if_cuda(norm.x.device(), [&](auto cuda) { parts = send_held_rows_back(cuda, norm, work); });
+    if (!gradients.wanted(1) && !gradients.wanted(2)) return;
+    const Tensor totals = sum_to_shape(parts, {2, width});
+    gradients.set(1, totals.view({width}));
+    gradients.set(2, totals.view({width}, width));
+  }
+
+  void in_steps(const RowGradients& work, Gradients& gradients) const {
+    const int64_t width = norm.x.size(-1);
+    dispatch(norm.x.device(), [&](auto backend) {
+      row_norm_gradient(backend, norm, work.dy, work.dx);
+      if (work.earlier.defined()) add_tensors(backend, work.earlier, work.dx, work.dx);
+      if (work.normalized.defined()) normalize_rows(backend, norm, work.normalized);
+      if (!gradients.wanted(1)) return;
+      const int64_t count = std::min<int64_t>(ceil_div(norm.x.numel() / width, 16), 1024);
+      const Tensor parts = Tensor::empty({count, width}, DType::kFloat32, norm.x.device());
+      row_norm_weight_parts(backend, norm, work.dy, parts);
+      gradients.set(1, sum_to_shape(parts, {width}));
+    });
+    if (gradients.wanted(2)) gradients.set(2, sum_to_shape(work.dy, {width}));
+  }
+
+  RowNorm norm;
+  bool on_tape = false;
+  bool has_run = false;
+  StandIn stand_in;
+};
+
+// An FP32 norm that waits to see whether its reader wants fewer bits. Its result is unchecked in either type.
+class PendingRowNorm final : public Deferred {
+ public:
+  explicit PendingRowNorm(std::shared_ptr<NormState> state) : state_(std::move(state)) {}
+
+  Tensor compute() const override { return state_->run(DType::kFloat32); }
+  Tensor compute_as(const Tensor&, DType dtype) const override {
+    const auto label = as_its_op();
+    if (!narrow_.defined() || narrow_.dtype() != dtype) narrow_ = state_->run(dtype);
+    return narrow_;
+  }
+
+ private:
+  std::shared_ptr<NormState> state_;
+  mutable Tensor narrow_;  // for a second reader
+};
 
 void check(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias, float epsilon) {
   const Device device = input.device();
@@ -47,14 +126,18 @@ Tensor normalize(Op op, const Tensor& input, const Tensor& weight, const Tensor&
   check(op, input, weight, bias, epsilon);
   if (input.numel() == 0) return record_constant(name_of(op), input.shape(), types.output, {input, weight, bias});
   const int64_t width = input.size(-1);
-  const RowNorm norm{{op, static_cast<float>(width), epsilon},
-                     cast(input, types.input),
-                     weight,
-                     Tensor::empty({input.numel() / width, sizeof(RowScale)}, DType::kUInt8, device)};
-  const Tensor out = empty_like(norm.x);
-  dispatch(device, [&](auto backend) { normalize_rows(backend, norm, bias, out); });
-  return record(name_of(op), Sight::kSpreads, out, {norm.x, weight, bias},
-                [norm](Gradients& gradients) { send_back(norm, gradients); });
+  const Tensor x = cast(input, types.input);
+  const auto state = std::make_shared<NormState>(
+      NormState{{{op, static_cast<float>(width), epsilon},
+                 x.detach(),
+                 weight,
+                 bias,
+                 Tensor::empty({input.numel() / width, sizeof(RowScale)}, DType::kUInt8, device)},
+                is_recording(x) || is_recording(weight)});
+  const bool waits = x.dtype() == DType::kFloat32 && may_defer(x);
+  const Tensor out = waits ? defer_like(x, std::make_shared<PendingRowNorm>(state)) : state->run(x.dtype());
+  return record(name_of(op), Sight::kSpreads, out, {x, weight, bias},
+                [state](Gradients& gradients) { state->send_back(gradients); });
 }
 
 }  // namespace

@@ -3,9 +3,9 @@
 
 namespace mezzo {
 
-void normalize_rows(Cpu, const RowNorm& norm, const Tensor& bias, const Tensor& out) {
+void normalize_rows(Cpu, const RowNorm& norm, const Tensor& out) {
   const std::vector<float> weights = vector_or(norm.weight, out.size(-1), 1);
-  const std::vector<float> shifts = vector_or(bias, out.size(-1), 0);
+  const std::vector<float> shifts = vector_or(norm.bias, out.size(-1), 0);
   auto* scales = norm.scales.data<RowScale>();
   for_each_row(norm.x, out, [&](int64_t row, std::vector<float>& values) {
     const RowScale& scale = scales[row] = measure_row(norm.rule, values);

@@ -1,3 +1,5 @@
+// Rows of any width, at a block for each.
+
 #include "mezzo/ops/reduce/rows.cuh"
 #include "mezzo/ops/row_norm/kernels.h"
 
@@ -84,10 +86,10 @@ void with_rows(const Tensor& x, Work work) {
 
 }  // namespace
 
-void normalize_rows(Cuda, const RowNorm& norm, const Tensor& bias, const Tensor& out) {
+void normalize_rows(Cuda, const RowNorm& norm, const Tensor& out) {
   with_rows(norm.x, [&]<int N>(const Rows<N>& x) {
     launch(normalize_rows_kernel<N>, x.grid(), x, norm.rule, data_or_null<float>(norm.weight),
-           data_or_null<float>(bias), norm.scales.data<RowScale>(), DeviceElements(out));
+           data_or_null<float>(norm.bias), norm.scales.data<RowScale>(), DeviceElements(out));
   });
 }
 

@@ -7,7 +7,7 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/shape/strided.h"
+#include "mezzo/ops/shape/views.h"
 
 namespace mezzo {
 namespace {
@@ -17,6 +17,9 @@ Layout part_of(const Shape& shape, int axis, int64_t begin) {
   const Shape strides = strides_of(shape);
   return {strides, begin * strides[axis]};
 }
+
+// A model's own state changes in ways that no pending work hears of.
+bool may_view(const Tensor& x) { return may_defer(x) && x.impl().storage->keeper.expired(); }
 
 }  // namespace
 
@@ -31,26 +34,26 @@ Tensor reshape(const Tensor& x, Shape shape) {
           "reshape: {} does not fit shape {}", x.shape(), shape);
   if (open != shape.end()) *open = static_cast<int64_t>(count / given);
   if (shape == x.shape()) return x;
-  return record(
-      "reshape", Sight::kCarries, x.view(std::move(shape)), {x},
-      [original = x.shape()](Gradients& gradients) { gradients.set(0, gradients.of_output().view(original)); });
+  return record("reshape", Sight::kCarries, reshaped(x, shape), {x}, [original = x.shape()](Gradients& gradients) {
+    gradients.set(0, reshaped(gradients.of_output(), original));
+  });
 }
 
 Tensor permute(const Tensor& x, const std::vector<int>& order) {
   name_work("permute");
-  const Shape strides = strides_of(x.shape());
-  Shape shape;
-  Layout source;
+  View view = view_of(x);
+  const Shape strides = std::exchange(view.layout.strides, {});
+  Shape& shape = view.shape = {};
   std::vector<int> back(x.rank(), -1);
   for (const int given : order) {
     const int axis = axis_of("permute", x, given);
     back[axis] = static_cast<int>(shape.size());
     shape.push_back(x.size(axis));
-    source.strides.push_back(strides[axis]);
+    view.layout.strides.push_back(strides[axis]);
   }
   require(order.size() == back.size() && std::ranges::count(back, -1) == 0,
           "permute: {} must name each axis of shape {} once", order, x.shape());
-  return record("permute", Sight::kCarries, gather_strided(shape, x, source), {x},
+  return record("permute", Sight::kCarries, tensor_of(view, may_view(x)), {x},
                 [back](Gradients& gradients) { gradients.set(0, permute(gradients.of_output(), back)); });
 }
 
@@ -69,14 +72,14 @@ Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
   const int64_t last = end < 0 ? end + length : end;
   require(first >= 0 && first <= last && last <= length, "slice: {} up to {} is no part of axis {} of shape {}", begin,
           end, axis, x.shape());
-  Shape shape = x.shape();
-  shape[axis] = last - first;
-  const Layout part = part_of(x.shape(), axis, first);
-  return record("slice", gather_strided(shape, x, part), {x}, [whole = x.shape(), part](Gradients& gradients) {
-    const Tensor& dy = gradients.of_output();
-    const Tensor dx = Tensor::zeros(whole, dy.dtype(), dy.device());
-    copy_strided(dy.shape(), dy, {strides_of(dy.shape())}, dx, part);
-    gradients.set(0, dx);
+  check_through_view(x);
+  View view = view_of(x);
+  view.shape[axis] = last - first;
+  view.layout.offset += first * view.layout.strides[axis];
+  view.rest_is_zero = false;
+  return record("slice", tensor_of(view, may_view(x)), {x}, [whole = x.shape(), axis, first](Gradients& gradients) {
+    const auto [dx, is_total] = place_slice(whole, axis, first, gradients.of_output(), gradients.earlier(0));
+    is_total ? gradients.set_total(0, dx) : gradients.set(0, dx);
   });
 }
 

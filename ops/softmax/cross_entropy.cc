@@ -2,9 +2,11 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/reduce/reduce.h"
-#include "mezzo/ops/softmax/kernels.h"
+#include "mezzo/ops/shape/views.h"
+#include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {
 namespace {
@@ -29,6 +31,36 @@ Tensor against_probabilities(const Tensor& logits, const Tensor& labels, const C
   return sum(logarithms * targets) * (-1 / static_cast<float>(options.sum ? 1 : std::max<int64_t>(logits.size(0), 1)));
 }
 
+// Many logits are read once, by the backward pass, unless somebody asks for the loss before that.
+struct PendingLoss final : Deferred {
+  explicit PendingLoss(std::shared_ptr<const CrossEntropy> of) : problem(std::move(of)) {}
+  Tensor compute() const override {
+    Tensor loss = empty_like(problem->row_weight);
+    dispatch(loss.device(), [&](auto backend) { run_cross_entropy(backend, *problem, {loss}); });
+    return loss;
+  }
+
+  std::shared_ptr<const CrossEntropy> problem;
+};
+
+bool is_last_handle(const Tensor& tensor) {
+  const std::shared_ptr<Storage>& storage = tensor.impl().storage;
+  return storage.use_count() == 1 && storage->allocation.use_count() == 1 && storage->allocation->serial() != 0 &&
+         !is_shared(tensor);
+}
+
+Tensor gradient_of_logits(const CrossEntropy& problem, const Tensor& loss, const Tensor& dy) {
+  materialize(problem.logits);
+  const LossResults results{
+      any_recipe_of(loss) ? empty_like(loss) : Tensor(), dy,
+      execution().fuse && is_last_handle(problem.logits) ? problem.logits : empty_like(problem.logits)};
+  dispatch(dy.device(), [&](auto backend) { run_cross_entropy(backend, problem, results); });
+  if (results.loss.defined()) fulfil(loss, results.loss);
+  View view = start_of_rows(results.dx.view({problem.rows(), problem.pitch()}), {problem.rows(), problem.classes});
+  view.rest_is_zero = true;
+  return tensor_of(view, true);
+}
+
 }  // namespace
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options,
@@ -49,14 +81,16 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
   check_labels("cross_entropy", labels, device, class_weights);
   if (logits.numel() == 0) return record_constant(name_of(Op::kCrossEntropy), {}, types.output, {logits});
   note_host_values(options.label_smoothing, options.ignored_label, options.sum);
-  const CrossEntropy problem{cast(logits, types.input), labels, options, class_weights,
-                             Tensor::empty({}, DType::kFloat32, device)};
-  const Tensor loss = Tensor::empty({}, types.output, device);
-  dispatch(device, [&](auto backend) { mean_loss(backend, problem, loss); });
-  return record(name_of(Op::kCrossEntropy), Sight::kMakes, loss, {problem.logits}, [problem](Gradients& gradients) {
-    const Tensor dx = empty_like(problem.logits);
-    dispatch(dx.device(), [&](auto backend) { loss_gradient(backend, problem, gradients.of_output(), dx); });
-    gradients.set(0, dx);
+  require(logits.size(0) < int64_t{1} << 31, "cross_entropy: {} rows are too many", logits.size(0));
+  const Tensor x = cast(logits, types.input);
+  const View view = view_of(x);
+  const auto problem = std::make_shared<const CrossEntropy>(
+      CrossEntropy{pitch_of(view) > 0 ? view.base.detach() : x.detach(), x.size(1), labels, options, class_weights,
+                   Tensor::empty({}, DType::kFloat32, device), is_unchecked(x)});
+  const Tensor loss = defer_like(problem->row_weight, std::make_shared<PendingLoss>(problem));
+  if (!is_recording(x) || x.numel() < execution().recompute_from || is_shared(labels)) materialize(loss);
+  return record(name_of(Op::kCrossEntropy), Sight::kWatches, loss, {x}, [problem, loss](Gradients& gradients) {
+    gradients.set(0, gradient_of_logits(*problem, loss, gradients.of_output()));
   });
 }
 

@@ -41,21 +41,6 @@ struct MaskRule {
 void split_mask(Cpu, const Tensor& mask, MaskRule rule, const SplitMask& split);
 void split_mask(Cuda, const Tensor& mask, MaskRule rule, const SplitMask& split);
 
-struct CrossEntropy {
-  Tensor logits;
-  Tensor labels;
-  CrossEntropyOptions options;
-  Tensor class_weights;
-  Tensor row_weight;  // FP32 scalar: what multiplies the sum over the rows
-};
-
-// Also fills in `row_weight`.
-void mean_loss(Cpu, const CrossEntropy& problem, const Tensor& loss);
-void mean_loss(Cuda, const CrossEntropy& problem, const Tensor& loss);
-
-void loss_gradient(Cpu, const CrossEntropy& problem, const Tensor& dy, const Tensor& dx);
-void loss_gradient(Cuda, const CrossEntropy& problem, const Tensor& dy, const Tensor& dx);
-
 // What one row's softmax needs. A NaN that the maximum drops comes back in the sum.
 struct RowSummary {
   float maximum;
@@ -72,60 +57,5 @@ MEZZO_PORTABLE float softmax_term(float y, float dy, bool logarithm) { return lo
 MEZZO_PORTABLE float softmax_slope(float y, float dy, float total, bool logarithm) {
   return logarithm ? dy - expf(y) * total : y * (dy - total);
 }
-
-struct LabelRule {
-  LabelRule(const CrossEntropyOptions& options, const Tensor& class_weights, int64_t class_count)
-      : smoothing(options.label_smoothing),
-        ignored(options.ignored_label),
-        classes(class_count),
-        weights(class_weights.defined() ? class_weights.data<float>() : nullptr) {}
-  explicit LabelRule(const CrossEntropy& of) : LabelRule(of.options, of.class_weights, of.logits.size(1)) {}
-
-  constexpr bool counts(int32_t label) const { return label != kIgnoredLabel && label != ignored; }
-  constexpr bool is_class(int32_t label) const { return label >= 0 && label < classes; }
-  constexpr float weight_of(int64_t column) const { return weights != nullptr ? weights[column] : 1; }
-  constexpr float weight_of_row(int32_t label) const {
-    return !counts(label) ? 0 : is_class(label) ? weight_of(label) : 1;
-  }
-
-  // The sum of a row's weighted targets. sum(term) adds up term(column, logit) over the row.
-  template <class Sum>
-  MEZZO_PORTABLE float total_target(int32_t label, Sum sum) const {
-    if (weights == nullptr) return 1;
-    const float all = smoothing > 0 ? sum([&](int64_t column, float) { return weights[column]; }) : 0;
-    return (1 - smoothing) * weight_of_row(label) + smoothing * all / static_cast<float>(classes);
-  }
-
-  template <class Sum>
-  MEZZO_PORTABLE float row_loss(RowSummary row, int32_t label, float label_logit, Sum sum) const {
-    // The distance below the maximum is infinite for a masked class, so it is taken only with smoothing.
-    const auto gap = [&](int64_t column, float logit) {
-      return weight_of(column) * (row.maximum - logit) / static_cast<float>(classes);
-    };
-    const float smoothed = smoothing > 0 ? smoothing * sum(gap) : 0;
-    return total_target(label, sum) * logf(row.sum_of_exponentials) +
-           (1 - smoothing) * weight_of_row(label) * (row.maximum - label_logit) + smoothed;
-  }
-
-  MEZZO_PORTABLE float logit_gradient(RowSummary row, float total, float logit, int64_t column, int32_t label) const {
-    if (!counts(label)) return 0;
-    if (!is_class(label)) return NAN;
-    const float weight = weight_of(column);
-    return total * row.probability(logit) - weight * smoothing / static_cast<float>(classes) -
-           (column == label ? weight * (1 - smoothing) : 0);
-  }
-
-  float smoothing;
-  int32_t ignored;
-  int64_t classes;
-  const float* weights;
-};
-
-// With no row that counts, the loss is 0.
-constexpr double divisor_of(double counted, bool sum) { return sum || counted == 0 ? 1 : counted; }
-
-// Each row's weight, in FP32.
-void row_weights(Cpu, const LabelRule& rule, const Tensor& labels, const Tensor& out);
-void row_weights(Cuda, const LabelRule& rule, const Tensor& labels, const Tensor& out);
 
 }  // namespace mezzo

@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/ops/reduce/rows.h"
-#include "mezzo/ops/softmax/kernels.h"
+#include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {
 namespace {
@@ -62,33 +63,36 @@ void split_mask(Cpu, const Tensor& mask, MaskRule rule, const SplitMask& split) 
   });
 }
 
-void mean_loss(Cpu, const CrossEntropy& problem, const Tensor& loss) {
+void run_cross_entropy(Cpu, const CrossEntropy& problem, const LossResults& results) {
   const LabelRule rule(problem);
   const std::span labels(problem.labels.data<int32_t>(), problem.labels.numel());
-  std::vector<float> losses(labels.size());
-  for_each_row(problem.logits, {}, [&](int64_t row, const std::vector<float>& logits) {
-    const int32_t label = labels[row];
-    if (rule.counts(label))
-      losses[row] =
-          rule.row_loss(summarize(logits), label, rule.is_class(label) ? logits[label] : NAN, sum_over(logits));
-  });
   double counted = 0;
   for (const int32_t label : labels) counted += rule.weight_of_row(label);
   const double divisor = divisor_of(counted, problem.options.sum);
-  *problem.row_weight.data<float>() = static_cast<float>(1 / divisor);
-  *loss.data<float>() = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / divisor);
-}
-
-void loss_gradient(Cpu, const CrossEntropy& problem, const Tensor& dy, const Tensor& dx) {
-  const LabelRule rule(problem);
-  const int32_t* labels = problem.labels.data<int32_t>();
-  const float factor = *dy.data<float>() * *problem.row_weight.data<float>();
-  for_each_row(problem.logits, dx, [&](int64_t row, std::vector<float>& values) {
-    const RowSummary summary = summarize(values);
-    const float total = rule.total_target(labels[row], sum_over(values));
-    for (int64_t i = 0; i < std::ssize(values); ++i)
-      values[i] = factor * rule.logit_gradient(summary, total, values[i], i, labels[row]);
-  });
+  const float row_weight = *problem.row_weight.data<float>() = static_cast<float>(1 / divisor);
+  const bool has_loss = results.loss.defined();
+  const bool has_gradient = results.dx.defined();
+  const float factor = has_gradient ? *results.dy.data<float>() * row_weight : 0;
+  const OverflowFlag flag = overflow_flag(problem.logits.device());
+  std::vector<float> losses(labels.size());
+  for_each_row(
+      problem.logits.view({problem.rows(), problem.pitch()}), results.dx, [&](int64_t row, std::vector<float>& values) {
+        const std::vector<float> logits(values.begin(), values.begin() + problem.classes);
+        const int32_t label = labels[row];
+        const RowSummary summary = summarize(logits);
+        if (has_loss && rule.counts(label))
+          losses[row] = rule.row_loss(summary, label, rule.is_class(label) ? logits[label] : NAN, sum_over(logits));
+        if (has_loss && problem.checks && !are_finite(logits)) {
+          flag.raise_if(true);
+          losses[row] = NAN;
+        }
+        if (!has_gradient) return;
+        const LabelRule::Slopes slopes = rule.slopes(summary, label, factor, sum_over(logits));
+        for (int64_t i = 0; i < std::ssize(values); ++i)
+          values[i] = i < problem.classes ? slopes.at(std::exp(logits[i] - summary.maximum), i) : 0;
+      });
+  if (has_loss)
+    *results.loss.data<float>() = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / divisor);
 }
 
 void row_weights(Cpu, const LabelRule& rule, const Tensor& labels, const Tensor& out) {

@@ -54,49 +54,6 @@ __global__ void softmax_gradient_kernel(Rows<> dy, const float* y, DeviceElement
   });
 }
 
-__global__ void row_losses_kernel(Rows<> logits, const int32_t* labels, LabelRule rule, float* losses) {
-  logits.each([&](int64_t row) {
-    const int32_t label = labels[row];
-    const float label_logit = rule.is_class(label) ? logits.elements.get(row * logits.width + label) : NAN;
-    const float loss =
-        rule.row_loss(summarize(logits, row), label, label_logit, [&](auto term) { return logits.sum(row, term); });
-    if (threadIdx.x == 0) losses[row] = rule.counts(label) ? loss : 0;
-  });
-}
-
-__global__ void mean_loss_kernel(const float* losses, const int32_t* labels, LabelRule rule, int64_t rows, bool sum,
-                                 float* row_weight, float* loss) {
-  await_inputs();
-  double total = 0;
-  double counted = 0;
-  for_each_index(rows, [&](int64_t row) {
-    total += losses[row];
-    counted += rule.weight_of_row(labels[row]);
-  });
-  total = block_reduce(total);
-  const double divisor = divisor_of(block_reduce(counted), sum);
-  if (threadIdx.x != 0) return;
-  *row_weight = static_cast<float>(1 / divisor);
-  *loss = static_cast<float>(total / divisor);
-}
-
-__global__ void loss_gradient_kernel(Rows<> logits, const int32_t* labels, LabelRule rule, const float* row_weight,
-                                     const float* dy, DeviceElements dx) {
-  logits.each([&](int64_t row) {
-    const RowSummary summary = summarize(logits, row);
-    const float total = rule.total_target(labels[row], [&](auto term) { return logits.sum(row, term); });
-    const float factor = *dy * *row_weight;
-    logits.along(row, [&](int64_t column, float logit) {
-      dx.set(row * logits.width + column, factor * rule.logit_gradient(summary, total, logit, column, labels[row]));
-    });
-  });
-}
-
-__global__ void row_weights_kernel(LabelRule rule, const int32_t* labels, int64_t rows, float* out) {
-  await_inputs();
-  for_each_index(rows, [&](int64_t row) { out[row] = rule.weight_of_row(labels[row]); });
-}
-
 }  // namespace
 
 void softmax_rows(Cuda, const Tensor& logits, const Tensor& out, bool logarithm) {
@@ -109,10 +66,6 @@ void softmax_gradient(Cuda, const Tensor& y, const Tensor& dy, const Tensor& dx,
   launch(softmax_gradient_kernel, rows.grid(), rows, y.data<float>(), DeviceElements(dx), logarithm);
 }
 
-void row_weights(Cuda, const LabelRule& rule, const Tensor& labels, const Tensor& out) {
-  launch(row_weights_kernel, grid_for(out.numel()), rule, labels.data<int32_t>(), out.numel(), out.data<float>());
-}
-
 void row_maxima(Cuda, const Tensor& x, const Tensor& out) {
   const Rows<> rows(x);
   launch(row_maxima_kernel, rows.grid(), rows, out.data<float>());
@@ -123,21 +76,6 @@ void split_mask(Cuda, const Tensor& mask, MaskRule rule, const SplitMask& split)
   rows.count *= rule.repeats;
   launch(split_mask_kernel, rows.grid(), rows, rule, DeviceElements(split.bias), split.bias.size(-1),
          DeviceElements(split.alive));
-}
-
-void mean_loss(Cuda, const CrossEntropy& problem, const Tensor& loss) {
-  const Rows<> rows(problem.logits);
-  const Tensor losses = Tensor::empty({rows.count}, DType::kFloat32, loss.device());
-  const auto* labels = problem.labels.data<int32_t>();
-  launch(row_losses_kernel, rows.grid(), rows, labels, LabelRule(problem), losses.data<float>());
-  launch(mean_loss_kernel, {1}, losses.data<float>(), labels, LabelRule(problem), rows.count, problem.options.sum,
-         problem.row_weight.data<float>(), loss.data<float>());
-}
-
-void loss_gradient(Cuda, const CrossEntropy& problem, const Tensor& dy, const Tensor& dx) {
-  const Rows<> rows(problem.logits);
-  launch(loss_gradient_kernel, rows.grid(), rows, problem.labels.data<int32_t>(), LabelRule(problem),
-         problem.row_weight.data<float>(), dy.data<float>(), DeviceElements(dx));
 }
 
 }  // namespace mezzo

@@ -137,6 +137,29 @@ TEST(CommandLine, TellsItsVersionAndModels) {
               testing::HasSubstr(R"({"name":"resnet50","parameters":25557032,"image_size":224})"));
 }
 
+TEST_P(Command, TrainsAndEvaluatesAVitWithAdamW) {
+  const ScratchFolder folder;
+  const Invocation run = train_briefly({"--device", device.name(), "--model", "vit_tiny", "--recompute", "--batch-size",
+                                        "500", "--max-steps", "1", "--out", folder.path()});
+  ASSERT_EQ(run.code, 0) << run.err;
+  EXPECT_THAT(folder.read("config.textproto"), testing::HasSubstr("kind: adamw"));
+  const Invocation again =
+      invoke({"eval", "--json", "--device", device.name(), "--checkpoint", folder.path("last.safetensors")});
+  EXPECT_NEAR(again.last_json().at("top1").get<double>(), run.last_json().at("top1").get<double>(), 0.5);
+}
+
+TEST(LanguageModels, RefuseWhatIsForImages) {
+  for (const auto& [arguments, words] : std::map<std::vector<std::string>, std::string>{
+           {{"train", "--model", "gpt2"}, "language model"},
+           {{"bench", "step", "--model", "gpt2", "--length", "1025"}, "at most 1024"},
+           {{"bench", "step", "--model", "gpt2", "--image-size", "8"}, "--length"},
+           {{"profile", "--model", "vit_tiny", "--length", "8"}, "--image-size"}}) {
+    const Invocation run = invoke(arguments);
+    EXPECT_EQ(run.code, 2);
+    EXPECT_THAT(run.err, testing::HasSubstr(words));
+  }
+}
+
 TEST_P(Command, MuonLearns) {
   const Invocation run =
       train_briefly({"--device", device.name(), "--optimizer", "muon", "--max-steps", "60", "--batch-size", "32"});

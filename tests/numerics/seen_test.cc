@@ -32,6 +32,7 @@ class Kit {
   Tensor spiked(const Tensor& h) const { return h + hot * 40'000; }
   Tensor shift() const { return sum_along(reshape(hot, {-1, 8}), 0) * 1e5F + 2; }
   Tensor doubled(const Tensor& h) const { return conv2d(h, reshape(twice, {8, 1, 1, 8})); }
+  static Tensor learned(const Tensor& h, const Tensor& vector) { return vector + mean(h) * 0; }
   static Tensor rows(const Tensor& h) { return reshape(h, {8, 8}); }
 
  private:
@@ -57,6 +58,19 @@ class Kit {
       {"cast", [&](const Tensor& h) { return cast(h + cast(hot, DType::kFloat32) * 1e5F, DType::kFloat16); }},
       {"linear", [&](const Tensor& h) { return linear(spiked(h), twice); }},
       {"linear's bias", [&](const Tensor& h) { return linear(h + hot * 30'000, twice, (shift() - 2) * 0.3F); }},
+      {"a product's shift",
+       [&](const Tensor& h) {
+         return linear(h + hot * 30'000, twice) + cast(learned(h, (shift() - 2) * 0.3F), DType::kFloat16);
+       }},
+      {"a product's gain",
+       [&](const Tensor& h) { return linear(h + hot * 30'000, twice) * cast(learned(h, gain * 8), DType::kFloat16); }},
+      {"a product's residual", [&](const Tensor& h) { return linear(h + hot * 30'000, twice) + spiked(h); }},
+      {"an FP32 stream's cast",
+       [&](const Tensor& h) {
+         return cast(h + linear(h + hot * 30'000, twice) * learned(h, gain * 8), DType::kFloat16);
+       }},
+      {"an FP32 norm's cast",
+       [&](const Tensor& h) { return cast(layer_norm(cast(h, DType::kFloat32), gain, shift()), DType::kFloat16); }},
       {"matmul", [&](const Tensor& h) { return matmul(spiked(h), twice); }},
       {"conv2d", [&](const Tensor& h) { return doubled(spiked(h)); }},
       {"batch_norm", [&](const Tensor& h) { return batch_norm(doubled(h), gain, shift()); }},
@@ -206,7 +220,7 @@ TEST_P(Seen, EveryOpAsTheFirstReaderOfAProduct) {
   const ExecutionScope execution({.deterministic = true});
   const Kit kit(device);
   for (const auto& [name, reader] : kit.readers) {
-    for (const char* maker : {"linear", "conv2d", "batch_norm"}) {
+    for (const char* maker : {"linear", "conv2d", "batch_norm", "a product's residual"}) {
       const Kit::Function layer = [&](const Tensor& h) { return reader(kit.makers.at(maker)(h)); };
       EXPECT_TRUE(skips_only_when_aimed(kit, {layer}, 63, [&](const auto& work) { return as_step(work); }))
           << maker << ", then " << name;

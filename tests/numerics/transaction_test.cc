@@ -89,6 +89,7 @@ TEST_P(Transaction, AFaultLeavesFusionElsewhereAlone) {
   Sequential model{Lambda(relu)};
   model.to(device);
   const FaultInjector faults(model, {{.layer = "0"}, {.layer = "0", .element = 1}});
+  model(filled({4}, 1));  // a step begins with nothing pending
   const Tensor pending = batch_norm(filled({2, 8}, 1), filled({8}, 1), filled({8}, 0));
   model(filled({4}, 1));
   EXPECT_NE(any_recipe_of(pending), nullptr);

@@ -45,6 +45,35 @@ TEST_P(Attention, ALearnedMaskGetsItsGradient) {
            device);
 }
 
+// With the identity as values, the output shows which weights were dropped.
+TEST_P(Attention, DropoutUsesOneMaskBothWays) {
+  constexpr int64_t kLength = 64;
+  std::vector<float> diagonal(kLength * kLength);
+  for (size_t i = 0; i < diagonal.size(); i += kLength + 1) diagonal[i] = 1;
+  const Shape shape{2, 2, kLength, kLength};
+  const Tensor identity = expand(Tensor::from_values(diagonal, {kLength, kLength}, DType::kFloat16, device), shape);
+  const auto draw = [&] { return random_normal(shape).to(DType::kFloat16).to(device); };
+  const Tensors given = {draw(), draw(), identity};
+  const Tensor seed = draw();
+  Tensors x;
+  Tensors exact;
+  for (const Tensor& input : given) {
+    x.push_back(require_grad(input.clone()));
+    exact.push_back(require_grad(input.to(DType::kFloat32)));
+  }
+  const Tensor y = attention(x[0], x[1], x[2], {.dropout = 0.25F});
+  backward(y, seed);
+  const Tensor kept = y.detach() > 0;
+  EXPECT_NEAR(mean(kept).item(), 0.75, 0.02);
+  const Tensor expected = matmul(softmax(matmul(exact[0], transpose(exact[1], 2, 3)) / 8) * kept / 0.75F, exact[2]);
+  backward(expected, seed.to(DType::kFloat32));
+  const double tolerance = tolerance_of(Precision::kFp16);
+  EXPECT_TRUE(is_close_overall(y.values(), expected.values(), tolerance));
+  for (size_t i = 0; i < x.size(); ++i)
+    EXPECT_TRUE(is_close_overall(grad(x[i]).values(), grad(exact[i]).values(), tolerance)) << i;
+  EXPECT_NE((attention(given[0], given[1], identity, {.dropout = 0.25F}) > 0).values(), kept.values());
+}
+
 using AttentionOnGpu = OnGpu;
 
 // Lengths of several tiles, where a whole tile can be hidden.

@@ -74,6 +74,7 @@ ConvCandidates candidates_for(const ConvTask& task, size_t cudnn_plans) {
   ConvCandidates candidates;
   if_cuda(task.device, [&](auto cuda) {
     candidates = own_candidates(cuda, task);
+    std::ranges::move(patch_candidates(cuda, task), std::back_inserter(candidates));
     std::ranges::move(cudnn_candidates(cuda, task, cudnn_plans), std::back_inserter(candidates));
     if (task.with_sums)
       candidates.push_back({"two kernels", [=](const ConvTask& of) { return convolve_then_sum(cuda, of); }});
@@ -213,6 +214,24 @@ TEST_F(ConvKernelsOnGpu, DeterministicOnesRepeatEveryBit) {
           }
         });
       }
+    }
+  }
+}
+
+TEST_F(ConvKernelsOnGpu, DepthwiseAndPatches) {
+  const ConvGeometry all[] = {{3, {9, 7, 1, 3, 1}, {17, 7, 1, 3, 1}, 40, 40, 40},
+                              {2, {2, 7, 1, 3, 1}, {1, 7, 1, 3, 1}, 8, 8, 8},
+                              {5, {8, 5, 1, 4, 1}, {7, 5, 1, 0, 1}, 96, 96, 96},
+                              {1, {6, 3, 1, 0, 1}, {15, 3, 1, 1, 1}, 3, 3, 3},
+                              {2, {8, 4, 4, 0, 1}, {6, 2, 2, 0, 1}, 4, 16, 1}};
+  for (const ConvGeometry& of : all) {
+    for (const ConvPass pass : {ConvPass::kForward, ConvPass::kInputGradient, ConvPass::kWeightGradient}) {
+      if_cuda(device, [&](auto cuda) {
+        const ConvTask task = Problem{of, Precision::kFp16, pass}.on(device, 1);
+        EXPECT_EQ((of.groups > 1 ? depthwise_candidates(cuda, task) : patch_candidates(cuda, task)).size(), 1);
+      });
+      for (const Precision precision : {Precision::kFp16, Precision::kBf16})
+        check_candidates({of, precision, pass}, device);
     }
   }
 }

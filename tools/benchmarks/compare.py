@@ -9,8 +9,30 @@ import sys
 import tempfile
 from pathlib import Path
 
-# name: (batch, image side)
-WORKLOADS = {"resnet50": (256, 224), "resnet18": (512, 32), "resnet20": (128, 32)}
+# name: (batch, image side or row length)
+WORKLOADS = {
+    "resnet50": (256, 224),
+    "resnet18": (512, 32),
+    "resnet20": (128, 32),
+    "gpt2": (16, 1024),
+    "vit_base": (128, 224),
+    "convnext_tiny": (128, 224),
+    "gpt2_medium": (12, 512),
+    "vit_small": (200, 160),
+}
+# The same sizes, for own_transformer.cc.
+OWN_FORMS = {
+    "gpt2": "tokens 768 12",
+    "gpt2_medium": "tokens 1024 24",
+    "vit_base": "images 768 12",
+    "vit_small": "images 384 12",
+}
+VARIANTS = {
+    "cached": [],
+    "bf16": ["--precision=bf16"],
+    "recompute": ["--recompute"],
+    "deterministic": ["--deterministic"],
+}
 PEERS = {"eager": "PyTorch AMP, eager", "compiled": "PyTorch AMP, compiled, CUDA graph", "cpu": "PyTorch FP32"}
 
 
@@ -18,7 +40,7 @@ def environment(cache: str) -> dict[str, str]:
     """Both sides get PyTorch's cuDNN, every core, and empty caches."""
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
-        sys.exit(f"{sys.executable} has no PyTorch; install torch and torchvision")
+        sys.exit(f"{sys.executable} has no PyTorch; install torch, torchvision and timm")
     cudnn = Path(torch.origin).parents[1] / "nvidia/cudnn/lib"
     threads = str(len(os.sched_getaffinity(0)))
     return os.environ | {
@@ -36,18 +58,19 @@ def run(command: list[str], env: dict[str, str]) -> dict[str, float]:
     return result
 
 
-def compare(mezzo: str, model: str, peers: list[str], env: dict[str, str]) -> None:
-    batch, side = WORKLOADS[model]
-    on_cpu = peers == ["cpu"]
-    ours = [mezzo, "bench", "step", "--json", f"--model={model}", f"--batch-size={batch}", f"--image-size={side}"]
-    ours.append("--device=cpu" if on_cpu else "--device=cuda")
+def compare(args: argparse.Namespace, model: str, env: dict[str, str]) -> None:
+    batch, size = WORKLOADS[model]
+    size_flag = "--length" if model.startswith("gpt2") else "--image-size"
+    ours = [args.mezzo, "bench", "step", "--json", f"--model={model}", f"--batch-size={batch}", f"{size_flag}={size}"]
+    ours.append("--device=cpu" if args.cpu else "--device=cuda")
     results = {"Mezzo": run(ours, env)}
-    if not on_cpu:
-        results["Mezzo, cached plans"] = run(ours, env)
-        results["Mezzo, deterministic"] = run([*ours, "--deterministic"], env)
-    for peer in peers:
+    for name in [] if args.cpu else args.variants:
+        results[f"Mezzo, {name}"] = run([*ours, *VARIANTS[name]], env)
+    if args.own and model in OWN_FORMS and not args.cpu:
+        results["Mezzo, a user's own"] = run([args.own, *OWN_FORMS[model].split(), str(batch), str(size)], env)
+    for peer in ["cpu"] if args.cpu else ["eager"] if args.quick else args.peers:
         script = str(Path(__file__).with_name("torch_peer.py"))
-        results[PEERS[peer]] = run([sys.executable, script, model, str(batch), peer], env)
+        results[PEERS[peer]] = run([sys.executable, script, model, str(batch), str(size), peer], env)
     for name, result in results.items():
         ms = result["ms"]
         peak = f"{result['peak_gib']:.2f}" if "peak_gib" in result else ""
@@ -59,16 +82,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mezzo", default="mezzo", help="the program to time")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--own", help="own_transformer, to time beside the transformers")
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--peers", nargs="*", choices=["eager", "compiled"], default=["eager", "compiled"])
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--cpu", action="store_true", help="compare the CPU back ends")
     args = parser.parse_args()
-    peers = ["cpu"] if args.cpu else ["eager"] if args.quick else ["eager", "compiled"]
     with tempfile.TemporaryDirectory() as cache:
         env = environment(cache)
-        print("| Workload | Run by | ms a step | Images/s | Time over Mezzo's | Peak GiB | First step, s |")
+        print("| Workload | Run by | ms a step | Samples/s | Time over Mezzo's | Peak GiB | First step, s |")
         print("|---|---|--:|--:|--:|--:|--:|")
         for model in args.models or (["resnet20"] if args.cpu else WORKLOADS):
-            compare(args.mezzo, model, peers, env)
+            compare(args, model, env)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ rename_libjpeg "$prefix/bin/mezzo" "$prefix/lib/$soname"
 ln --symbolic --force "$soname" "$prefix/lib/libmezzo.so"
 install_licence_of "$env/lib/libprotobuf.a"
 install_header testing.h
+install_header models.h
 install -D --mode=644 vision/run_config.proto "$licences/run_config.proto"
 for file in cmake/mezzo/mezzo-config.cmake cmake/mezzo/mezzo-config-version.cmake pkgconfig/mezzo.pc; do
   sed "s/@VERSION@/$version/; s/@SONAME@/$soname/" "tools/build/${file##*/}" | install -D --mode=644 /dev/stdin "$prefix/lib/$file"

@@ -63,6 +63,15 @@ class Flags {
     return *this;
   }
 
+  // For those that can run a language model.
+  Flags& with_length() {
+    text("--length", "TOKENS", "Of a language model's rows", [&request = request_](Run&, Text value) {
+      request.length = number<uint32_t>(value);
+      require(request.length >= 1, "it must be 1 or more");
+    });
+    return *this;
+  }
+
   Flags& with_checkpoint(bool required) {
     text("--checkpoint", "FILE", "A checkpoint, or a known model's weights as safetensors",
          [&request = request_](Run&, Text path) { request.checkpoint = path; })
@@ -83,6 +92,14 @@ class Flags {
            require(found != std::end(kUnits), "'{}' is not a unit; use {}", name, fmt::join(kUnits, ", "));
            request.matmul_unit = static_cast<MatmulUnit>(found - kUnits);
          });
+    text("--optimizer", "NAME", "sgd, adamw or muon (default: sgd for a ResNet, else adamw)", [](Run& run, Text name) {
+      config::Optimizer::Kind kind{};
+      require(config::Optimizer::Kind_Parse(name, &kind), "'{}' is not an optimizer; use sgd, adamw or muon", name);
+      run.mutable_optimizer()->set_kind(kind);
+    });
+    command_.add_flag_callback(
+        "--recompute", [&request = request_] { request.run.set_recompute(true); },
+        "Run each block again in backward, to save memory");
     command_.add_flag("--explain", request_.explain, "Say why each GPU kernel was chosen and each step skipped");
     return *this;
   }
@@ -126,11 +143,6 @@ class Flags {
     count("--epochs", "Passes over the data (default: 8)", &Run::set_epochs);
     count("--max-steps", "Stop after this many steps", &Run::set_max_steps);
     count("--accumulate", "Batches to a step", &Run::set_accumulate);
-    text("--optimizer", "NAME", "sgd (default), adamw or muon", [](Run& run, Text name) {
-      config::Optimizer::Kind kind{};
-      require(config::Optimizer::Kind_Parse(name, &kind), "'{}' is not an optimizer; use sgd, adamw or muon", name);
-      run.mutable_optimizer()->set_kind(kind);
-    });
     text("--lr", "X", "Peak learning rate",
          [](Run& run, Text value) { run.mutable_optimizer()->set_lr(number<float>(value)); });
     text("--clip-norm", "X", "Limit on the gradient's L2 norm",
@@ -251,6 +263,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_checkpoint(false)
       .with_data()
       .with_model()
+      .with_length()
       .with_device()
       .with_recipe(config_file)
       .with_page("a heat map");
@@ -258,12 +271,17 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
   add(app, "device", "Show what a GPU can do at its peak", device_command).with_device_alone().with_gpus();
   add(app, "profile", "Show where a training step's time goes", profile_command)
       .with_model()
+      .with_length()
       .with_device()
       .with_steps()
       .with_page("a roofline plot")
       .with_trace();
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed");
-  add(bench, "step", "Time a training step on random data", bench_step_command).with_model().with_device().with_steps();
+  add(bench, "step", "Time a training step on random data", bench_step_command)
+      .with_model()
+      .with_length()
+      .with_device()
+      .with_steps();
   add(bench, "loader", "Time the making of batches", bench_loader_command).with_data().with_model().with_device();
   add(bench, "gemm", "Time matrix products against the peaks", bench_gemm_command).with_device_alone().with_max_size();
   add(bench, "gemv", "Time matrix-vector products against a copy", bench_gemv_command)

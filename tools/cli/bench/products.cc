@@ -70,7 +70,7 @@ void compare_accumulators(Backend cuda, Bench& bench, int64_t size) {
   const Tensor exact = matmul(a.to(DType::kFloat32), b.to(DType::kFloat32));
   for (const bool in_fp16 : {false, true}) {
     const double time =
-        bench.microseconds([&] { multiply_with_library(cuda, {size, size, size}, a, b, out, in_fp16); });
+        bench.microseconds([&] { multiply_with_library(cuda, {size, size, size}, a, b, out, {}, in_fp16); });
     const double error = std::sqrt(mse_loss(out, exact).item() / mean(exact * exact).item());
     bench.row(
         "accumulation",

@@ -31,9 +31,11 @@ void bench_step_command(const Request& request, Console& console) {
   check_config(run);
   const Group& group = request.ranks->join(request.group, console);
   const ExecutionScope execution(request.execution());
-  Workload workload(run, group);
+  const Workload workload(request, group);
+  Optimizer optimizer = workload.make_optimizer(group);
+  const int64_t batch_size = workload.run.batch_size();
   const Device device = workload.model->device();
-  CapturedStep step(device, [&] { workload.step(); });
+  CapturedStep step(device, [&] { workload.step(optimizer); });
 
   step();
   synchronize(device);
@@ -45,23 +47,26 @@ void bench_step_command(const Request& request, Console& console) {
   step();
   synchronize(device);
   const double milliseconds = milliseconds_per_step(
-      step, workload.optimizer, static_cast<int>(group.smallest(seconds_since_start() - start < 0.1 ? 10 : 1)));
-  const double rate = static_cast<double>(workload.batch_size * group.size()) / milliseconds * 1e3;
+      step, optimizer, static_cast<int>(group.smallest(seconds_since_start() - start < 0.1 ? 10 : 1)));
+  const double rate = static_cast<double>(batch_size * group.size()) / milliseconds * 1e3;
   const double peak_gib = static_cast<double>(memory_use(device).peak) * 0x1p-30;
 
   if (request.explain) explain_kernels(console);
-  console.result({{"model", workload.name},
-                  {"batch", workload.batch_size},
+  const bool of_tokens = workload.length > 0;
+  const std::string unit = of_tokens ? "tokens" : "images";
+  const double units = rate * static_cast<double>(of_tokens ? workload.length : 1);
+  console.result({{"model", workload.run.model()},
+                  {"batch", batch_size},
                   {"ranks", int64_t{group.size()}},
-                  {"image_size", workload.side},
+                  {of_tokens ? "length" : "image_size", of_tokens ? workload.length : workload.side},
                   {"precision", std::string(name_of(workload.model->precision()))},
                   {"device", device.name()},
                   {"ms", milliseconds},
-                  {"images_per_s", rate},
+                  {unit + "_per_s", units},
                   {"peak_gib", peak_gib},
                   {"first_step_s", first_step_seconds}},
-                 fmt::format("{}\n{:.3f} ms a step, {:.0f} images/s, peak {:.2f} GiB, first step after {:.1f} s",
-                             workload.description(run.device()), milliseconds, rate, peak_gib, first_step_seconds));
+                 fmt::format("{}\n{:.3f} ms a step, {:.0f} {}/s, peak {:.2f} GiB, first step after {:.1f} s",
+                             workload.description(), milliseconds, units, unit, peak_gib, first_step_seconds));
 }
 
 }  // namespace mezzo

@@ -18,6 +18,7 @@ struct Request {
   std::vector<std::string> gpus;
   std::string trace;
   int64_t max_size = 0;
+  int64_t length = 0;  // in tokens
   GroupOptions group;
   Ranks* ranks = nullptr;
 

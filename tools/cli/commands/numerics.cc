@@ -1,16 +1,48 @@
 #include <fmt/format.h>
 
 #include "mezzo/framework/runtime/files.h"
-#include "mezzo/tools/cli/commands/commands.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/models/gpt2.h"
+#include "mezzo/tools/cli/commands/workload.h"
 #include "mezzo/tools/cli/output/numerics_output.h"
 #include "mezzo/vision/resume.h"
 #include "mezzo/vision/setup.h"
 
 namespace mezzo {
 
+namespace {
+
+void show(const Request& request, Module& model, const BatchLoss& loss, float scale, int64_t step,
+          const std::string& title, Console& console) {
+  console.notice(title);
+  const NumericsReport report = measure_numerics(model, loss, scale);
+  if (!request.html.empty()) write_file(request.html, {numerics_page(report, title)});
+  console.result(log_numerics(report, step, console), numerics_table(report));
+}
+
+// Every op keeps its result, so the batch is one row unless more are asked for.
+void show_on_random_tokens(Request& request, Console& console) {
+  config::Run& run = request.run;
+  require(run.data().empty(), "--data: {} is measured on random tokens", run.model());
+  if (!run.has_batch_size()) run.set_batch_size(1);
+  const Workload workload(request, {});
+  if (const std::string file = request.checkpoint.empty() ? run.init() : request.checkpoint; !file.empty()) {
+    const Checkpoint weights = Checkpoint::load(file);
+    (weights.metadata.contains("mezzo.format_version") ? weights : Gpt2::from_transformers(weights))
+        .restore(*workload.model);
+  }
+  show(
+      request, *workload.model, [&] { return workload.loss(); }, workload.make_optimizer({}).status().loss_scale, 1,
+      "Numerics of " + workload.description() + ", drawn at random", console);
+}
+
+}  // namespace
+
 void numerics_command(Request request, Console& console) {
   config::Run& run = request.run;
   check_config(run);
+  if (run.has_model() && model_entry(run.model()).context > 0) return show_on_random_tokens(request, console);
+  require(request.length == 0, "--length: it is for a language model");
   StepStatus status;
   if (!request.checkpoint.empty()) {
     const Checkpoint checkpoint = Checkpoint::load(request.checkpoint);
@@ -31,11 +63,8 @@ void numerics_command(Request request, Console& console) {
   const int64_t step = status.steps + 1;
   const std::string title = fmt::format("Numerics of {} in {} at step {}, on {} images of {}", run.model(),
                                         name_of(model.precision()), step, run.batch_size(), data_name(run));
-  console.notice(title);
   const LossFunction loss = make_loss(run);
-  const NumericsReport report = measure_numerics(model, [&] { return loss(model(batch.images), batch.labels); }, scale);
-  if (!request.html.empty()) write_file(request.html, {numerics_page(report, title)});
-  console.result(log_numerics(report, step, console), numerics_table(report));
+  show(request, model, [&] { return loss(model(batch.images), batch.labels); }, scale, step, title, console);
 }
 
 }  // namespace mezzo

@@ -7,11 +7,11 @@ namespace mezzo {
 namespace {
 
 // A skipped step leaves out the update, so the scale must have settled.
-void settle_loss_scale(Workload& workload) {
+void settle_loss_scale(const Workload& workload, Optimizer& optimizer) {
   do {
-    workload.step();
-    require<Diverged>(!workload.optimizer.status().halted, "the steps are not finite at any loss scale");
-  } while (workload.optimizer.status().skips_in_a_row > 0);
+    workload.step(optimizer);
+    require<Diverged>(!optimizer.status().halted, "the steps are not finite at any loss scale");
+  } while (optimizer.status().skips_in_a_row > 0);
 }
 
 void report_rows(const Profile& profile, Console& console) {
@@ -47,11 +47,12 @@ void profile_command(const Request& request, Console& console) {
   check_config(request.run);
   const ExecutionScope execution(request.execution());
   const Group& group = request.ranks->join(request.group, console);
-  Workload workload(request.run, group);
-  const std::string title = "Profile of " + workload.description(request.run.device());
+  const Workload workload(request, group);
+  Optimizer optimizer = workload.make_optimizer(group);
+  const std::string title = "Profile of " + workload.description();
   console.notice(title);
-  settle_loss_scale(workload);
-  const Profile profile = profile_step(workload.model->device(), [&] { workload.step(); });
+  settle_loss_scale(workload, optimizer);
+  const Profile profile = profile_step(workload.model->device(), [&] { workload.step(optimizer); });
   if (group.rank() > 0) return;
   if (!request.html.empty()) write_file(request.html, {profile_page(profile, title)});
   if (!request.trace.empty()) write_file(request.trace, {profile_trace(profile)});
@@ -64,8 +65,8 @@ void profile_command(const Request& request, Console& console) {
   std::vector<std::string> all;
   for (const Advice& advice : profile.advice)
     text += "\n  " + all.emplace_back(fmt::format("{:.3f} ms: {}", advice.time_at_stake / 1e3, advice.text));
-  console.result({{"model", workload.name},
-                  {"batch", workload.batch_size},
+  console.result({{"model", workload.run.model()},
+                  {"batch", int64_t{workload.run.batch_size()}},
                   {"device", profile.device.name()},
                   {"ms", profile.step_time / 1e3},
                   {"kernel_ms", profile.kernel_time / 1e3},

@@ -1,50 +1,82 @@
 #include "mezzo/tools/cli/commands/workload.h"
 
-#include <fmt/format.h>
-
 #include "mezzo/framework/runtime/portable.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/models/gpt2.h"
 #include "mezzo/vision/recipe.h"
 
 namespace mezzo {
 namespace {
 
-Sgd optimizer_for(Module& model, const config::Run& run, const Group& group) {
-  model.to(device_of(run, group), precision_of(run));
-  return Sgd(model, {.lr = 0.01F, .momentum = 0.9F, .weight_decay = 5e-4F});
+Tensor random_ids(const Shape& shape, int64_t kinds, uint64_t key, Device device) {
+  // The device's first, so that a batch that cannot fit fails at once.
+  Tensor ids = Tensor::empty(shape, DType::kInt32, device);
+  std::vector<int32_t> values(ids.numel());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<int32_t>(random_bits(key, i) % kinds);
+  ids.write_bytes(values.data());
+  return ids;
 }
 
-Batch random_batch(int64_t count, const ModelCard& card, Device device) {
-  // The device's first, so that a batch that cannot fit fails at once.
+Batch random_images(int64_t count, const ModelCard& card, Device device) {
   const Shape shape{count, card.format.height, card.format.width, card.format.channels};
   const Tensor images = Tensor::empty(shape, DType::kFloat32, device);
   images.copy_from(random_normal(shape));
-  std::vector<int32_t> labels(count);
-  for (size_t i = 0; i < labels.size(); ++i) labels[i] = static_cast<int32_t>(random_bits(0, i) % card.classes.size());
-  return {images, Tensor::from_labels(labels, device)};
+  return {images, random_ids({count}, std::ssize(card.classes), 0, device)};
 }
 
 }  // namespace
 
-Workload::Workload(const config::Run& run, const Group& group)
-    : name(run.has_model() ? run.model() : default_model(true)),
-      side(run.image_size() > 0 ? run.image_size() : model_entry(name).benchmark.image_size),
-      batch_size(run.has_batch_size()     ? run.batch_size()
-                 : side > kSmallImageSize ? ModelEntry::Benchmark().batch_size
-                                          : model_entry(name).benchmark.batch_size),
-      model(model_entry(name).build(usual_card(name, side))),
-      optimizer(optimizer_for(*model, run, group)),
-      batch_(random_batch(batch_size, usual_card(name, side), model->device())) {
-  optimizer.distribute(group);
+Workload::Workload(const Request& request, const Group& group) : run(request.run) {
+  if (!run.has_model()) run.set_model(default_model(true));
+  const ModelEntry& entry = model_entry(run.model());
+  if (entry.context > 0) {
+    length = request.length > 0 ? request.length : entry.context;
+    require(run.image_size() == 0, "--image-size: {} takes tokens; use --length", entry.name);
+    require(length <= entry.context, "--length: {} takes at most {} tokens", entry.name, entry.context);
+  } else {
+    side = run.image_size() > 0 ? run.image_size() : entry.benchmark.image_size;
+    require(request.length == 0, "--length: {} takes images; use --image-size", entry.name);
+  }
+  const bool is_enlarged = side > kSmallImageSize && entry.benchmark.image_size <= kSmallImageSize;
+  if (!run.has_batch_size())
+    run.set_batch_size(is_enlarged ? ModelEntry::Benchmark().batch_size : entry.benchmark.batch_size);
+  const ModelCard card = usual_card(entry.name, side);
+  const Device device = device_of(run, group);
+  model = make_model(run, card, device);
+  const Shape rows{run.batch_size(), length};
+  batch_ = length > 0
+               ? Batch{random_ids(rows, entry.vocabulary, 1, device), random_ids(rows, entry.vocabulary, 0, device)}
+               : random_images(run.batch_size(), card, device);
 }
 
-void Workload::step() {
-  optimizer.backward(cross_entropy((*model)(batch_.images), batch_.labels));
+// The rates are low, because the batch is always the same.
+Optimizer Workload::make_optimizer(const Group& group) const {
+  config::Run own = run;
+  config::Optimizer& rule = *own.mutable_optimizer();
+  rule.set_nesterov(false);
+  own.mutable_schedule()->set_decay(config::Schedule::constant);
+  own.mutable_schedule()->set_warmup(0);
+  resolve_optimizer(own);
+  rule.set_lr(rule.kind() == config::Optimizer::sgd ? 0.01F : 1e-4F);
+  Optimizer optimizer = mezzo::make_optimizer(own, *model, 1);
+  optimizer.distribute(group);
+  return optimizer;
+}
+
+Tensor Workload::loss() const {
+  const Tensor logits = (*model)(batch_.images);
+  return length > 0 ? next_token_loss(logits, batch_.labels) : cross_entropy(logits, batch_.labels);
+}
+
+void Workload::step(Optimizer& optimizer) const {
+  optimizer.backward(loss());
   optimizer.step();
 }
 
-std::string Workload::description(std::string_view requested_device) const {
-  return fmt::format("{}, {} images of {}x{}, {} on {}", name, batch_size, side, side, name_of(model->precision()),
-                     describe_device(model->device(), requested_device));
+std::string Workload::description() const {
+  return fmt::format("{}, {} {}, {} on {}", run.model(), run.batch_size(),
+                     length > 0 ? fmt::format("rows of {} tokens", length) : fmt::format("images of {0}x{0}", side),
+                     name_of(model->precision()), describe_device(model->device(), run.device()));
 }
 
 }  // namespace mezzo

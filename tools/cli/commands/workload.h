@@ -4,19 +4,20 @@
 
 namespace mezzo {
 
-// A model's training step on one batch of random data. The defaults are the workloads of docs/performance.md.
+// A model and one batch of random data. The defaults are the workloads of docs/performance.md.
 class Workload {
  public:
-  Workload(const config::Run& run, const Group& group);
+  Workload(const Request& request, const Group& group);
 
-  void step();
-  std::string description(std::string_view requested_device) const;
+  Tensor loss() const;
+  Optimizer make_optimizer(const Group& group) const;
+  void step(Optimizer& optimizer) const;
+  std::string description() const;
 
-  std::string name;
-  int64_t side;
-  int64_t batch_size;
+  config::Run run;  // with the model and the batch's size set
+  int64_t side = 0;
+  int64_t length = 0;  // for a language model
   std::unique_ptr<Module> model;
-  Sgd optimizer;
 
  private:
   Batch batch_;

@@ -123,6 +123,10 @@ __device__ __forceinline__ void store_square(uint32_t to, uint4 words) {
 }
 
 __device__ __forceinline__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void finish_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+// All but the latest kLeft groups of them.
+template <int kLeft = 0>
+__device__ __forceinline__ void finish_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
+}
 
 }  // namespace mezzo

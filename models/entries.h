@@ -6,5 +6,8 @@
 namespace mezzo {
 
 std::list<ModelEntry> resnet_entries();
+std::list<ModelEntry> vit_entries();
+std::list<ModelEntry> convnext_entries();
+std::list<ModelEntry> gpt2_entries();
 
 }  // namespace mezzo

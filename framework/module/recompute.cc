@@ -1,0 +1,40 @@
+// A module that keeps no tape, and runs again in backward.
+
+#include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/module/model_state.h"
+
+namespace mezzo {
+
+Tensor Module::run_for_recomputation(const Tensor& x) {
+  Context& context = thread_context();
+  const WorkLabel label{path(), "recompute"};
+  const auto copy_of = [&](const Tensor& tensor) {
+    const Scoped named(context.work, label);
+    return tensor.clone();
+  };
+  const auto run = [this, x] {
+    const Scoped<bool> not_nested(thread_context().may_recompute, false);
+    return call([&] { return forward(x); });
+  };
+  state_->open_step();
+  const Draws draws{state_->draws.seed, copy_of(state_->draws.counter)};
+  const Tensor buffers_before = buffers().empty() ? Tensor() : copy_of(state_->staged);
+  const uint64_t start = end_of_tape();
+  return record_recomputed(run(), start, [=, state = state_, options = execution()] {
+    Context& later = thread_context();
+    const Scoped as_forward(later.work, label);
+    const ExecutionScope as_before(options);
+    const Scoped<bool> recording(later.recording, true);
+    const Scoped<bool> recomputing(later.recomputing, true);
+    const Scoped<const Draws*> same_draws(later.draws, &draws);
+    if (!buffers_before.defined()) return run();
+    const Tensor buffers_now = state->staged.clone();
+    copy_elements(state->staged, buffers_before);
+    Tensor output = run();
+    finish_pending_work();
+    copy_elements(state->staged, buffers_now);
+    return output;
+  });
+}
+
+}  // namespace mezzo

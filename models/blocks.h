@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+
+#include "mezzo/models/sequence_layers.h"
+
+namespace mezzo {
+
+// Layers in a row, under names of their own.
+class NamedSequence : public Module {
+ public:
+  template <std::derived_from<Module> Layer>
+  NamedSequence&& then(const std::string& name, Layer layer) && {
+    layers_.push_back(&add(name, std::move(layer)));
+    return std::move(*this);
+  }
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  std::vector<Module*> layers_;
+};
+
+// What tells one family's blocks from another's.
+struct BlockStyle {
+  std::array<std::string, 2> norms;
+  std::array<std::string, 2> attention;  // its two linear layers
+  std::array<std::string, 2> mlp;
+  Tensor (*activation)(const Tensor&);
+  float epsilon = 1e-6F;
+  bool causal = false;
+  // Of the weights that write to the residual stream.
+  float last_deviation = 0.02F;
+};
+
+// Two linear layers around an activation that is four times as wide.
+NamedSequence make_mlp(int64_t width, const BlockStyle& style);
+
+constexpr int64_t transformer_block_size(int64_t width) { return 12 * width * width + 13 * width; }
+
+// Attention and then an MLP, each behind a layer norm and added to the stream.
+class TransformerBlock : public Module {
+ public:
+  TransformerBlock(int64_t width, int64_t heads, const BlockStyle& style);
+
+ private:
+  Tensor forward(const Tensor& x) override;
+
+  Module& first_norm_;
+  Module& attention_;
+  Module& second_norm_;
+  Module& mlp_;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,83 @@
+#include "mezzo/models/gpt2.h"
+
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/models/blocks.h"
+#include "mezzo/models/entries.h"
+#include "mezzo/models/initial_values.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/matmul/matmul.h"
+#include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/softmax/softmax.h"
+
+namespace mezzo {
+
+Gpt2::Gpt2(const Gpt2Options& options)
+    : tokens_(add("wte", with_normal_weights(Embedding(options.vocabulary, options.width)))),
+      positions_(add("wpe", with_normal_weights(Embedding(options.context, options.width)))),
+      blocks_(add("h", Sequential())),
+      norm_(add("ln_f", LayerNorm(options.width))) {
+  const BlockStyle style{{"ln_1", "ln_2"},
+                         {"c_attn", "c_proj"},
+                         {"c_fc", "c_proj"},
+                         gelu_tanh,
+                         1e-5F,
+                         true,
+                         0.02F / std::sqrt(2 * static_cast<float>(options.depth))};
+  for (int64_t i = 0; i < options.depth; ++i) blocks_.append(TransformerBlock(options.width, options.heads, style));
+}
+
+// The residual stream has the tokens' type.
+Tensor Gpt2::forward(const Tensor& ids) {
+  require(ids.rank() == 2 && ids.size(1) <= positions_.weight.size(0),
+          "GPT-2 takes ids [batch, length] with a length of at most {}, not {}", positions_.weight.size(0),
+          ids.shape());
+  const Tensor tokens = tokens_(ids);
+  const Tensor stream = tokens + cast(slice(positions_.weight, 0, 0, ids.size(1)), tokens.dtype());
+  return linear(norm_(blocks_(stream)), tokens_.weight);
+}
+
+Checkpoint Gpt2::from_transformers(Checkpoint weights) {
+  constexpr std::string_view kPrefix = "transformer.";
+  for (auto& [given, tensor] : std::exchange(weights.tensors, {})) {
+    // The causal masks, and a second name for the tokens' table.
+    if (given.ends_with(".attn.bias") || given.ends_with(".attn.masked_bias") || given == "lm_head.weight") continue;
+    const std::string name = given.substr(given.starts_with(kPrefix) ? kPrefix.size() : 0);
+    const bool is_matrix = name.starts_with("h.") && tensor.shape.size() == 2;
+    weights.tensors[name] = std::move(tensor);
+    if (is_matrix) weights.set(name, transpose(weights.get(name), 0, 1));
+  }
+  return weights;
+}
+
+Gpt2Options Gpt2::options_of(const Checkpoint& weights) {
+  const Tensor positions = weights.get("wpe.weight");
+  require(positions.rank() == 2, "{}: wpe.weight must be a matrix", weights.source);
+  Gpt2Options options{weights.get("wte.weight").size(0), positions.size(0), positions.size(1), 0,
+                      std::max<int64_t>(positions.size(1) / 64, 1)};
+  while (weights.tensors.contains(fmt::format("h.{}.ln_1.weight", options.depth))) ++options.depth;
+  return options;
+}
+
+Tensor next_token_loss(const Tensor& logits, const Tensor& targets) {
+  return cross_entropy(reshape(logits, {-1, logits.size(-1)}), reshape(targets, {-1}));
+}
+
+std::list<ModelEntry> gpt2_entries() {
+  std::list<ModelEntry> entries;
+  for (const auto& [name, width, depth] :
+       {std::tuple{"gpt2", 768, 12}, {"gpt2_medium", 1024, 24}, {"gpt2_large", 1280, 36}}) {
+    const Gpt2Options options{.width = width, .depth = depth, .heads = width / 64};
+    entries.push_back(
+        {.name = name,
+         .build = [options](const ModelCard&) { return std::make_unique<Gpt2>(options); },
+         .image_size = 0,
+         .benchmark = {0, depth > 12 ? 8 : 16},
+         .wants_adamw = true,
+         .vocabulary = options.vocabulary,
+         .context = options.context,
+         .parameters = (options.vocabulary + options.context + 2) * width + depth * transformer_block_size(width)});
+  }
+  return entries;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,70 @@
+#include "mezzo/models/vit.h"
+
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/models/blocks.h"
+#include "mezzo/models/entries.h"
+#include "mezzo/models/initial_values.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/shape/shape.h"
+
+namespace mezzo {
+namespace {
+
+int64_t count_patches(const VitOptions& options) {
+  const auto [height, width] = options.image_size;
+  require(options.patch_size >= 1 && std::min(height, width) >= options.patch_size,
+          "images of {}x{} hold no patch of {} pixels", width, height, options.patch_size);
+  return (height / options.patch_size) * (width / options.patch_size);
+}
+
+}  // namespace
+
+Vit::Vit(const VitOptions& options)
+    : class_token_(add_parameter("cls_token", random_normal({1, 1, options.width}, 1e-6F))),
+      positions_(add_parameter("pos_embed", random_normal({1, 1 + count_patches(options), options.width}, 0.02F))),
+      patches_(
+          add("patch_embed", NamedSequence().then("proj", Conv2d(options.channels, options.width, options.patch_size,
+                                                                 {.stride = options.patch_size})))),
+      blocks_(add("blocks", Sequential())),
+      norm_(add("norm", LayerNorm(options.width, 1e-6F))),
+      head_(add("head", with_normal_weights(Linear(options.width, options.classes)))) {
+  const BlockStyle style{{"norm1", "norm2"}, {"qkv", "proj"}, {"fc1", "fc2"}, gelu};
+  for (int64_t i = 0; i < options.depth; ++i) blocks_.append(TransformerBlock(options.width, options.heads, style));
+}
+
+// The residual stream has the patches' type.
+Tensor Vit::forward(const Tensor& images) {
+  const Tensor grid = patches_(images);
+  const Shape shape{images.size(0), grid.size(1) * grid.size(2), grid.size(3)};
+  require(shape[1] + 1 == positions_.size(1), "this ViT is for images of {} patches, and those of shape {} have {}",
+          positions_.size(1) - 1, images.shape(), shape[1]);
+  const Tensor first = expand(cast(class_token_, grid.dtype()), {shape[0], 1, shape[2]});
+  const Tensor tokens = concatenate({first, reshape(grid, shape)}, 1) + cast(positions_, grid.dtype());
+  return head_(norm_(select(blocks_(tokens), 1, 0)));
+}
+
+std::list<ModelEntry> vit_entries() {
+  std::list<ModelEntry> entries;
+  for (const auto& [name, width] : {std::pair{"vit_tiny", 192}, {"vit_small", 384}, {"vit_base", 768}}) {
+    const auto build = [width](const ModelCard& card) {
+      return std::make_unique<Vit>(VitOptions{std::ssize(card.classes),
+                                              card.format.channels,
+                                              {card.format.height, card.format.width},
+                                              card.small_images ? 4 : 16,
+                                              width,
+                                              12,
+                                              width / 64});
+    };
+    entries.push_back(
+        {.name = name,
+         .build = build,
+         .head = "head",
+         .stem = "patch_embed.proj.weight",
+         .benchmark = {224, 128},
+         .wants_adamw = true,
+         .parameters = (1 + 197 + 16 * 16 * 3 + 1 + 2 + 1000L) * width + 1000 + 12 * transformer_block_size(width)});
+  }
+  return entries;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "mezzo/models/layers.h"
+
+namespace mezzo {
+
+// The defaults are ViT-B/16's.
+struct VitOptions {
+  int64_t classes = 1000;
+  int64_t channels = 3;
+  Size2 image_size = 224;
+  int64_t patch_size = 16;
+  int64_t width = 768;
+  int64_t depth = 12;
+  int64_t heads = 12;
+};
+
+// A vision transformer, under timm's names. Pixels beyond the last whole patch are left out.
+class Vit : public Module {
+ public:
+  explicit Vit(const VitOptions& options = {});
+
+ private:
+  Tensor forward(const Tensor& images) override;
+
+  Tensor class_token_;
+  Tensor positions_;
+  Module& patches_;
+  Sequential& blocks_;
+  Module& norm_;
+  Module& head_;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,84 @@
+// Elementwise work that rides on another kernel, forward and backward. Each part rounds as it would if it were stored.
+
+#pragma once
+
+#include <optional>
+
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/tensor/deferred.h"
+
+namespace mezzo {
+
+// y = relu(activation(x + shift[channel]) * gain[channel] + residual). Each part is optional.
+struct Epilogue {
+  Tensor shift;
+  std::optional<Op> activation;
+  Tensor gain;
+  Tensor residual;
+  bool relu = false;
+  // The first two parts keep x's type.
+  DType type_of_product = DType::kFloat32;
+  DType type_of_sum = DType::kFloat32;
+  // In place of all that: each channel's sums of x and of its square.
+  bool moments = false;
+};
+
+// The way back: g = (dy + other) times the slope of the activation. A ReLU may follow a norm of x.
+struct Gate {
+  Tensor x;
+  Tensor coefficients;  // of that norm
+  Tensor mask;
+  bool relu_from_x;  // a ReLU with no mask, which x and the coefficients give again
+  Tensor other;
+  bool always_store;
+  std::optional<Op> activation;  // of x itself
+  Tensor activated;              // optional: gets that activation's values again
+
+  // Otherwise dy can stand in for g, because the pass that reads it can shut the ReLU itself.
+  bool must_store() const { return always_store || mask.defined() || other.defined(); }
+};
+
+// A tensor, and sums for each of its channels as FP32 [parts, kinds, channels]; the parts are yet to be added.
+struct WithSums {
+  Tensor values;
+  Tensor partial_sums;
+};
+
+// A deferred tensor whose kernel can do some of that work. Each of these declines what it cannot do.
+class Producer : public Deferred {
+ public:
+  // For one whose backward pass shares the work too: `result` after that step, on the tape.
+  virtual Tensor absorb(const Tensor& /*result*/, const Epilogue& /*step*/) const { return {}; }
+  // It also fulfils `result`, and raises the overflow flag if an activation meets inf or NaN.
+  virtual std::optional<WithSums> compute_with(const Tensor& /*result*/, const Epilogue&) const { return {}; }
+  // With g's sums, and behind a norm those of g * (x - mean).
+  virtual std::optional<WithSums> compute_through(const Gate&) const { return {}; }
+};
+
+// An epilogue that no producer took. Its reader may run it as it loads; else it takes one pass.
+struct PendingEpilogue final : Deferred {
+  Tensor compute() const override;
+  Tensor compute_as(const Tensor& result, DType narrow) const override;
+
+  Tensor x;
+  Epilogue epilogue;
+  DType dtype = DType::kFloat32;
+};
+
+// x after a shift, a gain or a residual, with the work put off and not on the tape. Undefined unless x is a tensor that
+// can hold no mask.
+Tensor defer_step(const Tensor& x, const Epilogue& step, DType dtype);
+
+// That activation on the tape, within the kernel that makes x if it can be. Undefined if it has no such form.
+Tensor activate(Op op, const Tensor& x);
+
+// Of x * gain, in x's type and in FP32.
+std::pair<Tensor, Tensor> gradients_through_gain(const Tensor& dy, const Tensor& x, const Tensor& gain, DType dtype);
+
+// The FP32 sum of dy's rows of that shape. It shares a pass with what is pending on dy.
+Tensor column_sums(const Tensor& dy, const Shape& shape);
+
+// Whether the kernels take rows of that width.
+bool has_packed_rows(const Tensor& x, int64_t width);
+
+}  // namespace mezzo

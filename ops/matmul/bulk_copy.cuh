@@ -1,0 +1,82 @@
+#pragma once
+
+// Compute capability 9.0's engine that copies tiles into shared memory, and the barriers that it reports to.
+
+#include <cuda.h>
+
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/ops/matmul/warpgroup.cuh"
+
+namespace mezzo {
+
+// A matrix of halves, to be read in tiles of `tile_rows` by kTileSide, with zeros beyond its edges.
+inline CUtensorMap tiles_of(const Tensor& matrix, int64_t rows, int64_t columns, unsigned tile_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+               "looking up a function of the driver");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t row_bytes = 2 * columns;
+  const cuuint32_t tile[] = {kTileSide, tile_rows};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data(), sizes, &row_bytes, tile, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require<MachineError>(status == CUDA_SUCCESS, "the driver cannot tile a matrix of {}x{}", rows, columns);
+  return map;
+}
+
+// In shared memory. A phase ends when all have arrived, and all the bytes that were announced are there.
+struct Barrier {
+  __device__ __forceinline__ void start(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  __device__ __forceinline__ void arrive_and_announce(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // At the same barrier in that block of the cluster.
+  __device__ __forceinline__ void arrive_in(int block) const {
+    asm volatile(
+        "{.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [there];}" ::"r"(address),
+        "r"(block)
+        : "memory");
+  }
+  // For the end of the latest phase of that parity.
+  __device__ __forceinline__ void await(int parity) const {
+    for (int done = 0; done == 0;) {
+      asm volatile(
+          "{.reg .pred ended;\nmbarrier.try_wait.parity.shared::cta.b64 ended, [%1], %2;\nselp.b32 %0, 1, 0, ended;}"
+          : "=r"(done)
+          : "r"(address), "r"(parity)
+          : "memory");
+    }
+  }
+
+  uint32_t address;
+};
+
+// With `to_both`, it goes to that place and barrier in both blocks of a pair.
+__device__ __forceinline__ void copy_tile(uint32_t to, const CUtensorMap& from, int row, int column, Barrier barrier,
+                                          bool to_both = false) {
+#define MEZZO_COPY "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if (to_both) {
+    asm volatile(MEZZO_COPY ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&from), "r"(column),
+                 "r"(row), "r"(barrier.address), "h"(uint16_t{3})
+                 : "memory");
+  } else {
+    asm volatile(MEZZO_COPY " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&from), "r"(column), "r"(row),
+                 "r"(barrier.address)
+                 : "memory");
+  }
+#undef MEZZO_COPY
+}
+
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+}  // namespace mezzo

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "mezzo/ops/elementwise/epilogue.h"
+#include "mezzo/ops/matmul/gemm.h"
+
+namespace mezzo {
+
+// A product that waits to see whether an activation follows it, or lies behind it in backward.
+struct PendingProduct final : Producer {
+  Tensor compute() const override { return product_of(problem, a, b, shape, bias); }
+  bool awaits_stand_in() const override { return any_recipe_of(a) || any_recipe_of(b); }
+  std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override;
+  std::optional<WithSums> compute_through(const Gate& gate) const override;
+
+  Gemm problem{};
+  Tensor a;
+  Tensor b;
+  Shape shape;
+  Tensor bias;
+};
+
+// Forward writes the product to `x`, and its activation to `activated`. Backward writes the product times the slope at
+// `x` to `gated`, and `activated` if there is one.
+struct ActivatedProduct {
+  const PendingProduct& product;
+  Op activation;
+  Tensor x;
+  Tensor activated;
+  Tensor gated;
+};
+
+// Mezzo's own kernel, for compute capability 9.0. With `in_pairs`, two blocks share each load of b. Backward returns
+// the partial sums of `gated`.
+bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward);
+Tensor multiply_and_activate(Cuda, const ActivatedProduct& task, bool in_pairs);
+
+// That, or a plain product and then a pass, whichever is faster.
+Tensor run_fastest(Cuda, const ActivatedProduct& task);
+
+}  // namespace mezzo

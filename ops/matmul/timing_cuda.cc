@@ -1,0 +1,29 @@
+#include "mezzo/ops/matmul/timing_cuda.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/context_cuda.h"
+#include "mezzo/framework/runtime/plan_cache.h"
+
+namespace mezzo {
+
+size_t fastest_of(const std::string& problem, const std::vector<std::function<void()>>& ways) {
+  if (ways.size() == 1 || execution().deterministic || capturing()) return 0;
+  const PlanCache cache;
+  const std::string key = fmt::format("{}, {} SMs, CUDA {}, {} ways: {}", cuda_context().gpu.name,
+                                      cuda_context().sm_count, CUDART_VERSION, ways.size(), problem);
+  const std::optional<std::string> entry = cache.find(key);
+  for (size_t i = 0; i < ways.size(); ++i) {
+    if (entry == std::to_string(i)) return i;
+  }
+  std::vector<double> times(ways.size());
+  std::ranges::transform(ways, times.begin(), time_in_microseconds);
+  const auto winner = static_cast<size_t>(std::ranges::min_element(times) - times.begin());
+  cache.store(key, std::to_string(winner));
+  return winner;
+}
+
+}  // namespace mezzo

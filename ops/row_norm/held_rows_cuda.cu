@@ -1,0 +1,223 @@
+// Rows that a few threads hold in registers, so that each direction takes one pass.
+
+#include "mezzo/ops/elementwise/epilogue.cuh"
+#include "mezzo/ops/row_norm/kernels.h"
+
+namespace mezzo {
+namespace {
+
+constexpr int kThreads = 128;
+
+// `lanes` neighbouring threads share a row, and a block's rows go in step.
+struct HeldRows {
+  explicit HeldRows(const Tensor& x) : width(static_cast<int>(x.size(-1))), count(x.numel() / width) {
+    while (lanes < kThreads && lanes * 3 * kPackSize < width) lanes *= 2;
+  }
+
+  int packs() const { return static_cast<int>(ceil_div(width, lanes * kPackSize)); }
+  constexpr int in_block() const { return kThreads / lanes; }
+  __device__ int lane() const { return threadIdx.x & (lanes - 1); }
+  __device__ int column_of(int pack) const { return (pack * lanes + lane()) * kPackSize; }
+
+  template <int N>
+  __device__ __forceinline__ Floats<N> sum(Floats<N> values) const {
+    __shared__ Floats<N> of_warp[kThreads / kWarpSize];
+    for (int step = min(lanes, kWarpSize) / 2; step > 0; step /= 2) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] += __shfl_xor_sync(kFullWarp, values[i], step);
+    }
+    if (lanes <= kWarpSize) return values;
+    __syncthreads();
+    if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = values;
+    __syncthreads();
+    values = {};
+    for (int thread = threadIdx.x - lane(), end = thread + lanes; thread < end; thread += kWarpSize) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] += of_warp[thread / kWarpSize][i];
+    }
+    return values;
+  }
+  __device__ __forceinline__ bool any(bool holds) const {
+    return lanes <= kWarpSize ? __any_sync(kFullWarp, holds) : __syncthreads_or(holds);
+  }
+
+  int width;
+  int64_t count;
+  int lanes = 1;
+};
+
+struct DeviceNorm {
+  explicit DeviceNorm(const RowNorm& norm)
+      : rows(norm.x),
+        rule(norm.rule),
+        x(norm.x),
+        weight(data_or_null<float>(norm.weight)),
+        bias(data_or_null<float>(norm.bias)),
+        scales(norm.scales.data<RowScale>()) {}
+
+  __device__ __forceinline__ Eight weights_at(int column) const {
+    return weight != nullptr ? load_pack<kPackSize>(weight + column) : Eight{1, 1, 1, 1, 1, 1, 1, 1};
+  }
+  __device__ __forceinline__ Eight result_of(Eight normalized, const Eight& weights, int column) const {
+    const Eight shifts = bias != nullptr ? load_pack<kPackSize>(bias + column) : Eight{};
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) normalized[i] = fmaf(normalized[i], weights[i], shifts[i]);
+    return normalized;
+  }
+
+  HeldRows rows;
+  RowNormRule rule;
+  DeviceElements x;
+  const float* weight;
+  const float* bias;
+  RowScale* scales;
+};
+
+template <int kPacks>
+__global__ void __launch_bounds__(kThreads, kPacks < 4 ? 6 : 4)
+    held_norm_kernel(const __grid_constant__ DeviceNorm norm, const __grid_constant__ DeviceEpilogue before,
+                     DeviceElements out) {
+  const HeldRows& rows = norm.rows;
+  const int64_t row = int64_t{blockIdx.x} * rows.in_block() + threadIdx.x / rows.lanes;
+  const auto each_pack = [&](auto work) {
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (const int column = rows.column_of(pack); row < rows.count && column < rows.width)
+        work(pack, column, row * rows.width + column);
+    }
+  };
+  DeviceEpilogue::Loaded loaded[kPacks];
+  Eight values[kPacks] = {};
+  await_inputs();
+  each_pack([&](int pack, int, int64_t offset) {
+    before.x ? before.fetch(loaded[pack], offset) : norm.x.fetch(loaded[pack].x, offset);
+  });
+  each_pack([&](int pack, int column, int64_t offset) {
+    values[pack] = before.x ? before.apply(loaded[pack], offset, column) : norm.x.unpack(loaded[pack].x);
+  });
+  const auto sum = [&](auto term) {
+    float total = 0;
+    each_pack([&](int pack, int, int64_t) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) total += term(values[pack][i]);
+    });
+    return rows.sum<1>({total})[0];
+  };
+  const float first = rows.sum<1>({rows.lane() == 0 ? values[0][0] : 0})[0];
+  const RowScale scale = norm.rule.measure(first, sum, [&](bool holds) { return rows.any(holds); });
+  if (row < rows.count && rows.lane() == 0) norm.scales[row] = scale;
+  each_pack([&](int pack, int column, int64_t offset) {
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) values[pack][i] = scale.normalized(values[pack][i]);
+    out.put(offset, norm.result_of(values[pack], norm.weights_at(column), column));
+  });
+}
+
+struct DeviceGradients {
+  DeviceElements dy, earlier, dx, normalized;
+  float* parts;
+};
+
+template <int kPacks>
+__global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
+    held_gradient_kernel(const __grid_constant__ DeviceNorm norm, const __grid_constant__ DeviceGradients gradients) {
+  __shared__ Eight of_thread[kPacks * kThreads];
+  const HeldRows& rows = norm.rows;
+  Eight totals[2][kPacks] = {};
+  await_inputs();
+  for (int64_t top = int64_t{blockIdx.x} * rows.in_block(); top < rows.count;
+       top += int64_t{gridDim.x} * rows.in_block()) {
+    const int64_t row = top + threadIdx.x / rows.lanes;
+    const auto each_pack = [&](auto work) {
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        if (const int column = rows.column_of(pack); row < rows.count && column < rows.width)
+          work(pack, column, row * rows.width + column);
+      }
+    };
+    struct {
+      RawPack x, dy, earlier;
+    } loaded[kPacks] = {};
+    each_pack([&](int pack, int, int64_t offset) {
+      norm.x.fetch(loaded[pack].x, offset);
+      gradients.dy.fetch(loaded[pack].dy, offset);
+      if (gradients.earlier) gradients.earlier.fetch(loaded[pack].earlier, offset);
+    });
+    const RowScale scale = norm.scales[min(row, rows.count - 1)];
+    Floats<2> sums{};
+    each_pack([&](int pack, int column, int64_t offset) {
+      Eight x = norm.x.unpack(loaded[pack].x);
+      const Eight dy = gradients.dy.unpack(loaded[pack].dy);
+      const Eight weights = norm.weights_at(column);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        x[i] = scale.normalized(x[i]);
+        totals[0][pack][i] = fmaf(dy[i], x[i], totals[0][pack][i]);
+        totals[1][pack][i] += dy[i];
+        sums[0] += dy[i] * weights[i];
+        sums[1] += dy[i] * weights[i] * x[i];
+      }
+      if (gradients.normalized) gradients.normalized.put(offset, norm.result_of(x, weights, column));
+    });
+    sums = rows.sum(sums);
+    each_pack([&](int pack, int column, int64_t offset) {
+      const Eight x = norm.x.unpack(loaded[pack].x);
+      const Eight weights = norm.weights_at(column);
+      Eight g = gradients.dy.unpack(loaded[pack].dy);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i)
+        g[i] = norm.rule.input_gradient(scale, x[i], g[i] * weights[i], sums[0], sums[1]);
+      if (gradients.earlier) {
+        const Eight earlier = gradients.earlier.unpack(loaded[pack].earlier);
+        g = gradients.dx.rounded(g);
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) g[i] += earlier[i];
+      }
+      gradients.dx.put(offset, g);
+    });
+  }
+#pragma unroll
+  for (int kind = 0; kind < 2; ++kind) {
+    __syncthreads();
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack)
+      of_thread[(threadIdx.x - rows.lane()) * kPacks + pack * rows.lanes + rows.lane()] = totals[kind][pack];
+    __syncthreads();
+    for (int column = threadIdx.x; column < rows.width; column += kThreads) {
+      float total = 0;
+      for (int first = 0; first < kThreads; first += rows.lanes)
+        total += of_thread[first * kPacks + column / kPackSize][column % kPackSize];
+      gradients.parts[(blockIdx.x * 2 + kind) * rows.width + column] = total;
+    }
+  }
+}
+
+}  // namespace
+
+void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out) {
+  const DeviceNorm on_device(norm);
+  const HeldRows& rows = on_device.rows;
+  launch(rows.packs() <= 2   ? held_norm_kernel<2>
+         : rows.packs() == 3 ? held_norm_kernel<3>
+                             : held_norm_kernel<4>,
+         {static_cast<unsigned>(ceil_div(rows.count, rows.in_block())), kThreads}, on_device,
+         DeviceEpilogue(before, out.device()), DeviceElements(out));
+}
+
+Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients) {
+  const DeviceNorm on_device(norm);
+  const HeldRows& rows = on_device.rows;
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div(rows.count, rows.in_block()), cuda_context().sm_count * (rows.packs() < 4 ? 3 : 2));
+  Tensor parts = Tensor::empty({blocks, 2, rows.width}, DType::kFloat32, norm.x.device());
+  using E = DeviceElements;
+  launch(rows.packs() <= 2   ? held_gradient_kernel<2>
+         : rows.packs() == 3 ? held_gradient_kernel<3>
+                             : held_gradient_kernel<4>,
+         {static_cast<unsigned>(blocks), kThreads}, on_device,
+         DeviceGradients{E(gradients.dy), E(gradients.earlier), E(gradients.dx), E(gradients.normalized),
+                         parts.data<float>()});
+  return parts;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,272 @@
+// The fusions around matmuls and row norms, against the same expression with fusion off.
+
+#include <cmath>
+
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/ops/matmul/product.h"
+#include "mezzo/tests/support/op_check.h"
+
+namespace mezzo {
+namespace {
+
+MEZZO_DEVICE_SUITE(Epilogues);
+
+// Layers with fresh parameters.
+struct Parts {
+  Tensor leaf(const Shape& shape, float deviation = 1) {
+    return leaves.emplace_back(require_grad(random_normal(shape, deviation).to(device)));
+  }
+  Tensor linear(const Tensor& x, int64_t out) {
+    const Tensor weight = leaf({out, x.size(-1)}, 1 / std::sqrt(static_cast<float>(x.size(-1))));
+    return mezzo::linear(x, weight, leaf({out}, 0.3F));
+  }
+  Tensor norm(const Tensor& x) {
+    const Tensor weight = leaf({x.size(-1)});
+    return layer_norm(x, weight, leaf({x.size(-1)}));
+  }
+  Tensor mlp(const Tensor& x, Tensor (*activation)(const Tensor&)) {
+    return linear(activation(linear(norm(x), 2 * x.size(-1))), x.size(-1));
+  }
+
+  Device device;
+  Tensors leaves;
+};
+
+using Expression = std::function<Tensor(Parts&, const Tensor&)>;
+
+struct Trial {
+  struct Outcome {
+    std::vector<std::vector<float>> tensors;  // the result, and each gradient
+    bool overflowed;
+
+    bool is_finite(size_t i) const {
+      return std::ranges::all_of(tensors[i], [](float value) { return std::isfinite(value); });
+    }
+  };
+
+  Outcome run(const Expression& expression, const ExecutionOptions& options) const {
+    manual_seed(5);
+    const ExecutionScope execution(options);
+    const PrecisionScope scope(precision);
+    const OverflowScope overflows(device);
+    const auto draw = [&](const Shape& sizes, DType dtype, float last) {
+      std::vector<float> values = random_normal(sizes).values();
+      values.back() = last;
+      return Tensor::from_values(values, sizes, dtype, device);
+    };
+    Parts parts{device};
+    // A product is the first op, as in a network.
+    const Tensor x = parts.leaves.emplace_back(require_grad(draw(shape, DType::kFloat32, in_input)));
+    const Tensor y = expression(parts, parts.linear(x, shape.back()));
+    if (y.numel() > 1) check_if_unchecked(y);
+    backward(y, draw(y.shape(), y.dtype(), in_seed));
+    Outcome outcome{{y.values()}, overflows.reader()()};
+    for (const Tensor& leaf : parts.leaves) outcome.tensors.push_back(grad(leaf).values());
+    return outcome;
+  }
+
+  Device device;
+  Precision precision;
+  Shape shape;
+  float in_input = 1;
+  float in_seed = 1;
+};
+
+void check_fused(const Expression& expression, Device device, const Shape& shape = {3, 47, 24}) {
+  const ExecutionOptions unfused{.deterministic = true, .fuse = false};
+  const ExecutionOptions variants[] = {{.deterministic = true, .recompute_above = 0, .recompute_from = 0},
+                                       {.deterministic = true, .matmul_unit = MatmulUnit::kCudaCores}};
+  for (const Precision precision : {Precision::kFp16, Precision::kBf16, Precision::kFp32}) {
+    const Trial clean{device, precision, shape};
+    const Trial::Outcome expected = clean.run(expression, unfused);
+    for (const ExecutionOptions& fused : variants) {
+      SCOPED_TRACE(testing::Message() << name_of(precision) << ", variant " << &fused - variants);
+      const Trial::Outcome actual = clean.run(expression, fused);
+      EXPECT_FALSE(actual.overflowed);
+      // On the CPU only the order of FP32 sums differs.
+      const double tolerance = device.is_cuda() ? 2 * tolerance_of(precision) : tolerance_of(Precision::kFp32);
+      for (size_t i = 0; i < expected.tensors.size(); ++i)
+        EXPECT_TRUE(is_close_overall(actual.tensors.at(i), expected.tensors[i], tolerance)) << "tensor " << i;
+      if (precision != Precision::kFp16) continue;
+
+      for (const float bad : {kNan, kInf, -kInf}) {
+        for (const Trial& trial : {Trial{device, precision, shape, bad}, Trial{device, precision, shape, 1, bad}}) {
+          const Trial::Outcome plain = trial.run(expression, unfused);
+          const Trial::Outcome joined = trial.run(expression, fused);
+          EXPECT_TRUE(joined.overflowed || std::isfinite(trial.in_input));
+          for (size_t i = 0; i < plain.tensors.size(); ++i)
+            EXPECT_EQ(joined.is_finite(i), plain.is_finite(i)) << "tensor " << i << " with " << bad;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Epilogues, EachActivationBetweenTwoProducts) {
+  for (const auto activation : {gelu, gelu_tanh, silu})
+    check_fused([=](Parts& parts, const Tensor& x) { return parts.norm(x + parts.mlp(x, activation)); }, device);
+  // One rounding can flip a ReLU, so its input is far from 0.
+  check_fused(
+      [](Parts& parts, const Tensor& x) {
+        const Tensor sides =
+            Tensor::from_values({20, -20, 20, 20, -20, -20, 20, -20}, {8}, DType::kFloat32, x.device());
+        return parts.linear(relu(linear(x, parts.leaf({8, 24}, 0.2F), sides)), 8);
+      },
+      device);
+}
+
+TEST_P(Epilogues, AGainMakesTheStreamFp32) {
+  check_fused(
+      [](Parts& parts, Tensor x) {
+        for (int block = 0; block < 3; ++block) {
+          const Tensor branch = parts.mlp(x, gelu);
+          x = block == 1 ? x + branch : x + branch * parts.leaf({24});
+        }
+        return parts.linear(x, 8);
+      },
+      device);
+}
+
+TEST_P(Epilogues, AConvolutionsBiasAndAGainInHalves) {
+  check_fused(
+      [](Parts& parts, Tensor x) {
+        for (int block = 0; block < 2; ++block) {
+          const Tensor filter = parts.leaf({16, 3, 3, 1}, 0.3F);
+          const Tensor branch =
+              parts.mlp(conv2d(x, filter, {.padding = 1, .groups = 16, .bias = parts.leaf({16})}), gelu);
+          x = cast(parts.leaf({16}), branch.dtype()) * branch + x;
+        }
+        return x;
+      },
+      device, {2, 9, 8, 16});
+}
+
+TEST_P(Epilogues, RowsOfEveryWidth) {
+  for (const int64_t width : {8, 96, 100, 520, 1288, 4096, 4104}) {
+    SCOPED_TRACE(width);
+    check_fused(
+        [=](Parts& parts, const Tensor& x) {
+          const Tensor first = parts.linear(x, width);
+          const Tensor stream = first + parts.linear(x, width);
+          const Tensor normed = parts.norm(stream);
+          return stream + normed + rms_norm(stream, parts.leaf({width}));
+        },
+        device, {9, 8});
+  }
+}
+
+TEST_P(Epilogues, AResultThatIsUsedTwice) {
+  check_fused(
+      [](Parts& parts, const Tensor& x) {
+        const Tensor normed = parts.norm(x);
+        const Tensor hidden = parts.linear(normed, 24);
+        const Tensor activated = gelu(hidden);
+        return parts.linear(activated, 24) * sigmoid(hidden) + activated + normed;
+      },
+      device);
+}
+
+TEST_P(Epilogues, ColumnSumsOfManyRows) {
+  check_fused([](Parts& parts, const Tensor& x) { return sigmoid(x + cast(parts.leaf({2, 40}), x.dtype())); }, device,
+              {1100, 2, 40});
+}
+
+// Both ways in which users take a projection apart, and one that leaves gaps.
+TEST_P(Epilogues, AttentionReadsOneProjectionInPlace) {
+  for (const int way : {0, 1, 2}) {
+    SCOPED_TRACE(way);
+    check_fused(
+        [=](Parts& parts, const Tensor& x) {
+          const Tensor all = linear(x, parts.leaf({96, 24}, 0.1F));
+          if (way == 0) return parts.linear(self_attention(all, 2, {.causal = true}), 8);
+          const Tensor three = permute(reshape(all, {3, 47, 3, 2, 16}), {2, 0, 3, 1, 4});
+          const Tensor mixed = attention(select(three, 0, 0), select(three, 0, way == 1 ? 1 : 0), select(three, 0, 2));
+          return parts.linear(reshape(transpose(mixed, 1, 2), {3, 47, 32}), 8);
+        },
+        device);
+  }
+}
+
+TEST_P(Epilogues, CrossEntropyOfPaddedRows) {
+  for (const int64_t classes : {304, 4099}) {
+    SCOPED_TRACE(classes);
+    const auto labels = Tensor::from_labels({0, static_cast<int32_t>(classes - 1), 7, kIgnoredLabel, 299, 1}, device);
+    check_fused(
+        [&](Parts& parts, const Tensor& x) {
+          return cross_entropy(reshape(parts.linear(x, classes), {6, -1}), labels, {.label_smoothing = 0.1F});
+        },
+        device, {2, 3, 16});
+  }
+  check_fused([](Parts& parts, const Tensor& x) { return tanh(parts.linear(x, 257)); }, device);
+}
+
+TEST_P(Epilogues, LogitsThatSomebodyHoldsAreNotOverwritten) {
+  const ExecutionScope execution({.recompute_from = 0});
+  const PrecisionScope precision(Precision::kFp16);
+  for (const int64_t classes : {264, 265}) {
+    Parts parts{device};
+    const Tensor x = parts.leaf({2, 8});
+    const Tensor logits = linear(x, parts.leaf({classes, 8}));
+    backward(cross_entropy(logits, Tensor::from_labels({0, 1}, device)));
+    EXPECT_TRUE(is_close(logits, linear(x, parts.leaves[1]), 0));
+  }
+}
+
+TEST_P(Epilogues, AViewIsACopyAsFarAsAUserCanTell) {
+  const Tensor x = require_grad(Tensor::from_values({1, 2, 3, 4}, {2, 2}, DType::kFloat32, device));
+  const Tensor twice_turned = transpose(transpose(x, 0, 1), 0, 1);
+  twice_turned.fill(0);
+  const Tensor column = select(x, 1, 1);
+  x.fill(9);
+  EXPECT_TRUE(has_values(column, {2, 4}));
+  if (device.is_cuda()) return;
+  const Tensor row = slice(x, 0, 0, 1);
+  x.data<float>()[0] = 5;
+  EXPECT_TRUE(has_values(row, {9, 9}));
+}
+
+using ActivatingKernel = OnGpu;
+
+// The tuner may pick either form, so each is held against the CPU, on ragged sizes and with many tiles to a block.
+TEST_F(ActivatingKernel, MatchesTheCpu) {
+  for (const auto [rows, inner, columns] : {std::tuple{130, 8, 8}, {300, 200, 136}, {9000, 400, 520}}) {
+    for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+      const Tensor a = random_normal({rows, inner}).to(dtype);
+      const Tensor b = random_normal({columns, inner}, 2 / std::sqrt(static_cast<float>(inner))).to(dtype);
+      const Tensor bias = random_normal({columns}).to(dtype);
+      const Tensor x = require_grad(linear(a, b, bias));
+      const Tensor y = gelu(x);
+      backward(y, linear(a, b));
+      const double tolerance = tolerance_of(dtype == DType::kFloat16 ? Precision::kFp16 : Precision::kBf16);
+      const auto blank = [&] { return Tensor::full(x.shape(), kNan, dtype, device); };
+      if_cuda(device, [&](auto cuda) {
+        PendingProduct product;
+        product.problem = {rows, columns, inner, false, true};
+        if (!has_activating_kernel(cuda, product.problem, dtype, false)) return;
+        product.a = a.to(device);
+        for (const bool in_pairs : {false, true}) {
+          SCOPED_TRACE(testing::Message() << rows << " rows of " << name_of(dtype) << (in_pairs ? ", in pairs" : ""));
+          product.b = b.to(device);
+          product.bias = bias.to(device);
+          product.problem.transpose_b = true;
+          const ActivatedProduct forward{product, Op::kGelu, blank(), blank()};
+          multiply_and_activate(cuda, forward, in_pairs);
+          EXPECT_TRUE(is_close(forward.x, x, tolerance));
+          EXPECT_TRUE(is_close(forward.activated, y, tolerance));
+
+          product.b = transpose(b, 0, 1).to(device);
+          product.problem.transpose_b = false;
+          const ActivatedProduct back{product, Op::kGelu, x.detach().to(device), blank(), blank()};
+          const Tensor parts = multiply_and_activate(cuda, back, in_pairs);
+          EXPECT_TRUE(is_close(back.gated, grad(x), tolerance));
+          EXPECT_TRUE(is_close(back.activated, y, tolerance));
+          EXPECT_TRUE(is_close(sum_along(reshape(parts, {-1, columns}), 0), sum_along(back.gated, 0), 1e-4));
+        }
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mezzo

@@ -1,0 +1,101 @@
+"""The networks of `mezzo bench step` in PyTorch. Each takes a batch and its labels, and returns the loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchvision
+from torch import nn
+from torch.nn import functional
+from torchvision.models.resnet import BasicBlock
+
+VOCABULARY, PADDED_VOCABULARY, CONTEXT = 50_257, 50_304, 1024
+
+
+def resnet20() -> nn.Module:
+    net = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU(inplace=True))
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    for before, after in zip(widths, widths[1:], strict=False):
+        projection = nn.Sequential(nn.Conv2d(before, after, 1, stride=2, bias=False), nn.BatchNorm2d(after))
+        net.append(BasicBlock(before, after) if before == after else BasicBlock(before, after, 2, projection))
+    return net.extend(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)))
+
+
+def resnet18() -> nn.Module:
+    net = torchvision.models.resnet18(num_classes=10)
+    net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    net.maxpool = nn.Identity()
+    return net
+
+
+def from_timm(name: str) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        import timm
+
+        return timm.create_model(name)
+
+    return build
+
+
+class Classifier(nn.Module):
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Any, labels: Any) -> Any:
+        return functional.cross_entropy(self.net(images), labels)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Any) -> Any:
+        q, k, v = (part.unflatten(2, (-1, 64)).transpose(1, 2) for part in self.qkv(self.norm(x)).chunk(3, 2))
+        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Gpt2(nn.Module):
+    """The vocabulary is padded, and the loss is inside, so that the compiler can fuse it."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.words = nn.Parameter(torch.randn(PADDED_VOCABULARY, width) * 0.02)
+        self.places = nn.Parameter(torch.randn(CONTEXT, width) * 0.02)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)), nn.LayerNorm(width))
+
+    def forward(self, ids: Any, labels: Any) -> Any:
+        stream = functional.embedding(ids, self.words) + self.places[: ids.shape[1]]
+        return functional.cross_entropy(
+            functional.linear(self.blocks(stream), self.words).flatten(0, 1), labels.flatten()
+        )
+
+
+CLASSIFIERS: dict[str, Callable[[], nn.Module]] = {
+    "resnet20": resnet20,
+    "resnet18": resnet18,
+    "resnet50": torchvision.models.resnet50,
+    "vit_small": from_timm("vit_small_patch16_224"),
+    "vit_base": from_timm("vit_base_patch16_224"),
+    "convnext_tiny": from_timm("convnext_tiny"),
+}
+# name: (width, depth)
+LANGUAGE_MODELS = {"gpt2": (768, 12), "gpt2_medium": (1024, 24)}
+
+
+def build(name: str, batch: int, size: int, device: str) -> tuple[nn.Module, Any, Any]:
+    """With a batch of random data. `size` is an image's side, or a row's length."""
+    if name in LANGUAGE_MODELS:
+        ids, labels = torch.randint(VOCABULARY, (2, batch, size), device=device)
+        return Gpt2(*LANGUAGE_MODELS[name]).to(device), ids, labels
+    images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
+    return (
+        Classifier(CLASSIFIERS[name]()).to(device),
+        images,
+        torch.randint(1000 if size > 64 else 10, (batch,), device=device),
+    )
