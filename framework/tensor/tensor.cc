@@ -143,8 +143,9 @@ int64_t Tensor::size(int axis) const {
 void* Tensor::address(bool may_write) const {
   if (may_write && !thread_context().in_own_kernel) {
     Storage& storage = *impl().storage;
-    // Only a tensor that somebody else holds can be one that pending work reads.
-    if (impl_.use_count() > 1 || impl_->storage.use_count() > 1) finish_pending_work();
+    // Pending work can read only what has another holder, and backward changes nothing in place.
+    const bool has_others = impl_.use_count() > 1 || impl_->storage.use_count() > 1;
+    if (has_others && !thread_context().work.backward) finish_pending_work();
     if (!thread_context().in_kernel && storage.stand_in.defined()) storage.stand_in = {};
     if (const auto keeper = storage.keeper.lock()) keeper->on_lend(*this);
   }

@@ -12,6 +12,7 @@
 #include "mezzo/ops/dropout/kernels.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/matmul/gemm.h"
+#include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
@@ -119,7 +120,18 @@ Tensor laid_out(const Tensor& x, const Layout& layout) {
   return copy;
 }
 
-// An undefined output if cuDNN cannot do it.
+void run(const FusedAttention& fused, const FusedTask& task, const FusedAttention::Result& result,
+         const Tensor& dy = {}, const std::array<Tensor, 3>& gradients = {}) {
+  dispatch(result.output.device(), [&](auto) {
+    fused.run(task, result, dy, gradients);
+    if (thread_context().watcher == nullptr) return;
+    const double flops = (dy.defined() ? 10 : 4) * static_cast<double>(result.output.numel() * task.inputs[1].shape[2]);
+    thread_context().watcher->note(
+        {task.causal ? flops / 2 : flops, math_of(result.output.dtype(), false), true, std::string(fused.name())});
+  });
+}
+
+// An undefined output if no kernel can do it.
 Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_backward) {
   const Device device = given.queries.device();
   const int64_t width = given.queries.size(3);
@@ -141,7 +153,10 @@ Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_back
   std::shared_ptr<const FusedAttention> fused;
   if_cuda(device, [&](auto cuda) { fused = fused_attention(cuda, task, with_backward); });
   if (!fused) return {};
-  const FusedAttention::Result result = fused->forward(task);
+  const Shape& shape = task.inputs[0].shape;
+  const FusedAttention::Result result{Tensor::empty(shape, given.queries.dtype(), device),
+                                      Tensor::empty({shape[0], shape[1], shape[2]}, DType::kFloat32, device)};
+  run(*fused, task, result);
   if (mask.defined()) {
     const WorkScope scope(device);
     if_cuda(device, [&](auto cuda) { clear_hidden_rows(cuda, task, split.alive, result); });
@@ -153,7 +168,7 @@ Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_back
             std::array<Tensor, 3> all;
             if (is_packed) all.fill(Tensor::empty({3 * dy.numel()}, dy.dtype(), device));
             for (int i = 0; i < 3 && !is_packed; ++i) all[i] = Tensor::empty(task.inputs[i].shape, dy.dtype(), device);
-            fused->backward(task, result, dy, all);
+            run(*fused, task, result, dy, all);
             for (int i = 0; i < 3; ++i)
               gradients.set(i,
                             with_width(tensor_of({all[i], task.inputs[i].shape, task.of_gradients[i]}, true), width));

@@ -19,23 +19,25 @@ struct FusedTask {
   Tensor key;  // of the dropout's draws
 };
 
-// cuDNN's kernels for one shape. They never store the scores.
+// The kernels for one shape. They never store the scores.
 class FusedAttention {
  public:
   virtual ~FusedAttention() = default;
 
   struct Result {
     Tensor output;
-    Tensor statistics;
+    Tensor statistics;  // FP32, for each query
   };
-  virtual Result forward(const FusedTask& task) const = 0;
-  // Into those tensors, by the task's layouts.
-  virtual void backward(const FusedTask& task, const Result& result, const Tensor& dy,
-                        const std::array<Tensor, 3>& gradients) const = 0;
+  // Fills in the result or, given dy, the gradients, by the task's layouts.
+  virtual void run(const FusedTask& task, const Result& result, const Tensor& dy,
+                   const std::array<Tensor, 3>& gradients) const = 0;
+  virtual std::string_view name() const = 0;
 };
 
-// Null if cuDNN has none. kernel_choices() then has its reason.
+// Mezzo's own where they fit, else cuDNN's. Null if it has none; kernel_choices() then has its reason.
 std::shared_ptr<const FusedAttention> fused_attention(Cuda, const FusedTask& task, bool with_backward);
+// Null if the task does not fit.
+std::shared_ptr<const FusedAttention> short_attention(Cuda, const FusedTask& task);
 
 // Where `alive` is 0, this clears the output's row, and makes its statistics say that every weight is 0.
 void clear_hidden_rows(Cuda, const FusedTask& task, const Tensor& alive, const FusedAttention::Result& result);

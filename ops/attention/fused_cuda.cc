@@ -8,7 +8,6 @@
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/cudnn_frontend.h"
 #include "mezzo/ops/attention/fused.h"
-#include "mezzo/ops/matmul/routes.h"
 
 namespace mezzo {
 namespace {
@@ -47,7 +46,7 @@ void* address_of(const Tensor& base, const Layout& layout = {}) {
 // One direction.
 class Plan {
  public:
-  Plan(const FusedTask& task, bool backward) : products_(backward ? 5 : 2) {
+  Plan(const FusedTask& task, bool backward) {
     const auto& [queries, keys, values] = task.inputs;
     graph_.set_io_data_type(queries.base.dtype() == DType::kFloat16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
@@ -84,10 +83,6 @@ class Plan {
     if (task.key.defined()) addresses[kSeed] = addresses[kOffset] = address_of(task.key);
     const Workspace workspace(result.output.device(), workspace_bytes_);
     check(graph_.execute(cudnn_handle(), addresses, workspace.data()));
-    if (thread_context().watcher == nullptr) return;
-    const double flops = 2.0 * products_ * static_cast<double>(result.output.numel() * task.inputs[1].shape[2]);
-    thread_context().watcher->note(
-        {task.causal ? flops / 2 : flops, math_of(result.output.dtype(), false), true, "cuDNN's fused attention"});
   }
 
  private:
@@ -120,7 +115,6 @@ class Plan {
   }
 
   fe::graph::Graph graph_;
-  int products_;
   int64_t workspace_bytes_ = 0;
 };
 
@@ -130,22 +124,14 @@ class Plans final : public FusedAttention {
     if (with_backward) backward_.emplace(task, true);
   }
 
-  Result forward(const FusedTask& task) const override {
-    const View& queries = task.inputs[0];
-    Result result{Tensor::empty(queries.shape, queries.base.dtype(), queries.base.device()),
-                  Tensor::empty(statistics_shape(task), DType::kFloat32, queries.base.device())};
-    dispatch(result.output.device(), [&](auto) { forward_.run(task, result, {}); });
-    return result;
+  void run(const FusedTask& task, const Result& result, const Tensor& dy,
+           const std::array<Tensor, 3>& gradients) const override {
+    if (!dy.defined()) return forward_.run(task, result, {});
+    std::unordered_map<int64_t, void*> addresses = {{kDy, address_of(dy)}};
+    for (int i = 0; i < 3; ++i) addresses[kOfQueries + i] = address_of(gradients[i], task.of_gradients[i]);
+    backward_->run(task, result, std::move(addresses));
   }
-
-  void backward(const FusedTask& task, const Result& result, const Tensor& dy,
-                const std::array<Tensor, 3>& gradients) const override {
-    dispatch(dy.device(), [&](auto) {
-      std::unordered_map<int64_t, void*> addresses = {{kDy, address_of(dy)}};
-      for (int i = 0; i < 3; ++i) addresses[kOfQueries + i] = address_of(gradients[i], task.of_gradients[i]);
-      backward_->run(task, result, std::move(addresses));
-    });
-  }
+  std::string_view name() const override { return "cuDNN's fused attention"; }
 
  private:
   Plan forward_;
@@ -167,11 +153,15 @@ std::shared_ptr<const FusedAttention> fused_attention(Cuda, const FusedTask& tas
       thread_context().kept<std::map<std::remove_const_t<decltype(key)>, std::shared_ptr<const FusedAttention>>>();
   if (const auto found = chosen.find(key); found != chosen.end()) return found->second;
 
+  std::shared_ptr<const FusedAttention> plans = short_attention(Cuda{}, task);
+  if (plans) {
+    note_kernel_choice({problem, std::string(plans->name()), "a head fits in shared memory"});
+    return chosen[key] = plans;
+  }
   cudnn_handle();  // a missing library must not pass for a missing kernel
-  std::shared_ptr<const FusedAttention> plans;
   try {
     plans = std::make_shared<Plans>(task, with_backward);
-    note_kernel_choice({problem, "cuDNN's fused attention", "first by its heuristics"});
+    note_kernel_choice({problem, std::string(plans->name()), "first by its heuristics"});
   } catch (const MachineError& error) {
     note_kernel_choice({problem, "products and softmax in FP32", error.what()});
   }

@@ -1,3 +1,5 @@
+#include <gmock/gmock.h>
+
 #include "mezzo/tests/support/op_check.h"
 
 namespace mezzo {
@@ -78,7 +80,13 @@ using AttentionOnGpu = OnGpu;
 
 // Lengths of several tiles, where a whole tile can be hidden.
 TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
-  for (const auto [length, masked, causal] : {std::tuple{197, false, false}, {256, false, true}, {301, true, false}}) {
+  for (const auto [length, masked, causal] : {std::tuple{197, false, false},
+                                              {3, false, false},
+                                              {64, false, false},
+                                              {256, false, false},
+                                              {257, false, false},
+                                              {256, false, true},
+                                              {301, true, false}}) {
     SCOPED_TRACE(length);
     std::vector<float> padding(2L * length);
     std::fill_n(padding.begin(), length * 2 / 3, -kInf);
@@ -95,12 +103,37 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
     };
     const size_t earlier = kernel_choices().size();
     const auto fused = run(true, false);
-    EXPECT_EQ(kernel_choices().at(earlier).kernel, "cuDNN's fused attention") << kernel_choices().at(earlier).reason;
+    const bool is_short = length <= 256 && !masked && !causal && describe_gpu(device).capability == 90;
+    EXPECT_THAT(kernel_choices().at(earlier).kernel,
+                testing::ContainsRegex(is_short ? "Mezzo's attention" : "attention"))
+        << kernel_choices().at(earlier).reason;
     const auto plain = run(false, false);
     for (size_t i = 0; i < fused.size(); ++i)
       EXPECT_TRUE(is_close_overall(fused[i], plain[i], tolerance_of(Precision::kFp16))) << i;
     if (masked) {
       EXPECT_TRUE(run(true, true) == run(true, true));
+    }
+  }
+}
+
+TEST_F(AttentionOnGpu, FewKeysOfAnotherLengthAndLargeScores) {
+  for (const auto [queries, keys, deviation] : {std::tuple{50, 130, 1.0F}, {130, 17, 1.0F}, {20, 20, 300.0F}}) {
+    for (const Precision precision : {Precision::kFp16, Precision::kBf16}) {
+      const auto run = [&](Device on) {
+        manual_seed(4);
+        const auto draw = [&](int64_t length, float size) {
+          return require_grad(random_normal({2, 3, length, 64}, size).to(storage_type(precision)).to(on));
+        };
+        const Tensors x = {draw(queries, deviation), draw(keys, deviation), draw(keys, 1), draw(queries, 1)};
+        const Tensor y = attention(x[0], x[1], x[2]);
+        backward(y, x[3]);
+        return std::vector{y.values(), grad(x[2]).values(), grad(x[0]).values(), grad(x[1]).values()};
+      };
+      const auto actual = run(device);
+      const auto expected = run(Device::cpu());
+      // Where one key takes all the weight, the last two are rounding errors around 0.
+      for (size_t i = 0; i < (deviation == 1 ? 4 : 2); ++i)
+        EXPECT_TRUE(is_close_overall(actual[i], expected[i], tolerance_of(precision))) << queries << ", " << i;
     }
   }
 }
