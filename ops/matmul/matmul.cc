@@ -16,14 +16,13 @@ namespace mezzo {
 namespace {
 
 Tensor deferred_product(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape,
-                        const Tensor& bias = {}, bool on_side_branch = false) {
+                        const Tensor& bias = {}) {
   auto recipe = std::make_shared<PendingProduct>();
   recipe->problem = problem;
   recipe->a = a.detach();
   recipe->b = b.detach();
   recipe->shape = shape;
   recipe->bias = bias;
-  recipe->on_side_branch = on_side_branch;
   return defer(shape, a.dtype(), a.device(), std::move(recipe));
 }
 
@@ -53,8 +52,7 @@ struct Affine {
     if (!gradients.wanted(1)) return;
     Gemm to_weight = sizes.weight_gradient();
     if (!transposed) std::swap(to_weight.rows, to_weight.columns);
-    const Tensor dw = deferred_product(to_weight, transposed ? dy : x, transposed ? x : dy, w.shape(), {},
-                                       gradients.is_leaf(1) && getenv("SIDE") && w.numel() <= atol(getenv("SIDE")));
+    const Tensor dw = deferred_product(to_weight, transposed ? dy : x, transposed ? x : dy, w.shape());
     gradients.set(1, out == sizes.out ? dw : dw.view({out, sizes.in}));
   }
 

@@ -1,5 +1,4 @@
 #include "mezzo/ops/matmul/product.h"
-#include "mezzo/framework/runtime/side_branch.h"
 
 namespace mezzo {
 namespace {
@@ -20,15 +19,6 @@ Tensor run(const ActivatedProduct& task) {
 }
 
 }  // namespace
-
-Tensor PendingProduct::compute() const {
-  if (!on_side_branch) return product_of(problem, a, b, shape, bias);
-  materialize(a);
-  materialize(b);
-  Tensor result;
-  run_on_side_branch(a.device(), [&] { result = product_of(problem, a, b, shape); });
-  return result;
-}
 
 std::optional<WithSums> PendingProduct::compute_with(const Tensor& result, const Epilogue& epilogue) const {
   if (!epilogue.activation || !can_activate(*this, false)) return std::nullopt;

@@ -7,7 +7,7 @@ namespace mezzo {
 
 // A product that waits to see whether an activation follows it, or lies behind it in backward.
 struct PendingProduct final : Producer {
-  Tensor compute() const override;
+  Tensor compute() const override { return product_of(problem, a, b, shape, bias); }
   bool awaits_stand_in() const override { return any_recipe_of(a) || any_recipe_of(b); }
   std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override;
   std::optional<WithSums> compute_through(const Gate& gate) const override;
@@ -17,7 +17,6 @@ struct PendingProduct final : Producer {
   Tensor b;
   Shape shape;
   Tensor bias;
-  bool on_side_branch = false;  // for a parameter's gradient
 };
 
 // Forward writes the product to `x`, and its activation to `activated`. Backward writes the product times the slope at
