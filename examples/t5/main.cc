@@ -50,7 +50,7 @@ Outcome fine_tune(const Checkpoint& weights, const Tensor& ids, const Tensor& la
   // The run is too short to spend steps on finding a scale.
   const LossScaleOptions scale =
       precision == Precision::kFp16 ? LossScaleOptions{.initial = 1024} : LossScaleOptions::none();
-  AdamW optimizer(model, {.lr = 5e-4F, .loss_scale = scale});
+  AdamW optimizer(model, {.lr = 2e-4F, .loss_scale = scale});
   Outcome outcome;
   train(model, optimizer, reviews, {}, loss, {.epochs = kEpochs, .batch_size = kBatch},
         {.on_epoch = [&](const Progress& progress) { outcome.losses.push_back(progress.loss); },

@@ -1,12 +1,14 @@
 #include "mezzo/framework/autograd/sight.h"
 
 #include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/tensor/deferred.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 namespace {
 
 void check(const Tensor& tensor) {
+  if (const auto recipe = any_recipe_of(tensor); recipe && recipe->compute_checked(tensor)) return;
   if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { check_finite(backend, tensor); });
 }
 

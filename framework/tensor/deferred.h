@@ -17,6 +17,8 @@ class Deferred {
   virtual Tensor compute() const = 0;
   // As cast(result, dtype), for a recipe that can write that type itself and watch it for overflow. Else undefined.
   virtual Tensor compute_as(const Tensor& /*result*/, DType /*dtype*/) const { return {}; }
+  // Fulfils `result`, and raises the overflow flag if it holds inf or NaN. False if it cannot.
+  virtual bool compute_checked(const Tensor& /*result*/) const { return false; }
   // Whether it reads a stand-in that is about to be written anyway.
   virtual bool awaits_stand_in() const { return false; }
 

@@ -153,9 +153,9 @@ std::shared_ptr<const FusedAttention> fused_attention(Cuda, const FusedTask& tas
       thread_context().kept<std::map<std::remove_const_t<decltype(key)>, std::shared_ptr<const FusedAttention>>>();
   if (const auto found = chosen.find(key); found != chosen.end()) return found->second;
 
-  std::shared_ptr<const FusedAttention> plans = short_attention(Cuda{}, task);
+  std::shared_ptr<const FusedAttention> plans = own_attention(Cuda{}, task);
   if (plans) {
-    note_kernel_choice({problem, std::string(plans->name()), "a head fits in shared memory"});
+    note_kernel_choice({problem, std::string(plans->name()), "heads of 64, with no mask or dropout"});
     return chosen[key] = plans;
   }
   cudnn_handle();  // a missing library must not pass for a missing kernel

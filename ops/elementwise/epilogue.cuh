@@ -6,25 +6,16 @@
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/elementwise/epilogue_kernels.h"
+#include "mezzo/ops/elementwise/quick_math.cuh"
 #include "mezzo/ops/elementwise/rules.h"
 
 namespace mezzo {
 
 using Eight = Floats<kPackSize>;
 
-__device__ __forceinline__ float quick_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-__device__ __forceinline__ float quick_inverse(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // Leaves the activation in x, and returns its slope. These forms are exact enough for a result of 16 bits.
 template <Op kOp>
 __device__ __forceinline__ float activate_in_place(float& x) {
-  constexpr float kLog2E = std::numbers::log2e_v<float>;
   const float given = x;
   if constexpr (kOp == Op::kRelu) {
     x = rectify(x);

@@ -9,24 +9,42 @@
 
 namespace mezzo {
 
-// A matrix of halves, to be read in tiles of `tile_rows` by kTileSide, with zeros beyond its edges.
-inline CUtensorMap tiles_of(const Tensor& matrix, int64_t rows, int64_t columns, unsigned tile_rows) {
+// Halves of those sizes and strides, the innermost axis first, to be moved in tiles of `tile_rows` by kTileSide. Beyond
+// its edges it reads zeros, and nothing is written.
+inline CUtensorMap tiles_of(void* address, const Shape& sizes, const Shape& strides, unsigned tile_rows = kTileSide) {
   static const auto encode = [] {
     void* function = nullptr;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
                "looking up a function of the driver");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
-  const cuuint64_t row_bytes = 2 * columns;
-  const cuuint32_t tile[] = {kTileSide, tile_rows};
-  const cuuint32_t steps[] = {1, 1};
+  const std::vector<cuuint64_t> lengths(sizes.begin(), sizes.end());
+  std::vector<cuuint64_t> bytes;
+  for (size_t axis = 1; axis < strides.size(); ++axis) bytes.push_back(2 * strides[axis]);
+  const cuuint32_t tile[] = {kTileSide, tile_rows, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data(), sizes, &row_bytes, tile, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, lengths.size(), address, lengths.data(),
+                                 bytes.data(), tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require<MachineError>(status == CUDA_SUCCESS, "the driver cannot tile a matrix of {}x{}", rows, columns);
+  require<MachineError>(status == CUDA_SUCCESS, "the driver cannot tile sizes {} with strides {}", sizes, strides);
   return map;
+}
+
+// The start of a kernel's dynamic shared memory, aligned for tiles. The shuffle keeps the compiler from working it out
+// anew at each use.
+__device__ __forceinline__ uint32_t start_of_tiles() {
+  extern __shared__ std::byte unaligned[];
+  return __shfl_sync(kFullWarp, (shared_address(unaligned) + kSwizzleBytes - 1) / kSwizzleBytes * kSwizzleBytes, 0);
+}
+
+__device__ __forceinline__ uint4 load_shared(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
 }
 
 // In shared memory. A phase ends when all have arrived, and all the bytes that were announced are there.

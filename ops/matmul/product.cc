@@ -20,6 +20,14 @@ Tensor run(const ActivatedProduct& task) {
 
 }  // namespace
 
+bool PendingProduct::compute_checked(const Tensor& result) const {
+  if (!can_activate(*this, false)) return false;
+  const ActivatedProduct task{*this, Op::kRelu, empty_like(result)};
+  run(task);
+  fulfil(result, task.x);
+  return true;
+}
+
 std::optional<WithSums> PendingProduct::compute_with(const Tensor& result, const Epilogue& epilogue) const {
   if (!epilogue.activation || !can_activate(*this, false)) return std::nullopt;
   const ActivatedProduct task{*this, *epilogue.activation, empty_like(result), empty_like(result)};

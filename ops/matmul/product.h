@@ -8,6 +8,7 @@ namespace mezzo {
 // A product that waits to see whether an activation follows it, or lies behind it in backward.
 struct PendingProduct final : Producer {
   Tensor compute() const override { return product_of(problem, a, b, shape, bias); }
+  bool compute_checked(const Tensor& result) const override;
   bool awaits_stand_in() const override { return any_recipe_of(a) || any_recipe_of(b); }
   std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override;
   std::optional<WithSums> compute_through(const Gate& gate) const override;
@@ -19,8 +20,8 @@ struct PendingProduct final : Producer {
   Tensor bias;
 };
 
-// Forward writes the product to `x`, and its activation to `activated`. Backward writes the product times the slope at
-// `x` to `gated`, and `activated` if there is one.
+// Forward writes the product to `x`, and raises the overflow flag unless it is finite. Backward writes the product
+// times the slope at `x` to `gated`. Both write x's activation, if there is a tensor for it.
 struct ActivatedProduct {
   const PendingProduct& product;
   Op activation;

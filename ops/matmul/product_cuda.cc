@@ -3,6 +3,7 @@
 #include <map>
 
 #include "mezzo/framework/runtime/context_cuda.h"
+#include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/ops/elementwise/epilogue_kernels.h"
 #include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/matmul/routes.h"
@@ -29,7 +30,8 @@ Tensor run(size_t way, const ActivatedProduct& task) {
                              .activated = task.activated});
   }
   gemm(Cuda{}, product.problem, product.a, product.b, task.x, product.bias);
-  run_epilogue(Cuda{}, {task.x, {.activation = task.activation}, task.activated});
+  task.activated.defined() ? run_epilogue(Cuda{}, {task.x, {.activation = task.activation}, task.activated})
+                           : check_finite(Cuda{}, task.x);
   return {};
 }
 
@@ -40,9 +42,11 @@ Tensor run_fastest(Cuda, const ActivatedProduct& task) {
   for (const Tensor& operand : {task.product.a, task.product.b, task.product.bias, task.x}) {
     if (operand.defined()) materialize(operand);  // a recipe must not run inside a timing
   }
+  const std::string_view work =
+      task.gated.defined() || task.activated.defined() ? name_of(task.activation) : "its check";
   const std::string problem =
       fmt::format("matmul {} {}x{}x{} {} {}{}", name_of(task.x.dtype()), gemm.rows, gemm.inner, gemm.columns,
-                  task.gated.defined() ? "back through" : "and", name_of(task.activation),
+                  task.gated.defined() ? "back through" : "and", work,
                   task.gated.defined() && task.activated.defined() ? ", which it writes again" : "");
   auto& chosen = thread_context().kept<Choices>();
   const std::tuple key(problem, cuda_context().index, execution().deterministic);
@@ -54,8 +58,7 @@ Tensor run_fastest(Cuda, const ActivatedProduct& task) {
   }
   const size_t way = chosen.at(key);
   if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way != kTwoKernels)
-    watcher->note({gemm.flops(), math_of(task.x.dtype(), false), true,
-                   fmt::format("{}, with {}", kNames[way], name_of(task.activation))});
+    watcher->note({gemm.flops(), math_of(task.x.dtype(), false), true, fmt::format("{}, with {}", kNames[way], work)});
   return run(way, task);
 }
 

@@ -63,11 +63,10 @@ struct Pipeline {
 
 template <class T, bool kBackward>
 __device__ void load_tiles(const Problem<T>& problem, const Pipeline& pipeline) {
-  for (int tile = 0, turn = 0; tile < pipeline.tiles; ++tile) {
+  for (int tile = 0, index = 0, parity = 1; tile < pipeline.tiles; ++tile) {
     const int2 corner = pipeline.corner_of(tile);
-    for (int step = 0; step < problem.steps; ++step, ++turn) {
-      const int index = turn % kStages;
-      pipeline.emptied(index).await((turn / kStages + 1) & 1);
+    for (int step = 0; step < problem.steps; ++step) {
+      pipeline.emptied(index).await(parity);
       const Barrier filled = pipeline.filled(index);
       filled.arrive_and_announce(kStageBytes);
       copy_tile(pipeline.stage(index), problem.a, corner.y, step * kTileSide, filled);
@@ -76,6 +75,7 @@ __device__ void load_tiles(const Problem<T>& problem, const Pipeline& pipeline) 
         copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes, problem.b, kBackward ? step * kTileSide : column,
                   kBackward ? column : step * kTileSide, filled, pipeline.together == 2);
       }
+      if (++index == kStages) index = 0, parity ^= 1;
     }
   }
 }
@@ -91,16 +91,13 @@ __device__ __forceinline__ void multiply_tile(const Problem<T>& problem, const P
   int index = tile * problem.steps % kStages;
   int parity = tile * problem.steps / kStages & 1;
   int previous = 0;
-  pin(upper);
-  pin(lower);
   for (int step = 0; step < problem.steps; ++step) {
     pipeline.filled(index).await(parity);
-    // An operand's address has no room for the block's place in its cluster.
-    const uint32_t stage = pipeline.stage(index) & 0x3FFFF;
+    const uint32_t stage = pipeline.stage(index);
     const SharedOperand<kBackward> b{stage + 2 * kTileBytes};
     begin_products();
-    start_product<T>(upper, SharedOperand<false>{stage}, b);
-    start_product<T>(lower, SharedOperand<false>{stage + kTileBytes}, b);
+    start_product<T>(upper, SharedOperand<false>{stage}, b, step > 0);
+    start_product<T>(lower, SharedOperand<false>{stage + kTileBytes}, b, step > 0);
     end_products();
     finish_products<1>();
     if (step > 0) release(previous);
@@ -116,14 +113,21 @@ __device__ __forceinline__ void multiply_tile(const Problem<T>& problem, const P
 
 __device__ __forceinline__ int staged_place(int row, int piece) { return row * kSide * 2 + (piece ^ (row & 7)) * 16; }
 
-template <class T>
-__device__ __forceinline__ void stage_sums(const ProductSums& sums, uint32_t to) {
+// This thread's two of each 8 columns.
+using Biases = uint32_t[kSide / 8];
+
+template <class T, bool kAddsBias>
+__device__ __forceinline__ void stage_sums(const ProductSums& sums, const Biases& biases, uint32_t to) {
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int square = 0; square < kSide / 16; ++square) {
     Eight values;
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) values[i] = sums[square * kPackSize + i];
+    for (int i = 0; i < kPackSize; ++i) {
+      values[i] = sums[square * kPackSize + i];
+      if constexpr (kAddsBias)
+        values[i] += widen(reinterpret_cast<const Pack<T, 2>&>(biases[2 * square + i / 4]))[i % 2];
+    }
     const Pack<T, kPackSize> rounded = narrow<T>(values);
     store_square<false>(to + staged_place(lane % 16, 2 * square + lane / 16), reinterpret_cast<const uint4&>(rounded));
   }
@@ -153,31 +157,30 @@ class TileEnd {
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
       if (const int row = row_of(round, k); kBackward && is_inside(row))
-        next_[k] = load_pack<kPackSize>(problem_.x + offset_of(row));
+        next_[k] = *reinterpret_cast<const uint4*>(problem_.x + offset_of(row));
     }
   }
 
   template <class Function>
-  __device__ __forceinline__ void finish(const std::byte* staged, int part, Function function) {
+  __device__ __forceinline__ void finish(uint32_t staged, int part, Function function) {
     Eight sums{};
 #pragma unroll 1
     for (int round = 0; round < kWarpRows / 2 / kAtOnce; ++round) {
-      Pack<T, kPackSize> inputs[kAtOnce];
-      Pack<T, kPackSize> products[kAtOnce];
+      uint4 inputs[kAtOnce];
+      uint4 products[kAtOnce];
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        const int own_row = (round * kAtOnce + k) * 2 + threadIdx.x % kWarpSize / 16;
-        products[k] =
-            load_pack<kPackSize>(reinterpret_cast<const T*>(staged + staged_place(own_row, threadIdx.x % 16)));
-        copy_words(&inputs[k], kBackward ? &next_[k] : &products[k]);
+        products[k] = load_shared(
+            staged + staged_place((round * kAtOnce + k) * 2 + threadIdx.x % kWarpSize / 16, threadIdx.x % 16));
+        inputs[k] = kBackward ? next_[k] : products[k];
       }
       if (round + 1 < kWarpRows / 2 / kAtOnce) fetch(round + 1);
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
         const int row = row_of(round, k);
         const int64_t offset = offset_of(row);
-        Eight x = widen(inputs[k]);
-        Eight g = widen(products[k]);
+        Eight x = widen(reinterpret_cast<const Pack<T, kPackSize>&>(inputs[k]));
+        Eight g = widen(reinterpret_cast<const Pack<T, kPackSize>&>(products[k]));
 #pragma unroll
         for (int i = 0; i < kPackSize; ++i) {
           if (!kBackward) sums[i] = fmaf(x[i], 0, sums[i]);
@@ -191,7 +194,7 @@ class TileEnd {
           for (int i = 0; i < kPackSize; ++i) sums[i] += g[i];
           if (is_inside(row)) store_pack(problem_.gated + offset, gated);
         } else if (is_inside(row)) {
-          store_pack(problem_.x + offset, products[k]);
+          *reinterpret_cast<uint4*>(problem_.x + offset) = products[k];
         }
         if (is_inside(row) && problem_.activated != nullptr) store_pack(problem_.activated + offset, activated);
       }
@@ -216,34 +219,35 @@ class TileEnd {
   const Problem<T>& problem_;
   int column_;
   int top_;
-  Pack<T, kPackSize> next_[kAtOnce] = {};
+  uint4 next_[kAtOnce] = {};  // as words, or the compiler would take each load apart at once
 };
 
 template <class T, bool kBackward>
-__device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipeline& pipeline, int group,
-                                           const std::byte* shared) {
-  const int own = kStages * kStageBytes + threadIdx.x / kWarpSize * kWarpBytes;
+__device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipeline& pipeline, int group) {
+  const uint32_t own = pipeline.start + kStages * kStageBytes + threadIdx.x / kWarpSize * kWarpBytes;
   for (int tile = group; tile < pipeline.tiles; tile += 2) {
     const int2 corner = pipeline.corner_of(tile);
     TileEnd<T, kBackward> end(problem, corner);
     end.fetch(0);
+    Biases biases = {};
+    if (!kBackward && problem.bias != nullptr) {
+      const int first = corner.x + threadIdx.x % 4 * 2;
+#pragma unroll
+      for (int j = 0; j < kSide / 8; ++j)
+        biases[j] = reinterpret_cast<const uint32_t*>(problem.bias)[min(first + j * 8, problem.columns - 2) >> 1];
+    }
     ProductSums upper;
     ProductSums lower;
-#pragma unroll
-    for (int j = 0; j < kSide / 8; ++j) {
-      const int column = corner.x + j * 8 + threadIdx.x % 4 * 2;
-      Floats<2> bias{};
-      if (!kBackward && problem.bias != nullptr && column < problem.columns)
-        bias = widen(load_pack<2>(problem.bias + column));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) upper[4 * j + i] = lower[4 * j + i] = bias[i % 2];
-    }
     multiply_tile<T, kBackward>(problem, pipeline, tile, group, upper, lower);
-    stage_sums<T>(upper, pipeline.start + own);
-    stage_sums<T>(lower, pipeline.start + own + kWarpBytes / 2);
+    stage_sums<T, !kBackward>(upper, biases, own);
+    stage_sums<T, !kBackward>(lower, biases, own + kWarpBytes / 2);
     __syncwarp();
     const int part = corner.y / kWarpRows + thread_in_group() / kWarpSize;
-    with_activation(problem.activation, [&](auto function) { end.finish(shared + own, part, function); });
+    if (!kBackward && problem.activated == nullptr) {
+      end.finish(own, part, [](float&) { return 1.0F; });
+    } else {
+      with_activation(problem.activation, [&](auto function) { end.finish(own, part, function); });
+    }
     __syncwarp();
   }
 }
@@ -254,9 +258,7 @@ template <class T, bool kBackward>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     activated_product_kernel(const __grid_constant__ Problem<T> problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ std::byte unaligned[];
-  const std::byte* shared = unaligned + (-shared_address(unaligned) & (kSwizzleBytes - 1));
-  const Pipeline pipeline(shared_address(shared), problem.rows, problem.columns, problem.blocks_together);
+  const Pipeline pipeline(start_of_tiles(), problem.rows, problem.columns, problem.blocks_together);
   if (threadIdx.x < kStages) {
     pipeline.filled(threadIdx.x).start(1);
     pipeline.emptied(threadIdx.x).start(4 * pipeline.together);
@@ -272,7 +274,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     sync_cluster();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    take_tiles<T, kBackward>(problem, pipeline, group, shared);
+    take_tiles<T, kBackward>(problem, pipeline, group);
     sync_cluster();
   }
 #endif
@@ -303,8 +305,9 @@ Tensor multiply_and_activate(Cuda, const ActivatedProduct& task, bool in_pairs) 
     launch(
         kernel,
         {static_cast<unsigned>(clusters * together), 3 * kGroupThreads, kSharedBytes, static_cast<unsigned>(together)},
-        Problem<T>{tiles_of(task.product.a, gemm.rows, gemm.inner, kSide),
-                   tiles_of(task.product.b, backward ? gemm.inner : gemm.columns, gemm.stride_of_b(), kTileSide),
+        Problem<T>{tiles_of(task.product.a.data(), {gemm.inner, gemm.rows}, {1, gemm.inner}, kSide),
+                   tiles_of(task.product.b.data(), {gemm.stride_of_b(), backward ? gemm.inner : gemm.columns},
+                            {1, gemm.stride_of_b()}),
                    static_cast<int>(gemm.rows), static_cast<int>(gemm.columns),
                    static_cast<int>(ceil_div(gemm.inner, kTileSide)), together, task.activation,
                    data_or_null<T>(task.product.bias), task.x.data<T>(), data_or_null<T>(task.activated),

@@ -61,8 +61,9 @@ template <bool kAlongOutput>
 struct SharedOperand {
   // Of the 16 inner positions from `k`. The shuffle follows the address, so an operand may start at any row.
   __device__ __forceinline__ uint64_t describe(int k) const {
-    const uint32_t start = address + k * (kAlongOutput ? kRowBytes : 2);
-    return uint64_t{1} << 62 | uint64_t{kSwizzleBytes / 16} << 32 | uint64_t{kTileBytes / 16} << 16 | start / 16;
+    // Its 14 bits have no room for the block's place in a cluster.
+    const uint32_t start = (address / 16 & 0x3FFF) | kTileBytes / 16 << 16;
+    return uint64_t{1} << 62 | uint64_t{kSwizzleBytes / 16} << 32 | (start + k * (kAlongOutput ? kRowBytes : 2) / 16);
   }
 
   uint32_t address;
@@ -75,19 +76,21 @@ using ProductSums = float[64];
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Starts sums += a * b over one tile's 64 inner positions, in FP32.
+// Starts sums += a * b over one tile's 64 inner positions, in FP32. Without `adds`, the sums start anew.
 template <class T, bool kAlongRows, bool kAlongColumns>
 __device__ __forceinline__ void start_product(ProductSums& sums, SharedOperand<kAlongRows> a,
-                                              SharedOperand<kAlongColumns> b) {
+                                              SharedOperand<kAlongColumns> b, bool adds = true) {
 #define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
 #define MEZZO_WGMMA(type)                                                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                                           \
+  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %68, 0;\nwgmma.mma_async.sync.aligned.m64n128k16.f32." type      \
+               "." type                                                                                               \
                " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26," \
                "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51," \
-               "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, 1, 1, 1, %66, %67;"                       \
+               "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, adds, 1, 1, %66, %67;}"                   \
                : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48)                                                \
-               : "l"(a.describe(k)), "l"(b.describe(k)), "n"(int{kAlongRows}), "n"(int{kAlongColumns}))
+               : "l"(a.describe(k)), "l"(b.describe(k)), "n"(int{kAlongRows}), "n"(int{kAlongColumns}),               \
+                 "r"(int{adds || k > 0}))
 #pragma unroll
   for (int k = 0; k < kTileSide; k += 16) {
     if constexpr (std::is_same_v<T, __half>) {
@@ -102,7 +105,8 @@ __device__ __forceinline__ void start_product(ProductSums& sums, SharedOperand<k
 }
 
 // Keeps the compiler from moving a use of the sums across this point.
-__device__ __forceinline__ void pin(ProductSums& sums) {
+template <int N>
+__device__ __forceinline__ void pin(float (&sums)[N]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }

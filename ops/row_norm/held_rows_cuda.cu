@@ -137,7 +137,9 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
     };
     struct {
       RawPack x, dy, earlier;
-    } loaded[kPacks] = {};
+    } loaded[kPacks];
+    Eight normalized[kPacks];
+    Eight weighted[kPacks];
     each_pack([&](int pack, int, int64_t offset) {
       norm.x.fetch(loaded[pack].x, offset);
       gradients.dy.fetch(loaded[pack].dy, offset);
@@ -146,27 +148,26 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
     const RowScale scale = norm.scales[min(row, rows.count - 1)];
     Floats<2> sums{};
     each_pack([&](int pack, int column, int64_t offset) {
-      Eight x = norm.x.unpack(loaded[pack].x);
-      const Eight dy = gradients.dy.unpack(loaded[pack].dy);
+      Eight& x = normalized[pack] = norm.x.unpack(loaded[pack].x);
+      Eight& g = weighted[pack] = gradients.dy.unpack(loaded[pack].dy);
       const Eight weights = norm.weights_at(column);
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
         x[i] = scale.normalized(x[i]);
-        totals[0][pack][i] = fmaf(dy[i], x[i], totals[0][pack][i]);
-        totals[1][pack][i] += dy[i];
-        sums[0] += dy[i] * weights[i];
-        sums[1] += dy[i] * weights[i] * x[i];
+        totals[0][pack][i] = fmaf(g[i], x[i], totals[0][pack][i]);
+        totals[1][pack][i] += g[i];
+        g[i] *= weights[i];
+        sums[0] += g[i];
+        sums[1] = fmaf(g[i], x[i], sums[1]);
       }
       if (gradients.normalized) gradients.normalized.put(offset, norm.result_of(x, weights, column));
     });
     sums = rows.sum(sums);
-    each_pack([&](int pack, int column, int64_t offset) {
-      const Eight x = norm.x.unpack(loaded[pack].x);
-      const Eight weights = norm.weights_at(column);
-      Eight g = gradients.dy.unpack(loaded[pack].dy);
+    const RowSlopes slopes = norm.rule.slopes(scale, sums[0], sums[1]);
+    each_pack([&](int pack, int, int64_t offset) {
+      Eight g = weighted[pack];
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i)
-        g[i] = norm.rule.input_gradient(scale, x[i], g[i] * weights[i], sums[0], sums[1]);
+      for (int i = 0; i < kPackSize; ++i) g[i] = slopes.at(g[i], normalized[pack][i]);
       if (gradients.earlier) {
         const Eight earlier = gradients.earlier.unpack(loaded[pack].earlier);
         g = gradients.dx.rounded(g);

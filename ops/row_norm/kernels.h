@@ -23,6 +23,16 @@ struct RowScale {
   float share;  // of one element in the divisor's sum; 0 where epsilon is the divisor
 };
 
+struct RowSlopes {
+  MEZZO_PORTABLE float at(float g, float normalized) const {
+    return (g - through_mean - normalized * through_divisor) * factor;
+  }
+
+  float through_mean;
+  float through_divisor;
+  float factor;
+};
+
 struct RowNormRule {
   // sum(term) adds up term(value) over the row. For rows that are measured in step, any(x) is whether x holds for one.
   template <class Sum, class Any = std::identity>
@@ -50,10 +60,12 @@ struct RowNormRule {
   }
 
   // g is dy times the weight. The sums are of g, and of g times the normalised value.
+  MEZZO_PORTABLE RowSlopes slopes(const RowScale& row, float sum_of_g, float sum_of_products) const {
+    return {op == Op::kLayerNorm ? sum_of_g * row.share : 0, sum_of_products * row.share, row.inverse * row.shrink};
+  }
   MEZZO_PORTABLE float input_gradient(const RowScale& row, float x, float g, float sum_of_g,
                                       float sum_of_products) const {
-    const float through_mean = op == Op::kLayerNorm ? sum_of_g * row.share : 0;
-    return (g - through_mean - row.normalized(x) * sum_of_products * row.share) * row.inverse * row.shrink;
+    return slopes(row, sum_of_g, sum_of_products).at(g, row.normalized(x));
   }
 
   Op op;

@@ -81,12 +81,14 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
   check_labels("cross_entropy", labels, device, class_weights);
   if (logits.numel() == 0) return record_constant(name_of(Op::kCrossEntropy), {}, types.output, {logits});
   note_host_values(options.label_smoothing, options.ignored_label, options.sum);
-  require(logits.size(0) < int64_t{1} << 31, "cross_entropy: {} rows are too many", logits.size(0));
+  require(std::max(logits.size(0), logits.size(1)) < int64_t{1} << 30,
+          "cross_entropy: logits {} must have under 2^30 rows and classes", logits.shape());
   const Tensor x = cast(logits, types.input);
   const View view = view_of(x);
+  const int64_t pitch = pitch_of(view);
   const auto problem = std::make_shared<const CrossEntropy>(
-      CrossEntropy{pitch_of(view) > 0 ? view.base.detach() : x.detach(), x.size(1), labels, options, class_weights,
-                   Tensor::empty({}, DType::kFloat32, device), is_unchecked(x)});
+      CrossEntropy{pitch > 0 && pitch < 2 * x.size(1) ? view.base.detach() : x.detach(), x.size(1), labels, options,
+                   class_weights, Tensor::empty({}, DType::kFloat32, device), is_unchecked(x)});
   const Tensor loss = defer_like(problem->row_weight, std::make_shared<PendingLoss>(problem));
   if (!is_recording(x) || x.numel() < execution().recompute_from || is_shared(labels)) materialize(loss);
   return record(name_of(Op::kCrossEntropy), Sight::kWatches, loss, {x}, [problem, loss](Gradients& gradients) {

@@ -4,6 +4,7 @@
 
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/ops/elementwise/quick_math.cuh"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {
@@ -14,7 +15,7 @@ constexpr int kMaxThreads = 512;
 template <class T>
 struct LossRows {
   const T* logits;
-  int64_t pitch;
+  int pitch;
   bool in_shared_memory;
   const int32_t* labels;
   LabelRule rule;
@@ -29,47 +30,40 @@ struct LossRows {
 // This thread's packs of a row, which no other thread touches.
 template <class T, int N>
 struct OwnLogits {
-  template <class Work>
-  __device__ __forceinline__ void each_pack(int64_t end, Work work) const {
-#pragma unroll 2
-    for (int64_t first = threadIdx.x * N; first < end; first += blockDim.x * N) work(first);
-  }
-  // Calls work(column, logit) for each class, and leaves its result in the pack; `done` then gets that.
-  template <class Work, class Done>
-  __device__ __forceinline__ void map(int64_t end, Work work, Done done) const {
-    each_pack(end, [&](int64_t first) {
-      Floats<N> values = widen(load_pack<N>(row + first));
-      if (first + N <= classes) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = work(first + i, values[i]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = first + i < classes ? work(first + i, values[i]) : 0;
-      }
-      done(first, values);
-    });
-  }
+  __device__ __forceinline__ Floats<N> at(int first) const { return widen(load_pack<N>(row + first)); }
+
+  // Calls work(column, logit) for each class.
   template <class Work>
   __device__ __forceinline__ void each(Work work) const {
-    map(
-        classes, [&](int64_t column, float logit) { return work(column, logit), 0.0F; },
-        [](int64_t, const Floats<N>&) {});
+    int first = threadIdx.x * N;
+#pragma unroll 2
+    for (; first + N <= classes; first += blockDim.x * N) {
+      const Floats<N> values = at(first);
+#pragma unroll
+      for (int i = 0; i < N; ++i) work(first + i, values[i]);
+    }
+#pragma unroll 1
+    for (; first < classes; ++first) work(first, static_cast<float>(row[first]));
   }
 
   const T* row;
-  int64_t classes;
+  int classes;
 };
 
 template <class T, int N>
 __global__ void __launch_bounds__(kMaxThreads, 2) loss_rows_kernel(const __grid_constant__ LossRows<T> task) {
   extern __shared__ uint4 kept[];
   const LabelRule& rule = task.rule;
-  OwnLogits<T, N> own{task.logits + blockIdx.x * task.pitch, rule.classes};
+  const int64_t start = int64_t{blockIdx.x} * task.pitch;
+  OwnLogits<T, N> own{task.logits + start, static_cast<int>(rule.classes)};
+  const auto each_pack = [&](auto work) {
+    for (int first = threadIdx.x * N; first < task.pitch; first += blockDim.x * N) work(first);
+  };
   await_inputs();
   if (task.in_shared_memory) {
-    own.each_pack(task.pitch, [&](int64_t first) {
+    each_pack([&](int first) {
       for (int word = 0; word < static_cast<int>(N * sizeof(T) / 16); ++word)
-        __pipeline_memcpy_async(kept + first * sizeof(T) / 16 + word,
+        __pipeline_memcpy_async(kept + first / N * (N * sizeof(T) / 16) + word,
                                 reinterpret_cast<const uint4*>(own.row + first) + word, 16);
     });
     __pipeline_commit();
@@ -83,17 +77,18 @@ __global__ void __launch_bounds__(kMaxThreads, 2) loss_rows_kernel(const __grid_
 
   const auto sum = [&](auto term) {
     float total = 0;
-    own.each([&](int64_t column, float logit) { total += term(column, logit); });
+    own.each([&](int column, float logit) { total += term(column, logit); });
     return block_reduce(total);
   };
   float maximum = -INFINITY;
   float tainted = 0;
-  own.each([&](int64_t, float logit) {
+  own.each([&](int, float logit) {
     maximum = fmaxf(maximum, logit);
     tainted = fmaf(logit, 0, tainted);
   });
   maximum = block_reduce(maximum, [](float a, float b) { return fmaxf(a, b); });
-  const RowSummary summary{maximum, sum([&](int64_t, float logit) { return __expf(logit - maximum); })};
+  const auto exponential = [&](float logit) { return quick_exp2((logit - maximum) * kLog2E); };
+  const RowSummary summary{maximum, sum([&](int, float logit) { return exponential(logit); })};
   if (task.losses != nullptr) {
     const bool overflows = __syncthreads_or(task.checks && tainted != 0);
     const float loss = rule.row_loss(summary, label, label_logit, sum);
@@ -101,18 +96,22 @@ __global__ void __launch_bounds__(kMaxThreads, 2) loss_rows_kernel(const __grid_
     task.flag.raise_if(overflows);
   }
   if (task.dx == nullptr) return;
-  LabelRule::Slopes slopes = rule.slopes(summary, label, *task.dy * *task.row_weight, sum);
-  const auto send_back = [&] {
-    own.map(
-        task.pitch, [&](int64_t column, float logit) { return slopes.at(__expf(logit - maximum), column); },
-        [&](int64_t first, const Floats<N>& values) {
-          store_pack(task.dx + blockIdx.x * task.pitch + first, narrow<T>(values));
-        });
-  };
-  if (slopes.weights != nullptr || !slopes.counts) return send_back();
-  slopes.weights = nullptr;  // the usual case gets a loop of its own
-  slopes.counts = true;
-  send_back();
+  const LabelRule::Slopes slopes = rule.slopes(summary, label, *task.dy * *task.row_weight, sum);
+  const float gain = slopes.factor * slopes.gain;
+  const float shift = -slopes.factor * slopes.of_others;
+  const int plain_end = slopes.counts && slopes.weights == nullptr ? own.classes : 0;
+  each_pack([&](int first) {
+    Floats<N> values = own.at(first);
+    if (first + N <= plain_end && static_cast<unsigned>(label - first) >= N) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = fmaf(exponential(values[i]), gain, shift);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        values[i] = first + i < own.classes ? slopes.at(exponential(values[i]), first + i) : 0;
+    }
+    store_pack(task.dx + start + first, narrow<T>(values));
+  });
 }
 
 // With no losses, it finds the rows' weight alone.
@@ -165,9 +164,9 @@ void run_cross_entropy(Cuda, const CrossEntropy& problem, const LossResults& res
     const int64_t threads = std::min<int64_t>(round_up(ceil_div(pitch, N), kWarpSize), kMaxThreads);
     launch(loss_rows_kernel<T, N>,
            {static_cast<unsigned>(rows), static_cast<unsigned>(threads), keeps ? static_cast<size_t>(bytes) : 0},
-           LossRows<T>{problem.logits.data<T>(), pitch, keeps, labels, LabelRule(problem), problem.checks,
-                       overflow_flag(device), data_or_null<float>(losses), problem.row_weight.data<float>(),
-                       data_or_null<float>(results.dy), data_or_null<T>(results.dx)});
+           LossRows<T>{problem.logits.data<T>(), static_cast<int>(pitch), keeps, labels, LabelRule(problem),
+                       problem.checks, overflow_flag(device), data_or_null<float>(losses),
+                       problem.row_weight.data<float>(), data_or_null<float>(results.dy), data_or_null<T>(results.dx)});
   });
   if (losses.defined()) take_mean(losses.data<float>());
 }

@@ -86,6 +86,8 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
                                               {256, false, false},
                                               {257, false, false},
                                               {256, false, true},
+                                              {700, false, true},
+                                              {65, false, true},
                                               {301, true, false}}) {
     SCOPED_TRACE(length);
     std::vector<float> padding(2L * length);
@@ -103,9 +105,8 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
     };
     const size_t earlier = kernel_choices().size();
     const auto fused = run(true, false);
-    const bool is_short = length <= 256 && !masked && !causal && describe_gpu(device).capability == 90;
-    EXPECT_THAT(kernel_choices().at(earlier).kernel,
-                testing::ContainsRegex(is_short ? "Mezzo's attention" : "attention"))
+    const bool is_ours = !masked && describe_gpu(device).capability == 90;
+    EXPECT_THAT(kernel_choices().at(earlier).kernel, testing::ContainsRegex(is_ours ? "Mezzo's" : "cuDNN's"))
         << kernel_choices().at(earlier).reason;
     const auto plain = run(false, false);
     for (size_t i = 0; i < fused.size(); ++i)
@@ -116,8 +117,12 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
   }
 }
 
-TEST_F(AttentionOnGpu, FewKeysOfAnotherLengthAndLargeScores) {
-  for (const auto [queries, keys, deviation] : {std::tuple{50, 130, 1.0F}, {130, 17, 1.0F}, {20, 20, 300.0F}}) {
+TEST_F(AttentionOnGpu, KeysOfAnotherLengthAndLargeScores) {
+  for (const auto [queries, keys, deviation, causal] : {std::tuple{50, 130, 1.0F, false},
+                                                        {130, 17, 1.0F, false},
+                                                        {50, 200, 1.0F, true},
+                                                        {200, 70, 1.0F, true},
+                                                        {20, 20, 9000.0F, false}}) {
     for (const Precision precision : {Precision::kFp16, Precision::kBf16}) {
       const auto run = [&](Device on) {
         manual_seed(4);
@@ -125,7 +130,7 @@ TEST_F(AttentionOnGpu, FewKeysOfAnotherLengthAndLargeScores) {
           return require_grad(random_normal({2, 3, length, 64}, size).to(storage_type(precision)).to(on));
         };
         const Tensors x = {draw(queries, deviation), draw(keys, deviation), draw(keys, 1), draw(queries, 1)};
-        const Tensor y = attention(x[0], x[1], x[2]);
+        const Tensor y = attention(x[0], x[1], x[2], {.causal = causal});
         backward(y, x[3]);
         return std::vector{y.values(), grad(x[2]).values(), grad(x[0]).values(), grad(x[1]).values()};
       };

@@ -178,11 +178,11 @@ TEST_P(Epilogues, AttentionReadsOneProjectionInPlace) {
     SCOPED_TRACE(way);
     check_fused(
         [=](Parts& parts, const Tensor& x) {
-          const Tensor all = linear(x, parts.leaf({96, 24}, 0.1F));
+          const Tensor all = linear(x, parts.leaf({384, 24}, 0.1F));
           if (way == 0) return parts.linear(self_attention(all, 2, {.causal = true}), 8);
-          const Tensor three = permute(reshape(all, {3, 47, 3, 2, 16}), {2, 0, 3, 1, 4});
+          const Tensor three = permute(reshape(all, {3, 47, 3, 2, 64}), {2, 0, 3, 1, 4});
           const Tensor mixed = attention(select(three, 0, 0), select(three, 0, way == 1 ? 1 : 0), select(three, 0, 2));
-          return parts.linear(reshape(transpose(mixed, 1, 2), {3, 47, 32}), 8);
+          return parts.linear(reshape(transpose(mixed, 1, 2), {3, 47, 128}), 8);
         },
         device);
   }

@@ -26,7 +26,9 @@ class Workload:
             if model.startswith("resnet")
             else torch.optim.AdamW(net.parameters(), lr=1e-4, fused=True, capturable=self.on_gpu)
         )
-        self.scaler = torch.amp.GradScaler(init_scale=65536 if model.startswith("resnet") else 1024, enabled=self.on_gpu)
+        self.scaler = torch.amp.GradScaler(
+            init_scale=65536 if model.startswith("resnet") else 1024, enabled=self.on_gpu
+        )
 
     def step(self) -> None:
         self.optimizer.zero_grad()

@@ -1,0 +1,181 @@
+// What the attention kernels of compute capability 9.0 do with tiles of 64 rows of one head.
+
+#pragma once
+
+#include "mezzo/ops/elementwise/quick_math.cuh"
+#include "mezzo/ops/matmul/bulk_copy.cuh"
+#include "mezzo/ops/shape/strided.h"
+
+namespace mezzo {
+
+inline constexpr int kHeadWidth = kTileSide;
+
+// Of [batch, heads, length, kHeadWidth].
+inline CUtensorMap heads_of(const Tensor& base, const Shape& shape, const Layout& layout) {
+  const Shape& strides = layout.strides;
+  return tiles_of(base.data<uint16_t>() + layout.offset, {shape[3], shape[2], shape[1], shape[0]},
+                  {1, strides[2], strides[1], strides[0]});
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// A block's head is blockIdx.y, and its sample blockIdx.z.
+__device__ __forceinline__ void load_head_tile(uint32_t to, const CUtensorMap& from, int row, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(to),
+      "l"(&from), "r"(0), "r"(row), "r"(blockIdx.y), "r"(blockIdx.z), "r"(barrier.address)
+      : "memory");
+}
+
+// A thread's share of 64 rows by kColumns: of each 8 columns, two neighbours in its upper row and then in its lower.
+template <int kColumns>
+using Scores = float[kColumns / 2];
+using TileSums = Scores<kHeadWidth>;
+
+__device__ __forceinline__ int row_of_score(int element) {
+  return thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + element / 2 % 2 * 8;
+}
+__device__ __forceinline__ int column_of_score(int element) {
+  return element / 4 * 8 + threadIdx.x % 4 * 2 + element % 2;
+}
+
+// Rounded, as the left side of a product: 16 columns each.
+template <class T, int N>
+__device__ __forceinline__ void round_scores(const float (&scores)[N], uint4 (&into)[N / 8]) {
+#pragma unroll
+  for (int square = 0; square < N / 8; ++square) {
+    Floats<8> values;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = scores[square * 8 + i];
+    const Pack<T, 8> rounded = narrow<T>(values);
+    into[square] = reinterpret_cast<const uint4&>(rounded);
+  }
+}
+
+#define MEZZO_8(how, i)                                                                                   \
+  how(sums[i]), how(sums[i + 1]), how(sums[i + 2]), how(sums[i + 3]), how(sums[i + 4]), how(sums[i + 5]), \
+      how(sums[i + 6]), how(sums[i + 7])
+#define MEZZO_32(how) MEZZO_8(how, 0), MEZZO_8(how, 8), MEZZO_8(how, 16), MEZZO_8(how, 24)
+#define MEZZO_32_PLACES                                                                                              \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
+  "30,%31}"
+#define MEZZO_WGMMA(columns, rest, ...)                                                               \
+  if constexpr (std::is_same_v<T, __half>) {                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " rest __VA_ARGS__);   \
+  } else {                                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " rest __VA_ARGS__); \
+  }
+
+// Starts the product of each row of one tile with each of the first 64 or 16 rows of another.
+template <class T, int N>
+__device__ __forceinline__ void start_dots(float (&sums)[N], uint32_t rows, uint32_t columns) {
+#pragma unroll
+  for (int k = 0; k < kHeadWidth; k += 16) {
+    const uint64_t a = SharedOperand<false>{rows}.describe(k);
+    const uint64_t b = SharedOperand<false>{columns}.describe(k);
+    if constexpr (N == 32) {
+      if (k == 0) {
+        MEZZO_WGMMA(64, MEZZO_32_PLACES ", %32, %33, 0, 1, 1, 0, 0;", : MEZZO_32("=f") : "l"(a), "l"(b))
+      } else {
+        MEZZO_WGMMA(64, MEZZO_32_PLACES ", %32, %33, 1, 1, 1, 0, 0;", : MEZZO_32("+f") : "l"(a), "l"(b))
+      }
+    } else if (k == 0) {
+      MEZZO_WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, %8, %9, 0, 1, 1, 0, 0;", : MEZZO_8("=f", 0) : "l"(a), "l"(b))
+    } else {
+      MEZZO_WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, %8, %9, 1, 1, 1, 0, 0;", : MEZZO_8("+f", 0) : "l"(a), "l"(b))
+    }
+  }
+}
+
+// Starts adding a tile's rows to the sums, by those weights.
+template <class T, int kSquares>
+__device__ __forceinline__ void start_weighted_sum(TileSums& sums, const uint4 (&weights)[kSquares], uint32_t tile) {
+#pragma unroll
+  for (int square = 0; square < kSquares; ++square) {
+    const uint4& a = weights[square];
+    MEZZO_WGMMA(64, MEZZO_32_PLACES ", {%32,%33,%34,%35}, %36, 1, 1, 1, 1;", : MEZZO_32("+f") : "r"(a.x), "r"(a.y),
+                "r"(a.z), "r"(a.w), "l"(SharedOperand<true>{tile}.describe(16 * square)))
+  }
+}
+
+#undef MEZZO_WGMMA
+#undef MEZZO_32_PLACES
+#undef MEZZO_32
+#undef MEZZO_8
+
+template <class Work, class... Sums>
+__device__ __forceinline__ void multiply_now(Work start, Sums&... sums) {
+  begin_products();
+  start();
+  end_products();
+  finish_products();
+  (pin(sums), ...);
+}
+
+// Through a tile of shared memory that no product reads any more.
+template <class T>
+__device__ __forceinline__ void store_head_tile(const CUtensorMap& to, int row, const TileSums& sums, uint32_t tile) {
+  uint4 rounded[kHeadWidth / 16];
+  round_scores<T>(sums, rounded);
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int square = 0; square < kHeadWidth / 16; ++square)
+    store_square<false>(tile + swizzled(thread_in_group() / kWarpSize * 16 + lane % 16, 2 * square + lane / 16),
+                        rounded[square]);
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  sync_group();
+  if (thread_in_group() != 0) return;
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], "
+      "[%5];\ncp.async.bulk.commit_group;" ::"l"(&to),
+      "r"(0), "r"(row), "r"(blockIdx.y), "r"(blockIdx.z), "r"(tile)
+      : "memory");
+}
+// Before the block ends.
+__device__ __forceinline__ void finish_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+#endif
+
+// A block keeps two tiles of its own, while pairs of others pass through a ring of stages.
+struct TileRing {
+  static constexpr int kStages = 3;
+  static constexpr int kNoteBytes = kTileSide * sizeof(float2);
+  static constexpr int kNotesAt = 2 * (1 + kStages) * kTileBytes;
+  static constexpr int kBarriersAt = kNotesAt + kStages * kNoteBytes;
+  static constexpr int kBytes = kSwizzleBytes + kBarriersAt + (kStages + 1) * 8;
+
+  __device__ uint32_t own(int which) const { return start + which * kTileBytes; }
+  __device__ uint32_t passing(int stage, int which) const { return own(2 + 2 * stage + which); }
+  __device__ uint32_t notes(int stage) const { return start + kNotesAt + stage * kNoteBytes; }
+  __device__ Barrier filled(int stage) const { return {start + kBarriersAt + stage * 8}; }
+  __device__ Barrier own_filled() const { return filled(kStages); }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // load(stage, row) fills a stage, and use(stage, row) works on it, for each tile of rows from `begin` up to `end`.
+  template <class LoadOwn, class Load, class Use>
+  __device__ __forceinline__ void run(int begin, int end, LoadOwn load_own, Load load, Use use) const {
+    if (threadIdx.x <= kStages) filled(threadIdx.x).start(1);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+    await_inputs();
+    if (threadIdx.x == 0) {
+      load_own();
+      for (int stage = 0; stage < kStages && begin + stage * kTileSide < end; ++stage)
+        load(stage, begin + stage * kTileSide);
+    }
+    own_filled().await(0);
+    for (int row = begin, stage = 0, parity = 0; row < end; row += kTileSide) {
+      filled(stage).await(parity);
+      use(stage, row);
+      __syncthreads();
+      if (const int next = row + kStages * kTileSide; threadIdx.x == 0 && next < end) load(stage, next);
+      if (++stage == kStages) stage = 0, parity ^= 1;
+    }
+  }
+#endif
+
+  uint32_t start;
+};
+
+}  // namespace mezzo
