@@ -10,9 +10,6 @@ namespace {
 struct Problem {
   constexpr int padded_queries() const { return (queries + kTileSide - 1) / kTileSide * kTileSide; }
   __device__ int64_t head() const { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
-  __device__ bool hides(int query, int key) const { return key >= keys || (causal && key > query); }
-  // Of the keys that a tile of queries sees.
-  __device__ int end_of_keys(int first_query) const { return causal ? min(keys, first_query + kTileSide) : keys; }
 
   CUtensorMap q, k, v, out, dy, dq, dk, dv;
   int queries;
@@ -26,6 +23,15 @@ struct Problem {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+__device__ __forceinline__ bool hides(const Problem& problem, int query, int key) {
+  return key >= problem.keys || (problem.causal && key > query);
+}
+
+// Of the keys that a tile of queries sees.
+__device__ __forceinline__ int end_of_keys(const Problem& problem, int first_query) {
+  return problem.causal ? min(problem.keys, first_query + kTileSide) : problem.keys;
+}
+
 // Calls work(Int<columns>): a tile's last few rows, such as a class token's, take a narrow product.
 template <class Work>
 __device__ __forceinline__ void with_columns(int rows_left, Work work) {
@@ -34,10 +40,10 @@ __device__ __forceinline__ void with_columns(int rows_left, Work work) {
 
 template <int N>
 __device__ __forceinline__ void hide_keys(const Problem& problem, float (&scores)[N], int first_query, int first_key) {
-  if (!problem.hides(first_query, first_key + 2 * N - 1)) return;
+  if (!hides(problem, first_query, first_key + 2 * N - 1)) return;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (problem.hides(first_query + row_of_score(i), first_key + column_of_score(i))) scores[i] = -INFINITY;
+    if (hides(problem, first_query + row_of_score(i), first_key + column_of_score(i))) scores[i] = -INFINITY;
   }
 }
 
@@ -144,7 +150,7 @@ __device__ __forceinline__ void send_back_to_queries(const Problem& problem, con
     });
   };
   ring.run(
-      0, problem.end_of_keys(first), [&] { load_two(problem.q, problem.dy, first, ring.own(0), ring.own_filled()); },
+      0, end_of_keys(problem, first), [&] { load_two(problem.q, problem.dy, first, ring.own(0), ring.own_filled()); },
       [&](int stage, int key) { load_two(problem.k, problem.v, key, ring.passing(stage, 0), ring.filled(stage)); },
       use);
   store_head_tile<T>(problem.dq, first, dq, ring.own(0));
@@ -160,7 +166,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
   const int group = own_group();
   const int top = (gridDim.x - 1 - blockIdx.x) * 2 * kTileSide;
   const int first = top + group * kTileSide;
-  const int end = first < problem.queries ? problem.end_of_keys(first) : 0;
+  const int end = first < problem.queries ? end_of_keys(problem, first) : 0;
   const float factor = problem.scale * kLog2E;
   float largest[2] = {-INFINITY, -INFINITY};  // times the factor
   float divisors[2] = {};
@@ -199,7 +205,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
       load_head_tile(ring.own(which), problem.q, top + which * kTileSide, ring.own_filled());
   };
   ring.run(
-      0, problem.end_of_keys(top + kTileSide), load_queries,
+      0, end_of_keys(problem, top + kTileSide), load_queries,
       [&](int stage, int key) { load_two(problem.k, problem.v, key, ring.passing(stage, 0), ring.filled(stage)); },
       use);
   if (first >= problem.queries) return;

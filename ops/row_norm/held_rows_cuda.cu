@@ -113,43 +113,65 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 6 : 4)
   });
 }
 
+// X is the input's type, and Y the result's.
+template <class X, class Y>
 struct DeviceGradients {
-  DeviceElements dy, earlier, dx, normalized;
+  const X* x;
+  const Y* dy;
+  const X* earlier;
+  X* dx;
+  DeviceElements normalized;
   float* parts;
 };
 
-template <int kPacks>
+// A pack as words, which the compiler does not take apart before they are used.
+template <class T>
+struct Words {
+  __device__ __forceinline__ void load(const T* address) {
+#pragma unroll
+    for (size_t i = 0; i < sizeof(T) / 2; ++i) at[i] = reinterpret_cast<const uint4*>(address)[i];
+  }
+  __device__ __forceinline__ Eight values() const { return widen(reinterpret_cast<const Pack<T, kPackSize>&>(at)); }
+
+  uint4 at[sizeof(T) / 2];
+};
+
+// A thread beyond the edge reads a pack within it, and takes its dy for 0.
+template <int kPacks, class X, class Y>
 __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
-    held_gradient_kernel(const __grid_constant__ DeviceNorm norm, const __grid_constant__ DeviceGradients gradients) {
+    held_gradient_kernel(const __grid_constant__ DeviceNorm norm,
+                         const __grid_constant__ DeviceGradients<X, Y> gradients) {
   __shared__ Eight of_thread[kPacks * kThreads];
   const HeldRows& rows = norm.rows;
+  const int level = threadIdx.x / rows.lanes;
+  const int in_block = rows.in_block();
   Eight totals[2][kPacks] = {};
   await_inputs();
-  for (int64_t top = int64_t{blockIdx.x} * rows.in_block(); top < rows.count;
-       top += int64_t{gridDim.x} * rows.in_block()) {
-    const int64_t row = top + threadIdx.x / rows.lanes;
+  for (int64_t top = int64_t{blockIdx.x} * in_block; top < rows.count; top += int64_t{gridDim.x} * in_block) {
+    const int64_t row = min(top + level, rows.count - 1);
     const auto each_pack = [&](auto work) {
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
-        if (const int column = rows.column_of(pack); row < rows.count && column < rows.width)
-          work(pack, column, row * rows.width + column);
+        const int column = min(rows.column_of(pack), rows.width - kPackSize);
+        work(pack, column, row * rows.width + column, row == top + level && column == rows.column_of(pack));
       }
     };
-    struct {
-      RawPack x, dy, earlier;
-    } loaded[kPacks];
+    Words<X> inputs[kPacks];
+    Words<Y> given[kPacks];
+    Words<X> earlier[kPacks] = {};
+    each_pack([&](int pack, int, int64_t offset, bool is_inside) {
+      inputs[pack].load(gradients.x + offset);
+      given[pack] = {};
+      if (is_inside) given[pack].load(gradients.dy + offset);
+      if (gradients.earlier != nullptr) earlier[pack].load(gradients.earlier + offset);
+    });
+    const RowScale scale = norm.scales[row];
     Eight normalized[kPacks];
     Eight weighted[kPacks];
-    each_pack([&](int pack, int, int64_t offset) {
-      norm.x.fetch(loaded[pack].x, offset);
-      gradients.dy.fetch(loaded[pack].dy, offset);
-      if (gradients.earlier) gradients.earlier.fetch(loaded[pack].earlier, offset);
-    });
-    const RowScale scale = norm.scales[min(row, rows.count - 1)];
     Floats<2> sums{};
-    each_pack([&](int pack, int column, int64_t offset) {
-      Eight& x = normalized[pack] = norm.x.unpack(loaded[pack].x);
-      Eight& g = weighted[pack] = gradients.dy.unpack(loaded[pack].dy);
+    each_pack([&](int pack, int column, int64_t offset, bool is_inside) {
+      Eight& x = normalized[pack] = inputs[pack].values();
+      Eight& g = weighted[pack] = given[pack].values();
       const Eight weights = norm.weights_at(column);
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
@@ -160,21 +182,19 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
         sums[0] += g[i];
         sums[1] = fmaf(g[i], x[i], sums[1]);
       }
-      if (gradients.normalized) gradients.normalized.put(offset, norm.result_of(x, weights, column));
+      if (gradients.normalized && is_inside) gradients.normalized.put(offset, norm.result_of(x, weights, column));
     });
     sums = rows.sum(sums);
     const RowSlopes slopes = norm.rule.slopes(scale, sums[0], sums[1]);
-    each_pack([&](int pack, int, int64_t offset) {
+    each_pack([&](int pack, int, int64_t offset, bool is_inside) {
       Eight g = weighted[pack];
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) g[i] = slopes.at(g[i], normalized[pack][i]);
-      if (gradients.earlier) {
-        const Eight earlier = gradients.earlier.unpack(loaded[pack].earlier);
-        g = gradients.dx.rounded(g);
+      g = widen(narrow<X>(g));
+      const Eight addends = earlier[pack].values();
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) g[i] += earlier[i];
-      }
-      gradients.dx.put(offset, g);
+      for (int i = 0; i < kPackSize; ++i) g[i] += addends[i];
+      if (is_inside) store_pack(gradients.dx + offset, narrow<X>(g));
     });
   }
 #pragma unroll
@@ -211,13 +231,16 @@ Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradie
   const int64_t blocks =
       std::min<int64_t>(ceil_div(rows.count, rows.in_block()), cuda_context().sm_count * (rows.packs() < 4 ? 3 : 2));
   Tensor parts = Tensor::empty({blocks, 2, rows.width}, DType::kFloat32, norm.x.device());
-  using E = DeviceElements;
-  launch(rows.packs() <= 2   ? held_gradient_kernel<2>
-         : rows.packs() == 3 ? held_gradient_kernel<3>
-                             : held_gradient_kernel<4>,
-         {static_cast<unsigned>(blocks), kThreads}, on_device,
-         DeviceGradients{E(gradients.dy), E(gradients.earlier), E(gradients.dx), E(gradients.normalized),
-                         parts.data<float>()});
+  const auto run = [&]<class X, class Y>(X, Y) {
+    launch(rows.packs() <= 2   ? held_gradient_kernel<2, X, Y>
+           : rows.packs() == 3 ? held_gradient_kernel<3, X, Y>
+                               : held_gradient_kernel<4, X, Y>,
+           {static_cast<unsigned>(blocks), kThreads}, on_device,
+           DeviceGradients<X, Y>{norm.x.data<X>(), gradients.dy.data<Y>(), data_or_null<X>(gradients.earlier),
+                                 gradients.dx.data<X>(), DeviceElements(gradients.normalized), parts.data<float>()});
+  };
+  with_float_type(gradients.dy.dtype(),
+                  [&](auto of_dy) { norm.x.dtype() == DType::kFloat32 ? run(0.0F, of_dy) : run(of_dy, of_dy); });
   return parts;
 }
 

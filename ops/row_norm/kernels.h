@@ -97,7 +97,7 @@ constexpr bool can_hold_rows(int64_t width) { return width % 8 == 0 && width <= 
 void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out);
 
 struct RowGradients {
-  Tensor dy;
+  Tensor dy;       // of x's type, unless that is FP32
   Tensor earlier;  // optional: added to dx
   Tensor dx;
   Tensor normalized;  // optional: gets the norm's result again

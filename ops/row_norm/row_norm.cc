@@ -49,9 +49,7 @@ struct NormState {
 
   void send_back(Gradients& gradients) {
     if (!has_run) run_norm(norm, norm.x.dtype());
-    const Tensor earlier = gradients.earlier(0);
-    const RowGradients work{before_widening(gradients.of_output()),
-                            earlier.defined() ? before_widening(earlier) : earlier, empty_like(norm.x),
+    const RowGradients work{before_widening(gradients.of_output()), gradients.earlier(0), empty_like(norm.x),
                             stand_in.claim()};
     holds_rows(norm.x) ? in_one_pass(work, gradients) : in_steps(work, gradients);
     gradients.set_total(0, work.dx);
