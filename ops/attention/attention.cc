@@ -36,11 +36,11 @@ using Backward = std::function<void(Gradients&)>;
 using Pass = std::pair<Tensor, Backward>;
 
 // In the type of the queries. A mask that is the same for all queries stays one row, unless causality tells them apart.
-SplitMask split_for(const AttentionTask& task, Tensor mask, int64_t multiple) {
+SplitMask split_for(const AttentionTask& task, Tensor mask, bool causal, int64_t multiple) {
   if (!mask.defined()) mask = Tensor::zeros({}, DType::kFloat32, task.queries.device());
   mask = expand(mask, *broadcast_shape(mask.shape(), {1, 1, 1, task.keys.size(2)}));
   const int64_t queries = task.queries.size(2);
-  return split_of(mask, task.causal ? MaskRule{queries, queries / mask.size(2)} : MaskRule(), task.queries.dtype(),
+  return split_of(mask, causal ? MaskRule{queries, queries / mask.size(2)} : MaskRule(), task.queries.dtype(),
                   multiple);
 }
 
@@ -56,8 +56,9 @@ Pass attend_in_steps(const AttentionTask& task, const Tensor& mask, DType inner,
   const Tensor q = wide(task.queries);
   const Tensor k = wide(task.keys);
   const Tensor v = wide(task.values);
-  const Tensor weights = probabilities_of(batched_product(q, k, {.b = true}, tf32) * task.scale,
-                                          mask.defined() || task.causal ? split_for(task, mask, 1) : SplitMask());
+  const Tensor weights =
+      probabilities_of(batched_product(q, k, {.b = true}, tf32) * task.scale,
+                       mask.defined() || task.causal ? split_for(task, mask, task.causal, 1) : SplitMask());
   // Forward rounds the weights while the largest of a row is still 1.
   const Tensor largest = Tensor::empty({q.size(0), q.size(1), q.size(2), 1}, DType::kFloat32, q.device());
   dispatch(q.device(), [&](auto backend) { row_maxima(backend, weights, largest); });
@@ -148,10 +149,12 @@ Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_back
   };
   task.of_output = like(task.inputs[0]);
   for (int i = 0; i < 3; ++i) task.of_gradients[i] = is_packed ? task.inputs[i].layout : like(task.inputs[i]);
-  const SplitMask split = mask.defined() ? split_for(given, mask, kTensorCoreMultiple) : SplitMask();
-  task.bias = split.bias;
   std::shared_ptr<const FusedAttention> fused;
-  if_cuda(device, [&](auto cuda) { fused = fused_attention(cuda, task, with_backward); });
+  if_cuda(device, [&](auto cuda) { fused = own_attention(cuda, task, mask); });
+  const SplitMask split =
+      mask.defined() ? split_for(given, mask, given.causal && !fused, kTensorCoreMultiple) : SplitMask();
+  task.bias = split.bias;
+  if (!fused) if_cuda(device, [&](auto cuda) { fused = cudnn_attention(cuda, task, with_backward); });
   if (!fused) return {};
   const Shape& shape = task.inputs[0].shape;
   const FusedAttention::Result result{Tensor::empty(shape, given.queries.dtype(), device),

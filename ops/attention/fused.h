@@ -34,10 +34,10 @@ class FusedAttention {
   virtual std::string_view name() const = 0;
 };
 
-// Mezzo's own where they fit, else cuDNN's. Null if it has none; kernel_choices() then has its reason.
-std::shared_ptr<const FusedAttention> fused_attention(Cuda, const FusedTask& task, bool with_backward);
-// Null if the task does not fit.
-std::shared_ptr<const FusedAttention> own_attention(Cuda, const FusedTask& task);
+// Null if cuDNN has none; kernel_choices() then has its reason.
+std::shared_ptr<const FusedAttention> cudnn_attention(Cuda, const FusedTask& task, bool with_backward);
+// Null if the task does not fit. It takes a bias of one row, and finds by itself where causality leaves a query no key.
+std::shared_ptr<const FusedAttention> own_attention(Cuda, const FusedTask& task, const Tensor& mask);
 
 // Where `alive` is 0, this clears the output's row, and makes its statistics say that every weight is 0.
 void clear_hidden_rows(Cuda, const FusedTask& task, const Tensor& alive, const FusedAttention::Result& result);

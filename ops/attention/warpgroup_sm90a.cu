@@ -1,6 +1,9 @@
 // Attention with heads of 64. Scores and softmax are FP32; the weights, and the scores' gradient, round before they are
 // multiplied. Backward computes the scores twice, by keys and by queries, so that no sum is shared between blocks.
 
+#include <cfloat>
+
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/fused.h"
 #include "mezzo/ops/attention/tiles.cuh"
 
@@ -16,9 +19,13 @@ struct Problem {
   int keys;
   bool causal;
   float scale;
+  float inverse_scale;
   float* statistics;  // for each query: the base-2 logarithm of its softmax's divisor
   // For each of the padded queries: that, and the dot product of its output and dy times the scale.
   float2* notes;
+  // Optional: a number for each key, of the inputs' type.
+  const void* bias;
+  int64_t bias_strides[2];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -38,8 +45,24 @@ __device__ __forceinline__ void with_columns(int rows_left, Work work) {
   rows_left <= 16 ? work(Int<16>{}) : work(Int<kTileSide>{});
 }
 
-template <int N>
+template <class T>
+__device__ __forceinline__ const T* biases_of(const Problem& problem) {
+  return static_cast<const T*>(problem.bias) + blockIdx.z * problem.bias_strides[0] +
+         blockIdx.y * problem.bias_strides[1];
+}
+
+// The scale comes later, so a bias is divided by it.
+template <class T, int N>
 __device__ __forceinline__ void hide_keys(const Problem& problem, float (&scores)[N], int first_query, int first_key) {
+  if (problem.bias != nullptr) {
+#pragma unroll
+    for (int eighth = 0; eighth < N / 4; ++eighth) {
+      const int key = min(first_key + column_of_score(4 * eighth), (problem.keys - 1) & ~1);
+      const Floats<2> two = widen(load_pack<2>(biases_of<T>(problem) + key));
+#pragma unroll
+      for (int i = 4 * eighth; i < 4 * eighth + 4; ++i) scores[i] = fmaf(two[i % 2], problem.inverse_scale, scores[i]);
+    }
+  }
   if (!hides(problem, first_query, first_key + 2 * N - 1)) return;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
@@ -65,6 +88,18 @@ __device__ __forceinline__ float weight_of(float score, float factor, float offs
   return quick_exp2(__fmul_rn(score, factor) - offset);
 }
 
+// And the gradients of their weights.
+template <class T, int N>
+__device__ __forceinline__ void find_scores(const TileRing& ring, int stage, float (&scores)[N],
+                                            float (&gradients)[N]) {
+  multiply_now(
+      [&] {
+        start_dots<T>(scores, ring.own(0), ring.passing(stage, 0));
+        start_dots<T>(gradients, ring.own(1), ring.passing(stage, 1));
+      },
+      scores, gradients);
+}
+
 // Turns a score into its weight, and the weight's gradient into the score's.
 __device__ __forceinline__ void send_back(float& score, float& gradient, float2 note, float scale) {
   score = weight_of(score, scale * kLog2E, note.x);
@@ -87,12 +122,18 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
     with_columns(problem.queries - query, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
-      multiply_now(
-          [&] {
-            start_dots<T>(weights, ring.own(0), ring.passing(stage, 0));
-            start_dots<T>(gradients, ring.own(1), ring.passing(stage, 1));
-          },
-          weights, gradients);
+      find_scores<T>(ring, stage, weights, gradients);
+      if (problem.bias != nullptr) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const auto bias =
+              static_cast<float>(biases_of<T>(problem)[min(first + row_of_score(2 * half), problem.keys - 1)]);
+#pragma unroll
+          for (int i = 0; i < kColumns / 4; ++i)
+            weights[i / 2 * 4 + 2 * half + i % 2] =
+                fmaf(bias, problem.inverse_scale, weights[i / 2 * 4 + 2 * half + i % 2]);
+        }
+      }
       if (problem.causal && query == first) {
 #pragma unroll
         for (int i = 0; i < kColumns / 2; ++i)
@@ -135,13 +176,8 @@ __device__ __forceinline__ void send_back_to_queries(const Problem& problem, con
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
-      multiply_now(
-          [&] {
-            start_dots<T>(weights, ring.own(0), ring.passing(stage, 0));
-            start_dots<T>(gradients, ring.own(1), ring.passing(stage, 1));
-          },
-          weights, gradients);
-      hide_keys(problem, weights, first, key);
+      find_scores<T>(ring, stage, weights, gradients);
+      hide_keys<T>(problem, weights, first, key);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) send_back(weights[i], gradients[i], own[i / 2 % 2], problem.scale);
       uint4 rounded[kColumns / 16];
@@ -168,7 +204,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
   const int first = top + group * kTileSide;
   const int end = first < problem.queries ? end_of_keys(problem, first) : 0;
   const float factor = problem.scale * kLog2E;
-  float largest[2] = {-INFINITY, -INFINITY};  // times the factor
+  // Times the factor. It starts finite, so that a tile which is all hidden gives weights of 0.
+  float largest[2] = {-FLT_MAX, -FLT_MAX};
   float divisors[2] = {};
   TileSums out = {};
   const auto use = [&](int stage, int key) {
@@ -176,7 +213,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> scores;
       multiply_now([&] { start_dots<T>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
-      hide_keys(problem, scores, first, key);
+      hide_keys<T>(problem, scores, first, key);
       float shrink[2] = {-INFINITY, -INFINITY};
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) shrink[i / 2 % 2] = fmaxf(shrink[i / 2 % 2], scores[i]);
@@ -191,8 +228,10 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i)
         divisors[i / 2 % 2] += scores[i] = weight_of(scores[i], factor, largest[i / 2 % 2]);
+      if (__any_sync(kFullWarp, shrink[0] != 1 || shrink[1] != 1)) {
 #pragma unroll
-      for (int i = 0; i < kHeadWidth / 2; ++i) out[i] *= shrink[i / 2 % 2];
+        for (int i = 0; i < kHeadWidth / 2; ++i) out[i] *= shrink[i / 2 % 2];
+      }
       uint4 weights[kColumns / 16];
       round_scores<T>(scores, weights);
       pin(out);
@@ -212,9 +251,11 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float divisor = across_row(divisors[half], Plus());
-    divisors[half] = 1 / divisor;
+    const bool sees_no_key = divisor == 0 && problem.bias != nullptr;
+    divisors[half] = sees_no_key ? 0 : 1 / divisor;
     if (const int query = first + row_of_score(2 * half); query < problem.queries && threadIdx.x % 4 == 0)
-      problem.statistics[problem.head() * problem.queries + query] = largest[half] + log2f(divisor);
+      problem.statistics[problem.head() * problem.queries + query] =
+          sees_no_key ? INFINITY : largest[half] + log2f(divisor);
   }
 #pragma unroll
   for (int i = 0; i < kHeadWidth / 2; ++i) out[i] *= divisors[i / 2 % 2];
@@ -284,7 +325,12 @@ class WarpgroupAttention final : public FusedAttention {
                     .keys = static_cast<int>(keys.shape[2]),
                     .causal = task.causal,
                     .scale = task.scale,
+                    .inverse_scale = 1 / task.scale,
                     .statistics = result.statistics.data<float>()};
+    for (int axis = 0; axis < 2 && task.bias.defined(); ++axis) {
+      problem.bias = task.bias.data();
+      problem.bias_strides[axis] = task.bias.size(axis) == 1 ? 0 : strides_of(task.bias.shape())[axis];
+    }
     const auto blocks = [&](int64_t count) { return dim3(count, shape[1], shape[0]); };
     const auto launch_on_ring = [&](auto* kernel, int64_t count, unsigned groups) {
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, TileRing::kBytes),
@@ -314,11 +360,12 @@ class WarpgroupAttention final : public FusedAttention {
 
 }  // namespace
 
-std::shared_ptr<const FusedAttention> own_attention(Cuda, const FusedTask& task) {
+std::shared_ptr<const FusedAttention> own_attention(Cuda, const FusedTask& task, const Tensor& mask) {
   const Shape& shape = task.inputs[0].shape;
   const bool fits = has_warpgroups() && shape[3] == kHeadWidth && std::max(shape[0], shape[1]) < 1 << 16 &&
                     std::max(shape[2], task.inputs[1].shape[2]) < 1 << 30;
-  return fits && !task.bias.defined() && !task.key.defined() ? std::make_shared<WarpgroupAttention>() : nullptr;
+  const bool masks_keys_alone = !mask.defined() || mask.rank() < 2 || mask.size(-2) == 1;
+  return fits && masks_keys_alone && !task.key.defined() ? std::make_shared<WarpgroupAttention>() : nullptr;
 }
 
 }  // namespace mezzo

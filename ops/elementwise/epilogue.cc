@@ -15,8 +15,6 @@ struct Summed final : Deferred {
   WithSums result;
 };
 
-Tensor with_sums(const WithSums& result) { return defer_like(result.values, std::make_shared<Summed>(result)); }
-
 Tensor totals_of(const Tensor& parts, const Shape& shape) {
   if (parts.size(0) == 1) return parts.view(shape);
   Tensor totals = Tensor::empty(shape, DType::kFloat32, parts.device());
@@ -119,6 +117,8 @@ std::pair<Tensor, Tensor> gradients_through_gain(const Tensor& dy, const Tensor&
   const Tensor totals = totals_of(run_gate_on(dy, {.width = width, .x = x, .gain = gain, .out = dx}), {2, width});
   return {with_sums({dx, totals.view({1, 1, width})}), totals.view(gain.shape(), width)};
 }
+
+Tensor with_sums(const WithSums& result) { return defer_like(result.values, std::make_shared<Summed>(result)); }
 
 Tensor column_sums(const Tensor& dy, const Shape& shape) {
   // Fewer rows take a single launch of the plain sum.

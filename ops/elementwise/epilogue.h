@@ -75,6 +75,9 @@ Tensor activate(Op op, const Tensor& x);
 // Of x * gain, in x's type and in FP32.
 std::pair<Tensor, Tensor> gradients_through_gain(const Tensor& dy, const Tensor& x, const Tensor& gain, DType dtype);
 
+// A gradient that spares column_sums() its pass.
+Tensor with_sums(const WithSums& result);
+
 // The FP32 sum of dy's rows of that shape. It shares a pass with what is pending on dy.
 Tensor column_sums(const Tensor& dy, const Shape& shape);
 

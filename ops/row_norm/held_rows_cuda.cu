@@ -145,7 +145,8 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
   const HeldRows& rows = norm.rows;
   const int level = threadIdx.x / rows.lanes;
   const int in_block = rows.in_block();
-  Eight totals[2][kPacks] = {};
+  constexpr int kKinds = kinds_of_held_sums(sizeof(X) == 2);
+  Eight totals[kKinds][kPacks] = {};
   await_inputs();
   for (int64_t top = int64_t{blockIdx.x} * in_block; top < rows.count; top += int64_t{gridDim.x} * in_block) {
     const int64_t row = min(top + level, rows.count - 1);
@@ -194,11 +195,18 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
       const Eight addends = earlier[pack].values();
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) g[i] += addends[i];
-      if (is_inside) store_pack(gradients.dx + offset, narrow<X>(g));
+      const Pack<X, kPackSize> stored = narrow<X>(g);
+      if (!is_inside) return;
+      store_pack(gradients.dx + offset, stored);
+      if constexpr (kKinds == 3) {
+        g = widen(stored);
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) totals[2][pack][i] += g[i];
+      }
     });
   }
 #pragma unroll
-  for (int kind = 0; kind < 2; ++kind) {
+  for (int kind = 0; kind < kKinds; ++kind) {
     __syncthreads();
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack)
@@ -208,7 +216,7 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
       float total = 0;
       for (int first = 0; first < kThreads; first += rows.lanes)
         total += of_thread[first * kPacks + column / kPackSize][column % kPackSize];
-      gradients.parts[(blockIdx.x * 2 + kind) * rows.width + column] = total;
+      gradients.parts[(blockIdx.x * kKinds + kind) * rows.width + column] = total;
     }
   }
 }
@@ -230,7 +238,8 @@ Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradie
   const HeldRows& rows = on_device.rows;
   const int64_t blocks =
       std::min<int64_t>(ceil_div(rows.count, rows.in_block()), cuda_context().sm_count * (rows.packs() < 4 ? 3 : 2));
-  Tensor parts = Tensor::empty({blocks, 2, rows.width}, DType::kFloat32, norm.x.device());
+  Tensor parts = Tensor::empty({blocks, kinds_of_held_sums(is_half(norm.x.dtype())), rows.width}, DType::kFloat32,
+                               norm.x.device());
   const auto run = [&]<class X, class Y>(X, Y) {
     launch(rows.packs() <= 2   ? held_gradient_kernel<2, X, Y>
            : rows.packs() == 3 ? held_gradient_kernel<3, X, Y>

@@ -102,7 +102,9 @@ struct RowGradients {
   Tensor dx;
   Tensor normalized;  // optional: gets the norm's result again
 };
-// Returns partial sums [parts, 2, width], of the weight's gradient and the bias's.
+// Returns partial sums [parts, kinds, width]: the weight's gradient, the bias's, and for halves dx, which is often what
+// a linear layer's bias needs next.
+constexpr int kinds_of_held_sums(bool of_halves) { return of_halves ? 3 : 2; }
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients);
 
 }  // namespace mezzo

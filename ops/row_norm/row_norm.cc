@@ -51,22 +51,21 @@ struct NormState {
     if (!has_run) run_norm(norm, norm.x.dtype());
     const RowGradients work{before_widening(gradients.of_output()), gradients.earlier(0), empty_like(norm.x),
                             stand_in.claim()};
-    holds_rows(norm.x) ? in_one_pass(work, gradients) : in_steps(work, gradients);
-    gradients.set_total(0, work.dx);
+    gradients.set_total(0, holds_rows(norm.x) ? in_one_pass(work, gradients) : in_steps(work, gradients));
   }
 
-  void in_one_pass(const RowGradients& work, Gradients& gradients) const {
+  Tensor in_one_pass(const RowGradients& work, Gradients& gradients) const {
     const int64_t width = norm.x.size(-1);
     const WorkScope scope(norm.x.device());
     Tensor parts;
     if_cuda(norm.x.device(), [&](auto cuda) { parts = send_held_rows_back(cuda, norm, work); });
-    if (!gradients.wanted(1) && !gradients.wanted(2)) return;
-    const Tensor totals = sum_to_shape(parts, {2, width});
+    const Tensor totals = sum_to_shape(parts, {parts.size(1), width});
     gradients.set(1, totals.view({width}));
     gradients.set(2, totals.view({width}, width));
+    return parts.size(1) == 3 ? with_sums({work.dx, totals.view({1, 1, width}, 2 * width)}) : work.dx;
   }
 
-  void in_steps(const RowGradients& work, Gradients& gradients) const {
+  Tensor in_steps(const RowGradients& work, Gradients& gradients) const {
     const int64_t width = norm.x.size(-1);
     dispatch(norm.x.device(), [&](auto backend) {
       row_norm_gradient(backend, norm, work.dy, work.dx);
@@ -79,6 +78,7 @@ struct NormState {
       gradients.set(1, sum_to_shape(parts, {width}));
     });
     if (gradients.wanted(2)) gradients.set(2, sum_to_shape(work.dy, {width}));
+    return work.dx;
   }
 
   RowNorm norm;

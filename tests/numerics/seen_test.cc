@@ -344,5 +344,67 @@ TEST_P(Seen, AnOverflowInEvaluationIsNoneOfTheNextSteps) {
   }
 }
 
+// Only a large product has kernels that watch for themselves.
+TEST_P(Seen, AnOverflowInALargeProduct) {
+  const ExecutionScope execution({.deterministic = true});
+  const std::map<std::string, Kit::Function> readers = {{"relu", relu},
+                                                        {"slice", [](const Tensor& h) { return slice(h, 0, 0, 1); }}};
+  for (const auto& [name, reader] : readers) {
+    Sequential model(Linear(8, 8), Lambda(reader));
+    model.to(device);
+    model.parameters()[0].tensor.fill(1);
+    Sgd sgd(model, {.lr = 0, .loss_scale = LossScaleOptions::fixed(1)});
+    const Tensor x = filled({130, 8}, 1).to(DType::kFloat16);
+    const auto step = as_step([&] {
+      sgd.backward(mean(model(x)));
+      sgd.step();
+    });
+    for (const float last_row : {1.0F, 1.0F, -10'000.0F, 1.0F}) {
+      x.view({8}, 129L * 8).fill(last_row);
+      EXPECT_EQ(static_cast<bool>(skips_step(sgd, step)), last_row < 0) << name;
+    }
+  }
+}
+
+// A later part of an epilogue would bring the value back into range.
+TEST_P(Seen, AnOverflowWithinAnEpilogue) {
+  const auto overflows =
+      [&](const std::function<Tensor(const Tensor& product, const std::function<Tensor(float)>& vector)>& work) {
+        const OverflowScope scope(device);
+        const auto vector = [&](float value) {
+          return require_grad(Tensor::full({8}, value, DType::kFloat16, device));
+        };
+        const Tensor weight = require_grad(Tensor::full({8, 8}, 5000, DType::kFloat16, device));
+        work(linear(Tensor::full({2, 8}, 1, DType::kFloat16, device), weight), vector).values();
+        return scope.reader()();
+      };
+  const Tensor low = require_grad(Tensor::full({2, 8}, -60'000, DType::kFloat16, device));
+  EXPECT_TRUE(overflows([](const Tensor& y, const auto& vector) { return (y + vector(40'000)) * vector(0.25F); }));
+  EXPECT_TRUE(overflows([&](const Tensor& y, const auto& vector) { return y * vector(2) + low; }));
+  EXPECT_FALSE(overflows([&](const Tensor& y, const auto& vector) { return y * vector(1.5F) + low; }));
+  const Tensor masked = require_grad(Tensor::full({2, 8}, -kInf, DType::kFloat16, device));
+  EXPECT_FALSE(overflows([&](const Tensor& y, const auto&) { return y + masked; }));
+}
+
+TEST_P(Seen, AroundABatchNormAndItsPool) {
+  const Tensor ones = filled({8}, 1);
+  const Tensor zeros = filled({8}, 0);
+  const auto overflows = [&](float last, float gain, const Kit::Function& then) {
+    const OverflowScope scope(device);
+    std::vector<float> values(4L * 8);
+    values.back() = last;
+    const Tensor x = Tensor::from_values(values, {1, 2, 2, 8}, DType::kFloat16, device);
+    then(batch_norm(x, ones * gain, zeros, {false, zeros, ones})).values();
+    return scope.reader()();
+  };
+  for (const float last : {40'000.0F, -40'000.0F}) {
+    for (const float gain : {2.0F, -2.0F, 1.0F})
+      EXPECT_EQ(overflows(last, gain, [](const Tensor& y) { return max_pool2d(y); }), gain != 1) << last << " " << gain;
+  }
+  const Tensor mask = Tensor::full({1, 2, 2, 8}, -kInf, DType::kFloat16, device);
+  EXPECT_FALSE(overflows(40'000, 1, [&](const Tensor& y) { return y + mask; }));
+  EXPECT_TRUE(overflows(-40'000, 2, [&](const Tensor& y) { return y + mask; }));
+}
+
 }  // namespace
 }  // namespace mezzo

@@ -1,5 +1,3 @@
-#include <gmock/gmock.h>
-
 #include "mezzo/tests/support/op_check.h"
 
 namespace mezzo {
@@ -78,23 +76,26 @@ TEST_P(Attention, DropoutUsesOneMaskBothWays) {
 
 using AttentionOnGpu = OnGpu;
 
-// Lengths of several tiles, where a whole tile can be hidden.
+// Lengths of several tiles, where a whole tile can be hidden. Heads of 64 have kernels of their own.
 TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
-  for (const auto [length, masked, causal] : {std::tuple{197, false, false},
-                                              {3, false, false},
-                                              {64, false, false},
-                                              {256, false, false},
-                                              {257, false, false},
-                                              {256, false, true},
-                                              {700, false, true},
-                                              {65, false, true},
-                                              {301, true, false}}) {
-    SCOPED_TRACE(length);
-    std::vector<float> padding(2L * length);
+  for (const auto [length, width, masked, causal] : {std::tuple{197, 64, false, false},
+                                                     {3, 64, false, false},
+                                                     {64, 64, false, false},
+                                                     {257, 64, false, false},
+                                                     {700, 64, false, true},
+                                                     {65, 64, false, true},
+                                                     {301, 64, true, false},
+                                                     {301, 64, true, true},
+                                                     {197, 32, false, true},
+                                                     {301, 32, true, false}}) {
+    SCOPED_TRACE(testing::Message() << length << " of " << width << (causal ? ", causal" : ""));
+    // The first sample is padded on the left, and the last throughout.
+    std::vector<float> padding = random_normal({3L * length}).values();
     std::fill_n(padding.begin(), length * 2 / 3, -kInf);
+    std::fill_n(padding.end() - length, length, -1e9F);
     const AttentionOptions options{
-        masked ? Tensor::from_values(padding, {2, 1, 1, length}, DType::kFloat32, device) : Tensor(), causal};
-    const auto run = [&, shape = Shape{2, 3, length, 64}](bool fuse, bool deterministic) {
+        masked ? Tensor::from_values(padding, {3, 1, 1, length}, DType::kFloat32, device) : Tensor(), causal};
+    const auto run = [&, shape = Shape{3, 2, length, width}](bool fuse, bool deterministic) {
       const ExecutionScope execution({deterministic, fuse});
       manual_seed(4);
       Tensors x;
@@ -105,9 +106,12 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
     };
     const size_t earlier = kernel_choices().size();
     const auto fused = run(true, false);
-    const bool is_ours = !masked && describe_gpu(device).capability == 90;
-    EXPECT_THAT(kernel_choices().at(earlier).kernel, testing::ContainsRegex(is_ours ? "Mezzo's" : "cuDNN's"))
-        << kernel_choices().at(earlier).reason;
+    // Neither cuDNN nor a plain product is asked where Mezzo's kernels run.
+    if (width == 64 && describe_gpu(device).capability == 90) {
+      EXPECT_EQ(kernel_choices().size(), earlier);
+    } else {
+      EXPECT_EQ(kernel_choices().at(earlier).kernel, "cuDNN's fused attention") << kernel_choices().at(earlier).reason;
+    }
     const auto plain = run(false, false);
     for (size_t i = 0; i < fused.size(); ++i)
       EXPECT_TRUE(is_close_overall(fused[i], plain[i], tolerance_of(Precision::kFp16))) << i;

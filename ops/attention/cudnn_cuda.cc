@@ -140,7 +140,7 @@ class Plans final : public FusedAttention {
 
 }  // namespace
 
-std::shared_ptr<const FusedAttention> fused_attention(Cuda, const FusedTask& task, bool with_backward) {
+std::shared_ptr<const FusedAttention> cudnn_attention(Cuda, const FusedTask& task, bool with_backward) {
   const auto& [queries, keys, values] = task.inputs;
   const std::string problem = fmt::format(
       "attention {} {} over {} keys, scale {}{}{}{}{}", name_of(queries.base.dtype()), queries.shape, keys.shape[2],
@@ -153,11 +153,7 @@ std::shared_ptr<const FusedAttention> fused_attention(Cuda, const FusedTask& tas
       thread_context().kept<std::map<std::remove_const_t<decltype(key)>, std::shared_ptr<const FusedAttention>>>();
   if (const auto found = chosen.find(key); found != chosen.end()) return found->second;
 
-  std::shared_ptr<const FusedAttention> plans = own_attention(Cuda{}, task);
-  if (plans) {
-    note_kernel_choice({problem, std::string(plans->name()), "heads of 64, with no mask or dropout"});
-    return chosen[key] = plans;
-  }
+  std::shared_ptr<const FusedAttention> plans;
   cudnn_handle();  // a missing library must not pass for a missing kernel
   try {
     plans = std::make_shared<Plans>(task, with_backward);
