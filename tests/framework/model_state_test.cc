@@ -41,6 +41,26 @@ TEST_P(State, ASkippedStepUndoesAnyBuffer) {
   EXPECT_EQ(model.calls.item(), 11);
 }
 
+// No op makes it, and it does not reach the loss.
+TEST_P(State, ABufferThatStopsBeingFiniteSkipsTheStep) {
+  Counting model;
+  model.to(device);
+  Sgd sgd(model, {.loss_scale = LossScaleOptions::fixed(1)});
+  const Tensor x = filled({1}, 1);
+  const Tensor written = filled({1}, 1);
+  const auto step = as_step([&] {
+    const Tensor y = model.call([&] {
+      model.calls.copy_from(written);
+      return model.linear(x);
+    });
+    sgd.backward(sum(y));
+    sgd.step();
+  });
+  for (int i = 0; i < 3; ++i) EXPECT_FALSE(skips_step(sgd, step));
+  written.fill(kInf);
+  EXPECT_TRUE(skips_cleanly(model, sgd, step));
+}
+
 TEST_P(State, ForwardSeesAWeightHoweverItWasWritten) {
   Linear model(1, 1, {.bias = false});
   model.to(device);

@@ -292,8 +292,8 @@ TEST_P(Seen, AMaskIsNoOverflow) {
   const auto step = as_step([&] {
     const Tensor y = model(kit.tame);
     Tensor loss = cross_entropy(Kit::rows(y + half_mask), labels) + mean(attention(y, y, y, {.mask = of_keys}));
-    for (const Tensor& masked :
-         {y + kit.mask, (y + half_mask) * 0.5F, cast(y + kit.mask, DType::kFloat16), where(keeps, y, -kInf)})
+    for (const Tensor& masked : {y + kit.mask, (y + half_mask) * 0.5F, cast(y + kit.mask, DType::kFloat16),
+                                 where(keeps, y, -kInf), y + cast((keeps - 1) * 1e9F, DType::kFloat16)})
       loss = loss + mean(softmax(masked) * y) + mean(max_along(masked, -1)) + mean(exp(masked));
     sgd.backward(loss + mean(masked_softmax(y, kit.mask)));
     sgd.step();
@@ -404,6 +404,24 @@ TEST_P(Seen, AroundABatchNormAndItsPool) {
   const Tensor mask = Tensor::full({1, 2, 2, 8}, -kInf, DType::kFloat16, device);
   EXPECT_FALSE(overflows(40'000, 1, [&](const Tensor& y) { return y + mask; }));
   EXPECT_TRUE(overflows(-40'000, 2, [&](const Tensor& y) { return y + mask; }));
+}
+
+TEST_P(Seen, EveryWayToOverflowBeforeATanh) {
+  const ExecutionScope execution({.deterministic = true});
+  const Kit kit(device);
+  for (const auto& [name, maker] : kit.makers) {
+    const Kit::Function layer = [&](const Tensor& h) { return tanh(maker(h)); };
+    EXPECT_TRUE(skips_only_when_aimed(kit, {layer}, 9, [&](const auto& work) { return as_step(work); })) << name;
+  }
+}
+
+TEST_P(Seen, AGradientThatAnOpOfOnesOwnWouldLose) {
+  const Kit kit(device);
+  const Kit::Function layer = [&](const Tensor& h) {
+    return kit.spoil_gradient(
+        watch_overflow(record("own", h.clone(), {h}, [&](Gradients& all) { all.set(0, kit.tame); })));
+  };
+  EXPECT_TRUE(skips_only_when_aimed(kit, {layer}, 0, [&](const auto& work) { return as_step(work); }));
 }
 
 }  // namespace

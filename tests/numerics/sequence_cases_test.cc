@@ -31,6 +31,10 @@ TEST_P(SequenceCase, LayerNormCancellationAndSmallEpsilon) {
   const Tensor shift = filled({999}, 0.5);
   for (const Tensor& constant : {filled({999}, 33.3F), filled({999}, 3e38F)})
     EXPECT_TRUE(has_values(result_of([&] { return layer_norm(constant, {}, shift, 1e-12F); }), shift.values()));
+  for (const float value : {33.3F, 3e38F}) {
+    const Tensor packed = filled({1000}, value);
+    EXPECT_TRUE(has_values(layer_norm(packed, {}, {}, 1e-12F), std::vector<float>(1000)));
+  }
 }
 
 // The scores are 2 * 256 * 256 * 8, far beyond FP16, and differ by thousands.

@@ -236,6 +236,34 @@ TEST_F(ConvKernelsOnGpu, DepthwiseAndPatches) {
   }
 }
 
+TEST_F(ConvKernelsOnGpu, Fp32HasAllItsBits) {
+  for (const ConvPass pass : {ConvPass::kForward, ConvPass::kInputGradient, ConvPass::kWeightGradient}) {
+    const Problem problem{geometry(8, 12, 64, 64, 3, 1), Precision::kFp32, pass, Sums::kNone};
+    const Tensor expected = convolve(Cpu{}, problem.on(Device::cpu(), 1)).values;
+    const ConvTask task = problem.on(device, 1);
+    for (const ConvCandidate& candidate : candidates_for(task, 12))
+      EXPECT_TRUE(is_close(candidate.run(task).values, expected, tolerance_of(Precision::kFp32))) << candidate.name;
+  }
+}
+
+// A plan's trial would find no overflow here.
+TEST_F(ConvKernelsOnGpu, AFilterThatMeetsOnlyPaddingGivesZeros) {
+  const ExecutionScope execution({.conv_kernels = ConvKernels::kCudnn});
+  const Tensor one = Tensor::full({1, 1, 1, 8}, 1, DType::kFloat32, device);
+  EXPECT_TRUE(has_values(conv2d(one, one, {.stride = 3, .padding = 1}), {0}));
+}
+
+TEST_F(ConvKernelsOnGpu, APlanThatIsFirstMetInARecordingHasItsTrial) {
+  const ExecutionScope execution({.conv_kernels = ConvKernels::kCudnn});
+  const Tensor x = Tensor::full({1, 1, 13, 40}, 256, DType::kFloat16, device);
+  const Tensor weight = Tensor::full({24, 1, 1, 40}, -256, DType::kFloat16, device);
+  const Tensor y = Tensor::zeros({1, 1, 13, 24}, DType::kFloat16, device);
+  int calls = 0;
+  CapturedStep step(device, [&] { y.copy_from(++calls == 1 ? y : conv2d(x, weight)); });
+  for (int i = 0; i < 3; ++i) step();
+  EXPECT_TRUE(has_values(y, std::vector(y.numel(), -kInf)));
+}
+
 }  // namespace
 
 }  // namespace mezzo
