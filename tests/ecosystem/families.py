@@ -1,4 +1,4 @@
-"""Holds ViT, ConvNeXt and GPT-2, with their published weights, against timm's and transformers': logits and gradients."""
+"""Holds the logits and gradients of ViT, ConvNeXt and GPT-2, on published weights, against their own libraries."""
 
 import subprocess
 import sys
