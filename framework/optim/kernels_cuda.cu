@@ -57,13 +57,18 @@ __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Sca
   if (threadIdx.x == 0) step.publish(state, faint, dry);
 }
 
+// What nearly every update reads. It is loaded before the slot is known, so that the two waits overlap.
+struct Loaded {
+  Floats<kWidth> gradients;
+  Floats<kWidth> weights;
+  Floats<kWidth> first;
+};
+
 __device__ void update_pack(const StepMemory& step, const SlotStep& own, const Decision& decision,
-                            DeviceElements low_copies, int64_t offset) {
-  const Floats<kWidth> gradients = load_pack<kWidth>(step.gradients + offset);
-  Floats<kWidth> weights = load_pack<kWidth>(step.masters + offset);
+                            DeviceElements low_copies, int64_t offset, Loaded loaded) {
+  auto& [gradients, weights, first] = loaded;
   if (own.is_fused()) {
     const bool has_second = own.kind == UpdateRule::Kind::kAdamW;
-    Floats<kWidth> first = load_pack<kWidth>(step.first + offset);
     Floats<kWidth> second = has_second ? load_pack<kWidth>(step.second + offset) : Floats<kWidth>{};
     for (int i = 0; i < kWidth; ++i) own.move(decision.true_gradient(gradients[i]), weights[i], first[i], second[i]);
     store_pack(step.masters + offset, weights);
@@ -81,9 +86,15 @@ __global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceEle
   await_inputs();
   const Decision decision = step.state->decision;
   for_each_index(step.weight_count / kWidth, [&](int64_t pack) {
+    const auto load = [&](const float* flat) {
+      return flat != nullptr ? load_pack<kWidth>(flat + pack * kWidth) : Floats<kWidth>{};
+    };
     const int32_t slot = slot_at(step, pack * kWidth);
+    Loaded loaded{load(step.gradients), load(step.masters), load(step.first)};
+    asm volatile("" ::: "memory");  // or the compiler would move the loads below the branch
     if (slot < 0) return;
-    if (decision.update) update_pack(step, SlotStep(step.slots.steps[slot]), decision, low_copies, pack * kWidth);
+    if (decision.update)
+      update_pack(step, SlotStep(step.slots.steps[slot]), decision, low_copies, pack * kWidth, loaded);
     store_pack(step.gradients + pack * kWidth, Floats<kWidth>{});
   });
   for_each_index(step.buffer_count, [&](int64_t i) {

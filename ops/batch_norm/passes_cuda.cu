@@ -68,8 +68,9 @@ __global__ void __launch_bounds__(kBlockThreads)
         const Floats<N> alone = values;
         if constexpr (kAddend == Addend::kPlain) add_rounded<T>(values, widen(slot.other));
         if constexpr (kAddend == Addend::kNormalized) add_rounded<T>(values, addend_norm.apply(slot.other));
-        if (!are_finite(values)) {
-          const bool may_mask = kAddend == Addend::kPlain && addend_may_mask && are_finite(alone);
+        if constexpr (kAddend != Addend::kPlain) flag.raise_if(!are_finite(values));
+        if (kAddend == Addend::kPlain && !are_finite(values)) {
+          const bool may_mask = addend_may_mask && are_finite(alone);
 #pragma unroll
           for (int i = 0; i < N; ++i)
             flag.raise_if(!is_finite(values[i]) && !(may_mask && !is_finite(static_cast<float>(slot.other[i]))));
