@@ -1,11 +1,13 @@
 # make train | test | ecosystem | sanitize | lint | format | install | package | check-package | bench | bazel
 #   CUDA=0|1   build without or with CUDA; 1 where there is an NVIDIA driver
-#   ARCH=90    compile kernels for these compute capabilities alone (comma-separated)
+#   ARCH=90    compile kernels for these compute capabilities alone (comma-separated); by default for this machine's GPUs,
+#              and in install and package for all
 #   ARGS="..." flags for train, bench and bazel
 CUDA ?= $(if $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1),1,0)
 PREFIX ?= $(HOME)/.local
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mezzo
 ENV := $(CACHE)/env-$(shell sha256sum environment.yml | cut -c1-12)-cuda$(CUDA)
+LINTERS := $(CACHE)/linters-$(shell sha256sum tools/build/linters.yml | cut -c1-12)
 OUTPUT := $(CACHE)/build-$(shell pwd | sha256sum | cut -c1-12)-cuda$(CUDA)
 BIN := $(OUTPUT)/execroot/mezzo/bazel-out/k8-opt/bin
 ARCHIVE := dist/mezzo-linux-x86_64-$(if $(filter 1,$(CUDA)),cuda13,cpu).tar.gz
@@ -15,9 +17,11 @@ ARCHIVE := dist/mezzo-linux-x86_64-$(if $(filter 1,$(CUDA)),cuda13,cpu).tar.gz
 BAZEL := MEZZO_ENV=$(ENV) CC=$(ENV)/bin/x86_64-conda-linux-gnu-gcc AR=$(ENV)/bin/x86_64-conda-linux-gnu-ar \
   JAVA_HOME=$(ENV)/lib/jvm PATH=$(ENV)/x86_64-conda-linux-gnu/bin:/usr/bin:/bin </dev/null \
   $(ENV)/bin/bazel-real --batch --output_user_root=$(ENV)/share/bazel --output_base=$(OUTPUT)
-FLAGS := $(if $(ARCH),--cuda_archs=$(ARCH))
+FOUND := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -Ex '7[5-9]|[89].|1..' | paste -sd,)
+FLAGS = $(if $(ARCH)$(FOUND),--cuda_archs=$(or $(ARCH),$(FOUND)))
+products: FOUND :=
 
-.PHONY: train test ecosystem sanitize lint format install package check-package bench bazel build products environment where
+.PHONY: train test ecosystem sanitize lint format install package check-package bench bazel build products environment linters where
 
 train: build
 	@$(BIN)/tools/cli/mezzo train $(ARGS)
@@ -27,21 +31,23 @@ test: environment
 	@$(ENV)/bin/python tools/build/count_tests.py $(BIN)/../testlogs
 
 ecosystem: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:families //tests:libdlpack_bridge.so //examples:t5
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:families //tests:exports //tests:libdlpack_bridge.so //examples:t5
 	@python3 tests/ecosystem/check.py $(BIN)/tools/cli/mezzo $(BIN)/tests/logits
 	@python3 tests/ecosystem/families.py $(BIN)/tests/families
+	@python3 tests/ecosystem/pretrained.py $(BIN)/tools/cli/mezzo
+	@python3 tests/ecosystem/exports.py $(BIN)/tools/cli/mezzo $(BIN)/tests/exports
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
 	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
 
 sanitize: environment
 	@$(BAZEL) test $(FLAGS) --config=sanitize //...
 
-lint: environment
+lint: environment linters
 	@$(BAZEL) build $(FLAGS) //:generated_sources
-	@tools/build/lint.sh check $(ENV) $(BIN) $(CUDA)
+	@tools/build/lint.sh check $(LINTERS) $(ENV) $(BIN) $(CUDA)
 
-format: environment
-	@tools/build/lint.sh fix $(ENV) $(BIN) $(CUDA)
+format: linters
+	@tools/build/lint.sh fix $(LINTERS)
 
 install: products
 	@tools/build/install.sh $(ENV) $(BIN) "$(PREFIX)" $(ENV)/lib
@@ -67,10 +73,14 @@ bazel: environment
 	@$(BAZEL) $(ARGS)
 
 build: environment
+	@test -x $(BIN)/tools/cli/mezzo || echo "Compiling Mezzo (once; some minutes on two cores)" >&2
 	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo
 
 environment:
-	@tools/build/environment.sh $(ENV) $(CUDA)
+	@tools/build/environment.sh environment.yml $(ENV) $(CUDA)
+
+linters:
+	@tools/build/environment.sh tools/build/linters.yml $(LINTERS) 0
 
 where: environment
 	@echo $(ENV)

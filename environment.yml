@@ -1,4 +1,4 @@
-# Every tool and library that builds, tests and lints Mezzo. `make CUDA=0` leaves out the lines marked "cuda".
+# Every tool and library that builds and tests Mezzo. `make CUDA=0` leaves out the lines marked "cuda".
 channels:
   - conda-forge
   - nodefaults
@@ -20,6 +20,12 @@ dependencies:
   - nlohmann_json=3.12.0
   - libjpeg-turbo=3.2.0
   - libpng=1.6.59
+  - libwebp-base=1.6.0
+  - libtiff=4.7.2
+  - giflib=6.1.3
+  - libheif=1.23.1
+  - sdl3=3.4.18  # reads BMP
+  - libboost-headers=1.91.0  # reads CSV
   - libexif=0.6.26
   - lcms2=2.19.1
   - libutf8proc=2.11.3
@@ -28,12 +34,7 @@ dependencies:
   - libarchive=3.8.9
   - openssl=3.6.5
   - openmpi=5.0.10
-  - buildifier=8.5.1
-  - clang-22=22.1.0  # clang-tidy needs its built-in headers
-  - clang-tools=22.1.0
   - python=3.11
-  - ruff=0.16.9
-  - mypy=2.3.0
   - cuda-version=13.0  # cuda
   - cuda-nvcc=13.0.88  # cuda
   - cuda-cudart-static=13.0.96  # cuda

@@ -31,6 +31,9 @@ struct BlockStyle {
   bool causal = false;
   // Of the weights that write to the residual stream.
   float last_deviation = 0.02F;
+  // Each branch ends in a gain for each channel, "ls1.gamma" or "ls2.gamma".
+  bool layer_scale = false;
+  float drop_path = 0;
 };
 
 // Two linear layers around an activation that is four times as wide.
@@ -46,10 +49,13 @@ class TransformerBlock : public Module {
  private:
   Tensor forward(const Tensor& x) override;
 
+  Tensor through_ends(int branch, Tensor y);
+
   Module& first_norm_;
   Module& attention_;
   Module& second_norm_;
   Module& mlp_;
+  std::array<std::vector<Module*>, 2> ends_;
 };
 
 }  // namespace mezzo

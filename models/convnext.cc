@@ -1,5 +1,6 @@
 #include "mezzo/models/convnext.h"
 
+#include <numeric>
 #include "mezzo/models/blocks.h"
 #include "mezzo/models/entries.h"
 #include "mezzo/models/initial_values.h"
@@ -16,22 +17,33 @@ Conv2d make_patches(int64_t in, int64_t out, int64_t side) {
 }
 
 // Its gain starts below what FP16 holds well, and makes the residual stream FP32.
-class Block : public Module {
+class ConvNextBlock : public Module {
  public:
-  explicit Block(int64_t width)
+  ConvNextBlock(int64_t width, float drop_path)
       : gain_(add_parameter("gamma", Tensor::full({width}, 1e-6F))),
         conv_(add("conv_dw", with_normal_weights(Conv2d(width, width, 7, {.padding = 3, .groups = width})))),
         norm_(add("norm", make_norm(width))),
-        mlp_(add("mlp", make_mlp(width, {.mlp = {"fc1", "fc2"}, .activation = gelu}))) {}
+        mlp_(add("mlp", make_mlp(width, {.mlp = {"fc1", "fc2"}, .activation = gelu}))),
+        drop_(drop_path > 0 ? &add("drop_path", DropPath(drop_path)) : nullptr) {}
 
  private:
-  Tensor forward(const Tensor& x) override { return x + mlp_(norm_(conv_(x))) * gain_; }
+  Tensor forward(const Tensor& x) override {
+    const Tensor branch = mlp_(norm_(conv_(x))) * gain_;
+    return x + (drop_ != nullptr ? (*drop_)(branch) : branch);
+  }
 
   Tensor gain_;
   Module& conv_;
   Module& norm_;
   Module& mlp_;
+  Module* drop_;
 };
+
+Counterpart convnext_counterpart(const ModelCard& card) {
+  Counterpart theirs = timm_counterpart(card.model, card, card.small_images ? ", patch_size=2" : "");
+  if (card.small_images) theirs.differences.emplace_back("as it is for small images, its patches are 2 pixels wide");
+  return theirs;
+}
 
 }  // namespace
 
@@ -43,10 +55,13 @@ ConvNext::ConvNext(const ConvNextOptions& options)
                             .then("global_pool", Lambda(global_avg_pool))
                             .then("norm", make_norm(8 * options.width))
                             .then("fc", with_normal_weights(Linear(8 * options.width, options.classes))))) {
+  const int64_t all_blocks = std::accumulate(options.depths.begin(), options.depths.end(), int64_t{0});
+  int64_t number = 0;
   for (size_t stage = 0; stage < options.depths.size(); ++stage) {
     const int64_t width = options.width << stage;
     Sequential blocks;
-    for (int64_t i = 0; i < options.depths[stage]; ++i) blocks.append(Block(width));
+    for (int64_t i = 0; i < options.depths[stage]; ++i)
+      blocks.append(ConvNextBlock(width, drop_path_at(number++, all_blocks, options.drop_path)));
     stages_.append(NamedSequence()
                        .then("downsample", stage == 0
                                                ? Sequential()
@@ -60,15 +75,27 @@ std::list<ModelEntry> convnext_entries() {
   for (const auto& [name, width, depth] :
        {std::tuple{"convnext_tiny", 96, 9}, {"convnext_small", 96, 27}, {"convnext_base", 128, 27}}) {
     const auto build = [width, depth](const ModelCard& card) {
-      return std::make_unique<ConvNext>(ConvNextOptions{
-          std::ssize(card.classes), card.format.channels, card.small_images ? 2 : 4, width, {3, 3, depth, 3}});
+      return std::make_unique<ConvNext>(ConvNextOptions{std::ssize(card.classes),
+                                                        card.format.channels,
+                                                        card.small_images ? 2 : 4,
+                                                        width,
+                                                        {3, 3, depth, 3},
+                                                        drop_path_of(card)});
     };
-    entries.push_back({.name = name,
-                       .build = build,
-                       .head = "head.fc",
-                       .stem = "stem.0.weight",
-                       .benchmark = {224, 128},
-                       .wants_adamw = true});
+    ModelEntry& entry = entries.emplace_back(ModelEntry{.name = name,
+                                                        .build = build,
+                                                        .head = "head.fc",
+                                                        .stem = "stem.0.weight",
+                                                        .published_as = {name},
+                                                        .counterpart = convnext_counterpart,
+                                                        .benchmark = {224, 128},
+                                                        .wants_adamw = true,
+                                                        .fine_tuning_lr = [](const ModelCard&) { return 1e-4F; }});
+    entry.recognize = [entry, width, depth](const Checkpoint& weights) {
+      const bool fits = stored_shape(weights, "stages.0.blocks.0.gamma") == Shape{width} &&
+                        count_blocks(weights, "stages.2.blocks.", ".gamma") == depth;
+      return fits ? std::optional(imagenet_card(entry, weights)) : std::nullopt;
+    };
   }
   return entries;
 }

@@ -13,6 +13,7 @@ struct ConvNextOptions {
   int64_t patch_size = 4;
   int64_t width = 96;  // of the first stage; each next one doubles it
   std::array<int64_t, 4> depths = {3, 3, 9, 3};
+  float drop_path = 0;  // of the last block
 };
 
 // Under timm's names. Images need at least 8 patches each way.

@@ -121,6 +121,11 @@ class DropPath : public Module {
   float probability_;
 };
 
+// The probability for one of a network's blocks: it rises in a line from 0 for the first to `last`.
+inline float drop_path_at(int64_t block, int64_t blocks, float last) {
+  return blocks > 1 ? last * static_cast<float>(block) / static_cast<float>(blocks - 1) : last;
+}
+
 // In evaluation it returns its input.
 class Dropout : public Module {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <mutex>
+#include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/models/entries.h"
 
@@ -11,7 +12,8 @@ namespace {
 
 std::list<ModelEntry> own_entries() {
   std::list<ModelEntry> all;
-  for (const auto family : {resnet_entries, vit_entries, convnext_entries, gpt2_entries})
+  for (const auto family : {resnet_entries, vit_entries, convnext_entries, efficientnet_entries, mobilenet_entries,
+                            cifarnet_entries, gpt2_entries})
     all.splice(all.end(), family());
   return all;
 }
@@ -55,6 +57,11 @@ const ModelEntry& model_entry(std::string_view name) {
   fail("model: '{}' is not a model; use {}", name, fmt::join(model_names(), ", "));
 }
 
+std::unique_ptr<Module> build_blank(const ModelCard& card) {
+  const Scoped blank(thread_context().draws_zeros, true);
+  return model_entry(card.model).build(card);
+}
+
 std::string default_model(bool small_images, bool briefly) {
   return briefly ? "resnet8" : small_images ? "resnet20" : "resnet18";
 }
@@ -62,7 +69,10 @@ std::string default_model(bool small_images, bool briefly) {
 ModelCard card_of(const Checkpoint& checkpoint) {
   std::vector<std::string> names = model_names();
   std::optional<ModelCard> stored = ModelCard::stored_in(checkpoint);
-  if (stored && std::ranges::count(names, stored->model) > 0 && !model_entry(stored->model).recognize) return *stored;
+  // Format version 1 leaves it to the weights to say which stem they have.
+  const bool is_whole = stored && checkpoint.metadata.at(ModelCard::kKey).find("\"small_images\"") != std::string::npos;
+  if (stored && std::ranges::count(names, stored->model) > 0 && (is_whole || !model_entry(stored->model).recognize))
+    return *stored;
   for (const std::string& name : names) {
     const ModelEntry& entry = model_entry(name);
     const std::optional<ModelCard> found = entry.recognize ? entry.recognize(checkpoint) : std::nullopt;
@@ -80,7 +90,8 @@ ModelCard card_of(const Checkpoint& checkpoint) {
     fail("{}: it holds a network of its own program, which must name it in its card and call register_model()",
          checkpoint.source);
   std::erase_if(names, [](const std::string& name) { return !model_entry(name).recognize; });
-  fail("{}: these are not the weights of {}, under torchvision's names", checkpoint.source, fmt::join(names, ", "));
+  fail("{}: these are not the weights of {}, under timm's or transformers' names", checkpoint.source,
+       fmt::join(names, ", "));
 }
 
 }  // namespace mezzo

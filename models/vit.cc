@@ -2,7 +2,6 @@
 
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/models/blocks.h"
-#include "mezzo/models/entries.h"
 #include "mezzo/models/initial_values.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/shape.h"
@@ -26,10 +25,14 @@ Vit::Vit(const VitOptions& options)
           add("patch_embed", NamedSequence().then("proj", Conv2d(options.channels, options.width, options.patch_size,
                                                                  {.stride = options.patch_size})))),
       blocks_(add("blocks", Sequential())),
-      norm_(add("norm", LayerNorm(options.width, 1e-6F))),
+      norm_(add("norm", LayerNorm(options.width, options.epsilon))),
       head_(add("head", with_normal_weights(Linear(options.width, options.classes)))) {
-  const BlockStyle style{{"norm1", "norm2"}, {"qkv", "proj"}, {"fc1", "fc2"}, gelu};
-  for (int64_t i = 0; i < options.depth; ++i) blocks_.append(TransformerBlock(options.width, options.heads, style));
+  BlockStyle style{{"norm1", "norm2"}, {"qkv", "proj"}, {"fc1", "fc2"}, gelu, options.epsilon};
+  style.layer_scale = options.layer_scale;
+  for (int64_t i = 0; i < options.depth; ++i) {
+    style.drop_path = drop_path_at(i, options.depth, options.drop_path);
+    blocks_.append(TransformerBlock(options.width, options.heads, style));
+  }
 }
 
 // The residual stream has the patches' type.
@@ -41,30 +44,6 @@ Tensor Vit::forward(const Tensor& images) {
   const Tensor first = expand(cast(class_token_, grid.dtype()), {shape[0], 1, shape[2]});
   const Tensor tokens = concatenate({first, reshape(grid, shape)}, 1) + cast(positions_, grid.dtype());
   return head_(norm_(select(blocks_(tokens), 1, 0)));
-}
-
-std::list<ModelEntry> vit_entries() {
-  std::list<ModelEntry> entries;
-  for (const auto& [name, width] : {std::pair{"vit_tiny", 192}, {"vit_small", 384}, {"vit_base", 768}}) {
-    const auto build = [width](const ModelCard& card) {
-      return std::make_unique<Vit>(VitOptions{std::ssize(card.classes),
-                                              card.format.channels,
-                                              {card.format.height, card.format.width},
-                                              card.small_images ? 4 : 16,
-                                              width,
-                                              12,
-                                              width / 64});
-    };
-    entries.push_back(
-        {.name = name,
-         .build = build,
-         .head = "head",
-         .stem = "patch_embed.proj.weight",
-         .benchmark = {224, 128},
-         .wants_adamw = true,
-         .parameters = (1 + 197 + 16 * 16 * 3 + 1 + 2 + 1000L) * width + 1000 + 12 * transformer_block_size(width)});
-  }
-  return entries;
 }
 
 }  // namespace mezzo

@@ -13,6 +13,9 @@ struct VitOptions {
   int64_t width = 768;
   int64_t depth = 12;
   int64_t heads = 12;
+  float epsilon = 1e-6F;
+  bool layer_scale = false;  // as DINOv2 has
+  float drop_path = 0;       // of the last block
 };
 
 // A vision transformer, under timm's names. Pixels beyond the last whole patch are left out.

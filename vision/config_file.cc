@@ -2,7 +2,6 @@
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
 
-#include <fcntl.h>
 #include <sstream>
 
 #include "mezzo/framework/data/names.h"
@@ -14,17 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 namespace protobuf = google::protobuf;
-
-constexpr int64_t kMaxConfigBytes = 1 << 20;
-
-std::string read_text(const fs::path& path) {
-  std::string text(kMaxConfigBytes + 1, '\0');
-  text.resize(File(path, O_RDONLY).read(text.data(), text.size()));
-  require(std::ssize(text) <= kMaxConfigBytes, "{}: a config may be at most 1 MiB", path.string());
-  require(text.find('\0') == std::string::npos, "{}: it is not UTF-8 text; if it is UTF-16, save it as UTF-8",
-          path.string());
-  return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
-}
 
 struct FirstError : protobuf::io::ErrorCollector {
   void RecordError(int line, protobuf::io::ColumnNumber column, absl::string_view message) override {
@@ -68,7 +56,8 @@ std::string quote(const std::string& text, int last_line) {
 
 }  // namespace
 
-config::Run parse_config(const std::string& text, const std::string& source) {
+config::Run parse_config(const std::string& given, const std::string& source) {
+  const std::string text = replaced(replaced(given, "\r\n", "\n"), "\r", "\n");  // only this ends a comment
   config::Run run;
   FirstError error;
   protobuf::TextFormat::Parser parser;
@@ -77,7 +66,7 @@ config::Run parse_config(const std::string& text, const std::string& source) {
   return run;
 }
 
-config::Run read_config(const fs::path& path) { return parse_config(read_text(path), path.string()); }
+config::Run read_config(const fs::path& path) { return parse_config(read_text(path, 1), path.string()); }
 
 config::Run spelled_out(config::Run run) {
   run.clear_out();
@@ -88,8 +77,9 @@ config::Run spelled_out(config::Run run) {
 std::string config_text(const config::Run& run) {
   std::string text;
   protobuf::TextFormat::Printer printer;
+  const std::string names = run.data() + run.init() + run.freeze();
   // A checkpoint's metadata must be UTF-8, which a path need not be.
-  printer.SetUseUtf8StringEscaping(printable(run.data() + run.init()) == run.data() + run.init());
+  printer.SetUseUtf8StringEscaping(printable(names) == names);
   require<MachineError>(printer.PrintToString(spelled_out(run), &text), "protobuf cannot print the config");
   return text;
 }

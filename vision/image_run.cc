@@ -2,7 +2,9 @@
 
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/ops/softmax/softmax.h"
 #include "mezzo/vision/config_file.h"
+#include "mezzo/vision/data_record.h"
 #include "mezzo/vision/resume.h"
 #include "mezzo/vision/setup.h"
 
@@ -32,6 +34,7 @@ struct ImageRun::Parts {
   Setup setup;
   TrainOptions options;
   std::optional<Optimizer> optimizer;
+  LossFunction loss;
 };
 
 ImageRun::ImageRun(const RunConfig& config, const ImageRunOptions& options)
@@ -60,6 +63,11 @@ ImageRun::ImageRun(const RunConfig& config, const ImageRunOptions& options)
     plan.blame_every_skip = options.blame_every_skip;
     plan.statistics = setup.card.statistics;
     plan.group = group;
+    const Tensor weights = class_weights_of(fields, setup.data, setup.model->device());
+    parts_->loss = make_loss(fields, weights, setup.model.get());
+    // A weighted mean over classes divides by each batch's own weights.
+    if (weights.defined() && !fields.multi_label() && !plan.augmentation.mixes())
+      plan.batch_weight = [weights](const Tensor& labels) { return counted_share(labels, {}, weights); };
     keep_images_per_step(plan, first_ranks, notify);
     parts_->optimizer = make_optimizer(fields, *setup.model, planned_steps(setup.data, plan));
     check_faults(*setup.model, plan);
@@ -67,8 +75,10 @@ ImageRun::ImageRun(const RunConfig& config, const ImageRunOptions& options)
     if (!options.resume && !fields.out().empty() && group.rank() == 0) keep_another_config(fields, options.wording);
     run.card = setup.card;
     run.metadata = metadata_of(fields, setup.data, first_ranks);
+    run.tensors = DataRecord::tensors_of(setup.data);
     run.config = config_text(fields);
   });
+  require_same_config(fields, group);
   run.begin(model(), *parts_->optimizer, parts_->options);
 }
 
@@ -76,8 +86,10 @@ ImageRun::~ImageRun() = default;
 
 Progress ImageRun::train(const TrainCallbacks& callbacks) {
   const ExecutionScope execution(execution_for(parts_->config));
-  return parts_->run->train(model(), *parts_->optimizer, data(), make_loss(parts_->config), parts_->options, callbacks);
+  return parts_->run->train(model(), *parts_->optimizer, data(), parts_->loss, parts_->options, callbacks);
 }
+
+void ImageRun::write(const std::string& name, const std::string& content) const { parts_->run->write(name, content); }
 
 RunConfig ImageRun::config() const { return RunConfig({parts_->config}); }
 const Dataset& ImageRun::data() const { return parts_->setup.data; }

@@ -28,6 +28,8 @@ class ImageRun {
   ImageRun& operator=(const ImageRun&) = delete;
 
   Progress train(const TrainCallbacks& callbacks = {});
+  // As TrainingRun::write().
+  void write(const std::string& name, const std::string& content) const;
 
   // With all that the data and the checkpoint have settled.
   RunConfig config() const;

@@ -2,73 +2,35 @@
 #include <algorithm>
 #include <cmath>
 
+#include <sstream>
+#include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/data/names.h"
+#include "mezzo/framework/net/hub.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/models/layers.h"
-#include "mezzo/ops/muon/muon.h"
-#include "mezzo/ops/softmax/softmax.h"
 
 namespace mezzo {
 namespace {
 
-int32_t capped(uint32_t count) { return static_cast<int32_t>(std::min<uint32_t>(count, INT32_MAX)); }
-
 Precision precision_from(config::Run::Precision value) { return parse_precision(config::Run::Precision_Name(value)); }
 
-LossScaleOptions loss_scale_of(const config::LossScale& scale) {
-  return {scale.mode() == config::LossScale::none ? 1 : scale.initial(),
-          scale.mode() == config::LossScale::dynamic,
-          capped(scale.growth_interval()),
-          scale.floor(),
-          scale.cap(),
-          capped(scale.patience())};
-}
-
-Schedule schedule_of(const config::Schedule& schedule, int64_t total_steps) {
-  constexpr Decay kDecays[] = {Decay::kConstant, Decay::kLinear, Decay::kCosine, Decay::kStep};
-  return {kDecays[schedule.decay()], std::llround(schedule.warmup() * static_cast<double>(total_steps)), total_steps,
-          schedule.step_every(), schedule.step_factor()};
-}
-
-// Orthogonal steps suit neither the layer that reads pixels nor the one that gives logits.
-std::vector<ParameterGroup> muon_groups(const config::Run& run, const Schedule& schedule) {
-  constexpr float kAdamShare = 0.05F;
-  const config::Optimizer& given = run.optimizer();
-  const auto is_hidden = [name = run.model()](const NamedTensor& parameter) {
-    const ModelEntry& entry = model_entry(name);
-    return is_matrix_or_filter(parameter) && parameter.name != entry.stem &&
-           !parameter.name.starts_with(entry.head + ".");
-  };
-  return {{is_hidden, muon_rule({given.momentum(), given.nesterov()}), given.lr(), given.weight_decay(), schedule},
-          {{},
-           adamw_rule(given.beta1(), given.beta2(), given.epsilon()),
-           given.lr() * kAdamShare,
-           given.weight_decay(),
-           schedule,
-           is_norm_or_bias}};
+void freeze_layers(const config::Run& run, Module& model) {
+  if (run.freeze() == kBackbone) {
+    const std::string& head = model_entry(run.model()).head;
+    require(!head.empty(), "freeze: {} names no head; give its layers", run.model());
+    model.freeze();
+    return model.layer(head).unfreeze();
+  }
+  std::istringstream names(replaced(run.freeze(), ",", " "));
+  for (std::string name; names >> name;) model.layer(name).freeze();
+  const auto trains = [](const NamedTensor& parameter) { return requires_grad(parameter.tensor); };
+  require(run.freeze().empty() || std::ranges::any_of(model.parameters(), trains),
+          "freeze: no parameter is left to train");
 }
 
 }  // namespace
-
-void resolve_optimizer(config::Run& run) {
-  config::Optimizer& optimizer = *run.mutable_optimizer();
-  if (!optimizer.has_kind() && model_entry(run.model()).wants_adamw) optimizer.set_kind(config::Optimizer::adamw);
-  const bool sgd = optimizer.kind() == config::Optimizer::sgd;
-  const float from_scratch = sgd ? 0.2F : 0.02F;
-  const float for_fine_tuning = sgd ? 0.02F : 0.002F;
-  if (!optimizer.has_lr())
-    optimizer.set_lr(optimizer.kind() == config::Optimizer::adamw ? 1e-3F
-                     : run.init().empty()                         ? from_scratch
-                                                                  : for_fine_tuning);
-  if (!optimizer.has_weight_decay()) optimizer.set_weight_decay(sgd ? 5e-4F : 0.01F);
-  if (!run.loss_scale().has_mode()) {
-    const bool has_fp16 = run.precision() == config::Run::fp16 ||
-                          std::ranges::count(run.override(), config::Run::fp16, &config::Override::precision) > 0;
-    run.mutable_loss_scale()->set_mode(has_fp16 ? config::LossScale::dynamic : config::LossScale::none);
-  }
-}
 
 void check_config(const config::Run& run) {
   if (run.has_model()) model_entry(run.model());
@@ -82,15 +44,22 @@ void check_config(const config::Run& run) {
   require(run.min_crop_area() > 0 && run.min_crop_area() <= 1, "min_crop_area must be above 0 and at most 1, not {}",
           run.min_crop_area());
 
+  require(run.drop_path() >= 0 && run.drop_path() < 1, "drop_path must be at least 0 and below 1, not {}",
+          run.drop_path());
+  require(run.ema() >= 0 && run.ema() < 1, "ema must be at least 0 and below 1, not {}", run.ema());
+  require(run.optimizer().head_lr() >= 0 && std::isfinite(run.optimizer().head_lr()),
+          "head_lr must be 0 or more, not {}", run.optimizer().head_lr());
+
   for (const config::Override& change : run.override()) {
     require(!change.layer().empty() || !change.op().empty(), "an override needs a layer or an op");
     if (!change.op().empty()) parse_op(change.op());
   }
-  train_options(run);
+  check_augmentation(train_options(run).augmentation);
 
   // The optimizer knows its own limits.
   config::Run resolved = run;
   if (!run.has_model()) resolved.set_model(default_model(true));
+  resolved.mutable_optimizer()->clear_head_lr();
   resolve_optimizer(resolved);
   const Scoped unchanged(random_state(), random_state());
   Linear smallest(1, 1);
@@ -102,19 +71,21 @@ std::string data_name(const config::Run& run) {
   return run.data().empty() ? "the embedded sample of Fashion-MNIST" : run.data();
 }
 
-DatasetOptions data_options(const config::Run& run, const Notify& notify) {
-  return {run.image_size(), run.seed(), run.skip_bad_files(), notify};
+DatasetOptions data_options(const config::Run& run, const Notify& notify, const Resizing& resizing) {
+  return {run.image_size(), run.seed(), run.skip_bad_files(), notify, resizing, run.multi_label()};
 }
 
-Dataset load_data(const config::Run& run, const Notify& notify) {
-  const DatasetOptions options = data_options(run, notify);
+Dataset load_data(const config::Run& run, const Notify& notify, const Resizing& resizing) {
+  const DatasetOptions options = data_options(run, notify, resizing);
   return run.data().empty() ? sample_dataset(options) : load_dataset(run.data(), options);
 }
 
 void resolve_config(config::Run& run, const Dataset& data, int ranks) {
   if (!run.has_model()) run.set_model(default_model(data.train.width <= kSmallImageSize, run.data().empty()));
   if (std::filesystem::exists(run.data())) run.set_data(std::filesystem::absolute(run.data()).string());
-  if (!run.init().empty()) run.set_init(std::filesystem::absolute(run.init()).string());
+  if (data.train.is_multi_label()) run.set_multi_label(true);
+  if (!run.init().empty() && !run.init().starts_with(kHubPrefix))
+    run.set_init(std::filesystem::absolute(run.init()).string());
   if (!run.has_batch_size())
     run.set_batch_size(std::clamp<int64_t>(data.train.size() / run.accumulate() / ranks / 8,
                                            std::min<int64_t>(data.train.size(), 2), 128));
@@ -137,8 +108,8 @@ ModelCard usual_card(const std::string& model, int64_t image_size) {
 }
 
 ModelCard card_for(const config::Run& run, const Dataset& data) {
-  return {run.model(), data.train.width <= kSmallImageSize, data.classes, data.train.format(),
-          measure_pixels(data.train)};
+  return {run.model(),         data.train.width <= kSmallImageSize, data.classes,
+          data.train.format(), measure_pixels(data.train),          data.train.is_multi_label()};
 }
 
 Precision precision_of(const config::Run& run) { return precision_from(run.precision()); }
@@ -149,14 +120,22 @@ TrainOptions train_options(const config::Run& run) {
   options.min_crop_area = run.min_crop_area();
   options.on_overflow = run.on_overflow() == config::Run::skip ? OnOverflow::kSkip : OnOverflow::kPromote;
   options.checkpoint_every = run.checkpoint_every();
+  options.augmentation = {run.mixup(), run.cutmix(), run.randaugment()};
+  options.early_stop = run.early_stop();
+  options.validates_average = run.ema() > 0;
   for (const std::string& fault : run.inject()) options.faults.push_back(Fault::parse(fault));
   return options;
 }
 
-std::unique_ptr<Module> make_model(const config::Run& run, const ModelCard& card, Device device) {
+std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Device device, bool blank) {
   manual_seed(run.seed());
-  std::unique_ptr<Module> model = model_entry(card.model).build(card);
+  card.options["drop_path"] = run.drop_path();
+  std::unique_ptr<Module> model = blank ? build_blank(card) : model_entry(card.model).build(card);
+  bool drops = false;
+  model->visit([&](Module& layer) { drops = drops || dynamic_cast<DropPath*>(&layer) != nullptr; });
+  require(drops || run.drop_path() == 0, "drop_path: {} has no residual branch to drop", card.model);
   model->to(device, precision_of(run));
+  freeze_layers(run, *model);
   if (run.recompute()) require(recompute_blocks(*model) > 0, "recompute: {} has no blocks in a Sequential", card.model);
   for (const config::Override& change : run.override()) {
     Module& layer = change.layer().empty() ? *model : model->layer(change.layer());
@@ -164,26 +143,6 @@ std::unique_ptr<Module> make_model(const config::Run& run, const ModelCard& card
     change.op().empty() ? layer.set_precision(precision) : layer.set_precision(parse_op(change.op()), precision);
   }
   return model;
-}
-
-Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps) {
-  const config::Optimizer& given = run.optimizer();
-  const Schedule schedule = schedule_of(run.schedule(), total_steps);
-  const LossScaleOptions loss_scale = loss_scale_of(run.loss_scale());
-  if (given.kind() == config::Optimizer::sgd) {
-    return Sgd(model, {given.lr(), given.momentum(), given.nesterov(), given.weight_decay(), schedule,
-                       given.clip_norm(), loss_scale});
-  }
-  if (given.kind() == config::Optimizer::muon)
-    return {model, muon_groups(run, schedule), {given.clip_norm(), loss_scale}};
-  return AdamW(model, {given.lr(), given.beta1(), given.beta2(), given.epsilon(), given.weight_decay(), schedule,
-                       given.clip_norm(), loss_scale});
-}
-
-LossFunction make_loss(const config::Run& run) {
-  return [smoothing = run.label_smoothing()](const Tensor& logits, const Tensor& labels) {
-    return cross_entropy(logits, labels, {.label_smoothing = smoothing});
-  };
 }
 
 }  // namespace mezzo

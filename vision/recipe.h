@@ -15,6 +15,8 @@ using Notify = std::function<void(const std::string&)>;
 // Images up to this wide get the small stem.
 inline constexpr int64_t kSmallImageSize = 64;
 
+inline constexpr std::string_view kBackbone = "backbone";
+
 constexpr std::string_view name_of_init(Wording wording) {
   return wording == Wording::kCommandLine ? "--init" : "the config's init";
 }
@@ -22,12 +24,14 @@ constexpr std::string_view name_of_init(Wording wording) {
 // Refuses what can be known to be wrong before the data is read.
 void check_config(const config::Run& run);
 std::string data_name(const config::Run& run);
-DatasetOptions data_options(const config::Run& run, const Notify& notify);
-Dataset load_data(const config::Run& run, const Notify& notify);
+DatasetOptions data_options(const config::Run& run, const Notify& notify, const Resizing& resizing = {});
+Dataset load_data(const config::Run& run, const Notify& notify, const Resizing& resizing = {});
 // Sets the fields whose defaults depend on the data or on other fields.
 void resolve_config(config::Run& run, const Dataset& data, int ranks = 1);
 // Those of them that belong to the optimizer, once the model is set.
 void resolve_optimizer(config::Run& run);
+// Before those: the rates that such weights call for.
+void resolve_fine_tuning(config::Run& run, const ModelCard& pretrained);
 
 // "auto" and "cuda" become this rank's GPU.
 Device device_of(const config::Run& run, const Group& group);
@@ -39,8 +43,12 @@ ModelCard usual_card(const std::string& model, int64_t image_size);
 ModelCard card_for(const config::Run& run, const Dataset& data);
 Precision precision_of(const config::Run& run);
 TrainOptions train_options(const config::Run& run);
-std::unique_ptr<Module> make_model(const config::Run& run, const ModelCard& card, Device device);
+// A blank one is for weights that are about to be restored.
+std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Device device, bool blank = false);
 Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps);
-LossFunction make_loss(const config::Run& run);
+// Undefined unless the config asks for them.
+Tensor class_weights_of(const config::Run& run, const Dataset& data, Device device);
+// The weights count while `model` is training, so that validation gives the loss that `eval` does.
+LossFunction make_loss(const config::Run& run, const Tensor& class_weights = {}, const Module* model = nullptr);
 
 }  // namespace mezzo

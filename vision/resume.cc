@@ -5,9 +5,11 @@
 #include <map>
 #include <set>
 
+#include "mezzo/framework/io/run_state.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/vision/config_file.h"
+#include "mezzo/vision/data_record.h"
 
 namespace mezzo {
 namespace {
@@ -58,6 +60,24 @@ std::optional<config::Run> config_of(const Checkpoint& checkpoint) {
   return parse_config(checkpoint.metadata.at(kConfigKey), checkpoint.source + ", config");
 }
 
+PretrainedWeights load_for_use(const std::string& source, const Notify& notify) {
+  PretrainedWeights pretrained = PretrainedWeights::load(source, notify);
+  auto& tensors = pretrained.weights.tensors;
+  const std::optional<config::Run> run = config_of(pretrained.weights);
+  for (auto& [name, tensor] : tensors) {
+    const auto average = tensors.find(fmt::format("{}average/{}", kRunPrefix, name));
+    if (average != tensors.end() && run && run->ema() > 0) tensor = average->second;
+  }
+  return pretrained;
+}
+
+void require_same_config(const config::Run& run, const Group& group) {
+  static const std::set<std::string> kOwn = {"data", "device", "init", "inject"};
+  for (const auto& [name, value] : fields_of(run)) {
+    if (!kOwn.contains(name)) group.require_alike(fmt::format("{} {}", name, value));
+  }
+}
+
 config::Run continued_config(const Checkpoint& checkpoint, const config::Run& asked, Wording wording) {
   const std::optional<config::Run> stored = config_of(checkpoint);
   require(stored && checkpoint.has_optimizer() && checkpoint.metadata.contains(kImagesKey),
@@ -71,6 +91,8 @@ config::Run continued_config(const Checkpoint& checkpoint, const config::Run& as
   if (asked.has_epochs() && asked.epochs() != run.epochs()) run.clear_max_steps();
   if (asked.has_max_steps() && asked.max_steps() != stored->max_steps()) run.clear_epochs();
   if (asked.has_precision() && asked.precision() != run.precision()) run.mutable_loss_scale()->clear_mode();
+  if (asked.optimizer().has_lr() && run.optimizer().has_head_lr() && run.optimizer().lr() > 0)
+    run.mutable_optimizer()->set_head_lr(run.optimizer().head_lr() * (asked.optimizer().lr() / run.optimizer().lr()));
   run.MergeFrom(asked);
   check_config(run);
   return run;
@@ -78,7 +100,7 @@ config::Run continued_config(const Checkpoint& checkpoint, const config::Run& as
 
 void check_continuation(const Checkpoint& checkpoint, const config::Run& run, const Dataset& data, const Notify& notify,
                         Wording wording) {
-  static const std::set<std::string> kFixed = {"accumulate", "batch_size", "optimizer.kind", "seed"};
+  static const std::set<std::string> kFixed = {"accumulate", "batch_size", "multi_label", "optimizer.kind", "seed"};
   const std::map<std::string, std::string> before = fields_of(config_of(checkpoint).value());
   std::vector<std::string> changes;
   for (const auto& [name, value] : fields_of(run)) {
@@ -88,6 +110,10 @@ void check_continuation(const Checkpoint& checkpoint, const config::Run& run, co
     changes.push_back(fmt::format("{} from {} to {}", name, before.at(name), value));
   }
 
+  const config::Run earlier = config_of(checkpoint).value();
+  require((earlier.ema() > 0) == (run.ema() > 0), "{}: its ema is {}; to turn that on or off, start a new run with {}",
+          checkpoint.source, earlier.ema(), name_of_init(wording));
+
   // Removing a file that stopped the run must not cost the run.
   const int64_t images = std::strtoll(checkpoint.metadata.at(kImagesKey).c_str(), nullptr, 10);
   constexpr int64_t kMaxChangePercent = 1;
@@ -96,6 +122,9 @@ void check_continuation(const Checkpoint& checkpoint, const config::Run& run, co
           data_name(run), data.train.size(), name_of_init(wording));
   if (data.train.size() != images)
     changes.push_back(fmt::format("training images from {} to {}", images, data.train.size()));
+  if (const std::optional<DataRecord> record = DataRecord::stored_in(checkpoint)) {
+    for (const std::string& change : record->changes_in(data)) changes.push_back(change);
+  }
   if (!changes.empty()) notify(fmt::format("Changed since the checkpoint: {}", fmt::join(changes, "; ")));
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "mezzo/models/pretrained.h"
 #include "mezzo/vision/recipe.h"
 
 namespace mezzo {
@@ -9,6 +10,12 @@ namespace mezzo {
 std::map<std::string, std::string> metadata_of(const config::Run& run, const Dataset& data, int ranks);
 // Nothing for a file of weights alone.
 std::optional<config::Run> config_of(const Checkpoint& checkpoint);
+
+// With the moving average in place of the weights, where the run kept one.
+PretrainedWeights load_for_use(const std::string& source, const Notify& notify);
+
+// Refuses ranks whose configs differ in more than where their files and devices are.
+void require_same_config(const config::Run& run, const Group& group);
 
 // The checkpoint's config under what is asked for now. Its device and its faults are not inherited.
 config::Run continued_config(const Checkpoint& checkpoint, const config::Run& asked, Wording wording);

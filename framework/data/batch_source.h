@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 
+#include <optional>
 #include "mezzo/framework/distributed/group.h"
 #include "mezzo/framework/tensor/tensor.h"
 
@@ -28,6 +29,10 @@ class BatchSource {
   virtual int64_t batches_per_epoch() const = 0;
   // What blame calls one row of a batch.
   virtual std::string name_of_sample(int64_t batch, int64_t row) const;
+  // For a source that fills a batch up: how many rows at its start are samples.
+  virtual std::optional<int64_t> rows_in(int64_t /*batch*/) const { return std::nullopt; }
+  // Whether its labels are a 0 or 1 for each class, as [batch, classes].
+  virtual bool is_multi_label() const { return false; }
 };
 
 // Throws InvalidInput unless the shard is one of its ranks and, if shuffled, every rank can fill a batch.

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kBlockThreads) cutout_kernel(const CutoutJob* 
     }
   }
   uint8_t rgb[3];
-  for (int c = 0; c < 3; ++c) rgb[c] = static_cast<uint8_t>(sums[c] / total + 0.5F);
+  for (int c = 0; c < 3; ++c) rgb[c] = static_cast<uint8_t>(fminf(fmaxf(sums[c] / total + 0.5F, 0), 255));
   uint8_t* out = job.image + job.orientation.place_of(y, x, job.height, job.width) * channels;
   if (channels == 1) {
     *out = luma(rgb);

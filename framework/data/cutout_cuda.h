@@ -1,7 +1,7 @@
 #pragma once
 
-#include "mezzo/framework/data/cutout.h"
-#include "mezzo/framework/data/footprint.h"
+#include "mezzo/framework/image/cutout.h"
+#include "mezzo/framework/image/footprint.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 
 namespace mezzo {

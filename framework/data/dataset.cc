@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <map>
 
-#include "mezzo/framework/data/download.h"
-#include "mezzo/framework/data/framing.h"
+#include "mezzo/framework/data/overlap.h"
 #include "mezzo/framework/data/readers.h"
+#include "mezzo/framework/data/remote_sets.h"
+#include "mezzo/framework/image/framing.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"
@@ -28,24 +29,9 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxImageSize = 4096;
 
-ImageSet empty_set(const ImageFormat& format) {
-  return {
-      .height = format.height, .width = format.width, .channels = format.channels, .photographs = format.photographs};
-}
-
 void move_to_validation(Dataset& data, const std::vector<bool>& held_out) {
-  ImageSet all = std::move(data.train);
-  data.train = data.validation = empty_set(all.format());
-  for (int64_t i = 0; i < all.size(); ++i) {
-    ImageSet& to = held_out[i] ? data.validation : data.train;
-    to.labels.push_back(all.labels[i]);
-    if (all.streams()) {
-      to.files.push_back(std::move(all.files[i]));
-    } else {
-      const auto first = all.pixels.begin() + i * all.image_bytes();
-      to.pixels.insert(to.pixels.end(), first, first + all.image_bytes());
-    }
-  }
+  data.validation = subset(data.train, [&](int64_t image) { return held_out[image]; });
+  data.train = subset(data.train, [&](int64_t image) { return !held_out[image]; });
 }
 
 // A file goes by its name, so that adding or removing one does not reshuffle the split.
@@ -55,11 +41,11 @@ uint64_t identity_of(const ImageSet& images, size_t index) {
   return crc32_z(0, reinterpret_cast<const Bytef*>(name.data()), name.size());
 }
 
-// A tenth of each class, rounded up, but never its only image.
+// A tenth of each class, rounded up, but never its only image. Images with several labels count as one class.
 std::vector<bool> pick_held_out(const ImageSet& set, uint64_t seed) {
   std::map<int32_t, std::vector<std::pair<uint64_t, size_t>>> members;
   for (size_t i = 0; i < set.labels.size(); ++i)
-    members[set.labels[i]].emplace_back(random_bits(seed, identity_of(set, i)), i);
+    members[set.is_multi_label() ? 0 : set.labels[i]].emplace_back(random_bits(seed, identity_of(set, i)), i);
   std::vector<bool> held_out(set.size());
   for (auto& [label, images] : members) {
     std::ranges::sort(images);
@@ -72,33 +58,50 @@ std::vector<bool> pick_held_out(const ImageSet& set, uint64_t seed) {
 void check(const DatasetOptions& options) {
   require(options.image_size >= 0 && options.image_size <= kMaxImageSize, "the image size must be at most {}, not {}",
           kMaxImageSize, options.image_size);
+  require(options.resizing.crop_share > 0 && options.resizing.crop_share <= 1,
+          "the crop's share must be above 0 and at most 1, not {}", options.resizing.crop_share);
 }
 
-void resize(Dataset& data, int64_t size) {
-  if (size == 0) return;
+// The last steps of reading any set.
+void finish(Dataset& data, const DatasetOptions& options) {
+  const bool by_content = data.train.size() + data.validation.size() <= kMaxFilesKnownByContent;
   for (ImageSet* images : {&data.train, &data.validation}) {
-    const ImageFormat format{size, size, images->channels, images->photographs};
+    images->fingerprints = fingerprints_of(*images, by_content);
+    if (options.multi_label && !images->is_multi_label()) {
+      images->label_sets.classes = std::ssize(data.classes);
+      for (int32_t label = 0; label < std::ssize(data.classes); ++label) images->label_sets.sets.push_back({label});
+    }
+    ImageFormat format = images->format();
+    if (options.image_size > 0) format.height = format.width = options.image_size;
+    format.resizing = options.resizing;
     *images = reformat(std::move(*images), format);
   }
+}
+
+Dataset read_any(const fs::path& path, bool validation_only, const DatasetOptions& options) {
+  require(fs::exists(path), "{}: no such folder or table, and it is none of {}", path.string(), remote_set_names());
+  if (!fs::is_directory(path)) {
+    require(is_named_as_table(path),
+            "{}: not a folder or a CSV table; give the folder that holds the images or batches, unpacked",
+            path.string());
+    return read_label_table(path, options);
+  }
+  std::optional<Dataset> data = read_idx(path);
+  if (!data) data = read_cifar(path);
+  return data ? *std::move(data) : list_image_folder(path, validation_only, options);
 }
 
 Dataset read(const fs::path& given, bool validation_only, const DatasetOptions& options) try {
   check(options);
   const RemoteSet* remote = fs::exists(given) ? nullptr : find_remote_set(given.native());
   const fs::path path = remote != nullptr ? fetch(*remote, options) : given;
-  require(fs::exists(path), "{}: no such folder, and it is none of {}", path.string(), remote_set_names());
-  require(fs::is_directory(path), "{}: not a folder; give the folder that holds the images or batches, unpacked",
-          path.string());
-  std::optional<Dataset> data = read_idx(path);
-  if (!data) data = read_cifar(path);
-  if (!data) data = list_image_folder(path, validation_only, options);
-  if (validation_only && data->validation.size() == 0) data->validation = std::move(data->train);
-  if (validation_only) data->train = {};
-  if (data->train.streams() || data->validation.streams()) inspect_files(*data, options);
-  require((validation_only ? data->validation : data->train).size() > 0, "{}: no image in it can be read",
-          path.string());
-  resize(*data, options.image_size);
-  return *std::move(data);
+  Dataset data = read_any(path, validation_only, options);
+  if (validation_only && data.validation.size() == 0) data.validation = std::move(data.train);
+  if (validation_only) data.train = {};
+  if (data.train.streams() || data.validation.streams()) inspect_files(data, options);
+  require((validation_only ? data.validation : data.train).size() > 0, "{}: no image in it can be read", path.string());
+  finish(data, options);
+  return data;
 } catch (const fs::filesystem_error& error) {
   fail("{}: {}", (error.path1().empty() ? given : error.path1()).string(), error.code().message());
 }
@@ -120,9 +123,16 @@ void require_room(int64_t count, const ImageFormat& format, std::string_view sou
 
 ImageSet reformat(ImageSet images, const ImageFormat& format) {
   if (images.format() == format) return images;
-  ImageSet result = empty_set(format);
-  result.files = std::move(images.files);
-  result.labels = std::move(images.labels);
+  ImageSet result{format.height,
+                  format.width,
+                  format.channels,
+                  {},
+                  std::move(images.labels),
+                  std::move(images.files),
+                  format.photographs,
+                  format.resizing,
+                  std::move(images.label_sets),
+                  std::move(images.fingerprints)};
   if (result.streams() || result.size() == 0) return result;
 
   require(images.channels % 2 == 1 && format.channels % 2 == 1 && std::max(images.channels, format.channels) <= 3,
@@ -134,21 +144,39 @@ ImageSet reformat(ImageSet images, const ImageFormat& format) {
     for (int64_t i = begin; i < end; ++i) {
       const auto first = images.pixels.begin() + i * images.image_bytes();
       Image image{images.height, images.width, images.channels, {first, first + images.image_bytes()}};
-      image = with_channels(resample(std::move(image), box, format.height, format.width), format.channels);
+      image = with_channels(resample(std::move(image), box, format.height, format.width, format.resizing.interpolation),
+                            format.channels);
       std::ranges::copy(image.pixels, result.pixels.begin() + i * result.image_bytes());
     }
   });
   return result;
 }
 
+ImageSet subset(const ImageSet& images, const std::function<bool(int64_t)>& keeps) {
+  ImageSet kept{images.height,      images.width,    images.channels,  {}, {}, {},
+                images.photographs, images.resizing, images.label_sets};
+  for (int64_t i = 0; i < images.size(); ++i) {
+    if (!keeps(i)) continue;
+    kept.labels.push_back(images.labels[i]);
+    if (!images.fingerprints.empty()) kept.fingerprints.push_back(images.fingerprints[i]);
+    if (images.streams()) {
+      kept.files.push_back(images.files[i]);
+    } else {
+      const auto first = images.pixels.begin() + i * images.image_bytes();
+      kept.pixels.insert(kept.pixels.end(), first, first + images.image_bytes());
+    }
+  }
+  return kept;
+}
+
 Dataset load_dataset(const fs::path& path, const DatasetOptions& options) {
   Dataset data = read(path, false, options);
-  require(data.classes.size() >= 2,
-          "{}: there is only one class, '{}'; give the folder that holds a folder for each class", path.string(),
-          data.classes.front());
+  require(data.classes.size() >= 2, "{}: there is only one class, '{}'", path.string(), data.classes.front());
+  if (data.validation.size() > 0) report_untrained_classes(data, options);
   if (data.validation.size() == 0) move_to_validation(data, pick_held_out(data.train, options.seed));
   require(data.validation.size() > 0, "{}: each class has one image, so none can be held out for validation",
           path.string());
+  report_shared_images(data, options);
   hold_small_files(data);
   return data;
 }
@@ -168,7 +196,7 @@ Dataset sample_dataset(const DatasetOptions& options) {
     held_out.push_back(i >= kTrainingImages);
   }
   move_to_validation(data, held_out);
-  resize(data, options.image_size);
+  finish(data, options);
   return data;
 }
 

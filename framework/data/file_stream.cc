@@ -4,14 +4,15 @@
 #include <cstring>
 #include <utility>
 
-#include "mezzo/framework/data/framing.h"
 #include "mezzo/framework/data/readers.h"
+#include "mezzo/framework/image/framing.h"
+#include "mezzo/framework/runtime/error.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 
 namespace mezzo {
 
 FileStream::FileStream(ImageSet images, const Sampling& sampling, const LoaderOptions& options, Device device)
-    : images_(std::move(images)), sampling_(sampling), min_crop_area_(options.min_crop_area), device_(device) {
+    : images_(std::move(images)), sampling_(sampling), options_(options), device_(device) {
   require_room(std::ssize(slots_) * sampling.batch_size, images_.format(), "four batches ahead");
   const bool on_gpu = if_cuda(device, [&](auto cuda) {
     decodes_on_gpu_ = options.decode_on_gpu && images_.photographs && why_no_jpeg_engines(cuda).empty();
@@ -41,14 +42,23 @@ FileStream::Parcel FileStream::parcel_at(void* memory) const {
 }
 
 Framing FileStream::framing_of(const Draw& draw) const {
-  return [this, key = draw.crop_key](int64_t height, int64_t width) {
-    return images_.photographs && sampling_.augment ? random_box(height, width, min_crop_area_, key)
+  return [this, key = draw.key](int64_t height, int64_t width) {
+    return images_.photographs && sampling_.augment ? random_box(height, width, options_.min_crop_area, key)
                                                     : centre_box(height, width, images_.format());
   };
 }
 
 void FileStream::decode_on_cpu(const Draw& draw, uint8_t* into) const {
   std::ranges::copy(read_image(images_.files[draw.image], images_.format(), framing_of(draw)).pixels, into);
+}
+
+bool FileStream::succeeds(int64_t image, const std::function<void()>& reading) const try {
+  reading();
+  return true;
+} catch (const InvalidInput& error) {
+  if (!options_.on_unreadable) throw;
+  options_.on_unreadable(image, error.what());
+  return false;
 }
 
 void FileStream::fill(const Slot& slot, int64_t batch) const {
@@ -58,15 +68,17 @@ void FileStream::fill(const Slot& slot, int64_t batch) const {
   parallel_for(sampling_.batch_size, 1, [&](int64_t place, int64_t) {
     Draw& draw = parcel.draws[place] = sampling_.draw(batch, place);
     if (draw.image < 0 || abandoning_) return;
-    if (decodes_on_gpu_) {
-      std::vector<uint8_t> file = read_image_file(images_.files[draw.image]);
-      const std::optional<Cutout> cutout = cutout_of_plain_jpeg(file, images_.format(), framing_of(draw));
-      if (cutout && GpuStage::fits(*cutout))
-        jpegs[place] = {std::move(file), *cutout, parcel_at(slot.staged_memory).pixels + place * bytes};
-    }
-    if (jpegs[place].image == nullptr) decode_on_cpu(draw, parcel.pixels + place * bytes);
+    const bool is_read = succeeds(draw.image, [&] {
+      if (decodes_on_gpu_) {
+        std::vector<uint8_t> file = read_image_file(images_.files[draw.image]);
+        const std::optional<Cutout> cutout = cutout_of_plain_jpeg(file, images_.format(), framing_of(draw));
+        if (cutout && GpuStage::fits(*cutout))
+          jpegs[place] = {std::move(file), *cutout, parcel_at(slot.staged_memory).pixels + place * bytes};
+      }
+      if (jpegs[place].image == nullptr) decode_on_cpu(draw, parcel.pixels + place * bytes);
+    });
     parcel.labels[place] = images_.labels[draw.image];
-    draw.image = place;
+    draw.image = is_read ? place : -1;
     if (images_.photographs) draw.down = draw.right = 0;
   });
   if (!slot.stage || abandoning_) return;
@@ -77,8 +89,9 @@ void FileStream::fill(const Slot& slot, int64_t batch) const {
     if (jpeg.image != nullptr) plain.push_back(&jpeg);
   }
   for (const GpuJpeg* refused : slot.stage->decode(plain, images_.channels)) {
-    decode_on_cpu(sampling_.draw(batch, refused - jpegs.data()), parcel.pixels);
-    slot.stage->upload(refused->image, parcel.pixels, bytes);
+    const Draw draw = sampling_.draw(batch, refused - jpegs.data());
+    if (succeeds(draw.image, [&] { decode_on_cpu(draw, parcel.pixels); }))
+      slot.stage->upload(refused->image, parcel.pixels, bytes);
   }
 }
 

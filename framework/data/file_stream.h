@@ -50,11 +50,13 @@ class FileStream {
   void fill(const Slot& slot, int64_t batch) const;
   Framing framing_of(const Draw& draw) const;
   void decode_on_cpu(const Draw& draw, uint8_t* into) const;
+  // False for a file that cannot be read, if the options say to go on.
+  bool succeeds(int64_t image, const std::function<void()>& reading) const;
   void abandon();
 
   ImageSet images_;
   Sampling sampling_;
-  double min_crop_area_;
+  LoaderOptions options_;
   Device device_;
   bool decodes_on_gpu_ = false;
   // One is being copied while the rest are filled. Batch n has slot n modulo their number.

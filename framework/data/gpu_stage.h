@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "mezzo/framework/data/cutout.h"
+#include "mezzo/framework/image/cutout.h"
 #include "mezzo/framework/runtime/backend.h"
 
 namespace mezzo {

@@ -106,12 +106,12 @@ class Stage final : public GpuStage {
     std::vector<CutoutJob> jobs;
     uint8_t* picture = pictures_;
     for (const GpuJpeg* jpeg : jpegs) {
-      const auto& [rows, columns, box, height, width, orientation] = jpeg->cutout;
+      const auto& [rows, columns, box, height, width, orientation, interpolation] = jpeg->cutout;
       files.push_back(jpeg->file.data());
       lengths.push_back(jpeg->file.size());
       outputs.push_back({{picture}, {static_cast<size_t>(columns) * 3}});
-      jobs.push_back({picture, jpeg->image, AxisFilter(rows, box.top, box.height, height),
-                      AxisFilter(columns, box.left, box.width, width), static_cast<int>(height),
+      jobs.push_back({picture, jpeg->image, AxisFilter(rows, box.top, box.height, height, interpolation),
+                      AxisFilter(columns, box.left, box.width, width, interpolation), static_cast<int>(height),
                       static_cast<int>(width), orientation});
       picture += 3 * pixels_of(*jpeg);
     }

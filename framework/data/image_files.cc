@@ -4,8 +4,8 @@
 #include <map>
 #include <mutex>
 
-#include "mezzo/framework/data/framing.h"
 #include "mezzo/framework/data/readers.h"
+#include "mezzo/framework/image/framing.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 
@@ -65,30 +65,25 @@ std::vector<std::string> remove_unreadable(ImageSet& images) {
   if (causes.empty()) return {};
 
   std::vector<std::string> removed;
-  const std::vector<int32_t> labels = std::exchange(images.labels, {});
-  std::vector<std::string> files = std::exchange(images.files, {});
-  for (size_t i = 0; i < files.size(); ++i) {
-    if (const auto cause = causes.find(i); cause != causes.end()) {
-      removed.push_back(cause->second);
-    } else {
-      images.files.push_back(std::move(files[i]));
-      images.labels.push_back(labels[i]);
-    }
-  }
+  removed.reserve(causes.size());
+  for (const auto& [image, cause] : causes) removed.push_back(cause);
+  images = subset(images, [&](int64_t image) { return !causes.contains(image); });
   return removed;
 }
 
 void inspect_files(Dataset& data, const DatasetOptions& options) {
+  std::vector<std::string> unreadable;
   // Reading a large set once more at every start would cost more than meeting a bad file in the first epoch.
   if (options.skip_bad_files || data.train.size() + data.validation.size() <= kMaxFilesCheckedAhead) {
     for (ImageSet* images : {&data.train, &data.validation})
-      std::ranges::move(remove_unreadable(*images), std::back_inserter(data.skipped));
+      std::ranges::move(remove_unreadable(*images), std::back_inserter(unreadable));
   }
-  if (const size_t count = data.skipped.size(); count > 0 && !options.skip_bad_files) {
-    fail("{}. {} file{} cannot be read; --skip-bad-files leaves such files out", data.skipped.front(), count,
+  if (const size_t count = unreadable.size(); count > 0 && !options.skip_bad_files) {
+    fail("{}. {} file{} cannot be read; --skip-bad-files leaves such files out", unreadable.front(), count,
          count == 1 ? "" : "s");
   }
-  for (const std::string& cause : data.skipped) options.notice("Skipping " + cause);
+  for (const std::string& cause : unreadable) options.notice("Skipping " + cause);
+  data.skipped.insert(data.skipped.end(), unreadable.begin(), unreadable.end());
 
   const ImageSet& leading = data.train.size() > 0 ? data.train : data.validation;
   if (leading.size() == 0) return;

@@ -1,14 +1,12 @@
-// Finds the images of a folder, and their classes. No image is decoded here.
+// Tells a folder's splits and classes apart.
 
 #include <algorithm>
-#include <array>
-#include <map>
-#include <set>
+#include <ranges>
 
-#include "mezzo/framework/data/image.h"
+#include "mezzo/framework/data/folder_walk.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/data/readers.h"
-#include "mezzo/framework/runtime/files.h"
+#include "mezzo/framework/image/image.h"
 #include "mezzo/framework/runtime/require.h"
 
 namespace mezzo {
@@ -16,107 +14,119 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text;
-}
+using Words = std::vector<std::string_view>;
 
-struct Entries {
-  std::vector<std::string> folders;
-  std::vector<std::string> files;
+const Words kTrainingWords = {"train", "training"};
+const Words kValidationWords = {"val", "valid", "validation", "test", "testing"};
+
+// A folder that is named as a split.
+struct Split {
+  fs::path path;
+  std::string affixes;  // "seg_*" for seg_train
 };
 
-// Sorted names, without what macOS, Windows, Linux and file servers leave behind.
-Entries visible_entries(const fs::path& folder) {
-  static const std::set<std::string> kLitter = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information",
-                                                "lost+found"};
-  Entries entries;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    std::string name = entry.path().filename();
-    std::error_code broken_link;  // it is named when it is read
-    if (!name.starts_with('.') && !kLitter.contains(name))
-      (entry.is_directory(broken_link) ? entries.folders : entries.files).push_back(std::move(name));
+// In the order of the words.
+std::vector<Split> folders_named(const fs::path& folder, const Words& words) {
+  std::vector<Split> found;
+  const std::vector<std::string> names = visible_entries(folder).folders;
+  for (const std::string_view word : words) {
+    for (const std::string& name : names) {
+      std::string affixes = lower_case(name);
+      if (const size_t at = affixes.find(word); at != std::string::npos)
+        found.push_back({folder / name, affixes.replace(at, word.size(), "*")});
+    }
   }
-  std::ranges::sort(entries.folders);
-  std::ranges::sort(entries.files);
-  return entries;
+  return found;
 }
 
-bool starts_as_image(const fs::path& path) try {
-  std::array<uint8_t, 8> start{};
-  File::to_read(path).read(start.data(), start.size());
-  return is_decodable(start);
-} catch (const InvalidInput&) {
-  return false;
+// An archive is often unpacked into a folder of its own name.
+fs::path unwrapped(const fs::path& split) {
+  const std::vector<std::string> inner = visible_entries(split).folders;
+  return inner.size() == 1 && inner.front() == split.filename() ? split / inner.front() : split;
 }
-
-using FilesByClass = std::map<std::string, std::vector<std::string>>;
-
-class Walk {
- public:
-  FilesByClass classes_of(const fs::path& split) {
-    FilesByClass classes;
-    const Entries entries = visible_entries(split);
-    for (const std::string& name : entries.files) {
-      if (is_image(split / name)) unlabelled.note(split / name);
-    }
-    for (const std::string& name : entries.folders) collect(split, name, classes[class_name(name)]);
-    std::erase_if(classes, [](const auto& entry) { return entry.second.empty(); });
-    require(!classes.empty(), "{}: found no IDX files, no CIFAR batches, and no class folders with JPEG or PNG files",
-            split.string());
-    return classes;
-  }
-
-  struct Tally {
-    void note(const fs::path& path) {
-      if (count++ == 0) first = printable(path);
-    }
-    int64_t count = 0;
-    std::string first;
-  };
-  Tally of_other_formats;
-  Tally unlabelled;
-
- private:
-  // A file that is named as an image is one, even if it is broken. Any other is one if it starts as one.
-  bool is_image(const fs::path& path) {
-    static const std::set<std::string> kOurs = {".jfif", ".jpe", ".jpeg", ".jpg", ".png"};
-    static const std::set<std::string> kOthers = {".avif", ".bmp", ".dng", ".gif",  ".heic",
-                                                  ".heif", ".jxl", ".tif", ".tiff", ".webp"};
-    const std::string extension = lower_case(path.extension());
-    if (kOurs.contains(extension) || starts_as_image(path)) return true;
-    if (kOthers.contains(extension)) of_other_formats.note(path);
-    return false;
-  }
-
-  void collect(const fs::path& parent, const std::string& name, std::vector<std::string>& found) {
-    // A link to a folder above would go round for ever, and take in the other classes.
-    const fs::path folder = parent / name;
-    const fs::path real = fs::canonical(folder) / "";
-    above_.push_back(fs::canonical(parent) / "");
-    const auto is_inside = [&](const fs::path& path) { return path.native().starts_with(real.native()); };
-    if (std::ranges::none_of(above_, is_inside)) {
-      const Entries entries = visible_entries(folder);
-      for (const std::string& file : entries.files) {
-        if (const fs::path path = folder / file; is_image(path)) found.push_back(path);
-      }
-      for (const std::string& inner : entries.folders) collect(folder, inner, found);
-    }
-    above_.pop_back();
-  }
-
-  std::vector<fs::path> above_;
-};
 
 // A "train" that holds pictures and no folders is a class: the vehicle.
-std::optional<fs::path> find_split(const fs::path& folder, std::initializer_list<std::string_view> names) {
-  const Entries entries = visible_entries(folder);
-  for (const std::string_view name : names) {
-    for (const std::string& entry : entries.folders) {
-      if (lower_case(entry) == name && !visible_entries(folder / entry).folders.empty()) return folder / entry;
-    }
+bool holds_folders(const Split& split) { return !visible_entries(unwrapped(split.path)).folders.empty(); }
+
+struct Splits {
+  std::optional<fs::path> training;
+  std::vector<fs::path> validation;  // the likeliest first
+};
+
+std::string hint_at_tables(const fs::path& folder) {
+  for (const std::string& name : visible_entries(folder).files) {
+    if (lower_case(name).ends_with(".csv"))
+      return fmt::format(". If the labels are in a table, give that, as in {}", (folder / name).string());
   }
-  return std::nullopt;
+  return "";
+}
+
+// Longer names, such as seg_train, count only in pairs that differ by that word alone.
+Splits splits_of(const fs::path& folder) {
+  const std::vector<Split> held_out = folders_named(folder, kValidationWords);
+  const auto partners = [&](const std::string& affixes) {
+    std::vector<Split> found = held_out;
+    std::erase_if(found, [&](const Split& split) { return split.affixes != affixes; });
+    return found;
+  };
+  std::vector<Split> candidates = folders_named(folder, kTrainingWords);
+  std::ranges::stable_partition(candidates, [](const Split& split) { return split.affixes == "*"; });
+  Splits splits;
+  std::string affixes = "*";
+  for (const Split& split : candidates) {
+    const bool has_partner = !partners(split.affixes).empty();
+    if (splits.training || (split.affixes != "*" && !has_partner)) continue;
+    require(holds_folders(split) || !has_partner, "{}: {}/ holds no class folders, so its pictures have no labels{}",
+            folder.string(), split.path.filename().string(), hint_at_tables(folder));
+    if (holds_folders(split)) splits.training = unwrapped(split.path);
+    affixes = split.affixes;
+  }
+  for (const Split& split : partners(affixes)) {
+    if (holds_folders(split)) splits.validation.push_back(unwrapped(split.path));
+  }
+  return splits;
+}
+
+FilesByClass required_classes(FolderWalk& walk, const fs::path& split) {
+  FilesByClass classes = walk.classes_of(split);
+  require(!classes.empty(), "{}: found no IDX files, no CIFAR batches, and no class folders with {} files{}",
+          split.string(), kImageFormats, hint_at_tables(split));
+  return classes;
+}
+
+// Empty if its pictures have no labels. Tiny ImageNet has them in one folder, beside a list.
+FilesByClass validation_classes(FolderWalk& walk, const fs::path& split, const DatasetOptions& options) {
+  static const std::set<std::string> kNoClasses = {"images", "imgs", "unknown", "unlabeled", "unlabelled"};
+  const Entries entries = visible_entries(split);
+  if (entries.folders.size() > 1 || !kNoClasses.contains(lower_case(entries.folders.front())))
+    return required_classes(walk, split);
+  const auto list = std::ranges::find_if(entries.files, is_named_as_table);
+  if (list == entries.files.end()) {
+    options.notice(fmt::format("Passing over {}, whose pictures have no labels", printable(split)));
+    return {};
+  }
+  const Dataset listed =
+      read_label_table(split / *list, {.skip_bad_files = true, .on_notice = options.on_notice}, true);
+  FilesByClass classes;
+  for (int64_t i = 0; i < listed.train.size(); ++i)
+    classes[listed.classes[listed.train.labels[i]]].push_back(listed.train.files[i]);
+  return classes;
+}
+
+// Such as day/{cat,dog} and night/{cat,dog}.
+void report_inner_classes(const fs::path& folder, const DatasetOptions& options) {
+  std::set<std::vector<std::string>> inner;
+  const std::vector<std::string> outer = visible_entries(folder).folders;
+  for (auto name = outer.begin(); name != outer.end() && inner.size() < 2; ++name) {
+    const std::vector<std::string> folders = visible_entries(unwrapped(folder / *name)).folders;
+    if (folders.size() < 2) return;
+    inner.insert(folders);
+  }
+  if (outer.size() > 1 && inner.size() == 1)
+    options.notice(
+        fmt::format("Warning: the classes are taken to be {}, but each holds the same folders: {}. If those are the "
+                    "classes, name the outer ones train and val",
+                    first_few(outer), first_few(*inner.begin())));
 }
 
 ImageSet labelled(FilesByClass files, const std::vector<std::string>& classes) {
@@ -132,34 +142,29 @@ ImageSet labelled(FilesByClass files, const std::vector<std::string>& classes) {
 }  // namespace
 
 Dataset list_image_folder(const fs::path& folder, bool validation_only, const DatasetOptions& options) {
-  const std::optional<fs::path> train_folder = find_split(folder, {"train", "training"});
-  const std::optional<fs::path> validation_folder =
-      find_split(folder, {"val", "valid", "validation", "test", "testing"});
-  require(train_folder || !validation_folder || validation_only, "{}: it has {}/, but no train/ with class folders",
-          folder.string(), validation_folder.value_or("").filename().string());
-  Walk walk;
-  FilesByClass train =
-      validation_only && validation_folder ? FilesByClass() : walk.classes_of(train_folder.value_or(folder));
-  FilesByClass validation = validation_folder ? walk.classes_of(*validation_folder) : FilesByClass();
-
-  std::vector<std::string> classes;
-  std::vector<std::string> untrained;
-  for (const auto& [name, files] : validation) {
-    if (!train.contains(name)) untrained.push_back(name);
+  const Splits splits = splits_of(folder);
+  if (!splits.training && !splits.validation.empty() && !validation_only)
+    fail("{}: it has {}/, but no train/ with class folders", folder.string(),
+         splits.validation.front().filename().string());
+  FolderWalk walk;
+  FilesByClass validation;
+  for (const fs::path& split : splits.validation) {
+    if (validation.empty()) validation = validation_classes(walk, split, options);
   }
-  for (const auto& [name, files] : train) classes.push_back(name);
-  classes.insert(classes.end(), untrained.begin(), untrained.end());
-  std::ranges::sort(classes);
-
-  if (!untrained.empty() && !validation_only)
-    options.notice(
-        fmt::format("These classes have validation images but none to train on: {}", fmt::join(untrained, ", ")));
-  for (const auto& [tally, fault] :
-       {std::pair{walk.of_other_formats, "neither JPEG nor PNG"}, {walk.unlabelled, "in no class folder"}}) {
-    if (tally.count > 0)
-      options.notice(fmt::format("Passing over pictures that are {}: {}, such as {}", fault, tally.count, tally.first));
+  FilesByClass train;
+  if (!validation_only || validation.empty()) {
+    train = required_classes(walk, splits.training.value_or(holds_folders({folder}) ? unwrapped(folder) : folder));
+    if (!splits.training) report_inner_classes(folder, options);
   }
-  return {labelled(std::move(train), classes), labelled(std::move(validation), classes), classes};
+
+  std::set<std::string> names;
+  for (const FilesByClass* part : {&train, &validation})
+    std::ranges::copy(std::views::keys(*part), std::inserter(names, names.end()));
+  require(validation_only || names.size() >= 2,
+          "{}: there is only one class, '{}'; give the folder that holds a folder for each class{}", folder.string(),
+          *names.begin(), hint_at_tables(folder));
+  const std::vector classes(names.begin(), names.end());
+  return {labelled(std::move(train), classes), labelled(std::move(validation), classes), classes, walk.report(options)};
 }
 
 }  // namespace mezzo

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "mezzo/framework/data/batch_task.h"
 #include "mezzo/framework/data/file_stream.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/captured_step.h"
@@ -32,7 +33,27 @@ Tensor receive(const std::shared_ptr<FileStream>& stream, Device device) {
   return parcel;
 }
 
+Tensor table_of(const LabelSets& all, Device device) {
+  std::vector<uint8_t> marks(all.sets.size() * all.classes);
+  for (size_t set = 0; set < all.sets.size(); ++set) {
+    for (const int32_t label : all.sets[set]) {
+      require(label >= 0 && label < all.classes, "{} is none of the {} classes", label, all.classes);
+      marks[set * all.classes + label] = 1;
+    }
+  }
+  Tensor table = Tensor::empty({std::ssize(all.sets), all.classes}, DType::kUInt8, device);
+  table.write_bytes(marks.data());
+  return table;
+}
+
 }  // namespace
+
+void check_augmentation(const Augmentation& augmentation) {
+  for (const auto& [name, alpha] : {std::pair{"mixup", augmentation.mixup}, {"cutmix", augmentation.cutmix}})
+    require(alpha >= 0 && alpha <= 100, "{} must be from 0 to 100, not {}", name, alpha);
+  require(augmentation.randaugment >= 0 && augmentation.randaugment <= Retouch::kMaxMagnitude,
+          "randaugment must be from 0 to {}, not {}", Retouch::kMaxMagnitude, augmentation.randaugment);
+}
 
 PixelStatistics imagenet_statistics(int64_t channels) {
   if (channels == 1) return {{114.5F}, {57.6F}};
@@ -70,6 +91,18 @@ Loader::Loader(const ImageSet& images, Device device, const LoaderOptions& optio
   check_shard(options.shard, count_, options.batch_size, options.shuffle);
   require(options.min_crop_area > 0 && options.min_crop_area <= 1,
           "min_crop_area must be above 0 and at most 1, not {}", options.min_crop_area);
+  check_augmentation(options.augmentation);
+  require(options.augmentation.randaugment == 0 || images.channels == 1 || images.channels == 3,
+          "RandAugment takes images of 1 or 3 channels");
+  if (images.is_multi_label()) {
+    const auto [lowest, highest] = std::ranges::minmax(images.labels);
+    require(lowest >= 0 && highest < std::ssize(images.label_sets.sets), "a label is none of the set's label sets");
+    label_sets_ = table_of(images.label_sets, device);
+    options_.classes = images.label_sets.classes;
+  } else if (options.augmentation.mixes()) {
+    require(std::ranges::max(images.labels) < options.classes, "mixing needs the number of classes");
+  }
+  require(options.shuffle || !options.augmentation.mixes(), "mixing needs shuffled batches");
   auto [table, deviation] = options.statistics.mean.empty() ? measure_pixels(images) : options.statistics;
   require(std::ssize(table) == images.channels && deviation.size() == table.size(),
           "the pixel statistics must have a mean and a deviation for each of {} channels", images.channels);
@@ -90,27 +123,42 @@ Batch Loader::next() {
   name_work("loader");
   const Device device = cursor_.device();
   const Shape shape{options_.batch_size, format_.height, format_.width, format_.channels};
-  Batch batch{Tensor::empty(shape, DType::kFloat32, device), Tensor::empty({shape[0]}, DType::kInt32, device)};
-  BatchRecipe recipe{sampling_of(count_, options_),
-                     shape[1],
-                     shape[2],
-                     shape[3],
-                     statistics_.data<float>(),
-                     cursor_.data<int64_t>(),
-                     batch.images.data<float>(),
-                     batch.labels.data<int32_t>()};
+  const bool has_targets = is_multi_label() || options_.augmentation.mixes();
+  Batch batch{Tensor::empty(shape, DType::kFloat32, device),
+              has_targets ? Tensor::empty({shape[0], options_.classes}, DType::kFloat32, device)
+                          : Tensor::empty({shape[0]}, DType::kInt32, device)};
+  const Tensor retouched = options_.augmentation.randaugment > 0
+                               ? Tensor::empty({Retouch::kPerImage * batch.images.numel()}, DType::kUInt8, device)
+                               : Tensor();
+  BatchTask task{sampling_of(count_, options_),
+                 options_.augmentation,
+                 static_cast<int>(shape[1]),
+                 static_cast<int>(shape[2]),
+                 static_cast<int>(shape[3]),
+                 statistics_.data<float>(),
+                 cursor_.data<int64_t>(),
+                 batch.images.data<float>(),
+                 has_targets ? nullptr : batch.labels.data<int32_t>(),
+                 has_targets ? batch.labels.data<float>() : nullptr,
+                 has_targets ? options_.classes : 0,
+                 is_multi_label() ? label_sets_.data<uint8_t>() : nullptr,
+                 retouched.defined() ? retouched.data<uint8_t>() : nullptr};
   const Tensor source = stream_ ? receive(stream_, device) : pixels_;
   if (stream_) {
     const FileStream::Parcel parcel = stream_->parcel_at(source.data());
-    recipe.pixels = parcel.pixels;
-    recipe.labels = parcel.labels;
-    recipe.draws = parcel.draws;
+    task.pixels = parcel.pixels;
+    task.labels = parcel.labels;
+    task.draws = parcel.draws;
   } else {
-    recipe.pixels = source.data<uint8_t>();
-    recipe.labels = labels_.data<int32_t>();
+    task.pixels = source.data<uint8_t>();
+    task.labels = labels_.data<int32_t>();
   }
-  dispatch(device, [&](auto backend) { make_batch(backend, recipe); });
+  dispatch(device, [&](auto backend) { make_batch(backend, task); });
   return batch;
+}
+
+std::optional<int64_t> Loader::rows_in(int64_t batch) const {
+  return std::min(options_.batch_size, count_ - sampling_of(count_, options_).first_place_of(batch));
 }
 
 void Loader::seek(int64_t batch) {

@@ -15,6 +15,19 @@ PixelStatistics imagenet_statistics(int64_t channels = 3);
 // A set that streams is not read for this, and gets ImageNet's.
 PixelStatistics measure_pixels(const ImageSet& images);
 
+// Beyond crops, shifts and mirroring. Each is off at 0.
+struct Augmentation {
+  // The alphas of Mixup and CutMix, which blend the images of a batch in pairs. With both, each gets half the batches.
+  float mixup = 0;
+  float cutmix = 0;
+  // The magnitude, up to 30, of two random edits of each image.
+  float randaugment = 0;
+
+  bool mixes() const { return mixup > 0 || cutmix > 0; }
+};
+// Throws InvalidInput for a value out of range.
+void check_augmentation(const Augmentation& augmentation);
+
 struct LoaderOptions {
   int64_t batch_size = 128;
   // Shuffle each epoch, and leave out the images that do not fill a last batch. Otherwise they come in order, and the
@@ -31,6 +44,11 @@ struct LoaderOptions {
   bool decode_on_gpu = true;
   // Ranks share the batches out. Unshuffled, a rank may get fewer than another, or none.
   Shard shard;
+  Augmentation augmentation;
+  // How many there are, for mixing.
+  int64_t classes = 0;
+  // With this, a file that cannot be read gives a row like those that fill up a batch. It is called from other threads.
+  std::function<void(int64_t image, const std::string& cause)> on_unreadable;
 };
 
 class FileStream;
@@ -41,11 +59,14 @@ class Loader : public BatchSource {
  public:
   Loader(const ImageSet& images, Device device, const LoaderOptions& options = {});
 
-  // FP32 images and int32 labels. Throws InvalidInput for a file that cannot be read.
+  // FP32 images and int32 labels; with mixing or several labels to an image, FP32 targets [batch, classes].
+  // Throws InvalidInput for a file that cannot be read.
   Batch next() override;
   void seek(int64_t batch) override;
   int64_t batches_per_epoch() const override;
   std::string name_of_sample(int64_t batch, int64_t row) const override;
+  std::optional<int64_t> rows_in(int64_t batch) const override;
+  bool is_multi_label() const override { return label_sets_.defined(); }
   bool decodes_on_gpu() const;
 
  private:
@@ -55,6 +76,7 @@ class Loader : public BatchSource {
   std::shared_ptr<FileStream> stream_;
   Tensor pixels_;
   Tensor labels_;
+  Tensor label_sets_;
   Tensor statistics_;
   Tensor cursor_;
 };

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <utf8proc.h>
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
@@ -25,6 +26,12 @@ std::string printable(const std::string& text) {
 }
 
 std::string class_name(const std::string& folder_name) { return composed(printable(folder_name)).get(); }
+
+std::string first_few(const std::vector<std::string>& names) {
+  const int64_t shown = std::min<int64_t>(std::ssize(names), 20);
+  return fmt::format("{}{}", fmt::join(names.begin(), names.begin() + shown, ", "),
+                     shown < std::ssize(names) ? fmt::format(" and {} more", std::ssize(names) - shown) : "");
+}
 
 std::vector<std::string> numbered_classes(size_t count) {
   std::vector<std::string> names(count);

@@ -11,6 +11,9 @@ std::string printable(const std::string& text);
 // Printable and in Unicode's composed form, because macOS stores "é" as two characters and Windows as one.
 std::string class_name(const std::string& folder_name);
 
+// "a, b, c", or the first twenty and how many more there are.
+std::string first_few(const std::vector<std::string>& names);
+
 // "0", "1" and so on.
 std::vector<std::string> numbered_classes(size_t count);
 

@@ -13,6 +13,10 @@ std::optional<Dataset> read_cifar(const std::filesystem::path& folder);
 // The files and labels of an image folder, with no format yet.
 Dataset list_image_folder(const std::filesystem::path& folder, bool validation_only, const DatasetOptions& options);
 
+// Likewise, of a table. A list has no header, and its labels follow its files, whatever else it holds.
+Dataset read_label_table(const std::filesystem::path& table, const DatasetOptions& options, bool is_list = false);
+bool is_named_as_table(const std::filesystem::path& path);
+
 // Checks the files of a listing, and chooses its format.
 void inspect_files(Dataset& data, const DatasetOptions& options);
 // Reads sets of small files into memory, if they are few enough.

@@ -1,7 +1,11 @@
 #include <algorithm>
 #include <ranges>
 
-#include "mezzo/framework/data/download.h"
+#include <fcntl.h>
+#include <sys/file.h>
+#include "mezzo/framework/data/remote_sets.h"
+#include "mezzo/framework/net/download.h"
+#include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/require.h"
 
 namespace mezzo {
@@ -34,6 +38,32 @@ const std::vector<RemoteSet>& remote_sets() {
 const RemoteSet* find_remote_set(std::string_view name) {
   const auto found = std::ranges::find(remote_sets(), name, &RemoteSet::name);
   return found == remote_sets().end() ? nullptr : &*found;
+}
+
+std::filesystem::path fetch(const RemoteSet& set, const DatasetOptions& options) {
+  namespace fs = std::filesystem;
+  const fs::path cache = cache_folder("data");
+  require(!cache.empty(), "{} needs a folder to download to; set MEZZO_CACHE_DIR", set.name);
+  fs::path folder = cache / set.name;
+  if (fs::exists(folder)) return folder;
+
+  // Of several runs that start together, one downloads and the rest wait.
+  fs::create_directories(cache);
+  const File lock(cache, O_RDONLY);
+  flock(lock.descriptor(), LOCK_EX);
+  if (fs::exists(folder)) return folder;
+
+  const fs::path draft = cache / (set.name + ".part");
+  const fs::path mirror = environment_variable("MEZZO_DATA_MIRROR");
+  const std::string site = mirror.empty() ? set.site : (mirror / set.name).string();
+  for (const auto& [file, md5] : set.parts) {
+    download_to(draft / file, {fmt::format("{}/{}", site, file), "", md5, options.on_notice});
+    if (!file.ends_with(".tar.gz")) continue;
+    unpack(draft / file, draft);
+    fs::remove(draft / file);
+  }
+  fs::rename(draft, folder);
+  return folder;
 }
 
 std::string remote_set_names() {

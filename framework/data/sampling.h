@@ -1,7 +1,6 @@
 #pragma once
 
 #include "mezzo/framework/distributed/group.h"
-#include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 
 namespace mezzo {
@@ -24,7 +23,7 @@ constexpr int64_t permuted(int64_t index, int64_t count, uint64_t key) {
 // What goes into one place of a batch.
 struct Draw {
   int64_t image;  // -1 past the end of the set
-  uint64_t crop_key;
+  uint64_t key;   // of its crop and its edits
   int down;
   int right;
   bool mirrored;
@@ -49,8 +48,8 @@ struct Sampling {
     const uint64_t key = random_bits(seed, batch / batches_per_epoch());
     if (place >= count) return {.image = -1};
     const int64_t image = shuffle ? permuted(place, count, key) : place;
-    if (!augment) return {.image = image};
     const uint64_t bits = random_bits(~key, image);
+    if (!augment) return {image, bits};
     const auto shift = [](uint64_t field) {
       return static_cast<int>((field & 0xFFFFFF) % (2 * kMaxShift + 1)) - kMaxShift;
     };
@@ -64,42 +63,5 @@ struct Sampling {
   bool augment;
   Shard shard;
 };
-
-// All that making a batch takes, on either device.
-struct BatchRecipe {
-  constexpr Draw draw(int64_t slot) const { return draws != nullptr ? draws[slot] : sampling.draw(*cursor, slot); }
-
-  // What is shifted in from outside is the mean, which normalises to 0.
-  constexpr void write_pixel(const Draw& from, int64_t slot, int64_t row, int64_t column) const {
-    if (row == 0 && column == 0) out_labels[slot] = from.image < 0 ? -1 : labels[from.image];
-    const int64_t h = row + from.down;
-    const int64_t w = (from.mirrored ? width - 1 - column : column) + from.right;
-    const bool inside = from.image >= 0 && h >= 0 && h < height && w >= 0 && w < width;
-    float* out = out_images + ((slot * height + row) * width + column) * channels;
-    for (int64_t c = 0; c < channels; ++c) {
-      const float mean = statistics[c];
-      const float value =
-          inside ? static_cast<float>(pixels[((from.image * height + h) * width + w) * channels + c]) : mean;
-      out[c] = (value - mean) / statistics[channels + c];
-    }
-  }
-
-  Sampling sampling;
-  int64_t height;
-  int64_t width;
-  int64_t channels;
-  const float* statistics;
-  int64_t* cursor;
-  float* out_images;
-  int32_t* out_labels;
-  // The whole set; or one batch of a set that streams, with the draws that the host made for it.
-  const uint8_t* pixels;
-  const int32_t* labels;
-  const Draw* draws;
-};
-
-// Makes the batch at the cursor, and moves the cursor on.
-void make_batch(Cpu, const BatchRecipe& recipe);
-void make_batch(Cuda, const BatchRecipe& recipe);
 
 }  // namespace mezzo

@@ -30,15 +30,19 @@ Group Group::join(const GroupOptions& options) {
   require(options.timeout_seconds > 0 && options.bucket_bytes > 0, "a group's timeout and bucket size must be above 0");
   const int by_mpirun = number_in("OMPI_COMM_WORLD_SIZE");
   const int by_others = std::max(number_in("SLURM_STEP_NUM_TASKS"), number_in("PMI_SIZE"));
+  require<MachineError>(
+      by_mpirun > 0 || environment_variable("TORCHELASTIC_RUN_ID").empty() || number_in("WORLD_SIZE") <= 1,
+      "torchrun started {} processes, which would each train alone; use Open MPI's mpirun", number_in("WORLD_SIZE"));
+  const int started = by_mpirun > 0 ? by_mpirun : by_others;
   Group group;
   if (by_mpirun == 0 && by_others <= 1) return group;
   static std::weak_ptr<World> joined;
   group.world_ = joined.lock();
   if (!group.world_) joined = group.world_ = std::make_shared<World>(options);
   group.world_->options = options;
-  require<MachineError>(by_mpirun > 0 || group.size() == by_others,
+  require<MachineError>(group.size() == started,
                         "{} processes were started, but Open MPI finds {}; use its own mpirun, or srun --mpi=pmix",
-                        by_others, group.size());
+                        started, group.size());
   return group;
 }
 
@@ -51,6 +55,15 @@ Device Group::device() const {
 
 std::vector<std::string> Group::gather(const std::string& own) const {
   return world_ ? world_->gather(own) : std::vector{own};
+}
+
+void Group::require_alike(const std::string& description) const {
+  const std::vector<std::string> all = gather(description);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    world_->has_failed_together = true;
+    fail("ranks must train alike, but rank 0 has {}, and rank {} has {}", all[0], rank, all[rank]);
+  }
 }
 
 int64_t Group::smallest(int64_t own) const {

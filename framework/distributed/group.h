@@ -44,6 +44,8 @@ class Group {
 
   // Every rank's text, by rank.
   std::vector<std::string> gather(const std::string& own) const;
+  // Throws InvalidInput on all ranks, with both descriptions, unless all give the same.
+  void require_alike(const std::string& description) const;
   int64_t smallest(int64_t own) const;
   // Runs `work`. If it throws an Error on any rank, that of the lowest is thrown on all.
   void together(const std::function<void()>& work) const;

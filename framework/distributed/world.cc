@@ -15,7 +15,7 @@
 namespace mezzo {
 namespace {
 
-const SharedLibrary& library() {
+const SharedLibrary& mpi_library() {
   static const SharedLibrary mpi = [] {
     dlopen("libmpi.so.40", RTLD_LAZY | RTLD_GLOBAL);  // its plugins look for its symbols everywhere
     return SharedLibrary("libmpi.so.40", "Open MPI");
@@ -25,8 +25,8 @@ const SharedLibrary& library() {
 
 // Open MPI's constants are the addresses of its objects.
 #undef OMPI_PREDEFINED_GLOBAL
-#define OMPI_PREDEFINED_GLOBAL(type, global) (library().find<std::remove_pointer_t<type>>(#global))
-#define MPI(function, ...) check(MEZZO_IMPORT(library(), function)(__VA_ARGS__), #function)
+#define OMPI_PREDEFINED_GLOBAL(type, global) (mpi_library().find<std::remove_pointer_t<type>>(#global))
+#define MPI(function, ...) check(MEZZO_IMPORT(mpi_library(), function)(__VA_ARGS__), #function)
 
 }  // namespace
 
@@ -53,7 +53,7 @@ World::~World() {
   try {
     if (!broken && std::uncaught_exceptions() == 0 && started_mpi_) {
       gather("");
-      check(MEZZO_IMPORT(library(), MPI_Finalize)(), "MPI_Finalize");
+      check(MEZZO_IMPORT(mpi_library(), MPI_Finalize)(), "MPI_Finalize");
     }
   } catch (const std::exception&) {
     broken = true;
@@ -68,7 +68,7 @@ void World::check(int status, const char* function) {
   broken = true;
   std::string text(MPI_MAX_ERROR_STRING, ' ');
   int length = 0;
-  MEZZO_IMPORT(library(), MPI_Error_string)(status, text.data(), &length);
+  MEZZO_IMPORT(mpi_library(), MPI_Error_string)(status, text.data(), &length);
   fail<MachineError>("{} failed: {}. Another rank may have died", function, text.substr(0, length));
 }
 

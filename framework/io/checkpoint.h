@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include <limits>
 #include "mezzo/framework/io/safetensors.h"
 #include "mezzo/framework/optim/optimizer.h"
 
@@ -14,6 +15,9 @@ struct Bookmark {
   double loss_before_epoch = 0;
   // No step has run since the last validation.
   bool validated = true;
+  // Of the validation's Evaluation::score(), for early stopping.
+  double best_score = -std::numeric_limits<double>::max();
+  int64_t epochs_without_gain = 0;
 };
 
 // Names of tensors.

@@ -42,6 +42,8 @@ template <class Use>
 void for_each_of_version_2(Counters& counters, Use use) {
   use("mask_seed", counters.mask_seed);
   use("first_loss", counters.status.first_loss);
+  use("best_score", counters.bookmark.best_score);
+  use("epochs_without_gain", counters.bookmark.epochs_without_gain);
 }
 
 template <class Field>

@@ -25,7 +25,7 @@ int64_t element_bytes(const std::string& dtype) {
   return kBytes.at(dtype);
 }
 
-Json read_header(const File& file) {
+Json read_header(const File& file, const std::filesystem::path& path) {
   uint64_t length = 0;
   require(file.read(&length, sizeof length) == sizeof length, "it is {}", file.size() == 0 ? "empty" : "cut short");
   char first = 0;
@@ -33,7 +33,7 @@ Json read_header(const File& file) {
   const bool is_pytorchs =
       static_cast<uint32_t>(length) == 0x04034B50 || static_cast<uint16_t>(length) == 0x0280;  // zip, pickle
   require(first == '{', "it is not a safetensors file{}",
-          is_pytorchs ? "; convert PyTorch's with safetensors.torch.save_file" : "");
+          is_pytorchs ? ", but PyTorch's. " + how_to_convert(path) : "");
   require(length >= 2 && length <= kMaxHeaderBytes, "its header claims {} bytes, and the limit is 32 MiB", length);
   std::string text(length, first);
   require(file.read(&text[1], length - 1) == length - 1, "it is cut short");
@@ -50,8 +50,8 @@ std::vector<int64_t> sizes_of(const Json& list) {
   return list.get<std::vector<int64_t>>();
 }
 
-Safetensors read(const File& file) {
-  Json header = read_header(file);
+Safetensors read(const File& file, const std::filesystem::path& path) {
+  Json header = read_header(file, path);
   Safetensors content;
   if (const Json metadata = header[kMetadata]; !metadata.is_null()) metadata.get_to(content.metadata);
   header.erase(kMetadata);
@@ -77,10 +77,22 @@ Safetensors read(const File& file) {
 
 }  // namespace
 
+std::string how_to_convert(const std::filesystem::path& pickled) {
+  constexpr std::string_view kProgram =
+      R"(import sys, torch, safetensors.torch; s = torch.load(sys.argv[1], "cpu", weights_only=True); )"
+      R"(s = next((s[k] for k in ("state_dict", "model_state_dict", "model") if k in s), s); )"
+      R"(safetensors.torch.save_file({k: v.contiguous().clone() for k, v in s.items()}, sys.argv[2]))";
+  std::filesystem::path converted =
+      pickled.filename() == "pytorch_model.bin" ? pickled.parent_path() / "model" : pickled;
+  if (converted.extension() == ".safetensors") converted += ".converted.";
+  return fmt::format("Convert it with: python -c '{}' {} {}", kProgram, shell_quoted(pickled),
+                     shell_quoted(converted.replace_extension(".safetensors")));
+}
+
 Safetensors read_safetensors(const std::filesystem::path& path) {
   const File file = File::to_read(path);
   try {
-    return read(file);
+    return read(file, path);
   } catch (const Json::exception&) {
     fail("{}: its header is damaged", path.string());
   } catch (const InvalidInput& error) {

@@ -24,6 +24,9 @@ struct Safetensors {
 // Throws InvalidInput with the file and the cause. It takes no more memory than the file's size.
 Safetensors read_safetensors(const std::filesystem::path& path);
 
+// A sentence with the command that makes such a file of one that torch.save() wrote.
+std::string how_to_convert(const std::filesystem::path& pickled);
+
 // Whole or not at all, even across a power cut.
 void write_safetensors(const std::filesystem::path& path, const std::map<std::string, StoredTensor>& tensors,
                        const std::map<std::string, std::string>& metadata);

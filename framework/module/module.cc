@@ -19,6 +19,13 @@ std::string join_names(std::string_view outer, std::string_view inner) {
   return fmt::format("{}{}{}", outer, outer.empty() || inner.empty() ? "" : ".", inner);
 }
 
+Tensor through(const std::vector<std::weak_ptr<const Module::Hook>>& hooks, Tensor x) {
+  for (const auto& entry : hooks) {
+    if (const Module::HookHandle hook = entry.lock()) x = (*hook)(x);
+  }
+  return x;
+}
+
 uint64_t code_of(const PrecisionPolicy& policy) {
   uint64_t code = fold_hash(policy.mode ? 1 + static_cast<uint64_t>(*policy.mode) : 0, policy.every_op);
   for (const auto& [op, precision] : policy.overrides) code = fold_hash(fold_hash(code, op), precision);
@@ -41,7 +48,8 @@ struct Module::Settings : LayerSites {
 
 Module::Module() : settings_(std::make_shared<Settings>()) {}
 
-Tensor Module::operator()(const Tensor& x) {
+Tensor Module::operator()(const Tensor& input) {
+  const Tensor x = through(input_hooks_, input);
   const Context& context = thread_context();
   if (settings_->recomputes && state_ && context.recording && context.may_recompute) return run_for_recomputation(x);
   return call([&] { return forward(x); });
@@ -62,25 +70,25 @@ Tensor Module::call(const std::function<Tensor()>& work) {
   const Scoped model(context.model, state_ ? state_.get() : context.model);
   const Scoped<const Draws*> draws(context.draws, state_ && !context.recomputing ? &state_->draws : context.draws);
   const uint64_t start = context.stamp;
-  Tensor output = work();
-  for (const auto& entry : hooks_) {
-    if (const HookHandle hook = entry.lock()) output = (*hook)(output);
-  }
+  Tensor output = through(output_hooks_, work());
   // An overflow anywhere in the module counts against its output, even one that reached it by way of a buffer.
   if (output.defined() && output.impl().provenance.since < context.stamp)
     output.impl().provenance.since = std::min(output.impl().provenance.since, start);
   return output;
 }
 
-Module::HookHandle Module::on_output(Hook hook) {
-  std::erase_if(hooks_, [](const auto& entry) { return entry.expired(); });
+Module::HookHandle Module::on_output(Hook hook) { return add_hook(output_hooks_, std::move(hook)); }
+Module::HookHandle Module::on_input(Hook hook) { return add_hook(input_hooks_, std::move(hook)); }
+
+Module::HookHandle Module::add_hook(Hooks& hooks, Hook hook) {
+  std::erase_if(hooks, [](const auto& entry) { return entry.expired(); });
   const uint64_t number = Allocation::next_serial();
   settings_->note(Settings::kHook, 0, number);
   HookHandle handle(new Hook(std::move(hook)), [settings = settings_, number](const Hook* ended) {
     settings->note(Settings::kHook, number, 0);
     delete ended;
   });
-  hooks_.push_back(handle);
+  hooks.push_back(handle);
   return handle;
 }
 

@@ -90,6 +90,8 @@ class Module {
   using Hook = std::function<Tensor(const Tensor&)>;
   using HookHandle = std::shared_ptr<const Hook>;
   [[nodiscard]] HookHandle on_output(Hook hook);
+  // Likewise for the input of operator().
+  [[nodiscard]] HookHandle on_input(Hook hook);
 
   // Not part of the API. Null before to(), and for a layer.
   const std::shared_ptr<ModelState>& store() const;
@@ -111,7 +113,9 @@ class Module {
  private:
   friend class Transaction;
   struct Settings;
+  using Hooks = std::vector<std::weak_ptr<const Hook>>;
 
+  HookHandle add_hook(Hooks& hooks, Hook hook);
   Tensor run_for_recomputation(const Tensor& x);
   void visit_const(const std::function<void(const Module&)>& work) const;
   void change_policy(const std::function<void(PrecisionPolicy&)>& change, std::string_view op);
@@ -126,7 +130,8 @@ class Module {
   std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
   std::vector<NamedTensor> parameters_;
   std::vector<NamedTensor> buffers_;
-  std::vector<std::weak_ptr<const Hook>> hooks_;
+  Hooks input_hooks_;
+  Hooks output_hooks_;
   std::shared_ptr<ModelState> state_;
   Device device_;
   bool training_ = true;

@@ -213,10 +213,8 @@ void Transaction::distribute(const Group& group) {
                   model_->low_copies.defined() ? name_of(model_->low_copies.dtype()) : "fp32", updates_.moments.size(),
                   updates_.average.defined() ? " and an average" : "",
                   state_.device().is_cuda() ? state_.device().description() : "the CPU");
-  const std::vector<std::string> all = group.gather(own);
-  for (size_t rank = 1; rank < all.size(); ++rank)
-    require(all[rank] == all[0], "ranks must train alike, but rank 0 has {}, and rank {} has {}", all[0], rank,
-            all[rank]);
+  group.require_alike(own);
+  group.require_alike(updates_.description());
 
   for (const Tensor& tensor : tensors()) {
     const WorkScope scope(tensor.device());

@@ -110,6 +110,17 @@ SlotTables Updates::tables() const {
           sizes_.data<uint8_t>()};
 }
 
+std::string Updates::description() const {
+  std::vector<std::string> parts;
+  for (const ParameterGroup& group : groups_) {
+    const Schedule& schedule = group.schedule.schedule();
+    parts.push_back(fmt::format("{} ({}, {}) at rate {} with decay {}, warming up for {} of {} steps", group.rule.name,
+                                group.rule.beta1, group.rule.beta2, group.lr, group.weight_decay, schedule.warmup_steps,
+                                schedule.total_steps));
+  }
+  return fmt::format("{}", fmt::join(parts, " and "));
+}
+
 bool Updates::has_composed() const {
   return std::ranges::any_of(groups_, [](const ParameterGroup& group) { return group.rule.kind == Kind::kComposed; });
 }

@@ -14,6 +14,9 @@ class Updates {
   const ParameterGroup* group_of(size_t slot) const;
   bool is_averaged(size_t slot) const { return plans_[slot].fixed.averaged; }
 
+  // Of each group's rule and rates.
+  std::string description() const;
+
   // Call these inside dispatch().
   SlotTables tables() const;
   const GroupRate& first_group() const { return rates_.front(); }

@@ -55,6 +55,8 @@ void MetricsLog::note_epoch(const Progress& progress) {
   if (progress.validation.images == 0) return;
   write_scalars(progress.status.steps,
                 {{"validation/loss", progress.validation.loss}, {"validation/accuracy", progress.validation.top1}});
+  if (std::isfinite(progress.validation.mean_ap))
+    write_scalars(progress.status.steps, {{"validation/mean_ap", progress.validation.mean_ap}});
 }
 
 void MetricsLog::add_point(const Progress& progress) {

@@ -13,7 +13,16 @@ struct ModelCard {
   std::vector<std::string> classes;
   ImageFormat format;
   PixelStatistics statistics;
+  // Each class has a probability of its own, by the sigmoid.
+  bool multi_label = false;
+  // What tells this network from others of its name, such as "patch_size".
+  std::map<std::string, double> options;
 
+  double option(const std::string& name, double otherwise) const {
+    return options.contains(name) ? options.at(name) : otherwise;
+  }
+  // How an image is prepared, as a sentence.
+  std::string preprocessing() const;
   std::string json() const;
   void attach_to(Checkpoint& checkpoint) const { checkpoint.metadata[kKey] = json(); }
   // Nothing if the checkpoint has none.

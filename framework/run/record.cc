@@ -22,27 +22,42 @@ Json json_of(const std::vector<Promotion>& promotions) {
   return all;
 }
 
+Json json_of(const Record& record);
+
+Json json_of(const std::vector<Record>& records) {
+  Json all = Json::array();
+  for (const Record& record : records) all.push_back(json_of(record));
+  return all;
+}
+
+Json json_of(const Record& record) {
+  Json object;
+  for (const RecordField& field : record)
+    std::visit([&](const auto& value) { object[field.key] = json_of(value); }, field.value);
+  return object;
+}
+
 }  // namespace
 
 std::string json_line(const Record& record) {
-  Json line;
-  for (const auto& field : record)
-    std::visit([&](const auto& value) { line[field.first] = json_of(value); }, field.second);
-  return line.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+  return json_of(record).dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
 Record record_of(const std::string& event, const Progress& progress) {
-  return {{"event", event},
-          {"epoch", progress.epoch},
-          {"steps", progress.status.steps},
-          {"skipped_steps", progress.status.skipped_steps},
-          {"loss_scale", progress.status.loss_scale},
-          {"lr", progress.status.lr},
-          {"loss", progress.loss},
-          {"validation_loss", progress.validation.loss},
-          {"top1", progress.validation.top1},
-          {"images_per_s", progress.images_per_second},
-          {"seconds", seconds_since_start()}};
+  Record record{{"event", event},
+                {"epoch", progress.epoch},
+                {"steps", progress.status.steps},
+                {"skipped_steps", progress.status.skipped_steps},
+                {"loss_scale", progress.status.loss_scale},
+                {"lr", progress.status.lr},
+                {"loss", progress.loss},
+                {"validation_loss", progress.validation.loss},
+                {"top1", progress.validation.top1},
+                {"images_per_s", progress.images_per_second},
+                {"seconds", seconds_since_start()},
+                {"balanced_accuracy", progress.validation.balanced_accuracy}};
+  if (std::isfinite(progress.validation.mean_ap)) record.emplace_back("mean_ap", progress.validation.mean_ap);
+  return record;
 }
 
 Record record_of(const Healing& healing) {

@@ -7,9 +7,15 @@
 namespace mezzo {
 
 // One line of JSON Lines.
-using RecordValue = std::variant<int64_t, double, std::string, std::vector<std::string>, std::vector<int64_t>,
-                                 std::map<std::string, double>, std::vector<Promotion>>;
-using Record = std::vector<std::pair<std::string_view, RecordValue>>;
+struct RecordField;
+using Record = std::vector<RecordField>;
+using RecordValue = std::variant<int64_t, double, bool, std::string, std::vector<std::string>, std::vector<int64_t>,
+                                 std::vector<std::vector<int64_t>>, std::map<std::string, double>,
+                                 std::vector<Promotion>, std::vector<Record>>;
+struct RecordField {
+  std::string_view key;
+  RecordValue value;
+};
 
 std::string json_line(const Record& record);
 

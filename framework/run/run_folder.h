@@ -16,7 +16,9 @@ class RunFolder {
   std::optional<Checkpoint> last_checkpoint() const;
 
   // `continued` is null for a run from its first step.
-  void begin(const std::string& config, const Checkpoint* continued);
+  void begin(const std::string& config, const Checkpoint* continued,
+             const std::function<void(const std::string&)>& notice);
+  void write(const std::string& name, const std::string& content) const;
   // It also throws the failure of a checkpoint that was being written.
   void note_progress(const Progress& progress);
   void note_healing(const Healing& healing) const { metrics_->note_healing(healing); }
@@ -29,6 +31,9 @@ class RunFolder {
 
  private:
   void claim();
+  void write_within(const std::function<void(const std::filesystem::path&)>& work) const;
+  // It may have been renamed.
+  std::filesystem::path present_path() const;
   std::string_view option() const { return speaks_of_flags_ ? "--out" : "folder"; }
 
   std::filesystem::path path_;

@@ -13,12 +13,18 @@ void note(int signal) { latest = signal; }
 
 StopSignals::StopSignals() {
   latest = 0;
-  previous_ = {std::signal(SIGINT, note), std::signal(SIGTERM, note)};
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
+    struct sigaction before{};
+    sigaction(signal, nullptr, &before);
+    // Under nohup, or in a program that has its own use for these two, they would not have ended the process.
+    if ((signal == SIGHUP || signal == SIGPIPE) && before.sa_handler != SIG_DFL) continue;
+    previous_[signal] = before;
+    std::signal(signal, note);
+  }
 }
 
 StopSignals::~StopSignals() {
-  std::signal(SIGINT, previous_[0]);
-  std::signal(SIGTERM, previous_[1]);
+  for (const auto& [signal, action] : previous_) sigaction(signal, &action, nullptr);
 }
 
 int StopSignals::received() { return latest; }

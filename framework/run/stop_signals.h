@@ -1,12 +1,12 @@
 #pragma once
 
-#include <array>
 #include <csignal>
+#include <map>
 
 namespace mezzo {
 
-// While it lives, SIGINT and SIGTERM only leave a note. A second one does no more than the first, because shells and
-// schedulers often send two.
+// While it lives, SIGINT, SIGTERM, SIGHUP and SIGPIPE only leave a note. A second one does no more than the first,
+// because shells and schedulers often send two.
 class [[nodiscard]] StopSignals {
  public:
   StopSignals();
@@ -18,7 +18,7 @@ class [[nodiscard]] StopSignals {
   static int received();
 
  private:
-  std::array<void (*)(int), 2> previous_;
+  std::map<int, struct sigaction> previous_;
 };
 
 }  // namespace mezzo

@@ -58,10 +58,14 @@ void TrainingRun::begin(Module& model, Optimizer& optimizer, const TrainOptions&
     notice(fmt::format("Resuming {} after step {}", continued_->source, optimizer.status().steps));
   });
   group.together([&] {
-    if (folder_) folder_->begin(config, continued());
+    if (folder_) folder_->begin(config, continued(), [this](const std::string& text) { notice(text); });
   });
   continued_.reset();
   has_begun_ = true;
+}
+
+void TrainingRun::write(const std::string& name, const std::string& content) const {
+  if (folder_ && has_begun_) folder_->write(name, content);
 }
 
 TrainCallbacks TrainingRun::with_saving(TrainCallbacks callbacks, const Module& model,
@@ -76,6 +80,7 @@ TrainCallbacks TrainingRun::with_saving(TrainCallbacks callbacks, const Module& 
   add_to(callbacks.on_checkpoint, [&, this](const Progress& progress) {
     Checkpoint checkpoint(model, optimizer, progress.bookmark);
     checkpoint.metadata.insert(metadata.begin(), metadata.end());
+    checkpoint.tensors.insert(tensors.begin(), tensors.end());
     if (card) card->attach_to(checkpoint);
     folder_->save(std::move(checkpoint), progress);
   });
@@ -110,7 +115,8 @@ Progress TrainingRun::train(Module& model, Optimizer& optimizer, const Dataset& 
   // The run knows all of a card but the model's name.
   if (!card) card.emplace();
   if (card->classes.empty())
-    card = {card->model, card->small_images, data.classes, data.train.format(), measured.statistics};
+    card = {card->model,         card->small_images,          data.classes, data.train.format(),
+            measured.statistics, data.train.is_multi_label(), card->options};
   return run(model, optimizer, measured, callbacks,
              [&](const auto&... rest) { return mezzo::train(model, optimizer, data, loss, rest...); });
 }

@@ -14,7 +14,7 @@ struct TrainingRunOptions {
   bool resume = true;
   // The ranks that train together. The first alone writes.
   Group group;
-  // While it trains, SIGINT and SIGTERM make the run save and throw Interrupted.
+  // While it trains, SIGINT, SIGTERM, SIGHUP and SIGPIPE make the run save and throw Interrupted.
   bool stops_on_signals = true;
   Wording wording = Wording::kLibrary;
   // Hears where the run resumes, and what is saved when it fails.
@@ -46,9 +46,13 @@ class TrainingRun {
   Progress train(Module& model, Optimizer& optimizer, BatchSource& training, BatchSource* validation,
                  const LossFunction& loss, const TrainOptions& options = {}, const TrainCallbacks& callbacks = {});
 
+  // A file of your own in the folder, while the run trains. Only the first rank writes it.
+  void write(const std::string& name, const std::string& content) const;
+
   // These go into every checkpoint.
   std::optional<ModelCard> card;
   std::map<std::string, std::string> metadata;
+  std::map<std::string, StoredTensor> tensors;  // under names that start with "run/"
   // Your settings as text, for config.textproto. With one, it is for you to judge what may change on resuming; without,
   // the samples to a step and the seed may not.
   std::string config;

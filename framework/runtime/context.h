@@ -12,6 +12,7 @@ namespace mezzo {
 class ModelState;
 class Observer;
 class PendingWork;
+class Trace;
 class WorkWatcher;
 struct CudaContext;
 struct Draws;
@@ -51,10 +52,13 @@ class Context {
   std::string_view op_of_site;
   bool everything_in_fp32 = false;
 
+  bool draws_zeros = false;  // for a model whose first weights nobody will read
+
   bool recording = true;
   bool may_recompute = true;
   bool recomputing = false;  // so `draws` are those of the first run
   Observer* observer = nullptr;
+  Trace* trace = nullptr;
   std::vector<std::weak_ptr<PendingWork>> pending;
 
   // Rises with each op, so that an overflow can be dated; see overflow_flag.h.

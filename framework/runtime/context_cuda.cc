@@ -94,6 +94,9 @@ std::string gpu_obstacle(Cuda, int index) {
   int driver = 0;
   cudaDriverGetVersion(&driver);
   if (driver == 0) return "no NVIDIA driver is installed";
+  if (driver < CUDART_VERSION / 1000 * 1000)
+    return fmt::format("its driver is for CUDA {}.{}, and Mezzo needs CUDA 13, which is driver 580 or newer",
+                       driver / 1000, driver % 1000 / 10);
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 [[noreturn]] void fail_with_errno(const std::string& name) {
   const int cause = errno;
-  const std::string message = fmt::format("{}: {}", name, std::strerror(cause));
+  const std::string message = fmt::format("{}: {}", escape_controls(name), std::strerror(cause));
   for (const int of_machine : {ENOSPC, EDQUOT, EFBIG, EIO, ENOMEM, EMFILE, ENFILE}) {
     if (cause == of_machine) throw MachineError(message);
   }
@@ -35,6 +35,9 @@ struct stat status_of(int descriptor) {
 File::File(const fs::path& path, int flags, const std::string& name)
     : name_(name.empty() ? path.string() : name), descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_with_errno(name_);
+  // In the place of a standard stream that is closed, the file would get all that is printed.
+  if (descriptor_ <= STDERR_FILENO)
+    close(std::exchange(descriptor_, fcntl(descriptor_, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)));
 }
 
 File File::to_read(const fs::path& path) {
@@ -84,7 +87,8 @@ void write_file(const fs::path& path, const std::vector<std::string_view>& piece
   const bool exists = fs::exists(path, ignored);
   if (exists && !fs::is_regular_file(path)) return write_to(path);
 
-  const fs::path target = exists ? fs::canonical(path) : fs::absolute(path);  // a link stays a link
+  const fs::path target =
+      exists && fs::is_symlink(path) ? fs::canonical(path) : fs::absolute(path);  // a link stays a link
   const fs::path draft = target.string() + ".part";
   try {
     write_to(draft);
@@ -96,11 +100,23 @@ void write_file(const fs::path& path, const std::vector<std::string_view>& piece
   File(target.parent_path(), O_RDONLY).sync();
 }
 
+std::string read_text(const fs::path& path, int64_t max_mebibytes) {
+  const File file(path, O_RDONLY);
+  const int64_t limit = max_mebibytes << 20;
+  std::string text(file.size() > limit ? 0 : file.size() > 0 ? file.size() : limit + 1, '\0');  // a pipe has no size
+  text.resize(file.read(text.data(), text.size()));
+  require(std::max(std::ssize(text), file.size()) <= limit, "{}: it may be at most {} MiB", path.string(),
+          max_mebibytes);
+  require(text.find('\0') == std::string::npos,
+          "{}: it is not UTF-8 text; if it is UTF-16 or a workbook, save it as UTF-8", path.string());
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return replaced(replaced(std::move(text), "\r\n", "\n"), "\r", "\n");
+}
+
 fs::path cache_folder(std::string_view name) {
   for (const auto& [variable, below] :
        {std::pair{"MEZZO_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "mezzo"}, {"HOME", ".cache/mezzo"}}) {
-    const char* root = std::getenv(variable);
-    if (root != nullptr && *root != '\0') return fs::path(root) / below / name;
+    if (const std::string root = environment_variable(variable); !root.empty()) return fs::path(root) / below / name;
   }
   return {};
 }

@@ -35,6 +35,9 @@ class File {
 // Replaces the file whole or not at all, even across a power cut. A device or a pipe is written through.
 void write_file(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
 
+// Without a byte-order mark, and with every line ending in a line feed.
+std::string read_text(const std::filesystem::path& path, int64_t max_mebibytes);
+
 // A folder in $MEZZO_CACHE_DIR, or else in the user's cache. Empty if there is neither.
 std::filesystem::path cache_folder(std::string_view name);
 

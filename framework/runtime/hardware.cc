@@ -60,11 +60,14 @@ int Gpu::multiply_adds(Math math, Unit unit) const {
   const auto column = static_cast<size_t>(math);
   if (unit == Unit::kCudaCores) return found->cuda_cores[column];
   const auto is = [&](std::string_view part) { return name.find(part) != std::string::npos; };
-  if (is("GTX")) return 0;  // the GTX 16 series is Turing without Tensor Cores
+  // The smaller Turing chips have no Tensor Cores.
+  constexpr std::string_view kWithout[] = {"GTX",  "MX450", "MX550", "T400",  "T500",
+                                           "T550", "T600",  "T1000", "T1200", "T2000"};
+  if (capability == 75 && std::ranges::any_of(kWithout, is)) return 0;
 
   const bool sums_in_fp32 = math == Math::kTf32 || math == Math::kBf16 ||
                             (unit == Unit::kTensorCoresFp32Sums && (math == Math::kFp16 || math == Math::kFp8));
-  const int dense = found->tensor_cores[column] / (sums_in_fp32 && is("GeForce") ? 2 : 1);
+  const int dense = found->tensor_cores[column] / (sums_in_fp32 && (is("GeForce") || is("A10G")) ? 2 : 1);
   if (unit == Unit::kTensorCoresFp32Sums) return math >= Math::kTf32 && math <= Math::kFp8 ? dense : 0;
   if (unit == Unit::kTensorCores) return dense;
   return capability >= 80 && math != Math::kFp64 && math != Math::kInt1 ? 2 * dense : 0;
@@ -84,6 +87,7 @@ std::span<const KnownGpu> known_gpus() {
       {"t4", {"T4", 75, 40, 1.59, 256, 5.001, 16}},
       {"a100-40gb", {"A100 SXM4 40GB", 80, 108, 1.41, 5120, 1.215, 40}},
       {"a100-80gb", {"A100 SXM4 80GB", 80, 108, 1.41, 5120, 1.593, 80}},
+      {"a10g", {"A10G", 86, 80, 1.71, 384, 6.251, 24}},
       {"rtx3090", {"GeForce RTX 3090", 86, 82, 1.695, 384, 9.751, 24}},
       {"rtx4090", {"GeForce RTX 4090", 89, 128, 2.52, 384, 10.501, 24}},
       {"h100", {"H100 SXM5", 90, 132, 1.98, 5120, 2.619, 80, 1.83}},

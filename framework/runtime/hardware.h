@@ -19,7 +19,7 @@ constexpr std::string_view name_of(Math math) { return kMathNames[static_cast<si
 enum class Unit : uint8_t {
   kCudaCores,
   kTensorCores,
-  kTensorCoresFp32Sums,  // what training gets; GeForce cards halve it
+  kTensorCoresFp32Sums,  // what training gets; GeForce cards and the A10G halve it
   kSparseTensorCores,    // 2:4
 };
 

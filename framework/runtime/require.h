@@ -6,12 +6,13 @@
 #include <utility>
 
 #include "mezzo/framework/runtime/error.h"
+#include "mezzo/framework/runtime/text.h"
 
 namespace mezzo {
 
 template <class Kind = InvalidInput, class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
-  throw Kind(fmt::format(message, std::forward<Args>(args)...));
+  throw Kind(escape_controls(fmt::format(message, std::forward<Args>(args)...)));
 }
 
 template <class Kind = InvalidInput, class... Args>

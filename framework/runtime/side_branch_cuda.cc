@@ -24,6 +24,8 @@ std::deque<Job>& jobs_in_flight() {
 
 void fork_side_branch(Cuda, const std::function<void()>& work) {
   CudaContext& context = cuda_context();
+  // There cuBLAS can give wrong results while it runs beside other work (NVIDIA's issue 5807900).
+  if (context.capability / 10 == 10 || context.capability / 10 == 11) return work();
   std::deque<Job>& jobs = jobs_in_flight();
   if (jobs.size() == kMaxJobsInFlight) {
     wait_for(context.main, jobs.front().done);

@@ -24,6 +24,10 @@ Tensor draw(Shape shape, FromBits from_bits) {
   forbid_in_capture("drawing random numbers on the host");
   Tensor tensor = Tensor::empty(std::move(shape));
   const uint64_t key = random_bits(random_state().seed, random_state().tensors_drawn++);
+  if (thread_context().draws_zeros) {
+    tensor.fill(0);
+    return tensor;
+  }
   auto* values = tensor.data<float>();
   parallel_for(tensor.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) values[i] = from_bits(random_bits(key, i));

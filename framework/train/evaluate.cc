@@ -1,15 +1,13 @@
 #include "mezzo/framework/train/evaluate.h"
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
-#include <span>
 
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/module/model_state.h"
 #include "mezzo/framework/numerics/census.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/train/scores.h"
 
 namespace mezzo {
 namespace {
@@ -35,46 +33,28 @@ Answer answer_for(Module& model, int64_t index, const Batch& batch, const LossFu
   return answer;
 }
 
-// An output with a NaN in it is no guess at all.
-bool is_right(std::span<const float> scores, float label) {
-  return std::ranges::none_of(scores, [](float score) { return std::isnan(score); }) &&
-         static_cast<float>(std::ranges::max_element(scores) - scores.begin()) == label;
+void add_to(Scores& scores, const Answer& answer, double loss, bool is_multi_label, const OutputWatcher& watcher) {
+  const Tensor& labels = answer.labels;
+  const bool has_classes = labels.dtype() == DType::kInt32 && labels.rank() == 1;
+  const std::vector<float> outputs =
+      has_classes || is_multi_label || watcher ? answer.outputs.values() : std::vector<float>();
+  if (watcher) watcher(answer.batch, outputs);
+  if (has_classes) return scores.add_classes(outputs, labels.values(), loss);
+  is_multi_label ? scores.add_label_sets(outputs, labels.values(), labels.size(0), loss)
+                 : scores.add_others(labels.size(0), loss);
 }
 
-void add_totals(const Answer& answer, Evaluation& totals) {
-  const double loss = answer.has_overflowed() ? NAN : answer.loss.item();
-  if (!std::isfinite(loss) && !totals.first_bad_batch) totals.first_bad_batch = answer.batch;
-  if (answer.labels.dtype() != DType::kInt32 || answer.labels.rank() != 1) {
-    totals.top1 = NAN;
-    totals.loss += loss * static_cast<double>(answer.labels.size(0));
-    totals.images += answer.labels.size(0);
-    return;
+// Classes mark the rows that fill a batch up. Other targets cannot, so those rows go.
+Batch next_of(BatchSource& loader, int64_t index) {
+  Batch batch = loader.next();
+  const std::optional<int64_t> rows = loader.rows_in(index);
+  for (Tensor* tensor : {&batch.images, &batch.labels}) {
+    if (!rows || batch.labels.dtype() == DType::kInt32) break;
+    Shape shape = tensor->shape();
+    shape[0] = *rows;
+    *tensor = tensor->view(shape);
   }
-  const std::vector<float> outputs = answer.outputs.values();
-  const std::vector<float> labels = answer.labels.values();
-  if (labels.empty()) return;
-  const size_t classes = outputs.size() / labels.size();
-  for (size_t i = 0; i < labels.size(); ++i) {
-    if (labels[i] < 0 || (labels[i] >= static_cast<float>(classes) && classes > 1 && std::isfinite(loss)))
-      continue;  // ignored
-    totals.top1 += is_right(std::span(outputs).subspan(i * classes, classes), labels[i]) ? 100 : 0;
-    totals.loss += loss;
-    ++totals.images;
-  }
-}
-
-void add_other_ranks(const Group& group, Evaluation& totals) {
-  const std::array own = {totals.top1, totals.loss, static_cast<double>(totals.images),
-                          static_cast<double>(totals.widened_batches)};
-  totals = {.first_bad_batch = totals.first_bad_batch};
-  for (const std::string& bytes : group.gather({reinterpret_cast<const char*>(own.data()), sizeof own})) {
-    std::array<double, 4> theirs{};
-    std::memcpy(theirs.data(), bytes.data(), sizeof theirs);
-    totals.top1 += theirs[0];
-    totals.loss += theirs[1];
-    totals.images += static_cast<int64_t>(theirs[2]);
-    totals.widened_batches += static_cast<int64_t>(theirs[3]);
-  }
+  return batch;
 }
 
 }  // namespace
@@ -88,34 +68,40 @@ EvaluationMode::~EvaluationMode() {
   for (const auto& [module, training] : modes_) module->train(training);
 }
 
-Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group) {
+Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group,
+                    const OutputWatcher& watcher) {
   // The host reads answers late, so that the device runs ahead. It holds no more of them than this.
   constexpr size_t kMaxAnswers = 32;
   constexpr int64_t kMaxBytes = 4 << 20;
   const EvaluationMode mode(model);
   const NoGrad no_grad;
   const LossScope sites(model);
-  Evaluation totals;
+  Scores scores;
+  std::optional<int64_t> first_bad_batch;
+  const auto count = [&](const Answer& answer) {
+    const double value = answer.has_overflowed() ? NAN : answer.loss.item();
+    if (!std::isfinite(value) && !first_bad_batch) first_bad_batch = answer.batch;
+    add_to(scores, answer, value, loader.is_multi_label(), watcher);
+  };
   std::vector<Answer> answers;
   std::vector<int64_t> overflowed;
   loader.seek(0);
   for (int64_t index = 0, bytes = 0; index < loader.batches_per_epoch(); ++index) {
-    const Answer& latest = answers.emplace_back(answer_for(model, index, loader.next(), loss, false));
+    const Answer& latest = answers.emplace_back(answer_for(model, index, next_of(loader, index), loss, false));
     bytes += latest.outputs.bytes() + latest.labels.bytes();
     if (answers.size() < kMaxAnswers && bytes < kMaxBytes && index + 1 < loader.batches_per_epoch()) continue;
     for (const Answer& answer : std::exchange(answers, {}))
-      answer.has_overflowed() ? overflowed.push_back(answer.batch) : add_totals(answer, totals);
+      answer.has_overflowed() ? overflowed.push_back(answer.batch) : count(answer);
     bytes = 0;
   }
   for (const int64_t index : overflowed) {
     loader.seek(index);
-    const Answer answer = answer_for(model, index, loader.next(), loss, true);
-    add_totals(answer, totals);
-    if (!answer.has_overflowed()) ++totals.widened_batches;
+    const Answer answer = answer_for(model, index, next_of(loader, index), loss, true);
+    count(answer);
+    if (!answer.has_overflowed()) ++scores.widened_batches;
   }
-  add_other_ranks(group, totals);
-  totals.top1 /= static_cast<double>(totals.images);
-  totals.loss /= static_cast<double>(totals.images);
+  Evaluation totals = scores.total(group);
+  totals.first_bad_batch = first_bad_batch;
   return totals;
 }
 

@@ -79,7 +79,9 @@ class Trainer {
         watch_(model, optimizer, progress_.bookmark) {
     recovery_.make_room = [this] { step_.reset(); };
     require(!at_start_.halted, "this optimizer has halted; make a new one");
-    require(options.checkpoint_every >= 0, "checkpoint_every must be 0 or more");
+    require(options.checkpoint_every >= 0 && options.early_stop >= 0,
+            "checkpoint_every and early_stop must be 0 or more");
+    require(options.early_stop == 0 || validation_ != nullptr, "early_stop needs validation data");
     progress_.total_epochs = ceil_div(progress_.total_steps, steps_per_epoch_);
     progress_.epoch = ceil_div(done(), steps_per_epoch_);
   }
@@ -91,7 +93,7 @@ class Trainer {
     optimizer_.pause_after(options_.blame_every_skip ? Overflow::kBackward : Overflow::kForward);
     update_status();
     if (done() > 0) stop_if_diverged();
-    while (done() < progress_.total_steps || !progress_.bookmark.validated) {
+    while (!progress_.bookmark.validated || (done() < progress_.total_steps && !has_stalled())) {
       try {
         finish_epoch();
       } catch (const MachineError&) {
@@ -106,17 +108,23 @@ class Trainer {
       offer_checkpoint();
     }
     if (progress_.validation.images == 0) validate();  // the run had already ended
+    progress_.stopped_early = done() < progress_.total_steps;
     return progress_;
   }
 
  private:
   int64_t done() const { return progress_.status.steps - steps_before_run_; }
 
+  bool has_stalled() const {
+    return options_.early_stop > 0 && progress_.bookmark.epochs_without_gain >= options_.early_stop;
+  }
+
   void finish_epoch() {
     Bookmark& bookmark = progress_.bookmark;
     if (bookmark.validated && done() % steps_per_epoch_ == 0) {
       ++progress_.epoch;
-      bookmark = {progress_.status.updates(), progress_.status.loss_total};
+      bookmark.updates_before_epoch = progress_.status.updates();
+      bookmark.loss_before_epoch = progress_.status.loss_total;
     }
     const int64_t end = std::min(progress_.epoch * steps_per_epoch_, progress_.total_steps);
     while (done() < end) {
@@ -129,6 +137,10 @@ class Trainer {
     }
     validate();
     bookmark.validated = true;
+    if (validation_ == nullptr || done() % steps_per_epoch_ != 0) return;
+    const bool gains = progress_.validation.score() > bookmark.best_score;
+    if (gains) bookmark.best_score = progress_.validation.score();
+    bookmark.epochs_without_gain = gains ? 0 : bookmark.epochs_without_gain + 1;
   }
 
   void offer_checkpoint() {
@@ -285,6 +297,8 @@ class Trainer {
 
   void validate() {
     if (validation_ == nullptr) return;
+    std::optional<AveragedWeights> averaged;
+    if (options_.validates_average) averaged.emplace(optimizer_);
     const LossFunction stoppable = [&](const Tensor& outputs, const Tensor& labels) {
       if (options_.group.size() == 1) stop_if_asked();  // ranks differ in their number of batches
       return loss_(outputs, labels);
@@ -325,14 +339,28 @@ class Trainer {
   double timed_seconds_ = 0;
 };
 
+void require_same_data(const Dataset& data, const Group& group) {
+  if (group.size() == 1) return;
+  const auto digest = [](const auto& numbers) {
+    uint64_t bits = 0;
+    for (const auto number : numbers) bits = random_bits(bits, number);
+    return bits >> 32;
+  };
+  group.require_alike(fmt::format("the classes {}", fmt::join(data.classes, ", ")));
+  for (const auto& [name, images] : {std::pair{"training", &data.train}, {"validation", &data.validation}}) {
+    group.require_alike(fmt::format("{} {} images of {}x{}, with content {:08x} and labels {:08x}", images->size(),
+                                    name, images->width, images->height, digest(images->fingerprints),
+                                    digest(images->labels)));
+  }
+}
+
 Progress run_trainer(Module& model, Optimizer& optimizer, const Sources& data, const LossFunction& loss,
                      const TrainOptions& options, const TrainCallbacks& callbacks) {
   whole_state_of(model, "train");
   const std::string plan =
       fmt::format("{} samples, {} steps of {} batches of {}, seed {}", data.samples, total_steps(data.samples, options),
                   options.accumulate, options.batch_size, options.seed);
-  for (const std::string& theirs : options.group.gather(plan))
-    require(theirs == plan, "ranks must train alike, but this one has {}, and another {}", plan, theirs);
+  options.group.require_alike(plan);
   optimizer.distribute(options.group);
   // A loop that the caller runs afterwards must not find the optimizer pausing.
   try {
@@ -365,10 +393,11 @@ int64_t planned_steps(const Samples& training, const TrainOptions& options) {
 Progress train(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
                const TrainOptions& options, const TrainCallbacks& callbacks) {
   planned_steps(data, options);  // refuses bad options before the data moves
+  require_same_data(data, options.group);
   const PixelStatistics statistics = options.statistics.mean.empty() ? measure_pixels(data.train) : options.statistics;
   Loader batches(data.train, model.device(),
                  {options.batch_size, true, options.augment, options.seed, statistics, options.min_crop_area, true,
-                  options.group.shard()});
+                  options.group.shard(), options.augmentation, std::ssize(data.classes)});
   Loader held_out(
       data.validation, model.device(),
       {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics, .shard = options.group.shard()});

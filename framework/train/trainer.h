@@ -41,6 +41,12 @@ struct TrainOptions {
   std::function<Tensor(const Tensor& labels)> batch_weight;
   // Of the advice in what train() throws.
   Wording wording = Wording::kLibrary;
+  // As for a Loader. With mixing, the loss gets each class's share in place of labels.
+  Augmentation augmentation;
+  // Stop after this many epochs in a row whose validation is no better than the best; 0 for never.
+  int64_t early_stop = 0;
+  // Validate the optimizer's moving average of the weights.
+  bool validates_average = false;
 };
 
 struct Progress {
@@ -59,6 +65,7 @@ struct Progress {
   Bookmark bookmark;
   // All of the model's, also from before this run.
   std::vector<Promotion> promoted;
+  bool stopped_early = false;
 };
 
 // Steps that were skipped since the last such report.

@@ -9,6 +9,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/fused.h"
+#include "mezzo/ops/attention/onnx_form.h"
 #include "mezzo/ops/dropout/kernels.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/matmul/gemm.h"
@@ -181,6 +182,8 @@ Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_back
 }  // namespace
 
 Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const AttentionOptions& options) {
+  if (is_tracing() && options.dropout == 0)
+    return traced(attention, onnx_form::attention, queries, keys, values, options);
   const OpTypes types = types_for(Op::kAttention, {queries, keys, values});
   require(
       queries.rank() == 4 && keys.rank() == 4 && values.shape() == keys.shape() &&

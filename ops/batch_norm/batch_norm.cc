@@ -3,6 +3,7 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/ops/batch_norm/onnx_form.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 
 namespace mezzo {
@@ -57,6 +58,7 @@ Tensor coefficients_for(const Tensor& x, const Tensor& weight, const Tensor& bia
 }  // namespace
 
 Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
+  if (is_tracing() && !options.training) return traced(batch_norm, onnx_form::batch_norm, x, weight, bias, options);
   check(x, weight, bias, options);
   const bool adds = options.addend.defined();
   const DType dtype = types_for(Op::kBatchNorm, {x, adds ? options.addend : x}).input;

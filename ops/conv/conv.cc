@@ -7,6 +7,7 @@
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/ops/conv/kernels.h"
+#include "mezzo/ops/conv/onnx_form.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
@@ -162,6 +163,7 @@ void mark_as_filter(const Tensor& weight) {
 }  // namespace
 
 Tensor conv2d(const Tensor& input, const Tensor& weight, const Conv2dOptions& options) {
+  if (is_tracing()) return traced(conv2d, onnx_form::conv2d, input, weight, options);
   const ConvGeometry given = geometry_of(input, weight, options);
   mark_as_filter(weight);
   const OpTypes types = types_for(Op::kConv2d, {input, weight});

@@ -9,6 +9,7 @@
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/elementwise/kernels.h"
+#include "mezzo/ops/elementwise/onnx_form.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
@@ -122,7 +123,8 @@ void send_back(const Map& kept, const std::array<OperandForm, 2>& forms, DType d
   }
 }
 
-Tensor apply(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
+Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
+  if (is_tracing()) return traced(apply_rule, onnx_form::map, rule, first, second, condition);
   const Op op = rule.op;
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
   const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
@@ -150,11 +152,11 @@ Tensor apply(const MapRule& rule, const Tensor& first, const Tensor& second = {}
                 });
 }
 
-Tensor apply(Op op, const Tensor& x, float b = 0, float c = 0) { return apply({op, MapResult::kValue, b, c}, x); }
+Tensor apply(Op op, const Tensor& x, float b = 0, float c = 0) { return apply_rule({op, MapResult::kValue, b, c}, x); }
 
 Tensor apply_to_both(Op op, const Tensor& a, const Tensor& b) {
   require(b.defined(), "{}: an undefined tensor was used", name_of(op));
-  return apply({op}, a, b);
+  return apply_rule({op}, a, b);
 }
 
 // In FP32, so that it is compared as it was given.
@@ -163,7 +165,7 @@ Tensor scalar_beside(const Tensor& x, float value) { return Tensor::full({}, val
 Tensor compare(const Tensor& a, const Tensor& b, Relation relation) {
   require(b.defined(), "compare: an undefined tensor was used");
   const NoGrad no_grad;
-  return apply({.op = Op::kCompare, .c = static_cast<float>(relation)}, a, b);
+  return apply_rule({.op = Op::kCompare, .c = static_cast<float>(relation)}, a, b);
 }
 
 Tensor mean_loss(Op op, const Tensor& outputs, const Tensor& targets) {
@@ -216,7 +218,7 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   require(b.defined(), "where: an undefined tensor was used");
   require(condition.device() == a.device(), "where: the condition is on {} and the values on {}",
           condition.device().name(), a.device().name());
-  return apply({Op::kWhere}, a, b, condition);
+  return apply_rule({Op::kWhere}, a, b, condition);
 }
 // The constant takes the tensor's type, as in PyTorch.
 Tensor where(const Tensor& condition, const Tensor& a, float b) {

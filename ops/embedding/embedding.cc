@@ -6,10 +6,12 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/embedding/kernels.h"
+#include "mezzo/ops/embedding/onnx_form.h"
 
 namespace mezzo {
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
+  if (is_tracing()) return traced(embedding, onnx_form::embedding, ids, table);
   const OpTypes types = types_for(Op::kEmbedding, {table});
   const Device device = table.device();
   require(table.rank() == 2, "embedding: the table must be [count, width], not {}", table.shape());

@@ -4,6 +4,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/ops/lstm/kernels.h"
+#include "mezzo/ops/lstm/onnx_form.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
@@ -133,6 +134,7 @@ void check(const Tensor& x, const LstmWeights& weights, const LstmState& first) 
 
 // Units that are added as padding have zero weights, and stay 0.
 LstmResult lstm(const Tensor& x, const LstmWeights& weights, const LstmState& first) {
+  if (is_tracing()) return onnx_form::traced_lstm(x, weights, first);
   const OpTypes types = types_for(Op::kLstm, {x, weights.of_input, weights.of_hidden});
   check(x, weights, first);
   const int64_t batch = x.size(0);

@@ -6,6 +6,7 @@
 #include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/matmul/onnx_form.h"
 #include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
@@ -161,6 +162,7 @@ Tensor batched_product(const Tensor& a, const Tensor& b, Transposes transposes, 
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
+  if (is_tracing()) return traced(matmul, onnx_form::matmul, a, b);
   if (b.rank() > 2) return product_of_batches(a, b);
   if (b.rank() != 1) return product(Op::kMatmul, a, b);
   const DType dtype = types_for(Op::kMatmul, {a, b}).input;
@@ -169,6 +171,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (is_tracing()) return traced(linear, onnx_form::linear, x, weight, bias);
   return product(Op::kLinear, x, weight, bias);
 }
 

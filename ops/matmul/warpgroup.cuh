@@ -2,6 +2,7 @@
 
 // The instructions of compute capability 9.0 by which four warps multiply tiles straight from shared memory.
 
+#include "mezzo/framework/runtime/text.h"
 #include "mezzo/framework/tensor/elements.cuh"
 
 namespace mezzo {
@@ -16,7 +17,10 @@ inline constexpr int kTileBytes = kTileSide * kRowBytes;
 inline constexpr int kSwizzleBytes = 8 * kRowBytes;
 
 inline bool has_warpgroups() {
-  return cuda_context().capability == 90 && std::ranges::count(std::initializer_list<int>{__CUDA_ARCH_LIST__}, 900) > 0;
+  // They are in the machine code alone, which this variable makes the driver pass over.
+  static const bool from_ptx = environment_variable("CUDA_FORCE_PTX_JIT") == "1";
+  return !from_ptx && cuda_context().capability == 90 &&
+         std::ranges::count(std::initializer_list<int>{__CUDA_ARCH_LIST__}, 900) > 0;
 }
 
 // The compiler keeps descriptors in uniform registers only if it can see that a warp agrees on them.

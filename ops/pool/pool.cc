@@ -5,6 +5,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/normalized_pool.h"
+#include "mezzo/ops/pool/onnx_form.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
@@ -61,14 +62,17 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
 }  // namespace
 
 Tensor max_pool2d(const Tensor& x, const Pool2dOptions& options) {
+  if (is_tracing()) return traced(max_pool2d, onnx_form::max_pool2d, x, options);
   return pool(Op::kMaxPool, x, geometry_of(Op::kMaxPool, x, options));
 }
 
 Tensor avg_pool2d(const Tensor& x, const Pool2dOptions& options) {
+  if (is_tracing()) return traced(avg_pool2d, onnx_form::avg_pool2d, x, options);
   return pool(Op::kAvgPool, x, geometry_of(Op::kAvgPool, x, options));
 }
 
 Tensor global_avg_pool(const Tensor& x) {
+  if (is_tracing()) return traced(global_avg_pool, onnx_form::global_avg_pool, x);
   check_image(Op::kAvgPool, x);
   const auto whole = [&](int axis) {
     const auto length = static_cast<int>(x.size(axis));

@@ -8,6 +8,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"
+#include "mezzo/ops/reduce/onnx_form.h"
 
 namespace mezzo {
 namespace {
@@ -41,7 +42,13 @@ std::pair<AxisView, Shape> around(std::string_view op, const Tensor& x, int axis
   return {view, shape};
 }
 
+Tensor reduce_all(Op op, const Tensor& x) {
+  if (is_tracing()) return traced(reduce_all, onnx_form::reduce_all, op, x);
+  return reduce(op, x, {}, 1);
+}
+
 Tensor reduce_along(Op op, const Tensor& x, int axis, bool keep_axis) {
+  if (is_tracing()) return traced(reduce_along, onnx_form::reduce_along, op, x, axis, keep_axis);
   const auto [view, shape] = around(name_of(op), x, axis, keep_axis);
   return reduce(op, x, shape, view.groups);
 }
@@ -58,12 +65,13 @@ Maxima maxima_along(std::string_view op, const Tensor& x, int axis, bool keep_ax
 
 }  // namespace
 
-Tensor sum(const Tensor& x) { return reduce(Op::kSum, x, {}, 1); }
-Tensor mean(const Tensor& x) { return reduce(Op::kMean, x, {}, 1); }
+Tensor sum(const Tensor& x) { return reduce_all(Op::kSum, x); }
+Tensor mean(const Tensor& x) { return reduce_all(Op::kMean, x); }
 Tensor sum_along(const Tensor& x, int axis, bool keep_axis) { return reduce_along(Op::kSum, x, axis, keep_axis); }
 Tensor mean_along(const Tensor& x, int axis, bool keep_axis) { return reduce_along(Op::kMean, x, axis, keep_axis); }
 
 Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
+  if (is_tracing()) return traced(max_along, onnx_form::max_along, input, axis, keep_axis);
   const Tensor x = cast(input, types_for(Op::kMax, {input}).input);
   const Maxima maxima = maxima_along("max_along", x, axis, keep_axis);
   return record(name_of(Op::kMax), maxima.values, {x},
@@ -77,6 +85,7 @@ Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
 }
 
 Tensor argmax(const Tensor& x, int axis, bool keep_axis) {
+  if (is_tracing()) return traced(argmax, onnx_form::argmax, x, axis, keep_axis);
   name_work("argmax");
   const NoGrad no_grad;
   return record("argmax", maxima_along("argmax", x, axis, keep_axis).places, {x}, nullptr);

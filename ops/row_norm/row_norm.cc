@@ -7,6 +7,7 @@
 #include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/ops/row_norm/group_kernels.h"
 #include "mezzo/ops/row_norm/kernels.h"
+#include "mezzo/ops/row_norm/onnx_form.h"
 #include "mezzo/ops/shape/broadcast.h"
 
 namespace mezzo {
@@ -119,6 +120,7 @@ void check(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias,
 }
 
 Tensor normalize(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias, float epsilon) {
+  if (is_tracing()) return traced(normalize, onnx_form::normalize, op, input, weight, bias, epsilon);
   const OpTypes types = types_for(op, {input});
   const Device device = input.device();
   check(op, input, weight, bias, epsilon);
@@ -151,6 +153,7 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon) {
 Tensor l2_normalize(const Tensor& x, float epsilon) { return normalize(Op::kL2Normalize, x, {}, {}, epsilon); }
 
 Tensor group_norm(const Tensor& input, int64_t groups, const Tensor& weight, const Tensor& bias, float epsilon) {
+  if (is_tracing()) return traced(group_norm, onnx_form::group_norm, input, groups, weight, bias, epsilon);
   constexpr std::string_view kName = name_of(Op::kGroupNorm);
   const OpTypes types = types_for(Op::kGroupNorm, {input});
   check(Op::kGroupNorm, input, weight, bias, epsilon);

@@ -4,6 +4,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"
+#include "mezzo/ops/shape/onnx_form.h"
 #include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/shape/strided.h"
 
@@ -44,6 +45,7 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape) {
 }
 
 Tensor expand(const Tensor& x, const Shape& shape) {
+  if (is_tracing()) return traced(expand, onnx_form::expand, x, shape);
   if (shape == x.shape()) return x;
   require(broadcast_shape(x.shape(), shape) == shape, "expand: shape {} does not repeat into {}", x.shape(), shape);
   name_work("expand");

@@ -7,6 +7,7 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/shape/onnx_form.h"
 #include "mezzo/ops/shape/views.h"
 
 namespace mezzo {
@@ -24,6 +25,7 @@ bool may_view(const Tensor& x) { return may_defer(x) && x.impl().storage->keeper
 }  // namespace
 
 Tensor reshape(const Tensor& x, Shape shape) {
+  if (is_tracing()) return traced(reshape, onnx_form::reshape, x, shape);
   const auto open = std::ranges::find(shape, -1);
   double given = 1;  // which cannot wrap around
   for (auto size = shape.begin(); size != shape.end(); ++size) {
@@ -40,6 +42,7 @@ Tensor reshape(const Tensor& x, Shape shape) {
 }
 
 Tensor permute(const Tensor& x, const std::vector<int>& order) {
+  if (is_tracing()) return traced(permute, onnx_form::permute, x, order);
   name_work("permute");
   View view = view_of(x);
   const Shape strides = std::exchange(view.layout.strides, {});
@@ -65,6 +68,7 @@ Tensor transpose(const Tensor& x, int first, int second) {
 }
 
 Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
+  if (is_tracing()) return traced(slice, onnx_form::slice, x, axis, begin, end);
   name_work("slice");
   axis = axis_of("slice", x, axis);
   const int64_t length = x.size(axis);
@@ -95,6 +99,7 @@ Tensor select(const Tensor& x, int axis, int64_t position) {
 }
 
 Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
+  if (is_tracing()) return traced(concatenate, onnx_form::concatenate, parts, axis);
   const DType dtype = types_for(Op::kConcatenate, parts).input;
   axis = axis_of("concatenate", parts.front(), axis);
   Shape shape = parts.front().shape();

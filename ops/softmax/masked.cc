@@ -6,6 +6,7 @@
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/softmax/onnx_form.h"
 
 namespace mezzo {
 
@@ -42,6 +43,7 @@ Tensor gradient_of_scores(const Tensor& probabilities, const Tensor& dy, DType d
 }
 
 Tensor masked_softmax(const Tensor& logits, const Tensor& mask) {
+  if (is_tracing()) return traced(masked_softmax, onnx_form::masked_softmax, logits, mask);
   const OpTypes types = types_for(Op::kSoftmax, {logits});
   require(logits.rank() >= 1, "softmax: a scalar has no axis to take it over");
   check_mask("softmax", mask, logits.shape(), logits.device());

@@ -3,12 +3,14 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/softmax/kernels.h"
+#include "mezzo/ops/softmax/onnx_form.h"
 
 namespace mezzo {
 
 namespace {
 
 Tensor over_rows(Op op, const Tensor& logits) {
+  if (is_tracing()) return traced(over_rows, onnx_form::over_rows, op, logits);
   const OpTypes types = types_for(op, {logits});
   require(logits.rank() >= 1, "{}: a scalar has no axis to take it over", name_of(op));
   if (logits.numel() == 0) return record_constant(name_of(op), logits.shape(), types.output, {logits});

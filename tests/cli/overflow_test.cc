@@ -1,4 +1,4 @@
-#include "invoke.h"
+#include "mezzo/tests/cli/invoke.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
 

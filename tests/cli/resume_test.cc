@@ -3,11 +3,12 @@
 #include <csignal>
 #include <fstream>
 
-#include "invoke.h"
 #include "mezzo/framework/run/run_folder.h"
+#include "mezzo/tests/cli/invoke.h"
+#include "mezzo/tests/cli/photos.h"
+#include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/vision/config_file.h"
-#include "photos.h"
 
 namespace mezzo {
 namespace {
@@ -15,19 +16,19 @@ namespace {
 using testing::AllOf;
 using testing::HasSubstr;
 
-// Raises a signal when a text is first written to it.
+// Acts when a text is first written to it.
 class Tripwire : public std::stringbuf {
  public:
-  Tripwire(std::string text, int signal) : text_(std::move(text)), signal_(signal) {}
+  Tripwire(std::string text, std::function<void()> action) : text_(std::move(text)), action_(std::move(action)) {}
 
  private:
   int sync() override {
-    if (signal_ != 0 && view().find(text_) != std::string::npos) std::raise(std::exchange(signal_, 0));
+    if (action_ && view().find(text_) != std::string::npos) std::exchange(action_, nullptr)();
     return 0;
   }
 
   std::string text_;
-  int signal_;
+  std::function<void()> action_;
 };
 
 // Three epochs of four steps.
@@ -62,12 +63,19 @@ MEZZO_RUN_ON(Resuming, "cpu", "cuda");
 
 TEST_P(Resuming, AnInterruptedRunEndsBitIdentical) {
   // The notice of a skipped step is the cue: in an epoch, and at its end, before validation.
-  for (const auto& [step, signal] : {std::pair{"6", SIGINT}, {"8", SIGTERM}}) {
-    const std::vector<std::string> more = {"--resume", "--inject", std::string("inf:conv1:") + step, "--optimizer",
-                                           "adamw"};
+  for (const auto& [step, signal] : {std::pair{"6", SIGINT}, {"8", SIGTERM}, {"5", SIGHUP}, {"7", SIGPIPE}}) {
+    const std::vector<std::string> more = {"--resume",      "--inject",   std::string("inf:layer1:") + step,
+                                           "--optimizer",   "adamw",      "--mixup",
+                                           "0.4",           "--cutmix",   "1",
+                                           "--randaugment", "9",          "--drop-path",
+                                           "0.2",           "--ema",      "0.9",
+                                           "--freeze",      "conv1,bn1",  "--class-weights",
+                                           "balanced",      "--schedule", "cosine",
+                                           "--early-stop",  "3"};
+    std::signal(signal, SIG_DFL);
     const std::string whole = std::string("whole") + step;
     ASSERT_EQ(run(whole, more).code, 0);
-    Tripwire tripwire(std::string("step ") + step + " skipped", signal);
+    Tripwire tripwire(std::string("step ") + step + " skipped", [signal] { std::raise(signal); });
     EXPECT_EQ(invoke(flags(step, more), tripwire).code, 128 + signal);
     EXPECT_EQ(last(step).status().steps, std::stoi(step));
     std::ofstream(folder.path(std::string(step) + "/metrics.jsonl"), std::ios::app) << "{\"torn by a kill";
@@ -143,6 +151,47 @@ TEST_P(Resuming, ADamagedCheckpointOrABusyFolderIsRefused) {
   EXPECT_EQ(damaged.code, 2);
   EXPECT_THAT(damaged.err, HasSubstr("last.safetensors: it is damaged"));
   EXPECT_EQ(folder.read("run/last.safetensors"), bytes);
+}
+
+TEST_P(Resuming, ADamagedBestCheckpointIsReplaced) {
+  ASSERT_EQ(run("run", {"--epochs", "1"}).code, 0);
+  folder.write("run/best.safetensors", folder.read("run/best.safetensors").substr(0, 999));
+  const Invocation rest = run("run", {"--resume"});
+  EXPECT_EQ(rest.code, 0);
+  EXPECT_THAT(rest.err, HasSubstr("best.safetensors: it is cut short"));
+  EXPECT_GE(Checkpoint::load(folder.path("run/best.safetensors")).status().steps, 8);
+}
+
+TEST_P(Resuming, ARunFollowsItsFolderWhenThatIsRenamed) {
+  Tripwire tripwire("epoch 2/3", [&] {
+    std::filesystem::rename(folder.path("run"), folder.path("moved"));
+    std::filesystem::create_directory(folder.path("run"));
+    EXPECT_TRUE(refuses([&] { RunFolder(folder.path("moved"), true); }, {"another run is writing"}));
+  });
+  ASSERT_EQ(invoke(flags("run", {"--numerics-every", "11"}), tripwire).code, 0);
+  EXPECT_EQ(last("moved").status().steps, 12);
+  EXPECT_TRUE(std::filesystem::is_empty(folder.path("run")));
+}
+
+TEST_P(Resuming, FilesThatChangedAreNamed) {
+  ASSERT_EQ(run("run", {"--epochs", "1"}).code, 0);
+  const std::string red = folder.read("photos/red/3.jpg");
+  folder.write("photos/red/3.jpg", folder.read("photos/green/3.jpg"));
+  folder.write("photos/green/3.jpg", red);
+  folder.write_image("photos/red/4.jpg", 24, 26, 0xABCDEF);
+  EXPECT_THAT(invoke({"eval", "--checkpoint", folder.path("run")}).err,
+              AllOf(HasSubstr("other labels on 2 images"), HasSubstr("1 are new or changed")));
+  EXPECT_THAT(run("run", {"--resume"}).err, AllOf(HasSubstr("other labels on 2 images"),
+                                                  HasSubstr("added or changed, such as " + photos + "/red/4.jpg")));
+}
+
+TEST_P(Resuming, ARunThatStoppedEarlyStaysStopped) {
+  for (int again = 0; again < 2; ++again) {
+    const nlohmann::json end =
+        run("run", {"--resume", "--epochs", "9", "--lr", "0", "--freeze", "backbone", "--early-stop", "2"}).last_json();
+    EXPECT_EQ(end["stopped_early"], true);
+    EXPECT_EQ(end["epoch"], 3);
+  }
 }
 
 // tests/cli/version1 was written by the first release of the format, and must open in every later one.

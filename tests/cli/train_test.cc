@@ -1,10 +1,10 @@
 #include <fstream>
 
-#include "invoke.h"
+#include "mezzo/tests/cli/invoke.h"
+#include "mezzo/tests/cli/photos.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
 #include "mezzo/vision/config_file.h"
-#include "photos.h"
 
 namespace mezzo {
 namespace {
@@ -140,7 +140,7 @@ TEST(CommandLine, TellsItsVersionAndModels) {
 TEST_P(Command, TrainsAndEvaluatesAVitWithAdamW) {
   const ScratchFolder folder;
   const Invocation run = train_briefly({"--device", device.name(), "--model", "vit_tiny", "--recompute", "--batch-size",
-                                        "500", "--max-steps", "1", "--out", folder.path()});
+                                        "50", "--max-steps", "1", "--out", folder.path()});
   ASSERT_EQ(run.code, 0) << run.err;
   EXPECT_THAT(folder.read("config.textproto"), testing::HasSubstr("kind: adamw"));
   const Invocation again =
@@ -176,6 +176,13 @@ TEST(ConfigFile, TheExamplesParse) {
   EXPECT_EQ(read_config("examples/configs/cifar10_resnet18.textproto").batch_size(), 512);
   EXPECT_EQ(read_config("examples/configs/cifar10_resnet20.textproto").batch_size(), 128);
   EXPECT_EQ(read_config("examples/configs/flowers_resnet18.textproto").batch_size(), 32);
+}
+
+TEST(ConfigFile, ACommentEndsAtAnyLineEnd) {
+  const ScratchFolder folder;
+  for (const std::string end : {"\n", "\r\n", "\r"})
+    EXPECT_THAT(RunConfig::read(folder.write("a.textproto", "# mine" + end + "epochs: 3" + end)).text(),
+                HasSubstr("epochs: 3"));
 }
 
 }  // namespace

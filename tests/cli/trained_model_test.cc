@@ -1,7 +1,8 @@
-#include "invoke.h"
-#include "mezzo/models/onnx.pb.h"
+#include "mezzo/framework/export/onnx.pb.h"
+#include "mezzo/tests/cli/invoke.h"
+#include "mezzo/tests/cli/photos.h"
+#include "mezzo/tests/cli/trained.h"
 #include "mezzo/tests/support/devices.h"
-#include "photos.h"
 
 namespace mezzo {
 namespace {
@@ -10,22 +11,6 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
 
-class Trained : public OnDevice {
- protected:
-  Invocation on_device(std::vector<std::string> arguments) const {
-    arguments.insert(arguments.end(), {"--json", "--device", device.name()});
-    return invoke(arguments);
-  }
-  nlohmann::json learn_colours() const {
-    return on_device({"train", "--data", photos, "--model", "resnet8", "--image-size", "4", "--batch-size", "9",
-                      "--max-steps", "45", "--lr", "0.05", "--out", folder.path("run")})
-        .last_json();
-  }
-
-  ScratchFolder folder;
-  std::string photos = write_photos(folder, "photos", {"red", "green", "blue"}, 10);
-  std::string checkpoint = folder.path("run/last.safetensors");
-};
 MEZZO_RUN_ON(Trained, "cpu", "cuda");
 
 TEST_P(Trained, EvalPredictAndExportKnowTheClassesByName) {
@@ -88,6 +73,75 @@ TEST_P(Trained, BadFilesAreNamedOrSkippedAndCounted) {
               AllOf(HasSubstr("broken.jpg: the file is empty"), HasSubstr("--skip-bad-files")));
   EXPECT_EQ(
       train_briefly({"--data", photos, "--skip-bad-files", "--device", device.name()}).last_json()["skipped_files"], 1);
+}
+
+TEST_P(Trained, ACopyOfTheDataIsKnownAndItsPreprocessingTravels) {
+  learn_colours();
+  std::filesystem::copy(photos, folder.path("copy"), std::filesystem::copy_options::recursive);
+  EXPECT_EQ(
+      on_device({"eval", "--checkpoint", folder.path("run"), "--data", folder.path("copy")}).last_json()["images"], 3);
+  EXPECT_THAT(on_device({"eval", "--checkpoint", checkpoint, "--data", write_photos(folder, "few", {"red"}, 4)}).err,
+              HasSubstr("flatters"));
+  EXPECT_THAT(on_device({"train", "--init", checkpoint, "--data", photos, "--max-steps", "1"}).err,
+              HasSubstr("images of 4x4"));
+}
+
+TEST_P(Trained, EvalShowsWhichClassesFailAndKeepsNamesAsText) {
+  const std::string odd = "=<b>\"x\"";
+  std::filesystem::rename(photos + "/blue", photos + "/" + odd);
+  learn_colours();
+  std::filesystem::rename(write_photos(folder, "test", {"red", "green"}, 4) + "/green", folder.path("test/" + odd));
+  for (const char* flag : {"--tta", "--skip-bad-files"}) {
+    const Invocation run = on_device({"eval", "--checkpoint", checkpoint, "--data", folder.path("test"), flag, "--html",
+                                      folder.path("a.html"), "--csv", folder.path("a.csv")});
+    const nlohmann::json result = run.last_json();
+    EXPECT_EQ(result["confusion"].dump(), "[[0,4,0],[0,0,0],[0,0,4]]");
+    EXPECT_EQ(result["per_class"][1].dump(), R"({"class":"green","images":0,"precision":0.0,"recall":null})");
+    EXPECT_EQ(result["balanced_accuracy"], 50);
+    EXPECT_TRUE(result["top5"].is_null());
+    EXPECT_THAT(run.err, HasSubstr("no image is right in 1 of 3 classes: " + odd));
+  }
+  EXPECT_THAT(folder.read("a.html"),
+              AllOf(Not(HasSubstr(odd)), HasSubstr("=&#60;b&#62;"), HasSubstr("<polyline"), HasSubstr("Heat map")));
+  EXPECT_THAT(folder.read("a.csv"), HasSubstr(R"(/0.jpg","'=<b>""x""","green",0.)"));
+}
+
+TEST_P(Trained, PredictTakesFoldersAndWritesTablesAndFeatures) {
+  learn_colours();
+  folder.write("photos/green/\33[2J.jpg", "broken");
+  const Invocation run =
+      on_device({"predict", "--checkpoint", checkpoint, photos, "--top-k", "2", "--batch-size", "7", "--skip-bad-files",
+                 "--csv", folder.path("a.csv"), "--features", folder.path("a.safetensors")});
+  ASSERT_EQ(run.code, 0) << run.err;
+  EXPECT_THAT(run.err, HasSubstr(R"(\x1b[2J.jpg: it is no JPEG)"));
+  const nlohmann::json top = run.last_json()["top"];
+  EXPECT_EQ(top.size(), 2);
+  EXPECT_EQ(top[0]["index"], 2);
+  EXPECT_THAT(folder.read("a.csv"), testing::StartsWith("file,class,probability,class_2,probability_2\n\"" + photos +
+                                                        "/blue/0.jpg\",\"blue\",0."));
+  const Checkpoint weights = Checkpoint::load(checkpoint);
+  const Tensor features = Checkpoint::load(folder.path("a.safetensors")).get("features");
+  ASSERT_EQ(features.shape(), (Shape{30, 64}));
+  EXPECT_NEAR(softmax(linear(features, weights.get("fc.weight"), weights.get("fc.bias"))).values().back(),
+              top[0]["probability"].get<double>(), 5e-3);
+}
+
+TEST_P(Trained, NoOutputReplacesAnInputOrACheckpoint) {
+  learn_colours();
+  const std::string best = folder.path("run/best.safetensors");
+  for (const std::string& file : {checkpoint, best, photos + "/red/0.jpg", folder.path("run/metrics.jsonl"),
+                                  folder.path("run/config.textproto")}) {
+    const std::string before = folder.read(file);
+    for (const std::vector<std::string>& command : {std::vector<std::string>{"numerics", "--html"},
+                                                    {"eval", "--csv"},
+                                                    {"predict", photos, "--features"},
+                                                    {"export", "--out"}}) {
+      std::vector<std::string> arguments = command;
+      arguments.insert(arguments.end(), {file, "--checkpoint", checkpoint});
+      EXPECT_EQ(invoke(arguments).code, 2) << command[0] << file;
+    }
+    EXPECT_TRUE(folder.read(file) == before);
+  }
 }
 
 }  // namespace

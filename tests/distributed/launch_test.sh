@@ -53,6 +53,23 @@ expect_once 'diverged.* rank 1, conv1'
 expect_exit 2 launch 2 "${train[@]}" --out "$work/a"
 expect_once 'belongs to another run'
 
+echo "== Ranks that differ, or that do not find each other, are refused"
+expect_exit 2 launch 2 sh -c 'exec "$@" --lr 0.$OMPI_COMM_WORLD_RANK' - "${train[@]}"
+expect_once 'rank 0 has optimizer.lr 0, and rank 1 has optimizer.lr 0.1'
+for rank in 0 1; do
+  for file in {a,b}/{1,2,3,4,5,6,7,8,9}; do install -D tests/framework/pictures/plain.bmp "$work/set$rank/$file.bmp"; done
+done
+by_rank=(sh -c 'exec "$@" --data "$HOME/set$OMPI_COMM_WORLD_RANK"' - "${train[@]}")
+cp tests/framework/pictures/palette.bmp "$work/set1/a/1.bmp"
+expect_exit 2 launch 2 "${by_rank[@]}"
+expect_once 'rank 0 has .* images of 4x4, with content'
+mv "$work/set1/b" "$work/set1/c"
+expect_exit 2 launch 2 "${by_rank[@]}"
+expect_once 'the classes a, b, and rank 1 has the classes a, c'
+expect_exit 1 launch 1 env OMPI_COMM_WORLD_SIZE=2 "${train[@]}"
+expect_once '2 processes were started'
+expect_exit 1 env TORCHELASTIC_RUN_ID=a WORLD_SIZE=2 "${train[@]}"
+
 signal_rank_one() {
   until [[ -e $2/last.safetensors ]]; do sleep 0.1; done
   kill "-$1" "$(<"$work/pid1")"

@@ -4,6 +4,7 @@ It needs those, and onnx, safetensors and huggingface_hub, through which it down
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -52,7 +53,8 @@ def torchvision_model(name, weights):
 
 
 def check_pretrained(name, folder):
-    weights = hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")
+    # Without its config.json, it gets torchvision's preprocessing.
+    weights = shutil.copy(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors"), folder / f"{name}.safetensors")
     images = torch.randn(3, 3, 224, 224)
     expected = torchvision_model(name, weights)(images)
     save_file({"images": images}, folder / "io")

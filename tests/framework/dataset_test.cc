@@ -58,7 +58,7 @@ TEST(ImageFolder, NamesWhatIsWrong) {
   folder.write_image("train/a/1.png", 9, 9, 0);
   EXPECT_TRUE(refuses(load, {"only one class"}));
   folder.write("train/b/2.png", "<html>");
-  EXPECT_TRUE(refuses(load, {"2.png", "neither a JPEG nor a PNG"}));
+  EXPECT_TRUE(refuses(load, {"2.png", "no JPEG, PNG"}));
   folder.write("train/b/2.png", folder.read("train/a/1.png").substr(0, 45));
   EXPECT_TRUE(refuses(load, {"2.png", "damaged PNG"}));
   folder.write_image("whole.jpg", 9, 9, 0);
@@ -77,7 +77,7 @@ TEST(ImageFolder, LabelsFollowNamesWhereSplitsDiffer) {
   EXPECT_EQ(data.classes, (Names{"beer", "caf\u00E9", "tea", "water"}));
   EXPECT_EQ(data.train.labels, (Labels{1, 2, 3}));
   EXPECT_EQ(data.validation.labels, (Labels{0, 1, 3}));
-  EXPECT_TRUE(notices.ends_with("none to train on: beer"));
+  EXPECT_TRUE(notices.starts_with("These classes have validation images but none to train on: beer"));
 }
 
 TEST(ImageFolder, GoesByContentAndFollowsLinksOnce) {
@@ -87,7 +87,7 @@ TEST(ImageFolder, GoesByContentAndFollowsLinksOnce) {
   for (const char* name :
        {"set/a/no extension", "set/a/png.JPEG", "set/a/jpeg.webp", "set/a/@eaDir/thumbnail.png", "set/loose.png"})
     folder.write(name, folder.read("elsewhere/1.png"));
-  folder.write("set/a/phone.HEIC", "....ftypheic");
+  folder.write("set/a/camera.NEF", std::string("II*\0", 4));
   fs::create_symlink(picture, folder.path("set/a/link.png"));
   fs::create_symlink("..", folder.path("set/a/up"));
   fs::create_symlink("../elsewhere", folder.path("set/b"));
@@ -96,12 +96,12 @@ TEST(ImageFolder, GoesByContentAndFollowsLinksOnce) {
   const Dataset data =
       load_validation(folder.path("set"), {.on_notice = [&](const std::string& text) { notices += text; }});
   EXPECT_EQ(data.validation.labels, (Labels{0, 0, 0, 0, 1}));
-  for (const char* name : {"phone.HEIC", "loose.png"}) EXPECT_NE(notices.find(name), std::string::npos) << name;
+  for (const char* name : {"camera.NEF", "loose.png"}) EXPECT_NE(notices.find(name), std::string::npos) << name;
 
   fs::create_symlink("gone", folder.path("set/a/broken.png"));
   mkfifo(folder.path("set/a/pipe.jpg").c_str(), 0600);
   EXPECT_TRUE(refuses([&] { load_dataset(folder.path("set")); }, {"broken.png: No such file", "2 files"}));
-  EXPECT_EQ(load_dataset(folder.path("set"), {.skip_bad_files = true}).skipped.size(), 2);
+  EXPECT_EQ(load_dataset(folder.path("set"), {.skip_bad_files = true}).skipped.size(), 3);
 }
 
 void write_gzipped(const std::string& path, const std::string& content) {

@@ -1,58 +1,13 @@
-#include "mezzo/framework/data/download.h"
+#include <gmock/gmock.h>
 
-#include <arpa/inet.h>
-#include <unistd.h>
-
-#include <array>
-#include <atomic>
-#include <map>
-#include <thread>
-
+#include "mezzo/framework/data/remote_sets.h"
+#include "mezzo/framework/net/hub.h"
 #include "mezzo/tests/support/compare.h"
+#include "mezzo/tests/support/http_server.h"
 #include "mezzo/tests/support/scratch_folder.h"
 
 namespace mezzo {
 namespace {
-
-// Serves files over HTTP, on a port of the loopback interface that the system picks.
-class Server {
- public:
-  explicit Server(std::map<std::string, std::string> files) : files_(std::move(files)) {
-    sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    socklen_t size = sizeof address;
-    EXPECT_EQ(bind(socket_, reinterpret_cast<sockaddr*>(&address), size), 0);
-    listen(socket_, 4);
-    getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &size);
-    url = "http://127.0.0.1:" + std::to_string(ntohs(address.sin_port));
-    thread_ = std::thread([this] {
-      for (int client = 0; (client = accept(socket_, nullptr, nullptr)) >= 0; close(client)) answer(client);
-    });
-  }
-  ~Server() {
-    shutdown(socket_, SHUT_RDWR);
-    thread_.join();
-    close(socket_);
-  }
-
-  std::string url;
-  std::atomic<int> requests = 0;
-
- private:
-  void answer(int client) {
-    ++requests;
-    std::array<char, 4096> request{};
-    recv(client, request.data(), request.size() - 1, 0);
-    const std::string target = request.data() + 4;
-    const auto found = files_.find(target.substr(0, target.find(' ')));
-    const std::string reply =
-        found == files_.end() ? "HTTP/1.0 404 Not Found\r\n\r\n" : "HTTP/1.0 200 OK\r\n\r\n" + found->second;
-    send(client, reply.data(), reply.size(), MSG_NOSIGNAL);
-  }
-
-  std::map<std::string, std::string> files_;
-  int socket_ = socket(AF_INET, SOCK_STREAM, 0);
-  std::thread thread_;
-};
 
 // A gzipped tar file with "batches/a.bin", which holds "abc".
 std::string archive() {
@@ -64,34 +19,104 @@ std::string archive() {
   return {bytes.begin(), bytes.end()};
 }
 
-class Download : public testing::Test {
+class Downloading : public testing::Test {
  protected:
-  Download() {
+  Downloading() {
     setenv("MEZZO_CACHE_DIR", cache.path().c_str(), 1);
     setenv("MEZZO_DATA_MIRROR", server.url.c_str(), 1);
-    setenv("no_proxy", "127.0.0.1", 1);
   }
-  ~Download() override {
+  ~Downloading() override {
     for (const char* name : {"MEZZO_CACHE_DIR", "MEZZO_DATA_MIRROR"}) unsetenv(name);
   }
 
   ScratchFolder cache;
-  Server server{{{"/toy/plain", "abc"}, {"/toy/all.tar.gz", archive()}, {"/cifar10/cifar-10-binary.tar.gz", "<html>"}}};
+  std::map<std::string, std::string> files{
+      {"/toy/plain", "abc"}, {"/toy/all.tar.gz", archive()}, {"/cifar10/cifar-10-binary.tar.gz", "<html>"}};
+  HttpServer server{[this](const std::string& path, const std::string&) {
+    return files.contains(path) ? "200 OK\r\n\r\n" + files[path] : "404 Not Found\r\n\r\n";
+  }};
   RemoteSet toy{
       "toy", "", {{"plain", "900150983cd24fb0d6963f7d28e17f72"}, {"all.tar.gz", "5e605354d59a8672650de101a475ead7"}}};
 };
 
-TEST_F(Download, HappensOnceAndUnpacks) {
+TEST_F(Downloading, HappensOnceAndUnpacks) {
   for (int run = 0; run < 2; ++run) EXPECT_EQ(fetch(toy), cache.path("data/toy"));
-  EXPECT_EQ(server.requests, 2);
+  EXPECT_EQ(server.requests().size(), 2);
   EXPECT_EQ(cache.read("data/toy/plain"), "abc");
   EXPECT_EQ(cache.read("data/toy/a.bin"), "abc");
 }
 
-TEST_F(Download, AFailureIsNamedAndNotKept) {
+TEST_F(Downloading, AFailureIsNamedAndNotKept) {
   EXPECT_TRUE(refuses([] { load_dataset("cifar10"); }, {"cifar-10-binary.tar.gz", "checksum", "c32a1d4a"}));
   EXPECT_TRUE(refuses<MachineError>([] { load_dataset("mnist"); }, {"train-images-idx3-ubyte.gz", "404"}));
   for (const char* name : {"data/cifar10", "data/mnist"}) EXPECT_FALSE(std::filesystem::exists(cache.path(name)));
+}
+
+class Hub : public testing::Test {
+ protected:
+  Hub() {
+    for (const auto& [name, value] : variables) setenv(name, value.c_str(), 1);
+  }
+  ~Hub() override {
+    for (const auto& [name, value] : variables) unsetenv(name);
+  }
+
+  std::string content() { return folder.read(HubModel("hf:own/net", {}).file("weights").value().string()); }
+
+  ScratchFolder folder;
+  // One for each request, in turn.
+  std::vector<std::string> replies;
+  size_t asked = 0;
+  HttpServer server{[this](const std::string&, const std::string&) { return replies.at(asked++ % replies.size()); }};
+  std::map<const char*, std::string> variables = {{"MEZZO_CACHE_DIR", folder.path("ours")},
+                                                  {"HF_HUB_CACHE", folder.path("theirs")},
+                                                  {"HF_ENDPOINT", server.url + "/"},
+                                                  {"HF_TOKEN", "secret"},
+                                                  {"HF_HUB_OFFLINE", "0"}};
+  // Of "abc".
+  std::string digest = "X-Linked-Etag: \"ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad\"\r\n";
+};
+
+TEST_F(Hub, GoesOnWhereAConnectionBroke) {
+  replies = {"503 Busy\r\n\r\n", "200 OK\r\nContent-Length: 3\r\n\r\na",
+             "206 Part\r\n" + digest + "Content-Range: bytes 1-2/3\r\n\r\nbc"};
+  for (int run = 0; run < 2; ++run) EXPECT_EQ(content(), "abc");
+  ASSERT_EQ(server.requests().size(), 3);
+  EXPECT_THAT(server.requests()[2],
+              testing::AllOf(testing::StartsWith("GET /own/net/resolve/main/weights "),
+                             testing::HasSubstr("Range: bytes=1-"), testing::HasSubstr("Bearer secret")));
+}
+
+TEST_F(Hub, StartsAgainIfTheServerCannotResumeOrTheFileHasChanged) {
+  for (const std::string& first :
+       {std::string("200 OK\r\n\r\nabc"), "206 Part\r\n" + digest + "Content-Range: bytes 1-2/3\r\n\r\nbc"}) {
+    std::filesystem::remove_all(folder.path("ours"));
+    folder.write("ours/hub/own/net/main/weights.part", "x");
+    replies = {first, "200 OK\r\n" + digest + "\r\nabc"};
+    EXPECT_EQ(content(), "abc");
+  }
+}
+
+TEST_F(Hub, KeepsTheTokenFromTheHostThatItRedirectsTo) {
+  HttpServer store([](const std::string&, const std::string&) { return "200 OK\r\n\r\nabc"; });
+  replies = {"302 Found\r\n" + digest + "Location: " + store.url + "/blob\r\n\r\n"};
+  EXPECT_EQ(content(), "abc");
+  EXPECT_THAT(store.requests(), testing::ElementsAre(testing::Not(testing::HasSubstr("secret"))));
+}
+
+TEST_F(Hub, NamesWhatIsWrongAndUsesTheUsualCache) {
+  replies = {"401 No\r\n\r\n", "200 OK\r\n" + digest + "\r\nabd", "404 No\r\n\r\n"};
+  EXPECT_TRUE(refuses([&] { content(); }, {"401", "HF_TOKEN"}));
+  EXPECT_TRUE(refuses([&] { content(); }, {"checksum"}));
+  EXPECT_FALSE(HubModel("hf:own/net", {}).file("weights"));
+  for (const char* name : {"hf:net", "hf:../net", "hf:own/net/more", "hf:own/net@"})
+    EXPECT_TRUE(refuses([&] { HubModel(name, {}); }, {"hf:OWNER/NAME"}));
+  setenv("HF_HUB_OFFLINE", "1", 1);
+  EXPECT_TRUE(refuses([&] { content(); }, {"HF_HUB_OFFLINE"}));
+  folder.write("theirs/models--own--net/refs/main", "c0ffee");
+  folder.write("theirs/models--own--net/snapshots/c0ffee/weights", "cached");
+  EXPECT_EQ(content(), "cached");
+  EXPECT_EQ(server.requests().size(), 3);
 }
 
 }  // namespace

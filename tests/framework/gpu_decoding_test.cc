@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "mezzo/framework/data/cutout.h"
-#include "mezzo/framework/data/framing.h"
+#include "mezzo/framework/image/cutout.h"
+#include "mezzo/framework/image/framing.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
@@ -96,6 +96,19 @@ TEST_F(DecodingOnGpu, GivesTheCpusPicturesWhateverTheBatch) {
 TEST_F(DecodingOnGpu, TakesABatchOfMorePixelsThanItHoldsAtOnce) {
   const ImageSet images = set_of(std::vector(5, encode_jpeg(gradient_picture(2500, 2500), {.subsampled = true})));
   EXPECT_TRUE(is_close_overall(pixels_of(images, 5, true), pixels_of(images, 5, false), 0.01));
+}
+
+TEST_F(DecodingOnGpu, FiltersColoursBicubicallyAndPassesOverABadFile) {
+  std::vector<std::string> files = plain_files();
+  ImageSet images = set_of(files);
+  images.resizing = {0.95, Interpolation::kBicubic};
+  EXPECT_TRUE(is_close_overall(pixels_of(images, 5, true), pixels_of(images, 5, false), 0.01));
+  files[3].resize(files[3].size() / 2);
+  std::atomic<int64_t> bad = -1;
+  Loader(set_of(files), device,
+         {.batch_size = 5, .shuffle = false, .on_unreadable = [&](int64_t image, const std::string&) { bad = image; }})
+      .next();
+  EXPECT_EQ(bad, 3);
 }
 
 TEST_F(DecodingOnGpu, NamesAFileThatIsCutShort) {

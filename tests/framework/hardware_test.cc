@@ -62,5 +62,12 @@ TEST(Capabilities, WhatIsUnknownOrLackingIsSaidToBe) {
   EXPECT_TRUE(why_not_supported(70, kBuilt).ends_with("needs 7.5"));
 }
 
+TEST(Peaks, KnowTheCardsThatDifferFromTheirArchitecture) {
+  for (const char* name : {"NVIDIA T600", "Quadro T1000", "Quadro T2000 with Max-Q Design", "NVIDIA GeForce MX450"})
+    EXPECT_FALSE((Gpu{name, 75}.has_tensor_cores(Math::kFp16))) << name;
+  EXPECT_TRUE((Gpu{"Tesla T4", 75}.has_tensor_cores(Math::kFp16)));
+  EXPECT_NEAR(find_gpu("a10g").peak_tflops(Math::kFp16, Unit::kTensorCoresFp32Sums), 70, 0.1);
+}
+
 }  // namespace
 }  // namespace mezzo

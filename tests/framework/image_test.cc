@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "mezzo/framework/data/framing.h"
+#include "mezzo/framework/image/framing.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/pictures.h"
 
@@ -134,6 +134,7 @@ TEST(Decode, RefusesByName) {
   huge.replace(huge.find("\xFF\xC0") + 5, 4, "\xF0\x01\xF0\x01");
   EXPECT_TRUE(refuses([&] { decoded(huge); }, {"61441x61441", "250000000"}));
   EXPECT_TRUE(refuses([] { decoded(png(2'000'000, 2'000'000, 8, 2, "")); }, {"2000000x2000000"}));
+  EXPECT_TRUE(refuses([] { decoded(png(240'000'000, 1, 8, 2, "")); }, {"240000000x1", "on a side"}));
   EXPECT_TRUE(refuses([] { decoded("RIFF1234WEBPVP8 "); }, {"WebP"}));
   EXPECT_TRUE(refuses([] { decoded(""); }, {"empty"}));
 }

@@ -69,7 +69,8 @@ TEST_P(Runs, ARegisteredModelTrainsFromAConfigAndClassifiesFiles) {
   EXPECT_NEAR(found.probabilities[0] + found.probability, 1, 1e-6);
   EXPECT_EQ(trained.assess().evaluation.top1, 100);
   EXPECT_TRUE(refuses([&] { trained.classify(folder.write("broken.png", "no picture")); }, {"broken.png"}));
-  EXPECT_TRUE(refuses([&] { trained.export_to(folder.path("model.onnx")); }, {name, "ONNX"}));
+  trained.export_to(folder.path("model.onnx"));
+  EXPECT_NE(folder.read("model.onnx").find("Gemm"), std::string::npos);
   EXPECT_TRUE(refuses([&] { ImageRun(RunConfig::parse(config + " seed: 5"), {.resume = true}); },
                       {"seed", "the config's init"}));
 }

@@ -121,5 +121,31 @@ TEST(Registry, StatesTheRightSizes) {
             model_entry("vit_tiny").build(usual_card("vit_tiny", 224))->parameter_count());
 }
 
+TEST_P(Families, NetworksOfTheRegistryFuseWithoutChangingTheirGradients) {
+  for (const char* name : {"efficientnet_b0", "mobilenetv3_large", "cifarnet", "resnet8"}) {
+    const auto gradients = [&](bool fuse) {
+      const ExecutionScope execution({.deterministic = true, .fuse = fuse});
+      manual_seed(2);
+      ModelCard card = usual_card(name, 16);
+      card.options["drop_path"] = 0.3;
+      Subject subject{model_entry(name).build(card), random_normal({6, 16, 16, 3}).to(device),
+                      Tensor::from_labels({0, 1, 2, 3, 4, 5}, device)};
+      subject.model->to(device, Precision::kFp32);
+      backward(subject.loss());
+      return subject;
+    };
+    const Subject fused = gradients(true);
+    const Subject apart = gradients(false);
+    const std::vector<NamedTensor> expected = apart.model->parameters();
+    for (size_t i = 0; const auto& [parameter, tensor] : fused.model->parameters()) {
+      const Tensor& other = expected[i++].tensor;
+      // A shift that another batch norm follows has no gradient but rounding.
+      if (tensor.rank() > 1) {
+        EXPECT_TRUE(is_close_overall(grad(tensor).values(), grad(other).values(), 0.01)) << name << parameter;
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace mezzo

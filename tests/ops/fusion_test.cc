@@ -14,9 +14,9 @@ MEZZO_DEVICE_SUITE(Fusion);
 using Values = std::vector<std::vector<float>>;
 
 // Convolutions and batch norms with fresh parameters, whose gradients it collects.
-class Parts {
+class NormParts {
  public:
-  Parts(Device device, int64_t channels) : device_(device), channels_(channels) {}
+  NormParts(Device device, int64_t channels) : device_(device), channels_(channels) {}
 
   Tensor leaf(const Tensor& initial) { return leaves_.emplace_back(require_grad(initial.to(device_))); }
   Tensor conv(const Tensor& x, int64_t filter = 3) {
@@ -40,20 +40,20 @@ class Parts {
   Tensors leaves_;
 };
 
-using Expression = std::function<Tensor(Parts&, const Tensor&)>;
+using NormExpression = std::function<Tensor(NormParts&, const Tensor&)>;
 
-struct Outcome {
+struct NormOutcome {
   std::vector<float> result;
   Values gradients;
 };
 
-struct Trial {
+struct NormTrial {
   Device device;
   int64_t channels;
   float in_input = 1;
   float in_seed = 1;
 
-  Outcome run(const Expression& expression, const ExecutionOptions& options) const {
+  NormOutcome run(const NormExpression& expression, const ExecutionOptions& options) const {
     manual_seed(5);
     const ExecutionScope execution(options);
     const PrecisionScope precision(Precision::kFp16);
@@ -62,7 +62,7 @@ struct Trial {
       std::fill_n(values.end() - 3 * channels, 2 * channels, planted);
       return Tensor::from_values(values, shape, DType::kFloat16, device);
     };
-    Parts parts(device, channels);
+    NormParts parts(device, channels);
     const Tensor y = expression(parts, parts.leaf(draw({4, 9, 7, channels}, in_input)));
     backward(y, draw(y.shape(), in_seed));
     return {y.values(), parts.gradients()};
@@ -87,7 +87,7 @@ void expect_each_close(const Values& actual, const Values& expected, double tole
     EXPECT_TRUE(is_close_overall(actual[i], expected[i], tolerance)) << "gradient " << i;
 }
 
-void check_fused(const Expression& expression, Device device) {
+void check_norm_fused(const NormExpression& expression, Device device) {
   // On a GPU the sums are taken in another order, which can flip a ReLU.
   const double tolerance = device.is_cuda() ? 0.03 : 0;
   const ExecutionOptions unfused{.deterministic = true, .fuse = false};
@@ -97,32 +97,32 @@ void check_fused(const Expression& expression, Device device) {
   for (const int64_t channels : {16, 5}) {
     for (const ExecutionOptions& fused : variants) {
       SCOPED_TRACE(testing::Message() << channels << " channels, kernels " << static_cast<int>(fused.conv_kernels));
-      const Trial clean{device, channels};
-      const Outcome expected = clean.run(expression, unfused);
-      const Outcome actual = clean.run(expression, fused);
+      const NormTrial clean{device, channels};
+      const NormOutcome expected = clean.run(expression, unfused);
+      const NormOutcome actual = clean.run(expression, fused);
       EXPECT_TRUE(is_close_overall(actual.result, expected.result, tolerance / 10));
       expect_each_close(actual.gradients, expected.gradients, tolerance);
 
       for (const float bad : {kNan, kInf, -kInf}) {
-        const Trial forward{device, channels, bad};
+        const NormTrial forward{device, channels, bad};
         EXPECT_EQ(finite_places(forward.run(expression, fused).result),
                   finite_places(forward.run(expression, unfused).result));
         EXPECT_FALSE(are_finite(forward.run(expression, fused).gradients));
-        EXPECT_FALSE(are_finite(Trial{device, channels, 1, bad}.run(expression, fused).gradients));
+        EXPECT_FALSE(are_finite(NormTrial{device, channels, 1, bad}.run(expression, fused).gradients));
       }
     }
   }
 }
 
-Tensor unit(Parts& parts, const Tensor& x) { return parts.norm(parts.conv(x)); }
+Tensor unit(NormParts& parts, const Tensor& x) { return parts.norm(parts.conv(x)); }
 
 TEST_P(Fusion, ConvNormReluConv) {
-  check_fused([](Parts& parts, const Tensor& x) { return unit(parts, relu(unit(parts, x))); }, device);
+  check_norm_fused([](NormParts& parts, const Tensor& x) { return unit(parts, relu(unit(parts, x))); }, device);
 }
 
 TEST_P(Fusion, ResidualBlocks) {
-  check_fused(
-      [](Parts& parts, const Tensor& x) {
+  check_norm_fused(
+      [](NormParts& parts, const Tensor& x) {
         const Tensor y = relu(unit(parts, x) + x);
         return relu(y + unit(parts, y));
       },
@@ -130,8 +130,8 @@ TEST_P(Fusion, ResidualBlocks) {
 }
 
 TEST_P(Fusion, ProjectionShortcut) {
-  check_fused(
-      [](Parts& parts, const Tensor& x) {
+  check_norm_fused(
+      [](NormParts& parts, const Tensor& x) {
         const Tensor y = relu(unit(parts, x));
         const Tensor branch = unit(parts, y);
         return relu(branch + parts.norm(parts.conv(y, 1)));
@@ -140,27 +140,29 @@ TEST_P(Fusion, ProjectionShortcut) {
 }
 
 TEST_P(Fusion, AddWithNoRelu) {
-  check_fused([](Parts& parts, const Tensor& x) { return parts.conv(unit(parts, x) + x); }, device);
+  check_norm_fused([](NormParts& parts, const Tensor& x) { return parts.conv(unit(parts, x) + x); }, device);
 }
 
 TEST_P(Fusion, NormReluPool) {
-  check_fused([](Parts& parts, const Tensor& x) { return max_pool2d(relu(unit(parts, x)), {3, 2, 1}); }, device);
-  check_fused([](Parts& parts, const Tensor& x) { return max_pool2d(unit(parts, x), {3, 2}); }, device);
-  check_fused([](Parts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); },
-              device);
+  check_norm_fused([](NormParts& parts, const Tensor& x) { return max_pool2d(relu(unit(parts, x)), {3, 2, 1}); },
+                   device);
+  check_norm_fused([](NormParts& parts, const Tensor& x) { return max_pool2d(unit(parts, x), {3, 2}); }, device);
+  check_norm_fused(
+      [](NormParts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); },
+      device);
 }
 
 TEST_P(Fusion, ANormThatIsUsedTwice) {
-  const Expression twice = [](Parts& parts, const Tensor& x) {
+  const NormExpression twice = [](NormParts& parts, const Tensor& x) {
     const Tensor y = unit(parts, x);
     return relu(y) * sigmoid(y);
   };
-  const Trial trial{device, 16};
+  const NormTrial trial{device, 16};
   expect_each_close(trial.run(twice, {}).gradients, trial.run(twice, {.fuse = false}).gradients, 0.01);
 }
 
 TEST_P(Fusion, StopsAtADetachedTensor) {
-  Parts parts(device, 8);
+  NormParts parts(device, 8);
   const Tensor y = parts.norm(parts.leaf(random_normal({4, 8})));
   EXPECT_FALSE(requires_grad(relu(y.detach())));
   const Tensor cut = require_grad(y.detach());
@@ -170,7 +172,7 @@ TEST_P(Fusion, StopsAtADetachedTensor) {
 }
 
 TEST_P(Fusion, NeedsNothingButThePublicOps) {
-  Parts parts(device, 8);
+  NormParts parts(device, 8);
   const Tensor x = random_normal({2, 4, 4, 8}).to(device);
   const std::shared_ptr<Node> node = relu(x + unit(parts, x)).impl().node;
   EXPECT_EQ(node->op, "batch_norm");

@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "mezzo/framework/data/image.h"
+#include "mezzo/framework/image/image.h"
 
 namespace mezzo {
 

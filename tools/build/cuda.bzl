@@ -13,7 +13,7 @@ def _cuda_objects_impl(ctx):
     context = cc_common.merge_compilation_contexts(
         compilation_contexts = [dep[CcInfo].compilation_context for dep in ctx.attr.deps],
     )
-    archs = ctx.attr._archs[_ArchsInfo].archs
+    archs = sorted({arch.strip().replace(".", ""): 0 for arch in ctx.attr._archs[_ArchsInfo].archs}, key = int)
     objects = []
     for source in ctx.files.srcs:
         output = ctx.actions.declare_file("%s/%s.pic.o" % (ctx.label.name, source.basename))
@@ -25,7 +25,7 @@ def _cuda_objects_impl(ctx):
             target = arch + "a" if source.basename.endswith("_sm%sa.cu" % arch) else arch
             args.add("-gencode=arch=compute_%s,code=sm_%s" % (target, target))
 
-        # PTX of the last architecture lets the driver compile for newer GPUs.
+        # PTX of the newest architecture lets the driver compile for newer GPUs.
         args.add("-gencode=arch=compute_%s,code=compute_%s" % (archs[-1], archs[-1]))
         args.add_all(context.includes, format_each = "-I%s")
         args.add_all([folder for folder in context.system_includes.to_list() if not folder.endswith("/cuda")], format_each = "-isystem=%s")

@@ -1,14 +1,21 @@
 #!/usr/bin/env bash
-# Creates the conda environment of environment.yml.   usage: environment.sh PREFIX CUDA(0|1)
+# Creates a conda environment.   usage: environment.sh FILE.yml PREFIX CUDA(0|1)
 set -euo pipefail
 
-prefix=$1
-cuda=$2
+list=$1
+prefix=$2
+cuda=$3
 cache=$(dirname "$prefix")
 mkdir -p "$cache"
 
-# Two builds that start together must not both fill one prefix.
-exec 9>"$prefix.lock"
+driver=$(grep --only-matching --max-count=1 -E ' [0-9]{3}\.' /proc/driver/nvidia/version 2>/dev/null | tr -d ' .' || true)
+if [[ $cuda == 1 && -n $driver ]] && ((driver < 580)); then
+  echo "NVIDIA's driver is version $driver, and the GPU needs 580 or newer (CUDA 13). Until then Mezzo runs on the CPU." >&2
+fi
+[[ -e $prefix/.complete ]] && exit 0
+
+# Builds that start together must not both fill one prefix, or the cache of packages.
+exec 9>"$cache/install.lock"
 flock 9
 [[ -e $prefix/.complete ]] && exit 0
 
@@ -26,11 +33,16 @@ if ! installer=$(PATH=$PATH:$cache command -v micromamba mamba conda | head -n 1
   installer=$cache/micromamba
 fi
 
-if [[ $cuda == 1 ]]; then cat environment.yml; else grep -v '# cuda$' environment.yml; fi >"$prefix.yml"
+if [[ $cuda == 1 ]]; then cat "$list"; else grep -v '# cuda$' "$list"; fi >"$prefix.yml"
 
-echo "Installing the compiler and libraries into $prefix (once)" >&2
+echo "Installing the packages of $list into $prefix (once)" >&2
 rm -rf "$prefix"
 export MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$cache/mamba}
-"$installer" env create --yes --quiet --prefix "$prefix" --file "$prefix.yml" >&2
+# The solver must not go by this machine's driver, and pip must neither see nor touch the user's own packages.
+export CONDA_OVERRIDE_CUDA="" PYTHONNOUSERSITE=1 PIP_USER=0
+unset PYTHONPATH PYTHONHOME PIP_TARGET PIP_PREFIX PIP_REQUIRE_VIRTUALENV
+quiet=(--quiet)
+[[ ! -t 2 ]] || quiet=()
+"$installer" env create --yes "${quiet[@]}" --prefix "$prefix" --file "$prefix.yml" >&2
 [[ $cuda == 0 ]] || ln -s python3.11/site-packages/nvidia/cu13/lib/libcupti.so.13 "$prefix/lib/"
 touch "$prefix/.complete"

@@ -26,7 +26,7 @@ install_binary() {
   install -D --strip --strip-program=x86_64-conda-linux-gnu-strip "$1" "$2"
   patchelf --set-rpath "$search" "$2"
   ldd "$1" | grep -o "$env/lib/[^ ]*" | while read -r library; do
-    install -D --mode=644 --target-directory="$private" "$library"
+    install -D --mode=644 --strip --strip-program=x86_64-conda-linux-gnu-strip --target-directory="$private" "$library"
     patchelf --set-rpath "\$ORIGIN" "$private/${library##*/}"
     install_licence_of "$library"
   done

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Runs the formatters, linters and type checks.   usage: lint.sh check|fix ENV BAZEL_BIN CUDA(0|1)
+# Runs the formatters, linters and type checks.   usage: lint.sh fix LINTERS, or check LINTERS ENV BAZEL_BIN CUDA(0|1)
 set -euo pipefail
 
 mode=$1
-env=$2
-generated=$3
-cuda=$4
-PATH=$env/bin:$PATH
+PATH=$2/bin:$PATH
+env=${3:-}
+generated=${4:-}
+cuda=${5:-}
 
 folders=(examples framework models ops tests tools vision)
 mapfile -t cpp < <(find ./*.h "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto')
@@ -43,5 +43,14 @@ flags=(-std=c++20 -march=x86-64-v3 --target=x86_64-conda-linux-gnu "--gcc-toolch
 # Kernels (.cu) are held to nvcc's warnings, as errors, when they are built.
 without_cuda=()
 [[ $cuda == 1 ]] || without_cuda=(! -name '*_cuda.cc')
-find "${folders[@]}" -name '*.cc' "${without_cuda[@]}" -print0 |
-  xargs -0 -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | sed '/warnings\? generated\.$/d'
+# A library's folder is checked as one file, as it is compiled. Programs are checked one by one.
+while read -r file; do
+  case $file in
+    examples/* | tests/ecosystem/* | tests/packaging/* | tools/benchmarks/* | tools/build/*) unit=$file ;;
+    *) unit=${file%/*}.cc ;;
+  esac
+  { echo "#line 1 \"$PWD/$file\"" && cat "$file"; } >>"$scratch/${unit//\//-}"
+done < <(find "${folders[@]}" -name '*.cc' "${without_cuda[@]}" | LC_ALL=C sort)
+find "$scratch" -maxdepth 1 -name '*.cc' -printf '%s %p\n' | sort -rn | cut -d' ' -f2- |
+  xargs -P "$(nproc)" -I{} clang-tidy --quiet --config-file=.clang-tidy {} -- "${flags[@]}" -iquote examples/custom_op -iquote examples/t5 2>&1 |
+  sed '/warnings\? generated\.$/d'

@@ -2,6 +2,7 @@
 
 # name: (entries of include/ that it owns, linker flags)
 _LIBRARIES = {
+    "boost": (["boost"], []),
     "cli11": (["CLI"], []),
     "dlpack": (["dlpack"], []),
     # These are opened at first use: together they would load thirty more libraries at every start.
@@ -14,6 +15,8 @@ _LIBRARIES = {
     "json": (["nlohmann"], []),
     "lcms": (["lcms2.h"], ["-llcms2"]),
     "mpi": (["mpi.h", "mpi_portable_platform.h"], []),
+    # Likewise opened at first use.
+    "other_formats": (["SDL3", "gif_lib.h", "libheif", "tiff.h", "tiffconf.h", "tiffio.h", "tiffvers.h", "webp"], []),
     "png": (["libpng16/png.h", "libpng16/pngconf.h", "libpng16/pnglibconf.h"], ["-lpng16"]),
     # Linked in and hidden, because a host may have another version, whose symbols have the same names.
     "protobuf": (["google", "absl", "utf8_range.h", "utf8_validity.h"], ["-l:libprotobuf.a", "-l:libutf8_validity.a", "-lz"]),

@@ -3,6 +3,7 @@
 load("@mezzo_env//:config.bzl", "PREFIX", "WITH_CUDA")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load(":cuda.bzl", "cuda_objects")
+load(":unity.bzl", "unity_source")
 
 _ROOT = Label("//:BUILD.bazel").workspace_root
 
@@ -25,13 +26,18 @@ own_headers = rule(
     attrs = {"of": attr.label(providers = [CcInfo])},
 )
 
-def mezzo_library(name, folder = None, deps = [], **kwargs):
+# Tests spend their time in the library; optimising their own code only slows the build.
+_UNOPTIMIZED = ["-O0", "-U_FORTIFY_SOURCE"]
+
+def mezzo_library(name, folder = None, deps = [], embeds = [], optimize = True, **kwargs):
     """One folder as a library. Its `*.cu` and `*_cuda.cc` files are built only with CUDA.
 
     Args:
       name: the target's name.
       folder: the folder, if it is not the package's own.
       deps: other libraries.
+      embeds: files that its sources take in.
+      optimize: False for tests.
       **kwargs: passed to cc_library.
     """
     prefix = folder + "/" if folder else ""
@@ -46,17 +52,24 @@ def mezzo_library(name, folder = None, deps = [], **kwargs):
         deps = deps + (["@mezzo_env//:cuda"] if WITH_CUDA else []),
         visibility = ["//visibility:private"],
     )
-    if kernels:
-        cuda_objects(name = name + "_kernels", srcs = kernels, deps = [name + "_headers"])
-        sources.append(name + "_kernels")
-    cc_library(name = name, srcs = sources, copts = _COPTS, deps = [name + "_headers"], alwayslink = True, linkstatic = True, **kwargs)
+    unity_source(name = name + "_sources", srcs = sources)
+    cuda_objects(name = name + "_kernels", srcs = kernels, deps = [name + "_headers"])
+    cc_library(
+        name = name,
+        srcs = [name + "_sources"] + ([name + "_kernels"] if kernels else []),
+        additional_compiler_inputs = sources + embeds,
+        copts = _COPTS + ([] if optimize else _UNOPTIMIZED),
+        deps = [name + "_headers"],
+        alwayslink = True,
+        linkstatic = True,
+        **kwargs
+    )
 
 def mezzo_binary(name, **kwargs):
     cc_binary(name = name, copts = _COPTS, **kwargs)
 
 def mezzo_test(name, optimize = False, **kwargs):
-    # Tests spend their time in the library; optimising their own code only slows the build.
-    cc_test(name = name, copts = _COPTS + ([] if optimize else ["-O0", "-U_FORTIFY_SOURCE"]), **kwargs)
+    cc_test(name = name, copts = _COPTS + ([] if optimize else _UNOPTIMIZED), **kwargs)
 
 def mezzo_proto(name, src, **kwargs):
     """The C++ library of one .proto file.

@@ -11,6 +11,10 @@ struct Request {
   bool explain = false;
   bool fuse = true;
   std::string html;
+  std::string csv;
+  std::string features;
+  bool mirrors = false;
+  int64_t top_k = 0;  // 0 if not given
   bool resume = false;
   std::string checkpoint;
   std::vector<std::string> images;

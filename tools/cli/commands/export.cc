@@ -1,15 +1,29 @@
-#include <fmt/format.h>
+#include "mezzo/framework/runtime/require.h"
 #include "mezzo/tools/cli/commands/commands.h"
 
 namespace mezzo {
 
 void export_command(const Request& request, Console& console) {
   const std::string& out = request.run.out();
-  const TrainedModel trained(request.checkpoint, RunConfig::parse(R"(device: "cpu")"), Wording::kCommandLine);
+  config::Run changes = request.run;
+  changes.set_device("cpu");
+  const TrainedModel trained(request.checkpoint, RunConfig({changes}), Wording::kCommandLine, console.notifier());
   trained.export_to(out);
   const ModelCard& card = trained.card();
-  console.result({{"file", out}, {"model", card.model}, {"classes", card.classes}},
-                 fmt::format("Wrote {}: {} with {} classes", out, card.model, card.classes.size()));
+  Record record{
+      {"file", out}, {"model", card.model}, {"classes", card.classes}, {"preprocessing", card.preprocessing()}};
+  console.notice("Its images: " + card.preprocessing());
+  if (out.ends_with(".safetensors")) {
+    const auto [python, differences] = trained.counterpart();
+    record.insert(record.end(), {{"python", python}, {"differences", differences}});
+    if (!differences.empty())
+      console.notice(fmt::format("It differs from timm's and torchvision's usual {}: {}", card.model,
+                                 fmt::join(differences, "; ")));
+    console.notice(python.empty()
+                       ? fmt::format("Neither timm nor torchvision has {}; an export to ONNX needs no code", card.model)
+                       : "It loads with strict=True into: " + python);
+  }
+  console.result(record, fmt::format("Wrote {}: {} with {} classes", out, card.model, card.classes.size()));
 }
 
 }  // namespace mezzo

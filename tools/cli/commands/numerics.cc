@@ -45,7 +45,7 @@ void numerics_command(Request request, Console& console) {
   require(request.length == 0, "--length: it is for a language model");
   StepStatus status;
   if (!request.checkpoint.empty()) {
-    const Checkpoint checkpoint = Checkpoint::load(request.checkpoint);
+    const Checkpoint checkpoint = PretrainedWeights::load(request.checkpoint).weights;
     if (config_of(checkpoint)) {
       run = continued_config(checkpoint, run, Wording::kCommandLine);
       status = checkpoint.status();

@@ -1,4 +1,3 @@
-#include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/tools/cli/commands/commands.h"
 #include "mezzo/tools/cli/output/numerics_output.h"
@@ -8,10 +7,10 @@ namespace mezzo {
 namespace {
 
 void report_epoch(const Progress& progress, Console& console) {
-  console.notice(fmt::format("epoch {}/{}  loss {}  validation top-1 {:.2f}%  scale {:g}  skipped {}  {:.0f} images/s",
+  console.notice(fmt::format("epoch {}/{}  loss {}  validation {}  scale {:g}  skipped {}  {:.0f} images/s",
                              progress.epoch, progress.total_epochs, describe_loss(progress, 4),
-                             progress.validation.top1, progress.status.loss_scale, progress.status.skipped_steps,
-                             progress.images_per_second));
+                             describe_accuracy(progress.validation), progress.status.loss_scale,
+                             progress.status.skipped_steps, progress.images_per_second));
   report_widening(progress.validation, console);
   console.log(record_of("epoch", progress));
 }
@@ -34,12 +33,12 @@ void report_skips(const Skips& skips, Console& console) {
   console.log(record);
 }
 
-void report_numerics(const config::Run& run, int64_t step, const NumericsReport& report, Console& console) {
+void report_numerics(const config::Run& run, const ImageRun& job, int64_t step, const NumericsReport& report,
+                     Console& console) {
   const std::string title = fmt::format("Numerics of {} at step {}, on {}", run.model(), step, data_name(run));
   if (!console.json) console.notice(title + '\n' + numerics_table(report));
   console.log(log_numerics(report, step, console));
-  if (!run.out().empty() && !console.quiet)
-    write_file(std::filesystem::path(run.out()) / "numerics.html", {numerics_page(report, title)});
+  job.write("numerics.html", numerics_page(report, title));
 }
 
 void announce(const config::Run& run, const ImageRun& job, int ranks, Console& console) {
@@ -55,15 +54,21 @@ void announce(const config::Run& run, const ImageRun& job, int ranks, Console& c
 }
 
 void report_end(const Progress& end, const config::Run& run, const ImageRun& job, int ranks, Console& console) {
+  if (end.stopped_early)
+    console.notice(fmt::format("Stopped early: the last {} epochs were no better than the best",
+                               end.bookmark.epochs_without_gain));
+  const std::vector<std::string> never_right = report_classes_never_right(end.validation, job.data().classes, console);
   Record summary = record_of("end", end);
   summary.insert(summary.end(), {{"classes", job.data().classes},
                                  {"skipped_files", std::ssize(job.data().skipped)},
                                  {"model", run.model()},
                                  {"promoted", end.promoted},
+                                 {"stopped_early", end.stopped_early},
+                                 {"never_right", never_right},
                                  {"ranks", int64_t{ranks}},
                                  {"device", job.model().device().name()},
                                  {"precision", std::string(name_of(job.model().precision()))}});
-  console.result(summary, fmt::format("top-1 {:.2f}% after {} steps ({} skipped) in {:.1f} s", end.validation.top1,
+  console.result(summary, fmt::format("{} after {} steps ({} skipped) in {:.1f} s", describe_accuracy(end.validation),
                                       end.status.steps, end.status.skipped_steps, seconds_since_start()));
 }
 
@@ -89,7 +94,8 @@ void train_command(const Request& request, Console& console) {
           [&](const Blame& blame) {
             console.notice("validation is not finite: " + blame.message(Wording::kCommandLine));
           },
-      .on_numerics = [&](int64_t step, const NumericsReport& report) { report_numerics(run, step, report, console); },
+      .on_numerics = [&](int64_t step,
+                         const NumericsReport& report) { report_numerics(run, job, step, report, console); },
       .on_healing =
           [&](const Healing& healing) {
             console.notice(healing.message());

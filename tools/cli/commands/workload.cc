@@ -54,6 +54,7 @@ Optimizer Workload::make_optimizer(const Group& group) const {
   config::Run own = run;
   config::Optimizer& rule = *own.mutable_optimizer();
   rule.set_nesterov(false);
+  rule.set_decays_vectors(true);
   own.mutable_schedule()->set_decay(config::Schedule::constant);
   own.mutable_schedule()->set_warmup(0);
   resolve_optimizer(own);

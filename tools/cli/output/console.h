@@ -19,6 +19,8 @@ class Console {
   }
   // Redrawn in place on a terminal; elsewhere printed every few seconds.
   void progress(const Progress& progress);
+  // Likewise, once the work has taken a second.
+  void progress(int64_t done, int64_t total);
   // The record as a JSON line, or else the text.
   void result(const Record& record, std::string_view text);
   // A JSON line, or nothing.
@@ -29,11 +31,14 @@ class Console {
     if (!json) result({}, text);
   }
 
+  bool has_lost_output() const;
+
   bool json = false;
   bool quiet = false;  // for every rank but the first
 
  private:
   void clear_bar();
+  void show_progress(const std::string& line, double seconds);
 
   std::ostream& out_;
   std::ostream& err_;
@@ -47,6 +52,13 @@ std::string describe_loss(const Progress& progress, int decimals);
 
 // "NVIDIA H100 (cuda:0)", or the CPU and, if it was not asked for, why.
 std::string describe_device(Device device, std::string_view requested);
+
+// Such as "top-1 91.20%", or the mean average precision where an image may have several classes.
+std::string describe_accuracy(const Evaluation& evaluation);
+
+// Names the classes that have images and none right, and returns them.
+std::vector<std::string> report_classes_never_right(const Evaluation& evaluation,
+                                                    const std::vector<std::string>& classes, Console& console);
 
 // Says so if batches ran again in FP32.
 void report_widening(const Evaluation& evaluation, Console& console);

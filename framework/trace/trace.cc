@@ -1,0 +1,71 @@
+#include "mezzo/framework/trace/trace.h"
+
+#include <fmt/format.h>
+
+#include "mezzo/framework/tensor/tensor_impl.h"
+
+namespace mezzo {
+
+Trace::Key Trace::key_of(const Tensor& tensor) {
+  return {tensor.impl().storage.get(), tensor.impl().byte_offset, tensor.shape()};
+}
+
+Trace::Name Trace::new_name(std::string_view kind) {
+  return fmt::format("{}/{}_{}", thread_context().work.layer, kind, count_++);
+}
+
+void Trace::name_constant(const Tensor& tensor, const Name& name) { known_[key_of(tensor)] = {tensor, name}; }
+
+void Trace::bind(const Tensor& tensor, const Value& value) {
+  Known& known = known_[key_of(tensor)] = {tensor, "", value};
+  known.by_layout[value.channels_first ? 1 : 0] = value.name;
+}
+
+bool Trace::was_made_channels_first(const Tensor& tensor) const {
+  const auto known = tensor.defined() ? known_.find(key_of(tensor)) : known_.end();
+  return known != known_.end() && known->second.made && known->second.made->channels_first;
+}
+
+Trace::Name Trace::of(const Tensor& tensor) { return in_layout(tensor, false); }
+Trace::Name Trace::channels_first(const Tensor& tensor) { return in_layout(tensor, tensor.rank() > 0); }
+
+Trace::Name Trace::in_layout(const Tensor& tensor, bool channels_first) {
+  Known& known = known_.try_emplace(key_of(tensor), tensor).first->second;
+  Name& name = known.by_layout[channels_first ? 1 : 0];
+  if (!name.empty()) return name;
+  if (!known.made) {
+    name = known.given.empty() ? new_name("constant") : std::exchange(known.given, "");
+    constants[name] = {tensor, channels_first, {}, thread_context().work.layer};
+    return name;
+  }
+  if (!channels_first) return name = transpose(known.made->name, {0, 2, 3, 1});
+  Shape shape = tensor.shape();
+  shape.insert(shape.begin(), 4 - shape.size(), 1);
+  return name = transpose(tensor.rank() == 4 ? known.made->name : reshape(known.made->name, shape), {0, 3, 1, 2});
+}
+
+Trace::Name Trace::sizes(const Shape& values) {
+  Name name = new_name("sizes");
+  constants[name] = {.sizes = values, .layer = thread_context().work.layer};
+  return name;
+}
+
+std::vector<Trace::Name> Trace::add_with_outputs(int count, const std::string& op, const std::vector<Name>& inputs,
+                                                 const Attributes& attributes) {
+  std::vector<Name> outputs(count);
+  for (Name& output : outputs) output = new_name(op);
+  steps.push_back({op, inputs, outputs, attributes, thread_context().work.layer});
+  return outputs;
+}
+
+Trace::Name Trace::add(const std::string& op, const std::vector<Name>& inputs, const Attributes& attributes) {
+  return add_with_outputs(1, op, inputs, attributes).front();
+}
+
+void Trace::on_forward(std::string_view op, const std::vector<Tensor>& inputs, const Tensor& output) {
+  if (op == "cast" || op == "move") return bind(output, of(inputs.front()));  // all is FP32 in the file
+  bind(output, add(std::string(op), {}));
+  steps.back().has_no_form = true;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <tuple>
+#include <variant>
+
+#include "mezzo/framework/autograd/observer.h"
+#include "mezzo/framework/runtime/context.h"
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+// One forward pass in ONNX's terms. Each op's folder has an onnx_form.h that says how the op is written here.
+class Trace final : public Observer {
+ public:
+  using Name = std::string;
+  using Attributes = std::map<std::string, std::variant<int64_t, float, Shape>>;
+
+  // ONNX convolves and pools [batch, channels, height, width]. A value stays so until an op needs it otherwise.
+  struct Value {
+    Value(Name of, bool is_channels_first = false) : name(std::move(of)), channels_first(is_channels_first) {}
+
+    Name name;
+    bool channels_first;
+  };
+
+  struct Step {
+    std::string op;
+    std::vector<Name> inputs;
+    std::vector<Name> outputs;
+    Attributes attributes;
+    std::string layer;
+    bool has_no_form = false;  // so `op` is Mezzo's name
+
+    bool operator==(const Step&) const = default;
+  };
+
+  struct Constant {
+    Tensor tensor;
+    bool channels_first = false;
+    Shape sizes;  // int64, if there is no tensor
+    std::string layer;
+  };
+
+  // ONNX's numbers for them.
+  enum Type : uint8_t { kFloat = 1, kInt32 = 6, kInt64 = 7, kBool = 9 };
+
+  // A constant keeps this name, if it is used.
+  void name_constant(const Tensor& tensor, const Name& name);
+  void bind(const Tensor& tensor, const Value& value);
+
+  // A tensor that no op has made is a constant.
+  Name of(const Tensor& tensor);
+  // Of a tensor with fewer than four axes too, as it would broadcast.
+  Name channels_first(const Tensor& tensor);
+  bool was_made_channels_first(const Tensor& tensor) const;
+
+  Name number(float value) { return of(Tensor::full({}, value)); }
+  Name sizes(const Shape& values);
+  Name add(const std::string& op, const std::vector<Name>& inputs, const Attributes& attributes = {});
+  std::vector<Name> add_with_outputs(int count, const std::string& op, const std::vector<Name>& inputs,
+                                     const Attributes& attributes);
+  Name reshape(const Name& x, const Shape& shape) { return add("Reshape", {x, sizes(shape)}); }
+  Name transpose(const Name& x, const Shape& order) { return add("Transpose", {x}, {{"perm", order}}); }
+  Name cast(const Name& x, Type type) { return add("Cast", {x}, {{"to", int64_t{type}}}); }
+
+  // It hears only of ops that have no form.
+  void on_forward(std::string_view op, const std::vector<Tensor>& inputs, const Tensor& output) override;
+  void on_gradient(const Node&, const Tensor&, bool) override {}
+
+  std::vector<Step> steps;
+  std::map<Name, Constant> constants;
+
+ private:
+  using Key = std::tuple<const void*, int64_t, Shape>;
+  struct Known {
+    Tensor held;  // so that no other tensor gets its address
+    Name given;
+    std::optional<Value> made;
+    std::array<Name, 2> by_layout;
+  };
+
+  static Key key_of(const Tensor& tensor);
+  Name in_layout(const Tensor& tensor, bool channels_first);
+  Name new_name(std::string_view kind);
+
+  std::map<Key, Known> known_;
+  int64_t count_ = 0;
+};
+
+inline bool is_tracing() { return thread_context().trace != nullptr; }
+
+// What an op does within this is no part of the trace.
+class [[nodiscard]] Untraced {
+  Scoped<Trace*> trace_{thread_context().trace, nullptr};
+  Scoped<Observer*> observer_{thread_context().observer, nullptr};
+};
+
+// For the first line of an op: `if (is_tracing()) return traced(op, its_form, arguments...)`. The form gets the trace,
+// the result and the arguments.
+template <class Run, class Form, class... Arguments>
+Tensor traced(Run run, Form form, const Arguments&... arguments) {
+  Trace& trace = *thread_context().trace;
+  const Untraced inside;
+  Tensor result = run(arguments...);
+  trace.bind(result, form(trace, result, arguments...));
+  return result;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,49 @@
+#include <gmock/gmock.h>
+
+#include "mezzo/framework/export/traced_model.h"
+#include "mezzo/tests/support/compare.h"
+#include "mezzo/tests/support/devices.h"
+#include "mezzo/tests/support/scratch_folder.h"
+
+namespace mezzo {
+namespace {
+
+MEZZO_DEVICE_SUITE(Tracing);
+
+std::string ops_of(const TracedModel& traced) {
+  std::string ops;
+  for (const Trace::Step& step : traced.trace.steps) ops += step.op + " ";
+  return ops;
+}
+
+// `make ecosystem` holds every op's values against onnxruntime.
+TEST_P(Tracing, ImagesStayChannelsFirstAndWeightsKeepTheirNames) {
+  Sequential model(Conv2d(3, 4, 3), BatchNorm(4), Lambda(relu), Dropout(),
+                   Lambda([](const Tensor& x) { return max_pool2d(x * 2); }), Lambda(global_avg_pool), Linear(4, 2));
+  model.to(device);
+  const Checkpoint before(model);
+  const TracedModel traced = trace_model(model, Tensor::zeros({1, 6, 8, 3}, DType::kFloat32, device), {});
+  EXPECT_EQ(ops_of(traced), "Conv BatchNormalization Relu Mul MaxPool GlobalAveragePool Flatten Gemm Identity ");
+  EXPECT_EQ(traced.input.shape, (Shape{-1, 3, 6, 8}));
+  EXPECT_EQ(traced.output.shape, (Shape{-1, 2}));
+  EXPECT_TRUE(traced.trace.constants.at("0.weight").channels_first);
+  EXPECT_TRUE(model.is_training() && Checkpoint(model).tensors == before.tensors);
+}
+
+TEST(TracingErrors, WhatCannotBeExportedIsNamedWithItsLayer) {
+  const std::vector<std::pair<std::function<Tensor(const Tensor&)>, std::string>> cases = {
+      {[](const Tensor& x) { return record("mish", x.clone(), {x}, nullptr); }, "the op 'mish'"},
+      {[](const Tensor& x) { return dropout(x, 0.5F); }, "the op 'dropout'"},
+      {[](const Tensor& x) { return x * sum(x).item(); }, "item()"},
+      {[](const Tensor& x) { return x + x.clone(); }, "clone()"},
+      {[](const Tensor& x) { return slice(x, 0, 0, x.size(0) - 1); }, "multiple of the batch"},
+      {[](const Tensor& x) { return x.size(0) > 2 ? relu(x) : tanh(x); }, "other ops for another batch"}};
+  for (const auto& [function, cause] : cases) {
+    Sequential model(Linear(2, 2), Lambda(function));
+    model.to(Device::cpu());
+    EXPECT_TRUE(refuses([&] { trace_model(model, Tensor::zeros({1, 2}), {}); }, {"layer 1", cause}));
+  }
+}
+
+}  // namespace
+}  // namespace mezzo

@@ -1,0 +1,116 @@
+#include <algorithm>
+#include <cmath>
+
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/ops/muon/muon.h"
+#include "mezzo/vision/recipe.h"
+
+namespace mezzo {
+namespace {
+
+int32_t capped(uint32_t count) { return static_cast<int32_t>(std::min<uint32_t>(count, INT32_MAX)); }
+
+LossScaleOptions loss_scale_of(const config::LossScale& scale) {
+  return {scale.mode() == config::LossScale::none ? 1 : scale.initial(),
+          scale.mode() == config::LossScale::dynamic,
+          capped(scale.growth_interval()),
+          scale.floor(),
+          scale.cap(),
+          capped(scale.patience())};
+}
+
+Schedule schedule_of(const config::Schedule& schedule, int64_t total_steps) {
+  constexpr Decay kDecays[] = {Decay::kConstant, Decay::kLinear, Decay::kCosine, Decay::kStep};
+  return {kDecays[schedule.decay()], std::llround(schedule.warmup() * static_cast<double>(total_steps)), total_steps,
+          schedule.step_every(), schedule.step_factor()};
+}
+
+// Orthogonal steps suit neither the layer that reads pixels nor the one that gives logits.
+std::vector<ParameterGroup> muon_groups(const config::Run& run, const Schedule& schedule) {
+  constexpr float kAdamShare = 0.05F;
+  const config::Optimizer& given = run.optimizer();
+  const auto is_hidden = [name = run.model()](const NamedTensor& parameter) {
+    const ModelEntry& entry = model_entry(name);
+    return is_matrix_or_filter(parameter) && parameter.name != entry.stem &&
+           !parameter.name.starts_with(entry.head + ".");
+  };
+  return {{is_hidden, muon_rule({given.momentum(), given.nesterov()}), given.lr(), given.weight_decay(), schedule},
+          {{},
+           adamw_rule(given.beta1(), given.beta2(), given.epsilon()),
+           given.lr() * kAdamShare,
+           given.weight_decay(),
+           schedule,
+           is_norm_or_bias}};
+}
+
+ParameterGroup only_group(const config::Run& run, const Schedule& schedule) {
+  const config::Optimizer& given = run.optimizer();
+  return {{},
+          given.kind() == config::Optimizer::sgd ? sgd_rule(given.momentum(), given.nesterov())
+                                                 : adamw_rule(given.beta1(), given.beta2(), given.epsilon()),
+          given.lr(),
+          given.weight_decay(),
+          schedule,
+          given.decays_vectors() ? ParameterFilter() : is_norm_or_bias};
+}
+
+// It follows closely at first, or a short run's average would be mostly its first weights.
+ParameterGroup average_group(float decay, int64_t total_steps) {
+  const auto share = [decay](int64_t update) {
+    return std::max(9 / static_cast<double>(10 + update) / (1 - decay), 1.0);
+  };
+  const int64_t until_steady = std::min<int64_t>(std::llround(9 / (1 - decay)), 10'000'000);
+  return {.rule = moving_average_rule(decay), .schedule = {std::min(until_steady, total_steps), share}};
+}
+
+}  // namespace
+
+void resolve_optimizer(config::Run& run) {
+  config::Optimizer& optimizer = *run.mutable_optimizer();
+  if (!optimizer.has_kind() && model_entry(run.model()).wants_adamw) optimizer.set_kind(config::Optimizer::adamw);
+  const bool sgd = optimizer.kind() == config::Optimizer::sgd;
+  const float from_scratch = sgd ? 0.2F : 0.02F;
+  const float for_fine_tuning = sgd ? 0.02F : 0.002F;
+  if (!optimizer.has_lr())
+    optimizer.set_lr(optimizer.kind() == config::Optimizer::adamw ? 1e-3F
+                     : run.init().empty()                         ? from_scratch
+                                                                  : for_fine_tuning);
+  if (!optimizer.has_weight_decay()) optimizer.set_weight_decay(sgd ? 5e-4F : 0.01F);
+  if (!optimizer.has_decays_vectors() && optimizer.kind() == config::Optimizer::adamw &&
+      model_entry(run.model()).wants_adamw)
+    optimizer.set_decays_vectors(false);
+  if (!run.loss_scale().has_mode()) {
+    const bool has_fp16 = run.precision() == config::Run::fp16 ||
+                          std::ranges::count(run.override(), config::Run::fp16, &config::Override::precision) > 0;
+    run.mutable_loss_scale()->set_mode(has_fp16 ? config::LossScale::dynamic : config::LossScale::none);
+  }
+}
+
+void resolve_fine_tuning(config::Run& run, const ModelCard& pretrained) {
+  config::Optimizer& optimizer = *run.mutable_optimizer();
+  const ModelEntry& entry = model_entry(pretrained.model);
+  const bool is_adamw = optimizer.has_kind() ? optimizer.kind() == config::Optimizer::adamw : entry.wants_adamw;
+  if (optimizer.has_lr() || !is_adamw || !entry.fine_tuning_lr || run.freeze() == kBackbone) return;
+  optimizer.set_lr(entry.fine_tuning_lr(pretrained));
+  if (!optimizer.has_head_lr()) optimizer.set_head_lr(1e-3F);
+}
+
+Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps) {
+  const config::Optimizer& given = run.optimizer();
+  const Schedule schedule = schedule_of(run.schedule(), total_steps);
+  std::vector<ParameterGroup> groups =
+      given.kind() == config::Optimizer::muon ? muon_groups(run, schedule) : std::vector{only_group(run, schedule)};
+  if (given.has_head_lr()) {
+    ParameterGroup head = groups.back();
+    head.of = [prefix = model_entry(run.model()).head + "."](const NamedTensor& parameter) {
+      return parameter.name.starts_with(prefix);
+    };
+    head.lr = given.head_lr();
+    groups.back().of = std::not_fn(head.of);
+    groups.push_back(head);
+  }
+  if (run.ema() > 0) groups.push_back(average_group(run.ema(), total_steps));
+  return {model, groups, {given.clip_norm(), loss_scale_of(run.loss_scale())}};
+}
+
+}  // namespace mezzo
