@@ -52,7 +52,8 @@ bool is_nearly_read(const jpeg_decompress_struct& decoder) {
   if (decoder.Ss != 0 || decoder.comps_in_scan < decoder.num_components) return false;
   return decoder.total_iMCU_rows >= 100 ||
          count_lost_blocks(*static_cast<const std::span<const uint8_t>*>(decoder.client_data)) <=
-             std::max<int64_t>(decoder.max_h_samp_factor, decoder.comp_info->width_in_blocks * decoder.total_iMCU_rows / 100);
+             std::max<int64_t>(decoder.max_h_samp_factor,
+                               decoder.comp_info->width_in_blocks * decoder.total_iMCU_rows / 100);
 }
 
 // Viewers pass over stray bytes and an end that is missing. Only what loses part of the picture is an error.

@@ -20,6 +20,7 @@ TEST(Peaks, MatchThePublishedOnes) {
                                   {"rtx5090", 170, 104, 419, 210, 0, 0, 1790},
                                   {"b200", 148, 75, 2250, 2250, 4500, 4500, 8000},
                                   {"t4", 40, 8.1, 65, 65, 130, 0, 320},
+                                  {"a10g", 80, 35, 0, 70, 0, 0, 600},
                                   {"gtx1080", 20, 8.9, 0, 0, 0, 0, 320}};
   EXPECT_EQ(std::size(kCards), known_gpus().size());
   for (const Published& card : kCards) {
@@ -66,7 +67,6 @@ TEST(Peaks, KnowTheCardsThatDifferFromTheirArchitecture) {
   for (const char* name : {"NVIDIA T600", "Quadro T1000", "Quadro T2000 with Max-Q Design", "NVIDIA GeForce MX450"})
     EXPECT_FALSE((Gpu{name, 75}.has_tensor_cores(Math::kFp16))) << name;
   EXPECT_TRUE((Gpu{"Tesla T4", 75}.has_tensor_cores(Math::kFp16)));
-  EXPECT_NEAR(find_gpu("a10g").peak_tflops(Math::kFp16, Unit::kTensorCoresFp32Sums), 70, 0.1);
 }
 
 }  // namespace
