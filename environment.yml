@@ -38,10 +38,10 @@ dependencies:
   - cuda-version=13.0  # cuda
   - cuda-nvcc=13.0.88  # cuda
   - cuda-cudart-static=13.0.96  # cuda
-  - libcublas-dev=13.1.0.3  # cuda
   - libcudnn-dev=9.20.0.48  # cuda
   - libnvjpeg-dev=13.0.1.86  # cuda
   - cuda-nvtx-dev=13.0.85  # cuda
   - nccl=2.29.3.1  # cuda
   - pip=26.2.1  # cuda
-  - pip: [nvidia-cudnn-frontend==1.18.0, nvidia-cuda-cupti==13.0.85]  # cuda
+  # conda-forge's cuBLAS for CUDA 13.0 is 13.1.0, which has NVIDIA's issue 5807900.
+  - pip: [nvidia-cublas==13.1.1.3, nvidia-cudnn-frontend==1.18.0, nvidia-cuda-cupti==13.0.85]  # cuda

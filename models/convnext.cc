@@ -40,8 +40,12 @@ class ConvNextBlock : public Module {
 };
 
 Counterpart convnext_counterpart(const ModelCard& card) {
-  Counterpart theirs = timm_counterpart(card.model, card, card.small_images ? ", patch_size=2" : "");
-  if (card.small_images) theirs.differences.emplace_back("as it is for small images, its patches are 2 pixels wide");
+  Counterpart theirs = timm_counterpart(card.model, card);
+  if (!card.small_images) return theirs;
+  // timm's own patch_size=2 would also halve the image before the first stage.
+  theirs.python +=
+      fmt::format("; model.stem[0] = torch.nn.Conv2d({}, model.stem[0].out_channels, 2, 2)", card.format.channels);
+  theirs.differences.emplace_back("as it is for small images, its patches are 2 pixels wide");
   return theirs;
 }
 

@@ -7,6 +7,7 @@
 
 #include "mezzo/framework/runtime/recording_lock.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/text.h"
 
 namespace mezzo {
 namespace {
@@ -22,6 +23,18 @@ int attribute(cudaDeviceAttr which, int index) {
 
 int capability_of(int index) {
   return attribute(cudaDevAttrComputeCapabilityMajor, index) * 10 + attribute(cudaDevAttrComputeCapabilityMinor, index);
+}
+
+// $MEZZO_CAPABILITY makes a GPU choose its kernels as an older one would, so that one machine can test them all.
+int capability_to_use(int index) {
+  const std::string asked = environment_variable("MEZZO_CAPABILITY");
+  require(asked.empty() || asked == "75" || asked == "80", "MEZZO_CAPABILITY must be 75 or 80, not '{}'", asked);
+  return asked.empty() ? capability_of(index) : std::min(capability_of(index), std::stoi(asked));
+}
+
+int shared_memory_limit(int capability, int index) {
+  const int own = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+  return capability == capability_of(index) ? own : std::min(own, (capability == 75 ? 64 : 163) * 1024);
 }
 
 }  // namespace
@@ -58,9 +71,9 @@ std::function<void()> await(cudaStream_t stream) {
 
 CudaContext::CudaContext(int device_index)
     : index(device_index),
-      capability(capability_of(index)),
+      capability(capability_to_use(index)),
       sm_count(attribute(cudaDevAttrMultiProcessorCount, index)),
-      shared_memory_per_block(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)),
+      shared_memory_per_block(shared_memory_limit(capability, index)),
       own(create_stream(-1)),
       side(create_stream(0)),
       main(own.get()),

@@ -3,6 +3,7 @@
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/batch_norm/channel_rule.h"
+#include "mezzo/ops/dropout/kernels.h"
 
 namespace mezzo {
 namespace {
@@ -76,6 +77,14 @@ void add_rounded(std::vector<float>& values, const std::vector<float>& addend, c
   type.round(values);
 }
 
+void drop_rounded(std::vector<float>& values, int64_t offset, const SampleDrop& drop, const Tensor& whole) {
+  if (!drop.defined()) return;
+  const DropRule rule{drop.probability, whole.numel() / whole.size(0)};
+  const uint64_t key = *drop.key.data<uint64_t>();
+  for (float& value : values) value *= rule.factor(key, offset++);
+  Elements(whole).round(values);
+}
+
 std::vector<TwoSums> add_parts(const Tensor& partial_sums) {
   const int64_t channels = partial_sums.size(-1);
   std::vector<TwoSums> sums(channels);
@@ -143,6 +152,7 @@ Normalized normalize(Cpu, const Normalization& normalization) {
   const OverflowFlag flag = overflow_flag(normalization.x.device());
   parts.each([&](int64_t offset, int64_t count) {
     std::vector<float> values = norm.apply(x.read(offset, count), x);
+    drop_rounded(values, offset, normalization.drop, normalization.x);
     flag.raise_if(!are_finite(values));
     if (addend) {
       const std::vector<float> term = addend.read(offset, count);
@@ -181,13 +191,18 @@ WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
   return result;
 }
 
+Tensor sums_behind_drop(Cpu cpu, const WithSums& g, const Gate& gate, const SampleDrop& drop) {
+  const Tensor passed = dropped(g.values, drop.key, {drop.probability, gate.x.numel() / gate.x.size(0)});
+  return gate_and_sum(cpu, passed, {gate.x, gate.coefficients}).partial_sums;
+}
+
 void finish_gradient_sums(Cpu, const GradientSums& sums) {
   const ChannelGradients rule(sums);
   const std::vector<TwoSums> totals = add_parts(sums.partial_sums);
   for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], c);
 }
 
-Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms) {
+Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop) {
   Tensor dx = empty_like(g);
   const Parts parts(gate.x);
   const TiledNorm norm(parts, gate.coefficients);
@@ -200,6 +215,7 @@ Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor&
     std::vector<float> values = gradient.read(offset, count);
     const std::vector<float> x = input.read(offset, count);
     if (gate.relu_from_x) norm.shut(values, x, input);
+    drop_rounded(values, offset, drop, gate.x);
     for (int64_t i = 0; i < count; ++i) {
       values[i] = input_gradient(values[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
     }

@@ -32,7 +32,7 @@ struct Statistics {
 Tensor finish_statistics(Cpu, const Statistics& statistics);
 Tensor finish_statistics(Cuda, const Statistics& statistics);
 
-// relu(norm(x) + norm(addend)), rounded and watched for overflow wherever the separate ops would store.
+// relu(drop(norm(x)) + norm(addend)), rounded and watched for overflow wherever the separate ops would store.
 struct Normalization {
   Tensor x;
   Tensor coefficients;
@@ -40,6 +40,7 @@ struct Normalization {
   Tensor addend_coefficients;  // undefined if the addend is taken as it is
   bool relu;
   bool addend_may_mask;  // its inf is no overflow
+  SampleDrop drop;
 };
 struct Normalized {
   Tensor values;
@@ -54,6 +55,10 @@ MEZZO_PORTABLE float gated(float g, bool is_open) { return is_open ? g : g * 0; 
 // Returns g, with the sums of g and of g * (x - mean).
 WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate);
 WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate);
+
+// Those sums for the gradient that passes the drop.
+Tensor sums_behind_drop(Cpu, const WithSums& g, const Gate& gate, const SampleDrop& drop);
+Tensor sums_behind_drop(Cuda, const WithSums& g, const Gate& gate, const SampleDrop& drop);
 
 // The rows of the FP32 table [kTermRows, channels] that carries the gradient's path through the batch's statistics.
 enum Term : uint8_t { kThroughMean, kThroughVariance, kTermRows };
@@ -70,8 +75,8 @@ struct GradientSums {
 void finish_gradient_sums(Cpu, const GradientSums& sums);
 void finish_gradient_sums(Cuda, const GradientSums& sums);
 
-Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms);
-Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms);
+Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop);
+Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop);
 
 MEZZO_PORTABLE float input_gradient(float g, float centred_x, float scale, float through_mean, float through_variance) {
   return scale * (g - fmaf(centred_x, through_variance, through_mean));

@@ -2,6 +2,7 @@
 
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
 #include "mezzo/ops/batch_norm/row_walk.cuh"
+#include "mezzo/ops/dropout/kernels.h"
 
 namespace mezzo {
 namespace {
@@ -46,13 +47,37 @@ struct TwoPacks {
   Pack<T, N> other;
 };
 
+// A SampleDrop on a tensor of fewer than 2^31 elements.
+struct DeviceDrop {
+  DeviceDrop(const SampleDrop& drop, const Tensor& x)
+      : key(drop.defined() ? drop.key.data<uint64_t>() : nullptr),
+        probability(drop.probability),
+        sample_size(drop.defined() ? x.numel() / x.size(0) : 1) {}
+
+  __device__ __forceinline__ float factor(int64_t offset) const {
+    return DropRule{probability, 1}.factor(*key, sample_size.quotient(static_cast<int>(offset)));
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void apply(Floats<N>& values, int64_t offset) const {
+    const float by = factor(offset);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] *= by;
+    values = widen(narrow<T>(values));
+  }
+
+  const uint64_t* key;
+  float probability;
+  Divisor sample_size;
+};
+
 enum class Addend : uint8_t { kNone, kPlain, kNormalized };
 
-template <class T, int N, Addend kAddend>
+template <class T, int N, Addend kAddend, bool kDrops>
 __global__ void __launch_bounds__(kBlockThreads)
     normalize_kernel(RowWalk walk, const T* x, const float* coefficients, const T* addend,
                      const float* addend_coefficients, bool relu, T* out, uint8_t* mask, bool addend_may_mask,
-                     OverflowFlag flag) {
+                     DeviceDrop drop, OverflowFlag flag) {
   await_inputs();
   if (walk.channel() >= walk.channels) return;
   const NormPack<N> norm(coefficients, walk.channels, walk.channel());
@@ -65,6 +90,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       },
       [&](auto& slot, int64_t offset) {
         Floats<N> values = norm.apply(slot.x);
+        if constexpr (kDrops) drop.apply<T>(values, offset);
         const Floats<N> alone = values;
         if constexpr (kAddend == Addend::kPlain) add_rounded<T>(values, widen(slot.other));
         if constexpr (kAddend == Addend::kNormalized) add_rounded<T>(values, addend_norm.apply(slot.other));
@@ -112,9 +138,53 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   store_part(walk, sums, partial_sums);
 }
 
+// Few samples are dropped, so it reads those alone, and takes their sums off the `parts` sums of all.
 template <class T, int N>
-__global__ void __launch_bounds__(kBlockThreads)
-    input_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate, const float* terms, T* dx) {
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    kept_sums_kernel(RowWalk walk, const T* g, DeviceGate<T> gate, DeviceDrop drop, const float* of_all, int64_t parts,
+                     float* partial_sums) {
+  struct Slot : TwoPacks<T, N> {
+    bool dropped;
+  };
+  await_inputs();
+  SumsPack<N> sums;
+  if (walk.channel() < walk.channels) {
+    const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
+    walk.each<Slot>(
+        [&](Slot& slot, int64_t offset) {
+          slot.dropped = drop.factor(offset) == 0;
+          if (!slot.dropped) return;
+          slot.x = load_pack<N>(gate.x + offset);
+          slot.other = load_pack<N>(g + offset);
+        },
+        [&](Slot& slot, int64_t) {
+          if (!slot.dropped) return;
+          const Floats<N> x = widen(slot.x);
+          const Floats<N> gradient = widen(slot.other);
+#pragma unroll
+          for (int i = 0; i < N; ++i) sums.add(i, -gradient[i], x[i] - norm.mean[i]);
+        });
+    for (int64_t part = walk.part() * blockDim.y + threadIdx.y; part < parts; part += walk.parts * blockDim.y) {
+      const float* first = of_all + part * 2 * walk.channels + walk.channel();
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        sums.first[i] += first[i];
+        sums.second[i] += first[walk.channels + i];
+      }
+    }
+    const float by = DropRule{drop.probability, 1}.factor_if_kept();
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      sums.first[i] *= by;
+      sums.second[i] *= by;
+    }
+  }
+  store_part(walk, sums, partial_sums);
+}
+
+template <class T, int N, bool kDrops>
+__global__ void __launch_bounds__(kBlockThreads) input_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate,
+                                                                       const float* terms, DeviceDrop drop, T* dx) {
   await_inputs();
   if (walk.channel() >= walk.channels) return;
   const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
@@ -127,8 +197,16 @@ __global__ void __launch_bounds__(kBlockThreads)
       [&](auto& slot, int64_t offset) {
         Floats<N> g = widen(slot.other);
         if (gate.relu_from_x) norm.shut(g, slot.x);
+        if constexpr (kDrops) drop.apply<T>(g, offset);
         store_pack(dx + offset, through.input_gradient_of(g, slot.x, norm));
       });
+}
+
+template <class T, int N, bool kDrops>
+auto* normalize_kernel_for(const Normalization& normalization) {
+  if (normalization.addend_coefficients.defined()) return normalize_kernel<T, N, Addend::kNormalized, kDrops>;
+  if (normalization.addend.defined()) return normalize_kernel<T, N, Addend::kPlain, kDrops>;
+  return normalize_kernel<T, N, Addend::kNone, kDrops>;
 }
 
 Tensor new_sums(const RowWalk& walk, Device device) {
@@ -153,13 +231,13 @@ Normalized normalize(Cuda, const Normalization& normalization) {
   Normalized result{empty_like(x)};
   with_channel_packs(x, [&]<class T, int N>(T, Int<N>) {
     if (adds && normalization.relu) result.mask = Tensor::empty({x.numel() / N}, DType::kUInt8, x.device());
-    auto* kernel = adds ? normalize_kernel<T, N, Addend::kPlain> : normalize_kernel<T, N, Addend::kNone>;
-    if (normalization.addend_coefficients.defined()) kernel = normalize_kernel<T, N, Addend::kNormalized>;
+    auto* kernel = normalization.drop.defined() ? normalize_kernel_for<T, N, true>(normalization)
+                                                : normalize_kernel_for<T, N, false>(normalization);
     const RowWalk walk(x, N, kDescending);
     launch(kernel, walk.grid(), walk, x.data<T>(), normalization.coefficients.data<float>(),
            data_or_null<T>(normalization.addend), data_or_null<float>(normalization.addend_coefficients),
            normalization.relu, result.values.data<T>(), data_or_null<uint8_t>(result.mask),
-           normalization.addend_may_mask, overflow_flag(x.device()));
+           normalization.addend_may_mask, DeviceDrop(normalization.drop, x), overflow_flag(x.device()));
   });
   return result;
 }
@@ -175,12 +253,23 @@ WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate) {
   return result;
 }
 
-Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms) {
+Tensor sums_behind_drop(Cuda, const WithSums& g, const Gate& gate, const SampleDrop& drop) {
+  Tensor sums;
+  with_channel_packs(gate.x, [&]<class T, int N>(T, Int<N>) {
+    const RowWalk walk(gate.x, N, kDescending, 2);
+    sums = new_sums(walk, gate.x.device());
+    launch(kept_sums_kernel<T, N>, walk.grid(), walk, g.values.data<T>(), DeviceGate<T>(gate), DeviceDrop(drop, gate.x),
+           g.partial_sums.data<float>(), g.partial_sums.size(0), sums.data<float>());
+  });
+  return sums;
+}
+
+Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop) {
   Tensor dx = empty_like(g);
   with_channel_packs(g, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(g, N, kAscending);
-    launch(input_gradient_kernel<T, N>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), terms.data<float>(),
-           dx.data<T>());
+    launch(drop.defined() ? input_gradient_kernel<T, N, true> : input_gradient_kernel<T, N, false>, walk.grid(), walk,
+           g.data<T>(), DeviceGate<T>(gate), terms.data<float>(), DeviceDrop(drop, g), dx.data<T>());
   });
   return dx;
 }

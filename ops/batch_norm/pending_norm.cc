@@ -8,8 +8,13 @@ namespace mezzo {
 namespace {
 
 Normalized run(const PendingNorm& norm) {
-  Normalization work{norm.x, norm.coefficients,  norm.epilogue.residual,
-                     {},     norm.epilogue.relu, !is_unchecked(norm.epilogue.residual)};
+  Normalization work{norm.x,
+                     norm.coefficients,
+                     norm.epilogue.residual,
+                     {},
+                     norm.epilogue.relu,
+                     !is_unchecked(norm.epilogue.residual),
+                     norm.epilogue.drop};
   if (const auto shortcut = norm.epilogue.residual.defined() ? simple_norm_of(norm.epilogue.residual) : nullptr;
       shortcut && !shortcut->epilogue.relu) {
     work.addend_may_mask = false;
@@ -34,9 +39,11 @@ WithSums gated_gradient(Tensor dy, Gate gate) {
 
 }  // namespace
 
-NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients) {
-  const WithSums g = gated_gradient(gradients.of_output(), gate);
+NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
+  WithSums g = gated_gradient(gradients.of_output(), gate);
   const Device device = gate.x.device();
+  if (drop.defined())
+    g.partial_sums = dispatch(device, [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
   const auto table = [&](Shape shape) {
     shape.push_back(gate.x.size(-1));
     return Tensor::empty(std::move(shape), DType::kFloat32, device);
@@ -72,12 +79,13 @@ Tensor submit(PendingNorm norm) {
   const Gate gate{recipe->x, recipe->coefficients, result.mask, recipe->epilogue.relu && !complete};
   Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
                       {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
-                      [gate, share = recipe->share_of_row()](Gradients& gradients) {
-                        const auto [g, terms] = start_norm_backward(gate, share, gradients);
+                      [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) {
+                        const auto [g, terms] = start_norm_backward(gate, share, gradients, drop);
                         gradients.set(3, g);
                         if (!gradients.wanted(0)) return;
-                        dispatch(g.device(),
-                                 [&](auto backend) { gradients.set(0, norm_input_gradient(backend, g, gate, terms)); });
+                        dispatch(g.device(), [&](auto backend) {
+                          gradients.set(0, norm_input_gradient(backend, g, gate, terms, drop));
+                        });
                       });
   recipe->node = out.impl().node;
   return out;
@@ -86,8 +94,12 @@ Tensor submit(PendingNorm norm) {
 Tensor PendingNorm::absorb(const Tensor& result, const Epilogue& step) const {
   const bool adds = step.residual.defined() && !epilogue.residual.defined() && step.residual.dtype() == x.dtype() &&
                     step.type_of_sum == x.dtype();
+  const bool drops = step.drop.defined() && is_simple() && x.numel() <= std::numeric_limits<int32_t>::max();
+  // Backward finds a lone ReLU again from x, which does not show the drop.
+  const bool rectifies = step.relu && (!epilogue.drop.defined() || epilogue.residual.defined());
   std::optional<PendingNorm> norm = bypass(result);
-  if (!norm || epilogue.relu || !(adds || step.relu)) return {};
+  if (!norm || epilogue.relu || !(drops || adds || rectifies)) return {};
+  if (drops) norm->epilogue.drop = step.drop;
   if (adds) norm->epilogue.residual = step.residual;
   norm->epilogue.relu = step.relu;
   return submit(*std::move(norm));
@@ -95,7 +107,7 @@ Tensor PendingNorm::absorb(const Tensor& result, const Epilogue& step) const {
 
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x) {
   auto recipe = recipe_of<PendingNorm>(x);
-  return recipe && !recipe->epilogue.residual.defined() ? recipe : nullptr;
+  return recipe && recipe->is_simple() ? recipe : nullptr;
 }
 
 }  // namespace mezzo

@@ -9,11 +9,12 @@
 
 namespace mezzo {
 
-// A batch norm whose statistics are known but whose output is not yet written. An addition and a ReLU that follow it
-// become part of it, so that all three take one pass forward and share their passes backward.
+// A batch norm whose statistics are known but whose output is not yet written. A drop of samples, an addition and a
+// ReLU that follow it become part of it, so that all take one pass forward and share their passes backward.
 struct PendingNorm final : Producer {
   Tensor compute() const override;
   Tensor absorb(const Tensor& result, const Epilogue& step) const override;
+  bool is_simple() const { return !epilogue.residual.defined() && !epilogue.drop.defined(); }
   double share_of_row() const {
     return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0;
   }
@@ -38,9 +39,10 @@ struct NormBackward {
   Tensor terms;
 };
 // Gates the output's gradient, and sets those of the weight and the bias, which are inputs 1 and 2.
-NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients);
+NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients,
+                                 const SampleDrop& drop = {});
 
-// The recipe of x if it is a pending norm with no residual, which a kernel can apply as it reads. Else null.
+// The recipe of x if it is a simple pending norm, which a kernel can apply as it reads. Else null.
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x);
 
 }  // namespace mezzo

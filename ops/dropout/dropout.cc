@@ -6,6 +6,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/ops/dropout/kernels.h"
+#include "mezzo/ops/elementwise/epilogue.h"
 
 namespace mezzo {
 
@@ -17,10 +18,15 @@ Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
   require(probability >= 0 && probability <= 1, "{}: the probability must be from 0 to 1, not {}", name_of(op),
           probability);
   if (probability == 0 || input.numel() == 0) return input;
-  const auto apply = [key = next_draw_key(input.device()), rule = DropRule{probability, run}](const Tensor& values) {
+  const Tensor key = next_draw_key(input.device());
+  const Tensor x = cast(input, types.input);
+  if (const auto producer = op == Op::kDropPath ? recipe_of<Producer>(x) : nullptr) {
+    note_host_values(probability);
+    if (Tensor fused = producer->absorb(x, {.drop = {key, probability}}); fused.defined()) return fused;
+  }
+  const auto apply = [key, rule = DropRule{probability, run}](const Tensor& values) {
     return dropped(values, key, rule);
   };
-  const Tensor x = cast(input, types.input);
   return record(name_of(op), Sight::kSpreads, apply(x), {x},
                 [apply](Gradients& gradients) { gradients.set(0, apply(gradients.of_output())); });
 }

@@ -20,8 +20,9 @@ Tensor next_draw_key(Device device);
 struct DropRule {
   constexpr float factor(uint64_t key, int64_t index) const {
     const float draw = static_cast<float>(random_bits(key, run == 1 ? index : index / run) >> 40) * 0x1p-24F;
-    return draw < probability ? 0 : 1 / (1 - probability);
+    return draw < probability ? 0 : factor_if_kept();
   }
+  constexpr float factor_if_kept() const { return probability < 1 ? 1 / (1 - probability) : 0; }
 
   float probability;
   int64_t run;  // of elements that share a draw

@@ -9,11 +9,20 @@
 
 namespace mezzo {
 
-// y = relu(activation(x + shift[channel]) * gain[channel] + residual). Each part is optional.
+// The draw of drop_path().
+struct SampleDrop {
+  bool defined() const { return key.defined(); }
+
+  Tensor key;
+  float probability = 0;
+};
+
+// y = relu(drop(activation(x + shift[channel]) * gain[channel]) + residual). Each part is optional.
 struct Epilogue {
   Tensor shift;
   std::optional<Op> activation;
   Tensor gain;
+  SampleDrop drop;
   Tensor residual;
   bool relu = false;
   // The first two parts keep x's type.

@@ -63,6 +63,7 @@ TEST_P(OverflowCommand, MeasuringChangesNothing) {
 }
 
 TEST_P(OverflowCommand, OverridesTakeLayersOutOfDanger) {
+  MEZZO_NEEDS_BF16(device);
   const ScratchFolder folder;
   const auto at_risk = [&](std::vector<std::string> flags) {
     flags.insert(flags.begin(),
@@ -103,6 +104,7 @@ std::string write_loud_weights(const ScratchFolder& folder) {
 }
 
 TEST_P(OverflowCommand, ALayerThatOverflowsHealsAndStaysHealed) {
+  MEZZO_NEEDS_BF16(device);
   const ScratchFolder folder;
   const std::vector<std::string> flags = {"--device",     device.name(), "--init",       write_loud_weights(folder),
                                           "--image-size", "8",           "--loss-scale", "64"};
@@ -172,6 +174,7 @@ TEST_P(OverflowCommand, ARunThatBlowsUpExitsWithThreeAndResumesAtALowerRate) {
 }
 
 TEST_P(OverflowCommand, TheAdviceOnAScaleThatIsTooLargeWorks) {
+  MEZZO_NEEDS_BF16(device);
   std::vector<std::string> flags = {"--device", device.name(), "--max-steps", "20", "--loss-scale", "1e9"};
   const Invocation run = train_briefly(flags);
   EXPECT_EQ(run.code, 3);

@@ -114,6 +114,7 @@ TEST_P(Resuming, AFinishedRunIsKeptAndCanBeExtended) {
 }
 
 TEST_P(Resuming, ADivergedRunGoesOnFromItsLastGoodState) {
+  MEZZO_NEEDS_BF16(device);
   const Invocation diverged = run("run", {"--epochs", "9", "--loss-scale", "8", "--inject", "nan:fc:3-99"});
   EXPECT_EQ(diverged.code, 3);
   EXPECT_EQ(last("run").status().updates(), 2);

@@ -14,6 +14,7 @@ using testing::HasSubstr;
 MEZZO_DEVICE_SUITE(Command);
 
 TEST_P(Command, TrainEndsWithTheContractsKeys) {
+  MEZZO_NEEDS_BF16(device);
   const Invocation run = train_briefly({"--device", device.name(), "--precision", "bf16"});
   ASSERT_EQ(run.code, 0) << run.err;
   const nlohmann::json last = run.last_json();

@@ -110,8 +110,11 @@ TEST(Jpeg, StrayBytesAreNoDamageButLostPixelsAre) {
   stray.insert(stray.find("\xFF\xDA"), "stray");
   for (const std::string& file : {stray, whole + "a motion photo's video", whole.substr(0, whole.size() - 2)})
     EXPECT_EQ(decoded(file).pixels, decoded(whole).pixels);
+  // A baseline file may lack its last block, but not its last few.
+  for (const std::string& file : {whole, stray})
+    EXPECT_TRUE(refuses([&] { decoded(file.substr(0, file.size() - 120)); }, {"damaged JPEG"}));
   for (const std::string& file :
-       {whole, stray, encode_jpeg(picture, {.progressive = true}), encode_jpeg(picture, {.arithmetic = true})})
+       {encode_jpeg(picture, {.progressive = true}), encode_jpeg(picture, {.arithmetic = true})})
     EXPECT_TRUE(refuses([&] { decoded(file.substr(0, file.size() - 60)); }, {"damaged JPEG"}));
 }
 

@@ -127,6 +127,7 @@ TEST_P(State, AStepFollowsEveryChangeToItsModel) {
 }
 
 TEST_P(State, OneFp16LayerBringsALossScale) {
+  MEZZO_NEEDS_BF16(device);
   for (const bool beforehand : {true, false}) {
     Sequential model(Linear(1, 1), Linear(1, 1));
     model.to(device, Precision::kBf16);

@@ -68,6 +68,7 @@ TEST(OwnSamples, OneThatDiffersIsNamed) {
 Sequential small_network() { return Sequential(Linear(2, 70), BatchNorm(70), Dropout(0.2F), Linear(70, 1)); }
 
 TEST_P(OwnTraining, FrozenLayersKeepEveryBitUntilACallbackThawsThem) {
+  MEZZO_NEEDS_BF16(device);
   Sequential model = small_network();
   model.layer("0").freeze();
   model.to(device, Precision::kBf16);

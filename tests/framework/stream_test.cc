@@ -84,6 +84,7 @@ TEST_P(Streaming, APhotographsCropDependsOnSeedEpochAndImageAlone) {
 }
 
 TEST_P(Streaming, AFileThatGoesBadStopsTrainingAtACheckpoint) {
+  MEZZO_NEEDS_BF16(device);
   ResNet model("resnet8", {.classes = 13});
   model.to(device, Precision::kBf16);
   Sgd sgd(model);

@@ -66,8 +66,9 @@ void check(const Trace& trace, Device device, Precision precision, double tolera
 
 void check(const Trace& trace, Device device) {
   check(trace, device, Precision::kFp32, 1e-3);
-  for (const Precision precision : {Precision::kTf32, Precision::kFp16}) check(trace, device, precision, 1e-2);
-  check(trace, device, Precision::kBf16, 3e-2);
+  for (const Precision precision : supported(device, {Precision::kTf32, Precision::kFp16}))
+    check(trace, device, precision, 1e-2);
+  if (supports(device, Precision::kBf16)) check(trace, device, Precision::kBf16, 3e-2);
 }
 
 TEST_P(AgainstPyTorch, Sgd) {

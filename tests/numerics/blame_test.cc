@@ -60,6 +60,7 @@ TEST_P(Blaming, AForwardOverflowAndEachCure) {
   EXPECT_FALSE(all_finite(*model, loss));
   model->set_precision(Op::kConv2d, Precision::kFp32);
   EXPECT_TRUE(all_finite(*model, loss));
+  if (!supports(device, Precision::kBf16)) return;
   model->to(device, Precision::kBf16);
   EXPECT_TRUE(all_finite(*model, loss));
 }

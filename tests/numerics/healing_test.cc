@@ -36,6 +36,8 @@ std::vector<std::string> places(const std::vector<Promotion>& promotions) {
   return all;
 }
 
+std::string wide_product(Device device) { return supports(device, Precision::kBf16) ? "bf16" : "fp32"; }
+
 TEST_P(Heals, ANormThatIsWrittenByHand) {
   const Samples training = directions(512, 500);
   const Samples held_out = directions(64, 500);
@@ -71,6 +73,7 @@ TEST_P(Heals, ANormThatIsWrittenByHand) {
   Sequential advised = normed_network(device);
   advised.layer("1").set_precision(Precision::kFp32);
   EXPECT_EQ(run(advised, OnOverflow::kSkip).status.skipped_steps, 0);
+  if (!supports(device, Precision::kBf16)) return;
   Sequential in_bf16 = normed_network(device, Precision::kBf16);
   EXPECT_EQ(run(in_bf16, OnOverflow::kSkip).status.skipped_steps, 0);
 }
@@ -123,7 +126,7 @@ TEST_P(Heals, AValueStaysWideUpToTheNormAndNoFurther) {
   Sgd sgd(model, {.loss_scale = LossScaleOptions{.initial = 64}});
   const Progress end = train(model, sgd, directions(64, 500), {}, mse_loss, {.batch_size = 16});
   EXPECT_EQ(end.status.updates(), 4);
-  EXPECT_THAT(places(end.promoted), testing::Contains("branch linear bf16"));
+  EXPECT_THAT(places(end.promoted), testing::Contains("branch linear " + wide_product(device)));
   for (const Site& site : model.sites()) {
     if (site.layer == "head") {
       EXPECT_EQ(site.input, DType::kFloat16);
@@ -156,7 +159,8 @@ TEST_P(Heals, GradientsThatFlushAtTheLargestScale) {
   };
   const float exact = movement(Precision::kFp32, OnOverflow::kPromote, {});
   EXPECT_EQ(movement(Precision::kFp16, OnOverflow::kSkip, {}), 0);
-  EXPECT_NEAR(movement(Precision::kFp16, OnOverflow::kPromote, {"faint linear bf16"}), exact, 0.15 * exact);
+  EXPECT_NEAR(movement(Precision::kFp16, OnOverflow::kPromote, {"faint linear " + wide_product(device)}), exact,
+              0.15 * exact);
 }
 
 TEST_P(Heals, NothingForBadDataWhichLeavesTheScaleAlone) {

@@ -27,7 +27,8 @@ TEST_P(Transaction, ASkippedStepLeavesNoTrace) {
     const int seed = pick(1000);
     const bool adam = pick(2) == 0;
     const int micro_batches = 1 + pick(2);
-    const Precision precision = kPrecisions[pick(4)];
+    const std::vector<Precision> precisions = supported(device);
+    const Precision precision = precisions[pick(4) % precisions.size()];
     SCOPED_TRACE(testing::Message() << name_of(precision) << (adam ? ", AdamW, " : ", SGD, ") << left << " left");
     const auto make_model = [&] {
       manual_seed(seed);

@@ -127,7 +127,7 @@ TEST_F(AttentionOnGpu, KeysOfAnotherLengthAndLargeScores) {
                                                         {50, 200, 1.0F, true},
                                                         {200, 70, 1.0F, true},
                                                         {20, 20, 9000.0F, false}}) {
-    for (const Precision precision : {Precision::kFp16, Precision::kBf16}) {
+    for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16})) {
       const auto run = [&](Device on) {
         manual_seed(4);
         const auto draw = [&](int64_t length, float size) {

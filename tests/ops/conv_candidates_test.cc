@@ -110,6 +110,7 @@ void check_candidates(const Problem& problem, Device device) {
 }
 
 void check_every_pass(const ConvGeometry& shape, Precision precision, Device device) {
+  if (!supports(device, precision)) precision = Precision::kFp16;
   SCOPED_TRACE(testing::PrintToString(std::pair(shape.x_shape(), shape.weight_shape())));
   check_candidates({shape, precision, ConvPass::kWeightGradient, Sums::kNone}, device);
   for (const Sums sums : {Sums::kNone, Sums::kPlain})
@@ -200,7 +201,7 @@ TEST_F(ConvKernelsOnGpu, DeterministicOnesRepeatEveryBit) {
   const ExecutionScope execution({.deterministic = true});
   for (const ConvGeometry& shape : {geometry(4, 3, 32, 64, 3, 2), geometry(4, 6, 4, 16, 3, 1),
                                     geometry(4, 6, 16, 32, 1, 2), geometry(64, 16, 16, 16, 3, 1)}) {
-    for (const Precision precision : kPrecisions) {
+    for (const Precision precision : supported(device)) {
       for (const ConvPass pass : {ConvPass::kForward, ConvPass::kInputGradient, ConvPass::kWeightGradient}) {
         ConvTask task = Problem{shape, precision, pass, Sums::kNone}.on(device, 1);
         task.tf32 = precision == Precision::kTf32;
@@ -230,7 +231,7 @@ TEST_F(ConvKernelsOnGpu, DepthwiseAndPatches) {
         const ConvTask task = Problem{of, Precision::kFp16, pass}.on(device, 1);
         EXPECT_EQ((of.groups > 1 ? depthwise_candidates(cuda, task) : patch_candidates(cuda, task)).size(), 1);
       });
-      for (const Precision precision : {Precision::kFp16, Precision::kBf16})
+      for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16}))
         check_candidates({of, precision, pass}, device);
     }
   }

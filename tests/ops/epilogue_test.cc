@@ -77,7 +77,7 @@ void check_fused(const Expression& expression, Device device, const Shape& shape
   const ExecutionOptions unfused{.deterministic = true, .fuse = false};
   const ExecutionOptions variants[] = {{.deterministic = true, .recompute_above = 0, .recompute_from = 0},
                                        {.deterministic = true, .matmul_unit = MatmulUnit::kCudaCores}};
-  for (const Precision precision : {Precision::kFp16, Precision::kBf16, Precision::kFp32}) {
+  for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16, Precision::kFp32})) {
     const Trial clean{device, precision, shape};
     const Trial::Outcome expected = clean.run(expression, unfused);
     for (const ExecutionOptions& fused : variants) {

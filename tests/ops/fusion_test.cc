@@ -139,6 +139,18 @@ TEST_P(Fusion, ProjectionShortcut) {
       device);
 }
 
+TEST_P(Fusion, DroppedSamples) {
+  check_norm_fused(
+      [](NormParts& parts, const Tensor& x) {
+        Tensor y = relu(drop_path(unit(parts, x), 0.4F) + x);
+        const Tensor branch = drop_path(unit(parts, y), 0.3F);
+        y = relu(branch + parts.norm(parts.conv(y, 1)));
+        y = y + drop_path(unit(parts, y), 0.5F);
+        return parts.conv(relu(drop_path(unit(parts, y), 0.2F)));
+      },
+      device);
+}
+
 TEST_P(Fusion, AddWithNoRelu) {
   check_norm_fused([](NormParts& parts, const Tensor& x) { return parts.conv(unit(parts, x) + x); }, device);
 }

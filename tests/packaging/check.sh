@@ -20,6 +20,7 @@ mv "$work/mezzo" "$prefix"
 library=$prefix/lib/libmezzo.so
 cp -r examples/embed "$work"
 sed -n '/^```cpp$/,/^```$/{/^```/!p}' README.md >"$work/readme.cc"
+sed -n '/^```cpp$/,/^```$/{/^```$/q;/^```/!p}' docs/training.md >"$work/training.cc"
 cd "$work"
 
 echo "== The library"
@@ -46,10 +47,12 @@ as_user "$env/bin/cmake" -S embed -B build -DCMAKE_PREFIX_PATH="$prefix" >/dev/n
 as_user "$env/bin/cmake" --build build >/dev/null
 as_user build/embed
 
-echo "== pkg-config, with the README's example"
+echo "== pkg-config, with the manual's programs"
 read -ra flags < <(PKG_CONFIG_PATH=$prefix/lib/pkgconfig "$env/bin/pkg-config" --cflags --libs mezzo)
-as_user g++ -Wall -Werror readme.cc -o readme "${flags[@]}"
-as_user ./readme
+for program in readme training; do
+  as_user g++ -Wall -Werror $program.cc -o $program "${flags[@]}"
+  as_user ./$program
+done
 
 echo "== The released examples and README program, unchanged"
 for release in ef1dee1; do
@@ -61,7 +64,12 @@ for release in ef1dee1; do
     more=()
     [[ $program != *_test.cc ]] || more=("${gtest[@]}")
     as_user g++ -Wall -Werror "$program" -o "$program.out" "${flags[@]}" "${more[@]}"
-    as_user "$program.out" >output || fail "$program failed: $(cat output)"
+    if [[ $program == */why_mixed_precision.cc ]]; then
+      # It trains for a quarter of an hour, so it is left after its first thousand steps, where the error has fallen.
+      { as_user "$program.out" || true; } | head --bytes=88 | tail -n 1 | awk '{ fell = $3 < $2 } END { exit !fell }' || fail "$program does not learn"
+    else
+      as_user "$program.out" >output || fail "$program failed: $(cat output)"
+    fi
   done
 done
 
@@ -79,5 +87,7 @@ mezzo_repositories(cuda = False, offline = True)
 END
 echo 'cc_binary(name = "embed", srcs = ["main.cc"], copts = ["-std=c++20"], deps = ["@mezzo//:mezzo"])' >embed/BUILD
 cd embed
+# Unoptimised but for the matmuls, it builds in half the time.
 env -u MAKEFLAGS JAVA_HOME="$env/lib/jvm" CC=/usr/bin/gcc "$env/bin/bazel-real" --batch \
-  --output_user_root="$env/share/bazel" --output_base="$work/bazel" run --noenable_bzlmod --noshow_progress :embed </dev/null
+  --output_user_root="$env/share/bazel" --output_base="$work/bazel" run --noenable_bzlmod --noshow_progress \
+  '--per_file_copt=.*,-ops/matmul@-O0' :embed </dev/null

@@ -15,4 +15,14 @@ void OnGpu::SetUp() {
   device = Device::cuda();
 }
 
+bool supports(Device device, Precision precision) {
+  return !device.is_cuda() || precision == Precision::kFp16 || precision == Precision::kFp32 ||
+         describe_gpu(device).has_tensor_cores(Math::kBf16);
+}
+
+std::vector<Precision> supported(Device device, std::vector<Precision> precisions) {
+  std::erase_if(precisions, [&](Precision precision) { return !supports(device, precision); });
+  return precisions;
+}
+
 }  // namespace mezzo

@@ -31,4 +31,12 @@ class OnGpu : public testing::Test {
 
 inline constexpr Precision kPrecisions[] = {Precision::kFp32, Precision::kTf32, Precision::kFp16, Precision::kBf16};
 
+// Compute capability 7.5 has neither BF16 nor TF32.
+bool supports(Device device, Precision precision);
+std::vector<Precision> supported(Device device,
+                                 std::vector<Precision> precisions = {std::begin(kPrecisions), std::end(kPrecisions)});
+
+#define MEZZO_NEEDS_BF16(device) \
+  if (!supports(device, Precision::kBf16)) GTEST_SKIP() << "this GPU has no BF16"
+
 }  // namespace mezzo

@@ -47,7 +47,7 @@ void check_gradient(const OpCase& test, Arrays inputs, size_t which, const Outco
 }  // namespace
 
 void check_op(const OpCase& test, Device device) {
-  for (const Precision precision : kPrecisions) {
+  for (const Precision precision : supported(device)) {
     if (precision == Precision::kTf32 && !device.is_cuda()) continue;
     SCOPED_TRACE(name_of(precision));
     const double tolerance = tolerance_of(precision);
