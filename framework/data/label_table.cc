@@ -71,6 +71,7 @@ class LabelTable {
     for (const Listed& image : images_) {
       if (image.part == TablePart::kTest && has_validation) continue;
       std::vector<int32_t> labels;
+      labels.reserve(image.labels.size());
       for (const std::string& name : image.labels)
         labels.push_back(std::ranges::lower_bound(data.classes, name) - data.classes.begin());
       if (is_multi_label && place_of_set.emplace(labels, sets.sets.size()).second) sets.sets.push_back(labels);
@@ -100,8 +101,8 @@ class LabelTable {
     for (const size_t column : {columns_.file, columns_.labels.front()})
       require(row[column].find('\n') == std::string::npos, "{}: row {} has a quote that is not closed on its line",
               path_, number);
-    for (size_t column = columns_.names.size(); column-- > 0 && columns_.names[column].empty();)
-      require(row[column].empty(),
+    for (size_t end = columns_.names.size(); end > 0 && columns_.names[end - 1].empty(); --end)
+      require(row[end - 1].empty(),
               "{}: row {} has more cells than the header; put quotes around a cell that holds the separator", path_,
               number);
     const std::optional<TablePart> part = columns_.split ? part_named(row[*columns_.split]) : TablePart::kTraining;

@@ -94,17 +94,21 @@ struct RetouchPass {
     const int row = pixel / width;
     const int column = pixel - row * width;
     const int first = pixel * channels;
-    if (edit.kind <= Retouch::kRotate) return write_moved(row, column, to + first);
-    const bool is_inside = row > 0 && row + 1 < height && column > 0 && column + 1 < width;
-    for (int c = 0; c < channels; ++c) {
-      const uint8_t own = from[first + c];
-      if (edit.maps_levels()) {
-        to[first + c] = levels[c * Retouch::kLevels + own];
-      } else if (edit.kind == Retouch::kColour) {
-        to[first + c] = edit.enhanced(own, channels == 3 ? luma(from + first) : own);
-      } else {
-        to[first + c] = is_inside ? edit.enhanced(own, blurred(first + c)) : own;
-      }
+    const int source = edit.kind <= Retouch::kRotate ? moved_from(row, column) : first;
+    // All loads come before the first store, so that a GPU has them in flight together.
+    uint8_t rgb[3] = {128, 128, 128};
+    for (int c = 0; c < 3; ++c) rgb[c] = source >= 0 && c < channels ? from[source + c] : rgb[c];
+    const uint8_t grey = channels == 3 ? luma(rgb) : rgb[0];
+    const bool sharpens =
+        edit.kind == Retouch::kSharpness && row > 0 && row + 1 < height && column > 0 && column + 1 < width;
+    for (int c = 0; c < 3; ++c) {
+      if (c >= channels) break;
+      if (edit.maps_levels()) rgb[c] = levels[c * Retouch::kLevels + rgb[c]];
+      if (edit.kind == Retouch::kColour) rgb[c] = edit.enhanced(rgb[c], grey);
+      if (sharpens) rgb[c] = edit.enhanced(rgb[c], blurred(first + c));
+    }
+    for (int c = 0; c < 3; ++c) {
+      if (c < channels) to[first + c] = rgb[c];
     }
   }
 
@@ -114,16 +118,15 @@ struct RetouchPass {
     return rintf(static_cast<float>(sum) / 13);
   }
 
-  // The nearest pixel, or grey from outside.
-  MEZZO_PORTABLE void write_moved(int row, int column, uint8_t* out) const {
+  // The place of the nearest pixel, or -1 outside the image.
+  MEZZO_PORTABLE int moved_from(int row, int column) const {
     const float middle_y = static_cast<float>(height - 1) / 2;
     const float middle_x = static_cast<float>(width - 1) / 2;
     const float y = static_cast<float>(row) - middle_y;
     const float x = static_cast<float>(column) - middle_x;
     const int h = static_cast<int>(rintf(straight * y + y_by_x * x + middle_y + y_shift));
     const int w = static_cast<int>(rintf(straight * x + x_by_y * y + middle_x + x_shift));
-    const bool is_inside = h >= 0 && h < height && w >= 0 && w < width;
-    for (int c = 0; c < channels; ++c) out[c] = is_inside ? from[(h * width + w) * channels + c] : 128;
+    return h >= 0 && h < height && w >= 0 && w < width ? (h * width + w) * channels : -1;
   }
 
   Retouch edit;

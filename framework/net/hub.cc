@@ -66,7 +66,7 @@ fs::path HubModel::snapshot_in_their_cache() const {
 
 std::optional<fs::path> HubModel::file(const std::string& name) const {
   const fs::path cache = cache_folder("hub");
-  const fs::path ours = cache / repository_ / revision_ / name;
+  fs::path ours = cache / repository_ / revision_ / name;
   for (const fs::path& path : {snapshot_in_their_cache() / name, ours}) {
     if (std::error_code unreadable; fs::exists(path, unreadable)) return path;
   }

@@ -1,5 +1,6 @@
 #include <fstream>
 
+#include "mezzo/framework/runtime/text.h"
 #include "mezzo/tests/cli/invoke.h"
 #include "mezzo/tests/cli/photos.h"
 #include "mezzo/tests/support/devices.h"
@@ -182,7 +183,7 @@ TEST(ConfigFile, TheExamplesParse) {
 TEST(ConfigFile, ACommentEndsAtAnyLineEnd) {
   const ScratchFolder folder;
   for (const std::string end : {"\n", "\r\n", "\r"})
-    EXPECT_THAT(RunConfig::read(folder.write("a.textproto", "# mine" + end + "epochs: 3" + end)).text(),
+    EXPECT_THAT(RunConfig::read(folder.write("a.textproto", replaced("# mine|epochs: 3|", "|", end))).text(),
                 HasSubstr("epochs: 3"));
 }
 

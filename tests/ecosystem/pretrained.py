@@ -48,9 +48,7 @@ def check_features(source, features_of, prepare):
     guesses = mezzo("predict", "--checkpoint", source, "--features", folder / "features.safetensors", *files)
     expected = features_of(torch.stack([prepare(Image.open(file).convert("RGB")) for file in files]))
     cosines = torch.cosine_similarity(load_file(folder / "features.safetensors")["features"], expected)
-    print(
-        f"{source}: the cosine of the features is {cosines.median():.5f} in the median, and at least {cosines.min():.4f}"
-    )
+    print(f"{source}: the features' cosine is {cosines.median():.5f} in the median, at least {cosines.min():.4f}")
     assert cosines.median() >= 0.995
     return guesses
 

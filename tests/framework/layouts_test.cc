@@ -99,8 +99,8 @@ TEST_F(LabelTables, MeanTheSameHoweverTheyWereSaved) {
        {"file,label\nphotos/01.png,\"a, \"\"b\"\"\"\nphotos/02.png,c\nphotos/03.png,c\n",
         "\xEF\xBB\xBFid;breed\r\n01;\"a, \"\"b\"\"\"\r\n02;c\r\n03;c",
         "My dogs, 2024\t\t\n\t\t\n\nName\tKind\t\n01.png\t\"a, \"\"b\"\"\"\t\n\n 02.png \t c\t\n03.png\tc\t\n\t\t\n",
-        ",Label,notes,image\r0,\"a, "
-        "\"\"b\"\"\",\"two\rlines\",photos\\01.png\r1,c,\"\",photos\\02.png\r2,c,,photos\\03.png\r",
+        (",Label,notes,image\r0,\"a, \"\"b\"\"\",\"two\rlines\",photos\\01.png\r"
+         "1,c,\"\",photos\\02.png\r2,c,,photos\\03.png\r"),
         "01,\"a, \"\"b\"\"\"\n02,c\n03,c\n03,c\n", "id,c,\"a, \"\"b\"\"\"\n01,0,1\n02,1.0,0.0\n03,TRUE,FALSE\n"})
     EXPECT_EQ(labels_by(table), "1:a, \"b\" 2:c 3:c") << table;
 }

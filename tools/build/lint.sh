@@ -53,4 +53,10 @@ while read -r file; do
 done < <(find "${folders[@]}" -name '*.cc' "${without_cuda[@]}" | LC_ALL=C sort)
 find "$scratch" -maxdepth 1 -name '*.cc' -printf '%s %p\n' | sort -rn | cut -d' ' -f2- |
   xargs -P "$(nproc)" -I{} clang-tidy --quiet --config-file=.clang-tidy {} -- "${flags[@]}" -iquote examples/custom_op -iquote examples/t5 2>&1 |
-  sed '/warnings\? generated\.$/d'
+  awk -F: -v OFS=: -v scratch="$scratch" '
+    # Name the file and line that a finding came from.
+    index($1, scratch) == 1 && $1 ~ /\.cc$/ {
+      for (n = 1; n < $2 && (getline text <$1) > 0; n++) if (text ~ /^#line 1 /) { file = text; start = n }
+      close($1); $1 = substr(file, 10, length(file) - 10); $2 -= start
+    }
+    !/warnings? generated\.$/'
