@@ -14,6 +14,13 @@ fail() {
 }
 as_user() { env -i HOME="$work" PATH=/usr/bin:/bin "$@"; }
 
+# That example trains for a quarter of an hour, so it is stopped after the second figure of its first row.
+learns_at_first() {
+  local row
+  exec 3< <(exec env -i HOME="$work" "$1")
+  read -r <&3 && read -r -n 40 row <&3 && kill $! && awk '{ exit !($3 < $2) }' <<<"$row"
+}
+
 tar --extract --file "$archive" --directory "$work"
 prefix=$work/elsewhere
 mv "$work/mezzo" "$prefix"
@@ -63,10 +70,14 @@ for release in ef1dee1; do
   for program in "$release"/examples/{*.cc,*/main.cc}; do
     more=()
     [[ $program != *_test.cc ]] || more=("${gtest[@]}")
-    as_user g++ -Wall -Werror "$program" -o "$program.out" "${flags[@]}" "${more[@]}"
+    (($(jobs -r | wc -l) < $(nproc))) || wait -n
+    as_user g++ -Wall -Werror "$program" -o "$program.out" "${flags[@]}" "${more[@]}" &
+  done
+  wait
+  for program in "$release"/examples/{*.cc,*/main.cc}; do
+    echo "$program"
     if [[ $program == */why_mixed_precision.cc ]]; then
-      # It trains for a quarter of an hour, so it is left after its first thousand steps, where the error has fallen.
-      { as_user "$program.out" || true; } | head --bytes=88 | tail -n 1 | awk '{ fell = $3 < $2 } END { exit !fell }' || fail "$program does not learn"
+      learns_at_first "$program.out" || fail "$program does not learn"
     else
       as_user "$program.out" >output || fail "$program failed: $(cat output)"
     fi

@@ -2,7 +2,8 @@
 
 def _unity_source_impl(ctx):
     output = ctx.actions.declare_file(ctx.label.name + ".cc")
-    ctx.actions.write(output, "".join(['#include "%s"\n' % source.path for source in ctx.files.srcs]))
+    labels = [source.label for source in ctx.attr.srcs]
+    ctx.actions.write(output, "".join(['#include "%s/%s"\n' % (label.package, label.name) for label in labels]))
     return DefaultInfo(files = depset([output]))
 
 unity_source = rule(
