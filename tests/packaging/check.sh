@@ -46,7 +46,7 @@ version=${version#mezzo }
 [[ $(objdump -p "$library") == *SONAME*" libmezzo.so.${version%.*}"$'\n'* ]] || fail "its soname is not that of $version"
 
 echo "== The program"
-as_user "$prefix/bin/mezzo" train
+as_user "$prefix/bin/mezzo" train --epochs 1
 ! grep -w jpeg_read_header symbols || fail "it would bind to a host's libjpeg"
 
 echo "== CMake"
