@@ -170,7 +170,9 @@ void run_weight_gradient(const ConvTask& task, const Tensor& result) {
 WithSums convolve(Cpu cpu, const ConvTask& task) {
   if (task.with_sums) return convolve_then_sum(cpu, task);
   const Tensor result = task.new_result().values;
-  if (task.pass == ConvPass::kWeightGradient) {
+  if (const ConvGeometry& of = task.geometry; of.groups == of.in_channels && of.groups == of.out_channels) {
+    convolve_depthwise(cpu, task, result);
+  } else if (task.pass == ConvPass::kWeightGradient) {
     run_weight_gradient(task, result);
   } else {
     const Tensor weight = task.weight.to(DType::kFloat32);

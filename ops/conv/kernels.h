@@ -67,6 +67,7 @@ struct ConvTask {
 };
 WithSums convolve(Cpu, const ConvTask& task);
 WithSums convolve(Cuda, const ConvTask& task);
+void convolve_depthwise(Cpu, const ConvTask& task, const Tensor& result);
 
 // A task with sums as two kernels: the fallback that every device has.
 template <class Backend>

@@ -44,6 +44,7 @@ TEST_P(Conv, ChannelsThatAreNotMultiplesOfEight) {
 TEST_P(Conv, DilationAndGroups) {
   check({{{1, 9, 8, 5}, {6, 3, 2, 5}, {.padding = 2, .dilation = {2, 3}}},
          {{2, 5, 5, 6}, {6, 3, 3, 1}, {.padding = 1, .groups = 6}},
+         {{3, 8, 7, 10}, {10, 5, 2, 1}, {.stride = 2, .padding = 2, .dilation = {1, 2}, .groups = 10}},
          {{1, 5, 4, 18}, {20, 3, 3, 9}, {.stride = 2, .padding = 1, .groups = 2}}},
         device);
 }
