@@ -53,6 +53,16 @@ void prefer(std::vector<Place>& places, Test test) {
   if (std::ranges::any_of(places, test)) std::erase_if(places, std::not_fn(test));
 }
 
+// Labels recur down a column, and the name of a column does not.
+bool looks_like_data(std::span<const CsvRow> from_it_on) {
+  constexpr size_t kRowsToCompare = 200;
+  const CsvRow& row = from_it_on.front();
+  const auto is_same = [](const std::string& a, const std::string& b) { return !a.empty() && a == b; };
+  return std::ranges::any_of(from_it_on.first(std::min(from_it_on.size(), kRowsToCompare)), [&](const CsvRow& other) {
+    return other != row && !std::ranges::equal(row, other, std::not_fn(is_same));
+  });
+}
+
 // It lies above the first picture, below any title, and perhaps above rows whose files are missing.
 std::optional<size_t> header_of(const std::vector<CsvRow>& rows, const Place& place, TableFiles& files) {
   std::optional<size_t> header;
@@ -61,7 +71,8 @@ std::optional<size_t> header_of(const std::vector<CsvRow>& rows, const Place& pl
     const CsvRow& row = rows[i];
     const std::string& cell = row[place.column];
     if (std::ssize(row) - std::ranges::count(row, "") < 2 || is_named_as_image(cell) ||
-        cell.find_first_of("0123456789") != std::string::npos)
+        cell.find_first_of("0123456789") != std::string::npos ||
+        (header && looks_like_data(std::span(rows).subspan(i))))
       continue;
     const bool has_usual_name = names_files(cell) || std::ranges::any_of(row, names_labels);
     if (has_usual_name || !is_certain) header = i;
@@ -138,10 +149,16 @@ TableColumns columns_of(const std::vector<CsvRow>& rows, const fs::path& table, 
   columns.labels = others;
   CsvRow names;
   for (const size_t column : others) names.push_back(columns.names[column]);
-  require(others.size() == 1 || std::ranges::all_of(others, [&](size_t column) { return all_cells(column, truth_of); }),
+  for (size_t i = columns.first_row; others.size() > 1 && i < rows.size(); ++i) {
+    if (rows[i][columns.file].empty() || rows[i] == columns.names) continue;
+    for (const size_t column : others) {
+      if (truth_of(rows[i][column])) continue;
+      fail(
           "{}: the labels could be in several columns: {}. Name one of them 'label', or keep only a column of 0 and 1 "
-          "for each class",
-          table.string(), first_few(names));
+          "for each class; row {} has '{}' under {}",
+          table.string(), first_few(names), i + 1, rows[i][column], columns.names[column]);
+    }
+  }
   return columns;
 }
 

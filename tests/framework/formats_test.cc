@@ -75,7 +75,8 @@ TEST_P(Formats, VersionTwoHasGroupsAveragesAndPromotions) {
                                {.rule = adamw_rule(), .lr = 0.1F},
                                {.rule = moving_average_rule(0.5F)}});
   });
-  EXPECT_EQ(model.promotions(), (std::vector<Promotion>{{"conv", "conv2d", Precision::kBf16, 2}}));
+  const Precision wide = supports(device, Precision::kBf16) ? Precision::kBf16 : Precision::kFp32;
+  EXPECT_EQ(model.promotions(), (std::vector<Promotion>{{"conv", "conv2d", wide, 2}}));
 }
 
 }  // namespace
