@@ -1,168 +1,158 @@
-// Convolution as matrix products over patches of the input, a few at a time so that they stay in the cache.
+// Convolution as matrix products over patches, which are read in place from a band of the images that fits the cache.
 
 #include <algorithm>
 
 #include "mezzo/framework/runtime/thread_pool.h"
-#include "mezzo/framework/tensor/elements.h"
-#include "mezzo/ops/conv/kernels.h"
-#include "mezzo/ops/matmul/gemm.h"
-#include "mezzo/ops/reduce/kernels.h"
+#include "mezzo/ops/conv/sweep.h"
 
 namespace mezzo {
 namespace {
 
-// One image and the patches of one strip of its output pixels.
-class Patches {
- public:
-  explicit Patches(const ConvGeometry& geometry)
-      : geometry_(geometry),
-        depth_(geometry.in_channels / geometry.groups),
-        pixels_(geometry.out_pixels() / geometry.batch),
-        strip_(std::min(pixels_, std::max<int64_t>(kPatchFloats / geometry.patch_size(), 64))),
-        image_(geometry.rows.length * geometry.columns.length * geometry.in_channels),
-        patches_(strip_ * geometry.patch_size()),
-        outputs_(pixels_ * geometry.out_channels) {}
+// Enough pixels to repay reading the weights, and few enough to stay in the second-level cache.
+int64_t lines_in_band(const ConvGeometry& geometry, int64_t line_length) {
+  const int64_t channels = std::max(geometry.in_channels, geometry.out_channels);
+  return ceil_div(std::clamp<int64_t>((1 << 15) / channels, 192, 1024), line_length);
+}
 
-  std::vector<float>& image() { return image_; }
-  std::vector<float>& outputs() { return outputs_; }
-
-  // What one group's product over one strip works on.
-  struct Strip {
-    LinearShape shape;
-    FloatMatrix patches;
-    FloatMatrix outputs;
-    int64_t first_weight;
-    int64_t first_pixel;
-    int64_t group;
-  };
-
-  template <class Work>
-  void each_strip(Work work) {
-    const int64_t size = geometry_.patch_size();
-    const int64_t filters = geometry_.out_channels / geometry_.groups;
-    for (int64_t first = 0; first < pixels_; first += strip_) {
-      for (int64_t group = 0; group < geometry_.groups; ++group) {
-        work(Strip{{std::min(strip_, pixels_ - first), size, filters},
-                   {patches_.data(), size},
-                   {&outputs_[first * geometry_.out_channels + group * filters], geometry_.out_channels},
-                   group * filters * size,
-                   first,
-                   group});
-      }
-    }
-  }
-
-  void clear() { std::ranges::fill(patches_, 0); }
-
-  void gather(const Strip& strip) {
-    each_run(strip, [](float* patch, const float* pixels, int64_t count) {
-      pixels != nullptr ? std::copy_n(pixels, count, patch) : std::fill_n(patch, count, 0);
-    });
-  }
-
-  void scatter(const Strip& strip) {
-    each_run(strip, [](const float* patch, float* pixels, int64_t count) {
-      if (pixels != nullptr) std::transform(patch, patch + count, pixels, pixels, std::plus());
-    });
-  }
-
- private:
-  static constexpr int64_t kPatchFloats = 1 << 15;
-
-  // Calls work(patch, pixels, count) for each run that is contiguous in both; `pixels` is null in the padding.
-  template <class Work>
-  void each_run(const Strip& strip, Work work) {
-    const ConvAxis rows = geometry_.rows;
-    const ConvAxis columns = geometry_.columns;
-    const int64_t width = columns.out_length();
-    float* patch = patches_.data();
-    for (int64_t pixel = strip.first_pixel; pixel < strip.first_pixel + strip.shape.rows; ++pixel) {
-      const int64_t top = pixel / width * rows.stride - rows.padding;
-      const int64_t left = pixel % width * columns.stride - columns.padding;
-      const bool whole_rows =
-          geometry_.groups == 1 && columns.dilation == 1 && left >= 0 && left + columns.filter <= columns.length;
-      const int64_t taps = whole_rows ? columns.filter : 1;
-      for (int64_t r = 0; r < rows.filter; ++r) {
-        for (int64_t s = 0; s < columns.filter; s += taps, patch += taps * depth_) {
-          const int64_t h = top + r * rows.dilation;
-          const int64_t w = left + s * columns.dilation;
-          const bool inside = h >= 0 && h < rows.length && w >= 0 && w < columns.length;
-          work(patch,
-               inside ? &image_[(h * columns.length + w) * geometry_.in_channels + strip.group * depth_] : nullptr,
-               taps * depth_);
-        }
-      }
-    }
-  }
-
-  ConvGeometry geometry_;
-  int64_t depth_;
-  int64_t pixels_;
-  int64_t strip_;
-  std::vector<float> image_;
-  std::vector<float> patches_;
-  std::vector<float> outputs_;
+// The channels of a result that one panel gives. All are of one group.
+struct ChannelRange {
+  int64_t group;
+  int64_t first;
+  int64_t count;
 };
 
-// A fixed number of slices, so that the weight gradient does not depend on the thread count.
-int64_t images_per_slice(const ConvTask& task) { return ceil_div(task.geometry.batch, 16); }
+std::vector<ChannelRange> channel_ranges(int64_t channels, int64_t groups) {
+  const int64_t each = channels / groups;
+  std::vector<ChannelRange> ranges;
+  for (int64_t group = 0; group < groups; ++group) {
+    for (int64_t at = 0; at < each; at += Panel::kMostColumns)
+      ranges.push_back({group, group * each + at, std::min(Panel::kMostColumns, each - at)});
+  }
+  return ranges;
+}
 
-template <class Work>
-void each_image(const ConvTask& task, Work work) {
-  parallel_for(task.geometry.batch, images_per_slice(task), [&](int64_t begin, int64_t end) {
-    Patches patches(task.geometry);
-    for (int64_t image = begin; image < end; ++image) work(patches, image);
+SweptImages swept_input(const ConvTask& task) {
+  const ConvGeometry& of = task.geometry;
+  const int64_t width = of.columns.out_length();
+  return {Elements(task.x), of.in_channels, Sweep::forward(of.rows, lines_in_band(of, width)),
+          Sweep::forward(of.columns, width)};
+}
+
+SweptImages swept_gradient(const ConvTask& task) {
+  const ConvGeometry& of = task.geometry;
+  const int64_t width = of.columns.length;
+  return {Elements(task.dy), of.out_channels, Sweep::backward(of.rows, lines_in_band(of, width)),
+          Sweep::backward(of.columns, width)};
+}
+
+// The pixels that meet the same taps, with the weights of those taps for each range of channels.
+struct PhaseWeights {
+  const Sweep::Phase& down;
+  const Sweep::Phase& across;
+  std::vector<int64_t> patch;
+  std::vector<Panel> panels;
+};
+
+std::vector<Panel> weight_panels(const ConvTask& task, const Sweep::Phase& down, const Sweep::Phase& across,
+                                 const std::vector<ChannelRange>& ranges) {
+  const ConvGeometry& of = task.geometry;
+  const Elements weight(task.weight);
+  const int64_t size = of.patch_size();
+  const int64_t depth = of.in_channels / of.groups;
+  const int64_t filters = of.out_channels / of.groups;
+  std::vector<int64_t> terms;
+  for (const Sweep::Tap& row : down.taps) {
+    for (const Sweep::Tap& column : across.taps) {
+      for (int64_t filter = 0; filter < filters; ++filter)
+        terms.push_back(filter * size + (row.index * of.columns.filter + column.index) * depth);
+    }
+  }
+  std::vector<Panel> panels(ranges.size());
+  parallel_for(std::ssize(ranges), 1, [&](int64_t i, int64_t) {
+    const auto [group, first, count] = ranges[i];
+    panels[i] = task.pass == ConvPass::kForward
+                    ? Panel::of_columns(weight, first * size, size, count)
+                    : Panel::of_rows(weight, group * filters * size + first % depth, terms, count);
+  });
+  return panels;
+}
+
+// The forward pass, or the input's gradient.
+void filter_images(const ConvTask& task, const SweptImages& images, const Tensor& result) {
+  const Elements out(result);
+  const int64_t channels = result.size(-1);
+  const int64_t depth = images.channels / task.geometry.groups;
+  const std::vector<ChannelRange> ranges = channel_ranges(channels, task.geometry.groups);
+  std::vector<PhaseWeights> phases;
+  for (const Sweep::Phase& down : images.rows.phases) {
+    for (const Sweep::Phase& across : images.columns.phases)
+      phases.push_back({down, across, images.patch(down, across, depth), weight_panels(task, down, across, ranges)});
+  }
+  const int64_t line_size = images.columns.length() * channels;
+  const int64_t grain = lines_in_band(task.geometry, images.columns.length());
+  parallel_for(task.geometry.batch * images.rows.length(), grain, [&](int64_t begin, int64_t end) {
+    const std::vector<float> band = images.band({begin, end});
+    std::vector<float> values((end - begin) * line_size);
+    for (const auto& [down, across, patch, panels] : phases) {
+      auto [origins, places] = images.patches({begin, end}, down, across);
+      for (int64_t& place : places) place *= channels;
+      for (size_t i = 0; i < ranges.size(); ++i)
+        add_product({&band[ranges[i].group * depth], origins, patch}, panels[i], {&values[ranges[i].first], places});
+    }
+    out.write(begin * line_size, values);
   });
 }
 
-void read_image(const Elements& from, int64_t image, std::vector<float>& into) {
-  from.read(image * std::ssize(into), into);
-}
-
-void run_forward(const ConvTask& task, float* weight, const Elements& y) {
-  const Elements x(task.x);
-  each_image(task, [&](Patches& patches, int64_t image) {
-    read_image(x, image, patches.image());
-    std::ranges::fill(patches.outputs(), 0);
-    patches.each_strip([&](const Patches::Strip& strip) {
-      patches.gather(strip);
-      add_product(strip.shape.forward(), strip.patches, {weight + strip.first_weight, strip.shape.in}, strip.outputs);
-    });
-    y.write(image * std::ssize(patches.outputs()), patches.outputs());
-  });
-}
-
-void run_input_gradient(const ConvTask& task, float* weight, const Elements& dx) {
+// Each range of filters is summed over slices of the batch. They are as few as keep many threads busy, and do not
+// depend on how many there are, so that neither does the gradient.
+void sum_weight_gradient(const ConvTask& task, const Tensor& result) {
+  constexpr int64_t kTasks = 16;
+  const ConvGeometry& of = task.geometry;
+  const SweptImages images = swept_input(task);
+  const Sweep::Phase& down = images.rows.phases[0];
+  const Sweep::Phase& across = images.columns.phases[0];
   const Elements dy(task.dy);
-  each_image(task, [&](Patches& patches, int64_t image) {
-    read_image(dy, image, patches.outputs());
-    std::ranges::fill(patches.image(), 0);
-    patches.each_strip([&](const Patches::Strip& strip) {
-      patches.clear();
-      add_product(strip.shape.input_gradient(), strip.outputs, {weight + strip.first_weight, strip.shape.in},
-                  strip.patches);
-      patches.scatter(strip);
-    });
-    dx.write(image * std::ssize(patches.image()), patches.image());
-  });
-}
+  const Elements out(result);
+  const int64_t size = of.patch_size();
+  const int64_t depth = of.in_channels / of.groups;
+  const std::vector<int64_t> patch = images.patch(down, across, depth);
+  const std::vector<ChannelRange> ranges = channel_ranges(of.out_channels, of.groups);
+  const int64_t lines = of.batch * images.rows.length();
+  const int64_t grain = lines_in_band(of, images.columns.length());
+  const int64_t slice_lines = round_up(ceil_div(lines, ceil_div(kTasks, std::ssize(ranges))), grain);
+  const int64_t slices = ceil_div(lines, slice_lines);
 
-void run_weight_gradient(const ConvTask& task, const Tensor& result) {
-  const Elements x(task.x);
-  const Elements dy(task.dy);
-  const int64_t size = result.numel();
-  const Tensor slices = Tensor::zeros({ceil_div(task.geometry.batch, images_per_slice(task)), size});
-  each_image(task, [&, sums = slices.data<float>()](Patches& patches, int64_t image) {
-    float* sum = sums + image / images_per_slice(task) * size;
-    read_image(x, image, patches.image());
-    read_image(dy, image, patches.outputs());
-    patches.each_strip([&](const Patches::Strip& strip) {
-      patches.gather(strip);
-      add_product(strip.shape.weight_gradient(), strip.outputs, strip.patches,
-                  {sum + strip.first_weight, strip.shape.in});
-    });
+  std::vector<std::vector<float>> sums(ranges.size() * slices);  // each [size, filters of its range]
+  parallel_for(std::ssize(sums), 1, [&](int64_t part, int64_t) {
+    const auto [group, first, count] = ranges[part / slices];
+    const std::vector<int64_t> rows = evenly_spaced(size, count);
+    sums[part].resize(size * count);
+    const int64_t end = std::min(lines, (part % slices + 1) * slice_lines);
+    for (int64_t line = part % slices * slice_lines; line < end; line += grain) {
+      const Lines some{line, std::min(line + grain, end)};
+      const std::vector<float> band = images.band(some);
+      auto [origins, places] = images.patches(some, down, across);
+      for (int64_t& place : places) place *= of.out_channels;
+      const Panel gradient =
+          Panel::of_rows(dy, line * images.columns.length() * of.out_channels + first, places, count);
+      add_product({&band[group * depth], patch, origins}, gradient, {sums[part].data(), rows});
+    }
   });
-  sum_rows(Cpu{}, slices, result);
+
+  constexpr int64_t kTapsAtOnce = 128;
+  const int64_t pieces = ceil_div(size, kTapsAtOnce);
+  parallel_for(std::ssize(ranges) * pieces, 1, [&](int64_t piece, int64_t) {
+    const auto [group, first, count] = ranges[piece / pieces];
+    const int64_t start = piece % pieces * kTapsAtOnce;
+    std::vector<float> filter(std::min(kTapsAtOnce, size - start));
+    std::vector<float> totals(filter.size() * count);
+    for (const std::vector<float>& slice : std::span(sums).subspan(piece / pieces * slices, slices))
+      std::transform(totals.begin(), totals.end(), &slice[start * count], totals.begin(), std::plus());
+    for (int64_t j = 0; j < count; ++j) {
+      for (size_t i = 0; i < filter.size(); ++i) filter[i] = totals[i * count + j];
+      out.write((first + j) * size + start, filter);
+    }
+  });
 }
 
 }  // namespace
@@ -173,10 +163,9 @@ WithSums convolve(Cpu cpu, const ConvTask& task) {
   if (const ConvGeometry& of = task.geometry; of.groups == of.in_channels && of.groups == of.out_channels) {
     convolve_depthwise(cpu, task, result);
   } else if (task.pass == ConvPass::kWeightGradient) {
-    run_weight_gradient(task, result);
+    sum_weight_gradient(task, result);
   } else {
-    const Tensor weight = task.weight.to(DType::kFloat32);
-    (task.pass == ConvPass::kForward ? run_forward : run_input_gradient)(task, weight.data<float>(), Elements(result));
+    filter_images(task, task.pass == ConvPass::kForward ? swept_input(task) : swept_gradient(task), result);
   }
   return {result};
 }

@@ -47,11 +47,4 @@ struct LinearShape {
   Gemm weight_gradient() const { return {out, in, rows, true, false, tf32}; }  // of dy and x
 };
 
-struct FloatMatrix {
-  float* data;
-  int64_t row_stride;
-};
-// The same product on the calling thread, added to `out`. At most one operand is transposed.
-void add_product(const Gemm& problem, FloatMatrix a, FloatMatrix b, FloatMatrix out);
-
 }  // namespace mezzo

@@ -1,58 +1,79 @@
-#include <Eigen/Core>
+#include <algorithm>
 
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/thread_pool.h"
-#include "mezzo/framework/tensor/elements.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/matmul/gemm.h"
+#include "mezzo/ops/matmul/panel.h"
 
 namespace mezzo {
 namespace {
 
-auto as_matrix(FloatMatrix matrix, int64_t rows, int64_t columns) {
-  using RowMajor = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-  return Eigen::Map<RowMajor, 0, Eigen::OuterStride<>>(matrix.data, rows, columns,
-                                                       Eigen::OuterStride<>(matrix.row_stride));
+constexpr int64_t kRowsPerTask = 96;
+constexpr int64_t kPanelsPerTask = 8;
+
+// Those of each matrix, one matrix after another.
+std::vector<Panel> panels_of(const Gemm& problem, const Elements& b) {
+  const int64_t each = ceil_div(problem.columns, Panel::kMostColumns);
+  const std::vector<int64_t> rows = evenly_spaced(problem.inner, problem.columns);
+  std::vector<Panel> panels(problem.batch * each);
+  parallel_for(std::ssize(panels), 1, [&](int64_t index, int64_t) {
+    const int64_t start = index / each * problem.inner * problem.columns;
+    const int64_t column = index % each * Panel::kMostColumns;
+    const int64_t width = std::min(Panel::kMostColumns, problem.columns - column);
+    panels[index] = problem.transpose_b ? Panel::of_columns(b, start + column * problem.inner, problem.inner, width)
+                                        : Panel::of_rows(b, start + column, rows, width);
+  });
+  return panels;
 }
+
+// Some rows of one left operand, as floats.
+struct LeftRows {
+  LeftRows(const Gemm& problem, const Elements& a, int64_t matrix, int64_t first, int64_t count)
+      : values(count * problem.inner),
+        rows(evenly_spaced(count, problem.transpose_a ? 1 : problem.inner)),
+        inner(evenly_spaced(problem.inner, problem.transpose_a ? count : 1)) {
+    const int64_t start = matrix * problem.rows * problem.inner;
+    if (!problem.transpose_a) a.read(start + first * problem.inner, values);
+    for (int64_t k = 0; problem.transpose_a && k < problem.inner; ++k)
+      a.read(start + k * problem.rows + first, std::span(values).subspan(k * count, count));
+  }
+
+  std::vector<float> values;
+  std::vector<int64_t> rows;
+  std::vector<int64_t> inner;
+};
 
 }  // namespace
 
-void add_product(const Gemm& problem, FloatMatrix a, FloatMatrix b, FloatMatrix out) {
-  const auto& [rows, columns, inner, transpose_a, transpose_b, tf32, batch] = problem;
-  auto result = as_matrix(out, rows, columns);
-  if (transpose_a) {
-    result.noalias() += as_matrix(a, inner, rows).transpose() * as_matrix(b, inner, columns);
-  } else if (transpose_b) {
-    result.noalias() += as_matrix(a, rows, inner) * as_matrix(b, columns, inner).transpose();
-  } else {
-    result.noalias() += as_matrix(a, rows, inner) * as_matrix(b, inner, columns);
-  }
-}
-
 void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) {
-  constexpr int64_t kRowsPerTask = 64;
-  const Tensor wide_a = converted(a, DType::kFloat32);
-  const Tensor wide_b = converted(b, DType::kFloat32);
-  const FloatMatrix left{wide_a.data<float>(), problem.stride_of_a()};
-  const FloatMatrix right{wide_b.data<float>(), problem.stride_of_b()};
+  if (thread_context().watcher != nullptr) thread_context().watcher->note({problem.flops()});
+  const Elements left(a);
   const Elements result(out);
   const Elements shifts(bias);
-  const int64_t tasks_each = ceil_div(problem.rows, kRowsPerTask);
-  if (thread_context().watcher != nullptr) thread_context().watcher->note({problem.flops()});
-  parallel_for(problem.batch * tasks_each, 1, [&](int64_t task, int64_t) {
-    const int64_t matrix = task / tasks_each;
-    const int64_t begin = task % tasks_each * kRowsPerTask;
-    Gemm part = problem;
-    part.rows = std::min(kRowsPerTask, problem.rows - begin);
-    std::vector<float> values(part.rows * part.columns);
-    for (int64_t row = 0; shifts && row < part.rows; ++row)
-      shifts.read(0, std::span(values).subspan(row * part.columns, part.columns));
-    const int64_t first =
-        matrix * problem.rows * problem.inner + (problem.transpose_a ? begin : begin * left.row_stride);
-    add_product(part, {left.data + first, left.row_stride},
-                {right.data + matrix * problem.inner * problem.columns, right.row_stride},
-                {values.data(), part.columns});
-    result.write((matrix * problem.rows + begin) * part.columns, values);
+  const std::vector<Panel> panels = panels_of(problem, Elements(b));
+  const int64_t panels_each = ceil_div(problem.columns, Panel::kMostColumns);
+  const int64_t across = ceil_div(panels_each, kPanelsPerTask);
+  const int64_t down = ceil_div(problem.rows, kRowsPerTask);
+  parallel_for(problem.batch * across * down, 1, [&](int64_t task, int64_t) {
+    const int64_t matrix = task / down / across;
+    const int64_t first_panel = task / down % across * kPanelsPerTask;
+    const int64_t first_column = first_panel * Panel::kMostColumns;
+    const int64_t first_row = task % down * kRowsPerTask;
+    const int64_t height = std::min(kRowsPerTask, problem.rows - first_row);
+    const int64_t width = std::min(kPanelsPerTask * Panel::kMostColumns, problem.columns - first_column);
+    const LeftRows block(problem, left, matrix, first_row, height);
+    const std::vector<int64_t> rows = evenly_spaced(height, width);
+    std::vector<float> values(height * width);
+    for (int64_t row = 0; shifts && row < height; ++row)
+      shifts.read(first_column, std::span(values).subspan(rows[row], width));
+    const Panel* panel = &panels[matrix * panels_each + first_panel];
+    for (int64_t column = 0; column < width; column += Panel::kMostColumns)
+      add_product({block.values.data(), block.rows, block.inner}, *panel++, {&values[column], rows});
+    for (int64_t row = 0; row < height; ++row) {
+      result.write((matrix * problem.rows + first_row + row) * problem.columns + first_column,
+                   std::span(values).subspan(rows[row], width));
+    }
   });
 }
 

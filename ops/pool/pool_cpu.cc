@@ -25,6 +25,29 @@ void for_each_tap(const PoolGeometry& geometry, int64_t channels, Work work) {
 
 int64_t image_size(const Tensor& images) { return images.numel() / images.size(0); }
 
+// These take one pixel's channels. They have no branch, so that the compiler can use vectors.
+void add_share(const float* __restrict from, float share, float* __restrict to, int64_t channels) {
+  for (int64_t c = 0; c < channels; ++c) to[c] += from[c] * share;
+}
+
+void keep_larger(const float* __restrict x, float* __restrict best, uint8_t* __restrict winners, uint8_t place,
+                 int64_t channels) {
+  for (int64_t c = 0; c < channels; ++c) {
+    const bool wins = displaces(x[c], best[c]);
+    const uint8_t winner = winners[c];
+    best[c] = wins ? x[c] : best[c];
+    winners[c] = wins ? place : winner;
+  }
+}
+
+void add_where_won(const float* __restrict dy, const uint8_t* __restrict winners, uint8_t place, float* __restrict dx,
+                   int64_t channels) {
+  for (int64_t c = 0; c < channels; ++c) {
+    const float gradient = dy[c];
+    dx[c] += winners[c] == place ? gradient : 0;
+  }
+}
+
 }  // namespace
 
 void pool(Cpu, const Pooling& pooling) {
@@ -38,16 +61,12 @@ void pool(Cpu, const Pooling& pooling) {
     const std::vector<float> x = in.read(image * image_size(input), image_size(input));
     std::vector<float> y(out_size);
     int64_t last_output = -1;
-    for_each_tap(pooling.geometry, channels, [&](int64_t from, int64_t to, int place) {
-      const bool first = std::exchange(last_output, to) != to;
-      for (int64_t c = 0; c < channels; ++c) {
-        if (winners == nullptr) {
-          y[to + c] += x[from + c] * pooling.geometry.share();
-        } else if (first || displaces(x[from + c], y[to + c])) {
-          y[to + c] = x[from + c];
-          winners[image * out_size + to + c] = static_cast<uint8_t>(place);
-        }
-      }
+    for_each_tap(pooling.geometry, channels, [&](int64_t from, int64_t to, uint8_t place) {
+      if (winners == nullptr) return add_share(&x[from], pooling.geometry.share(), &y[to], channels);
+      uint8_t* places = winners + image * out_size + to;
+      if (std::exchange(last_output, to) == to) return keep_larger(&x[from], &y[to], places, place, channels);
+      std::copy_n(&x[from], channels, &y[to]);
+      std::fill_n(places, channels, place);
     });
     out.write(image * out_size, y);
   });
@@ -62,14 +81,9 @@ void unpool(Cpu, const PoolGeometry& geometry, const Tensor& dy, const Tensor& w
   parallel_for(dy.size(0), 1, [&](int64_t image, int64_t) {
     const std::vector<float> gradient = in.read(image * out_size, out_size);
     std::vector<float> result(image_size(dx));
-    for_each_tap(geometry, channels, [&](int64_t to, int64_t from, int place) {
-      for (int64_t c = 0; c < channels; ++c) {
-        if (places == nullptr) {
-          result[to + c] += gradient[from + c] * geometry.share();
-        } else if (places[image * out_size + from + c] == place) {
-          result[to + c] += gradient[from + c];
-        }
-      }
+    for_each_tap(geometry, channels, [&](int64_t to, int64_t from, uint8_t place) {
+      if (places == nullptr) return add_share(&gradient[from], geometry.share(), &result[to], channels);
+      add_where_won(&gradient[from], places + image * out_size + from, place, &result[to], channels);
     });
     out.write(image * image_size(dx), result);
   });

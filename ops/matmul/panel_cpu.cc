@@ -1,0 +1,157 @@
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "mezzo/framework/runtime/portable.h"
+#include "mezzo/ops/matmul/panel.h"
+
+namespace mezzo {
+namespace {
+
+// Vectors pass by reference, because the callers are compiled for AVX2 until they are inlined.
+struct Avx2 {
+  using Vector = __m256;
+  static constexpr int kLanes = 8;
+  static void add_product(Vector& sum, float a, const float* b) {
+    sum = _mm256_fmadd_ps(_mm256_set1_ps(a), _mm256_load_ps(b), sum);
+  }
+  static void add_to(float* out, const Vector& sum, int64_t count) {
+    if (count >= kLanes) return _mm256_storeu_ps(out, _mm256_loadu_ps(out) + sum);
+    const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    _mm256_maskstore_ps(out, mask, _mm256_maskload_ps(out, mask) + sum);
+  }
+};
+
+struct Avx512 {
+  using Vector = __m512;
+  static constexpr int kLanes = 16;
+  [[gnu::target("avx512f")]] static void add_product(Vector& sum, float a, const float* b) {
+    sum = _mm512_fmadd_ps(_mm512_set1_ps(a), _mm512_load_ps(b), sum);
+  }
+  [[gnu::target("avx512f")]] static void add_to(float* out, const Vector& sum, int64_t count) {
+    const __mmask16 mask = (1 << std::min<int64_t>(count, kLanes)) - 1;
+    _mm512_mask_storeu_ps(out, mask, _mm512_maskz_loadu_ps(mask, out) + sum);
+  }
+};
+
+// The terms that are summed in registers. Their part of a panel stays in the cache, and short sums lose fewer bits.
+constexpr int64_t kTermsAtOnce = 128;
+
+// Some columns of a product, over some of its terms.
+struct ProductPart {
+  const GatheredMatrix& a;
+  const Panel& b;
+  ScatteredRows out;
+  int64_t first_column;
+  int64_t first_term;
+  int64_t end_term;
+};
+
+template <class Unit, int kRows, int kVectors>
+void add_tile(const ProductPart& part, int64_t first_row) {
+  const float* rows[kRows];
+  const float* columns[kVectors];
+  typename Unit::Vector sums[kRows][kVectors] = {};
+  for (int i = 0; i < kRows; ++i) rows[i] = part.a.data + part.a.rows[first_row + i];
+  for (int j = 0; j < kVectors; ++j) {
+    const int64_t column = part.first_column + j * Unit::kLanes;
+    columns[j] = reinterpret_cast<const float*>(part.b.strip_of(column)) + column % Panel::kLanes;
+  }
+  const int64_t* inner = part.a.inner.data();
+  for (int64_t k = part.first_term; k < part.end_term; ++k) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j)
+        Unit::add_product(sums[i][j], rows[i][inner[k]], columns[j] + k * Panel::kLanes);
+    }
+  }
+  const int64_t left = part.b.columns() - part.first_column;
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    float* out = part.out.data + part.out.rows[first_row + i] + part.first_column;
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j)
+      Unit::add_to(out + j * Unit::kLanes, sums[i][j], j + 1 < kVectors ? Unit::kLanes : left - j * Unit::kLanes);
+  }
+}
+
+template <class Unit, int kRows, int kVectors>
+void add_tiles(const ProductPart& part, int64_t row = 0) {
+  for (; row + kRows <= std::ssize(part.a.rows); row += kRows) add_tile<Unit, kRows, kVectors>(part, row);
+  if constexpr (kRows > 1) add_tiles<Unit, (kRows + 2) / 3, kVectors>(part, row);
+}
+
+// A tile has as many sums as the unit's registers hold.
+[[gnu::flatten]] void add_with_avx2(ProductPart part) {
+  for (; part.first_column + Avx2::kLanes < part.b.columns(); part.first_column += 2 * Avx2::kLanes)
+    add_tiles<Avx2, 6, 2>(part);
+  if (part.first_column < part.b.columns()) add_tiles<Avx2, 8, 1>(part);
+}
+
+[[gnu::flatten, gnu::target("avx512f")]] void add_with_avx512(const ProductPart& part) {
+  switch (ceil_div(part.b.columns(), Avx512::kLanes)) {
+    case 1:
+      return add_tiles<Avx512, 8, 1>(part);
+    case 2:
+      return add_tiles<Avx512, 8, 2>(part);
+    case 3:
+      return add_tiles<Avx512, 8, 3>(part);
+    default:
+      return add_tiles<Avx512, 6, 4>(part);
+  }
+}
+
+}  // namespace
+
+std::vector<int64_t> evenly_spaced(int64_t count, int64_t step) {
+  std::vector<int64_t> offsets(count);
+  for (int64_t i = 0; i < count; ++i) offsets[i] = i * step;
+  return offsets;
+}
+
+void Panel::resize(int64_t inner, int64_t columns) {
+  inner_ = inner;
+  columns_ = columns;
+  lines_.resize(ceil_div(columns, kLanes) * inner);
+}
+
+Panel Panel::of_rows(const Elements& from, int64_t first, Offsets rows, int64_t columns) {
+  Panel panel;
+  panel.resize(std::ssize(rows), columns);
+  for (int64_t k = 0; k < panel.inner_; ++k) {
+    for (int64_t j = 0; j < columns; j += kLanes)
+      from.read(first + rows[k] + j,
+                std::span(panel.lines_[j / kLanes * panel.inner_ + k]).first(std::min(kLanes, columns - j)));
+  }
+  return panel;
+}
+
+Panel Panel::of_columns(const Elements& from, int64_t first, int64_t inner, int64_t columns) {
+  Panel panel;
+  panel.resize(inner, columns);
+  std::array<float, kTermsAtOnce> terms;
+  for (int64_t k = 0; k < inner; k += kTermsAtOnce) {
+    const int64_t count = std::min(kTermsAtOnce, inner - k);
+    for (int64_t j = 0; j < columns; ++j) {
+      from.read(first + j * inner + k, std::span(terms).first(count));
+      Line* lines = &panel.lines_[j / kLanes * inner + k];
+      for (int64_t i = 0; i < count; ++i) lines[i][j % kLanes] = terms[i];
+    }
+  }
+  return panel;
+}
+
+VectorUnit widest_vector_unit() { return __builtin_cpu_supports("avx512f") ? VectorUnit::kAvx512 : VectorUnit::kAvx2; }
+
+void add_product(const GatheredMatrix& a, const Panel& b, ScatteredRows out, VectorUnit unit) {
+  const int64_t inner = std::ssize(a.inner);
+  const int64_t step = inner == 0 ? 1 : ceil_div(inner, std::max<int64_t>(inner / kTermsAtOnce, 1));
+  for (int64_t k = 0; k < inner; k += step) {
+    const ProductPart part{a, b, out, 0, k, std::min(k + step, inner)};
+    unit == VectorUnit::kAvx512 ? add_with_avx512(part) : add_with_avx2(part);
+  }
+}
+
+}  // namespace mezzo
