@@ -20,6 +20,7 @@ WORKLOADS = {
     "gpt2_medium": (12, 512),
     "vit_small": (200, 160),
 }
+CPU_WORKLOADS = {"resnet20": (128, 32), "resnet18": (32, 224)}
 # The same sizes, for own_transformer.cc.
 OWN_FORMS = {
     "gpt2": "tokens 768 12",
@@ -59,7 +60,7 @@ def run(command: list[str], env: dict[str, str]) -> dict[str, float]:
 
 
 def compare(args: argparse.Namespace, model: str, env: dict[str, str]) -> None:
-    batch, size = WORKLOADS[model]
+    batch, size = (WORKLOADS | CPU_WORKLOADS if args.cpu else WORKLOADS)[model]
     size_flag = "--length" if model.startswith("gpt2") else "--image-size"
     ours = [args.mezzo, "bench", "step", "--json", f"--model={model}", f"--batch-size={batch}", f"{size_flag}={size}"]
     ours.append("--device=cpu" if args.cpu else "--device=cuda")
@@ -92,7 +93,7 @@ def main() -> None:
         env = environment(cache)
         print("| Workload | Run by | ms a step | Samples/s | Time over Mezzo's | Peak GiB | First step, s |")
         print("|---|---|--:|--:|--:|--:|--:|")
-        for model in args.models or (["resnet20"] if args.cpu else WORKLOADS):
+        for model in args.models or (CPU_WORKLOADS if args.cpu else WORKLOADS):
             compare(args, model, env)
 
 

@@ -21,7 +21,7 @@ def resnet20() -> nn.Module:
     return net.extend(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)))
 
 
-def resnet18() -> nn.Module:
+def resnet18_for_small_images() -> nn.Module:
     net = torchvision.models.resnet18(num_classes=10)
     net.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
     net.maxpool = nn.Identity()
@@ -78,7 +78,7 @@ class Gpt2(nn.Module):
 
 CLASSIFIERS: dict[str, Callable[[], nn.Module]] = {
     "resnet20": resnet20,
-    "resnet18": resnet18,
+    "resnet18": torchvision.models.resnet18,
     "resnet50": torchvision.models.resnet50,
     "vit_small": from_timm("vit_small_patch16_224"),
     "vit_base": from_timm("vit_base_patch16_224"),
@@ -94,8 +94,6 @@ def build(name: str, batch: int, size: int, device: str) -> tuple[nn.Module, Any
         ids, labels = torch.randint(VOCABULARY, (2, batch, size), device=device)
         return Gpt2(*LANGUAGE_MODELS[name]).to(device), ids, labels
     images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
-    return (
-        Classifier(CLASSIFIERS[name]()).to(device),
-        images,
-        torch.randint(1000 if size > 64 else 10, (batch,), device=device),
-    )
+    is_small = size <= 64
+    net = resnet18_for_small_images() if name == "resnet18" and is_small else CLASSIFIERS[name]()
+    return Classifier(net).to(device), images, torch.randint(10 if is_small else 1000, (batch,), device=device)
