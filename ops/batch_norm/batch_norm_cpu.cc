@@ -14,10 +14,13 @@ class Parts {
   explicit Parts(const Tensor& x)
       : channels_(x.size(-1)), count_(x.numel()), grain_(round_up(Elements::kChunk, channels_)) {}
 
-  // Calls work(offset, count) for each part.
+  // Calls work(offset, count) for each part. A thread takes neighbours together, so that the processor reads ahead.
   template <class Work>
   void each(Work work) const {
-    parallel_for(count_, grain_, [&](int64_t begin, int64_t end) { work(begin, end - begin); });
+    constexpr int64_t kPartsPerTask = 16;
+    parallel_for(count_, kPartsPerTask * grain_, [&](int64_t begin, int64_t end) {
+      for (int64_t offset = begin; offset < end; offset += grain_) work(offset, std::min(grain_, end - offset));
+    });
   }
 
   // A row of a table, repeated to the length of a part, so that loops need not follow the channel.

@@ -49,6 +49,10 @@ std::vector<Stretch> stretches_of(const Sweep& sweep) {
   return stretches;
 }
 
+void append_shifted(std::vector<int64_t>& all, const std::vector<int64_t>& more, int64_t shift) {
+  std::ranges::transform(more, all.insert(all.end(), more.begin(), more.end()), [=](int64_t at) { return at + shift; });
+}
+
 }  // namespace
 
 Sweep Sweep::forward(const ConvAxis& axis, int64_t together) {
@@ -90,20 +94,18 @@ std::vector<float> SweptImages::band(Lines lines) const {
 }
 
 SweptImages::Patches SweptImages::patches(Lines lines, const Sweep::Phase& down, const Sweep::Phase& across) const {
-  std::vector<int64_t> in_phase;
+  Patches first_line;
   for (int64_t column = 0; column < columns.length(); ++column) {
-    if (columns.is_in(across, column)) in_phase.push_back(column);
+    if (!columns.is_in(across, column)) continue;
+    first_line.origins.push_back(columns.origins[column] * channels);
+    first_line.pixels.push_back(column);
   }
   Patches all;
-  all.origins.reserve((lines.end - lines.begin) * in_phase.size());
-  all.pixels.reserve(all.origins.capacity());
   for (int64_t line = lines.begin; line < lines.end; ++line) {
     if (!rows.is_in(down, line % rows.length())) continue;
     const int64_t start = (top_of(rows, line) - top_of(rows, lines.begin)) * band_width();
-    for (const int64_t column : in_phase) {
-      all.origins.push_back(start + columns.origins[column] * channels);
-      all.pixels.push_back((line - lines.begin) * columns.length() + column);
-    }
+    append_shifted(all.origins, first_line.origins, start);
+    append_shifted(all.pixels, first_line.pixels, (line - lines.begin) * columns.length());
   }
   return all;
 }

@@ -30,7 +30,8 @@ struct Avx512 {
     sum = _mm512_fmadd_ps(_mm512_set1_ps(a), _mm512_load_ps(b), sum);
   }
   [[gnu::target("avx512f")]] static void add_to(float* out, const Vector& sum, int64_t count) {
-    const __mmask16 mask = (1 << std::min<int64_t>(count, kLanes)) - 1;
+    if (count >= kLanes) return _mm512_storeu_ps(out, _mm512_loadu_ps(out) + sum);
+    const __mmask16 mask = (1 << count) - 1;
     _mm512_mask_storeu_ps(out, mask, _mm512_maskz_loadu_ps(mask, out) + sum);
   }
 };
@@ -59,6 +60,7 @@ void add_tile(const ProductPart& part, int64_t first_row) {
     columns[j] = reinterpret_cast<const float*>(part.b.strip_of(column)) + column % Panel::kLanes;
   }
   const int64_t* inner = part.a.inner.data();
+#pragma GCC unroll 2
   for (int64_t k = part.first_term; k < part.end_term; ++k) {
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
@@ -67,10 +69,13 @@ void add_tile(const ProductPart& part, int64_t first_row) {
         Unit::add_product(sums[i][j], rows[i][inner[k]], columns[j] + k * Panel::kLanes);
     }
   }
+  // Read once, since a vector's store could alias any of these.
   const int64_t left = part.b.columns() - part.first_column;
+  float* const first_column = part.out.data + part.first_column;
+  const int64_t* const starts = &part.out.rows[first_row];
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
-    float* out = part.out.data + part.out.rows[first_row + i] + part.first_column;
+    float* out = first_column + starts[i];
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j)
       Unit::add_to(out + j * Unit::kLanes, sums[i][j], j + 1 < kVectors ? Unit::kLanes : left - j * Unit::kLanes);
