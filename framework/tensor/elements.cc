@@ -1,14 +1,25 @@
 #include "mezzo/framework/tensor/elements.h"
 
+#include <immintrin.h>
+
 #include <Eigen/Core>
 
 namespace mezzo {
 namespace {
 
+// Arrays of a fixed size stay in registers, and Eigen does not stop to align them.
+constexpr size_t kLanes = 16;
 template <class T>
-auto array_at(T* data, size_t count) {
-  using Array = Eigen::Array<std::remove_const_t<T>, Eigen::Dynamic, 1>;
-  return Eigen::Map<std::conditional_t<std::is_const_v<T>, const Array, Array>>(data, static_cast<Eigen::Index>(count));
+using Lanes = Eigen::Array<T, kLanes, 1>;
+
+template <class Through, class From, class To>
+void convert(const From* from, To* to, size_t count) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Lanes<Through> between = Lanes<From>::Map(from + i).template cast<Through>();
+    Lanes<To>::Map(to + i) = between.template cast<To>();
+  }
+  for (; i < count; ++i) to[i] = static_cast<To>(static_cast<Through>(from[i]));
 }
 
 // Calls work(pointer) with `data` in its real type.
@@ -37,9 +48,7 @@ Elements::Elements(const Tensor& tensor) {
 }
 
 void Elements::read(int64_t offset, std::span<float> into) const {
-  with_type(dtype_, data_, [&](auto* data) {
-    array_at(into.data(), into.size()) = array_at(data + offset, into.size()).template cast<float>();
-  });
+  with_type(dtype_, data_, [&](auto* data) { convert<float>(data + offset, into.data(), into.size()); });
 }
 
 std::vector<float> Elements::read(int64_t offset, int64_t count) const {
@@ -49,19 +58,24 @@ std::vector<float> Elements::read(int64_t offset, int64_t count) const {
 }
 
 void Elements::write(int64_t offset, std::span<const float> from) const {
+  with_type(dtype_, data_, [&](auto* data) { convert<float>(from.data(), data + offset, from.size()); });
+}
+
+void Elements::prefetch(int64_t offset, int64_t count) const {
+  constexpr int64_t kCacheLine = 64;
   with_type(dtype_, data_, [&]<class T>(T* data) {
-    array_at(data + offset, from.size()) = array_at(from.data(), from.size()).template cast<T>();
+    for (int64_t at = offset; at < offset + count; at += kCacheLine / sizeof(T))
+      _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + at * sizeof(T)), _MM_HINT_T1);
   });
 }
 
 void Elements::round(std::span<float> values) const {
-  with_type(dtype_, data_, [&]<class T>(T*) {
-    const auto stored = array_at(values.data(), values.size()).template cast<T>().eval();
-    array_at(values.data(), values.size()) = stored.template cast<float>();
-  });
+  with_type(dtype_, data_, [&]<class T>(T*) { convert<T>(values.data(), values.data(), values.size()); });
 }
 
 // Eigen adds in vectors, which the compiler may not do by itself.
-bool are_finite(std::span<const float> values) { return (array_at(values.data(), values.size()) * 0).sum() == 0; }
+bool are_finite(std::span<const float> values) {
+  return (Eigen::ArrayXf::Map(values.data(), std::ssize(values)) * 0).sum() == 0;
+}
 
 }  // namespace mezzo

@@ -8,49 +8,86 @@
 namespace mezzo {
 namespace {
 
-// A tensor as rows of channels, cut into parts of whole rows that fit the first-level cache.
+using Floats = std::span<float>;
+
+// Some whole rows of a tensor, with room for their values.
+struct Part {
+  int64_t offset;
+  Floats first;
+  Floats second;
+  Floats spare;
+
+  Floats read(const Elements& from, Floats into) const {
+    from.read(offset, into);
+    from.prefetch(offset + kAhead, std::ssize(into));
+    return into;
+  }
+  void write(const Elements& to, Floats values) const {
+    to.write(offset, values);
+    to.prefetch(offset + kAhead, std::ssize(values));
+  }
+
+  static constexpr int64_t kAhead = 1024;
+};
+
+// A tensor as rows of channels. Its parts are so small that the next ones arrive from memory while one is worked on.
 class Parts {
  public:
   explicit Parts(const Tensor& x)
-      : channels_(x.size(-1)), count_(x.numel()), grain_(round_up(Elements::kChunk, channels_)) {}
+      : channels_(x.size(-1)), count_(x.numel()), size_(round_up(256, channels_)), task_size_(64 * size_) {}
 
-  // Calls work(offset, count) for each part. A thread takes neighbours together, so that the processor reads ahead.
   template <class Work>
   void each(Work work) const {
-    constexpr int64_t kPartsPerTask = 16;
-    parallel_for(count_, kPartsPerTask * grain_, [&](int64_t begin, int64_t end) {
-      for (int64_t offset = begin; offset < end; offset += grain_) work(offset, std::min(grain_, end - offset));
+    parallel_for(count_, task_size_, [&](int64_t begin, int64_t end) { walk(begin, end, work); });
+  }
+
+  // Each channel's partial sums of a and of a * b, where work(part) returns a and b.
+  template <class Work>
+  Tensor sums_of(Work work) const {
+    Tensor sums = Tensor::empty({ceil_div(count_, task_size_), 2, channels_});
+    parallel_for(count_, task_size_, [&, into = sums.data<float>()](int64_t begin, int64_t end) {
+      std::vector<double> plain(size_);
+      std::vector<double> products(size_);
+      walk(begin, end, [&](const Part& part) {
+        const auto [a, b] = work(part);
+        for (size_t i = 0; i < a.size(); ++i) {
+          plain[i] += a[i];
+          products[i] += a[i] * b[i];
+        }
+      });
+      fold(plain, into + begin / task_size_ * 2 * channels_);
+      fold(products, into + (begin / task_size_ * 2 + 1) * channels_);
     });
+    return sums;
   }
 
   // A row of a table, repeated to the length of a part, so that loops need not follow the channel.
   std::vector<float> tiled(const Tensor& table, int row) const {
-    std::vector<float> values(grain_);
+    std::vector<float> values(size_);
     const float* source = table.data<float>() + row * channels_;
-    for (int64_t at = 0; at < grain_; at += channels_) std::copy_n(source, channels_, &values[at]);
+    for (int64_t at = 0; at < size_; at += channels_) std::copy_n(source, channels_, &values[at]);
     return values;
   }
 
-  Tensor new_sums() const { return Tensor::zeros({ceil_div(count_, grain_), 2, channels_}); }
-
-  // Takes the sums of a and of a * b, for the part at `offset`.
-  void sum(float* sums, int64_t offset, const std::vector<float>& a, const std::vector<float>& b) const {
-    std::vector<double> both(2 * channels_);
-    double* __restrict first = both.data();
-    double* __restrict second = first + channels_;
-    for (int64_t row = 0; row < std::ssize(a); row += channels_) {
-      for (int64_t c = 0; c < channels_; ++c) {
-        first[c] += a[row + c];
-        second[c] += a[row + c] * b[row + c];
-      }
+ private:
+  template <class Work>
+  void walk(int64_t begin, int64_t end, const Work& work) const {
+    std::vector<float> room(3 * size_);
+    for (int64_t offset = begin; offset < end; offset += size_) {
+      const size_t count = std::min(size_, end - offset);
+      work(Part{offset, {room.data(), count}, {&room[size_], count}, {&room[2 * size_], count}});
     }
-    std::ranges::copy(both, sums + offset / grain_ * 2 * channels_);
   }
 
- private:
+  void fold(std::vector<double>& tiled_sums, float* into) const {
+    for (int64_t i = size_ - channels_ - 1; i >= 0; --i) tiled_sums[i] += tiled_sums[i + channels_];
+    std::copy_n(tiled_sums.begin(), channels_, into);
+  }
+
   int64_t channels_;
   int64_t count_;
-  int64_t grain_;
+  int64_t size_;
+  int64_t task_size_;
 };
 
 struct TiledNorm {
@@ -59,14 +96,14 @@ struct TiledNorm {
         scale(parts.tiled(coefficients, kScale)),
         shift(parts.tiled(coefficients, kShift)) {}
 
-  std::vector<float> apply(std::vector<float> values, const Elements& type) const {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = normalized(values[i], mean[i], scale[i], shift[i]);
-    type.round(values);
-    return values;
+  Floats apply(Floats x, Floats into, const Elements& type) const {
+    for (size_t i = 0; i < x.size(); ++i) into[i] = normalized(x[i], mean[i], scale[i], shift[i]);
+    type.round(into);
+    return into;
   }
 
-  void shut(std::vector<float>& g, const std::vector<float>& x, const Elements& type) const {
-    const std::vector<float> output = apply(x, type);
+  void shut(Floats g, Floats x, Floats spare, const Elements& type) const {
+    const Floats output = apply(x, spare, type);
     for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], !(output[i] <= 0));
   }
 
@@ -75,12 +112,12 @@ struct TiledNorm {
   std::vector<float> shift;
 };
 
-void add_rounded(std::vector<float>& values, const std::vector<float>& addend, const Elements& type) {
+void add_rounded(Floats values, Floats addend, const Elements& type) {
   for (size_t i = 0; i < values.size(); ++i) values[i] += addend[i];
   type.round(values);
 }
 
-void drop_rounded(std::vector<float>& values, int64_t offset, const SampleDrop& drop, const Tensor& whole) {
+void drop_rounded(Floats values, int64_t offset, const SampleDrop& drop, const Tensor& whole) {
   if (!drop.defined()) return;
   const DropRule rule{drop.probability, whole.numel() / whole.size(0)};
   const uint64_t key = *drop.key.data<uint64_t>();
@@ -116,14 +153,9 @@ Moments measure_again(const Tensor& x, const ChannelStatistics& statistics, int6
 }  // namespace
 
 WithSums sum_moments(Cpu, const Tensor& x) {
-  const Parts parts(x);
   const Elements elements(x);
-  const Tensor sums = parts.new_sums();
-  parts.each([&, into = sums.data<float>()](int64_t offset, int64_t count) {
-    const std::vector<float> values = elements.read(offset, count);
-    parts.sum(into, offset, values, values);
-  });
-  return {x, sums};
+  const auto twice = [&](const Part& part) { return std::pair(part.read(elements, part.first), part.first); };
+  return {x, Parts(x).sums_of(twice)};
 }
 
 Tensor finish_statistics(Cpu, const Statistics& statistics) {
@@ -153,19 +185,19 @@ Normalized normalize(Cpu, const Normalization& normalization) {
   const Elements out(result.values);
   uint8_t* mask = result.mask.defined() ? result.mask.data<uint8_t>() : nullptr;
   const OverflowFlag flag = overflow_flag(normalization.x.device());
-  parts.each([&](int64_t offset, int64_t count) {
-    std::vector<float> values = norm.apply(x.read(offset, count), x);
-    drop_rounded(values, offset, normalization.drop, normalization.x);
+  parts.each([&](const Part& part) {
+    const Floats values = norm.apply(part.read(x, part.spare), part.first, x);
+    drop_rounded(values, part.offset, normalization.drop, normalization.x);
     flag.raise_if(!are_finite(values));
     if (addend) {
-      const std::vector<float> term = addend.read(offset, count);
-      add_rounded(values, addend_is_raw ? addend_norm.apply(term, x) : term, x);
-      for (int64_t i = are_finite(values) ? count : 0; i < count; ++i)
+      const Floats term = part.read(addend, part.second);
+      add_rounded(values, addend_is_raw ? addend_norm.apply(term, part.spare, x) : term, x);
+      for (size_t i = are_finite(values) ? values.size() : 0; i < values.size(); ++i)
         flag.raise_if(!is_finite(values[i]) && (is_finite(term[i]) || !normalization.addend_may_mask));
     }
-    if (mask != nullptr) std::ranges::transform(values, mask + offset, [](float value) { return !(value <= 0); });
+    if (mask != nullptr) std::ranges::transform(values, mask + part.offset, [](float value) { return !(value <= 0); });
     if (normalization.relu) std::ranges::transform(values, values.begin(), [](float value) { return rectify(value); });
-    out.write(offset, values);
+    part.write(out, values);
   });
   return result;
 }
@@ -173,25 +205,27 @@ Normalized normalize(Cpu, const Normalization& normalization) {
 WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
   const Parts parts(dy);
   const TiledNorm norm(parts, gate.coefficients);
-  WithSums result{gate.must_store() ? empty_like(dy) : dy, parts.new_sums()};
+  const bool stores = gate.must_store();
+  const Tensor result = stores ? empty_like(dy) : dy;
   const Elements input(gate.x);
   const Elements gradient(dy);
   const Elements other(gate.other);
-  const Elements out(result.values);
+  const Elements out(result);
   const uint8_t* mask = gate.mask.defined() ? gate.mask.data<uint8_t>() : nullptr;
-  parts.each([&, into = result.partial_sums.data<float>()](int64_t offset, int64_t count) {
-    std::vector<float> g = gradient.read(offset, count);
-    std::vector<float> x = input.read(offset, count);
-    if (other) add_rounded(g, other.read(offset, count), input);
+  const auto gated_and_centred = [&](const Part& part) {
+    const Floats g = part.read(gradient, part.first);
+    const Floats x = part.read(input, part.second);
+    if (other) add_rounded(g, part.read(other, part.spare), input);
     if (mask != nullptr) {
-      for (int64_t i = 0; i < count; ++i) g[i] = gated(g[i], mask[offset + i] != 0);
+      const uint8_t* open = mask + part.offset;
+      for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], open[i] != 0);
     }
-    if (gate.relu_from_x) norm.shut(g, x, input);
-    if (gate.must_store()) out.write(offset, g);
-    for (int64_t i = 0; i < count; ++i) x[i] -= norm.mean[i];
-    parts.sum(into, offset, g, x);
-  });
-  return result;
+    if (gate.relu_from_x) norm.shut(g, x, part.spare, input);
+    if (stores) part.write(out, g);
+    for (size_t i = 0; i < x.size(); ++i) x[i] -= norm.mean[i];
+    return std::pair(g, x);
+  };
+  return {result, parts.sums_of(gated_and_centred)};
 }
 
 Tensor sums_behind_drop(Cpu cpu, const WithSums& g, const Gate& gate, const SampleDrop& drop) {
@@ -214,15 +248,15 @@ Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor&
   const Elements input(gate.x);
   const Elements gradient(g);
   const Elements out(dx);
-  parts.each([&](int64_t offset, int64_t count) {
-    std::vector<float> values = gradient.read(offset, count);
-    const std::vector<float> x = input.read(offset, count);
-    if (gate.relu_from_x) norm.shut(values, x, input);
-    drop_rounded(values, offset, drop, gate.x);
-    for (int64_t i = 0; i < count; ++i) {
+  parts.each([&](const Part& part) {
+    const Floats values = part.read(gradient, part.first);
+    const Floats x = part.read(input, part.second);
+    if (gate.relu_from_x) norm.shut(values, x, part.spare, input);
+    drop_rounded(values, part.offset, drop, gate.x);
+    for (size_t i = 0; i < x.size(); ++i) {
       values[i] = input_gradient(values[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
     }
-    out.write(offset, values);
+    part.write(out, values);
   });
   return dx;
 }

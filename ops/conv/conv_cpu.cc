@@ -91,7 +91,7 @@ void filter_images(const ConvTask& task, const SweptImages& images, const Tensor
   const int64_t line_size = images.columns.length() * channels;
   const int64_t grain = lines_in_band(task.geometry, images.columns.length());
   parallel_for(task.geometry.batch * images.rows.length(), grain, [&](int64_t begin, int64_t end) {
-    const std::vector<float> band = images.band({begin, end});
+    const std::unique_ptr<float[]> band = images.band({begin, end});
     std::vector<float> values((end - begin) * line_size);
     for (const auto& [down, across, patch, panels] : phases) {
       auto [origins, places] = images.patches({begin, end}, down, across);
@@ -130,7 +130,7 @@ void sum_weight_gradient(const ConvTask& task, const Tensor& result) {
     const int64_t end = std::min(lines, (part % slices + 1) * slice_lines);
     for (int64_t line = part % slices * slice_lines; line < end; line += grain) {
       const Lines some{line, std::min(line + grain, end)};
-      const std::vector<float> band = images.band(some);
+      const std::unique_ptr<float[]> band = images.band(some);
       auto [origins, places] = images.patches(some, down, across);
       for (int64_t& place : places) place *= of.out_channels;
       const Panel gradient =

@@ -46,7 +46,7 @@ struct Lines {
 // A batch of images under a sweep of each axis.
 struct SweptImages {
   // The part of the images' copy that some lines read, as floats.
-  std::vector<float> band(Lines lines) const;
+  std::unique_ptr<float[]> band(Lines lines) const;
 
   // Where the patches of one phase begin in that band, and the numbers of their pixels within those lines.
   struct Patches {

@@ -76,20 +76,24 @@ Sweep Sweep::backward(const ConvAxis& axis, int64_t together) {
   return with_copy(std::move(sweep), axis.filter, together);
 }
 
-std::vector<float> SweptImages::band(Lines lines) const {
+std::unique_ptr<float[]> SweptImages::band(Lines lines) const {
   const int64_t top = top_of(rows, lines.begin);
   const int64_t height = top_of(rows, lines.end - 1) + rows.reach - top;
   const std::vector<Stretch> stretches = stretches_of(columns);
-  std::vector<float> values(height * band_width());
+  auto values = std::make_unique_for_overwrite<float[]>(height * band_width());
+  float* filled = values.get();
   for (int64_t row = 0; row < height; ++row) {
     const auto [image, inside] = std::div(top + row, std::ssize(rows.sources));
     if (rows.is_padding(inside)) continue;
     const int64_t first_pixel = (image * rows.source_length + rows.sources[inside]) * columns.source_length;
     for (const auto [place, count] : stretches) {
-      source.read((first_pixel + columns.sources[place]) * channels,
-                  std::span(values).subspan(row * band_width() + place * channels, count * channels));
+      float* start = &values[row * band_width() + place * channels];
+      std::fill(filled, start, 0.0F);
+      filled = start + count * channels;
+      source.read((first_pixel + columns.sources[place]) * channels, {start, filled});
     }
   }
+  std::fill(filled, values.get() + height * band_width(), 0.0F);
   return values;
 }
 
@@ -101,6 +105,8 @@ SweptImages::Patches SweptImages::patches(Lines lines, const Sweep::Phase& down,
     first_line.pixels.push_back(column);
   }
   Patches all;
+  all.origins.reserve((lines.end - lines.begin) * first_line.pixels.size());
+  all.pixels.reserve(all.origins.capacity());
   for (int64_t line = lines.begin; line < lines.end; ++line) {
     if (!rows.is_in(down, line % rows.length())) continue;
     const int64_t start = (top_of(rows, line) - top_of(rows, lines.begin)) * band_width();

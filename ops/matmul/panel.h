@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -42,14 +43,14 @@ class Panel {
 
   int64_t columns() const { return columns_; }
   // The lines of this column's strip, one for each k.
-  const Line* strip_of(int64_t column) const { return lines_.data() + column / kLanes * inner_; }
+  const Line* strip_of(int64_t column) const { return lines_.get() + column / kLanes * inner_; }
 
  private:
   void resize(int64_t inner, int64_t columns);
 
   int64_t inner_ = 0;
   int64_t columns_ = 0;
-  std::vector<Line> lines_;
+  std::unique_ptr<Line[]> lines_;
 };
 
 enum class VectorUnit : uint8_t { kAvx2, kAvx512 };

@@ -119,7 +119,8 @@ std::vector<int64_t> evenly_spaced(int64_t count, int64_t step) {
 void Panel::resize(int64_t inner, int64_t columns) {
   inner_ = inner;
   columns_ = columns;
-  lines_.resize(ceil_div(columns, kLanes) * inner);
+  lines_ = std::make_unique_for_overwrite<Line[]>(ceil_div(columns, kLanes) * inner);
+  if (columns % kLanes != 0) std::fill_n(lines_.get() + columns / kLanes * inner, inner, Line{});
 }
 
 Panel Panel::of_rows(const Elements& from, int64_t first, Offsets rows, int64_t columns) {
