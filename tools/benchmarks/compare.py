@@ -17,6 +17,8 @@ WORKLOADS = {
     "gpt2": (16, 1024),
     "vit_base": (128, 224),
     "convnext_tiny": (128, 224),
+    "efficientnet_b0": (256, 224),
+    "mobilenetv3_large": (256, 224),
     "gpt2_medium": (12, 512),
     "vit_small": (200, 160),
 }

@@ -83,6 +83,8 @@ CLASSIFIERS: dict[str, Callable[[], nn.Module]] = {
     "vit_small": from_timm("vit_small_patch16_224"),
     "vit_base": from_timm("vit_base_patch16_224"),
     "convnext_tiny": from_timm("convnext_tiny"),
+    "efficientnet_b0": from_timm("efficientnet_b0"),
+    "mobilenetv3_large": from_timm("mobilenetv3_large_100"),
 }
 # name: (width, depth)
 LANGUAGE_MODELS = {"gpt2": (768, 12), "gpt2_medium": (1024, 24)}
