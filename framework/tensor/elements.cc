@@ -1,8 +1,7 @@
 #include "mezzo/framework/tensor/elements.h"
 
-#include <immintrin.h>
-
 #include <Eigen/Core>
+#include <algorithm>
 
 namespace mezzo {
 namespace {
@@ -44,6 +43,7 @@ void with_type(DType dtype, void* data, Work work) {
 Elements::Elements(const Tensor& tensor) {
   if (!tensor.defined()) return;
   data_ = tensor.data();
+  count_ = tensor.numel();
   dtype_ = tensor.dtype();
 }
 
@@ -63,9 +63,10 @@ void Elements::write(int64_t offset, std::span<const float> from) const {
 
 void Elements::prefetch(int64_t offset, int64_t count) const {
   constexpr int64_t kCacheLine = 64;
+  constexpr int kSecondLevel = 2;
   with_type(dtype_, data_, [&]<class T>(T* data) {
-    for (int64_t at = offset; at < offset + count; at += kCacheLine / sizeof(T))
-      _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + at * sizeof(T)), _MM_HINT_T1);
+    for (int64_t at = offset; at < std::min(offset + count, count_); at += kCacheLine / sizeof(T))
+      __builtin_prefetch(data + at, 0, kSecondLevel);
   });
 }
 

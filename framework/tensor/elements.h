@@ -22,13 +22,14 @@ class Elements {
   void read(int64_t offset, std::span<float> into) const;
   std::vector<float> read(int64_t offset, int64_t count) const;
   void write(int64_t offset, std::span<const float> from) const;
-  // Starts to bring these into the cache. They may lie past the tensor's end.
+  // Starts to bring those of these that exist into the cache.
   void prefetch(int64_t offset, int64_t count) const;
   // Gives the values that writing and reading back would.
   void round(std::span<float> values) const;
 
  private:
   void* data_ = nullptr;
+  int64_t count_ = 0;
   DType dtype_ = DType::kFloat32;
 };
 

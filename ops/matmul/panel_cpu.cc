@@ -12,7 +12,7 @@ namespace {
 // Vectors pass by reference, because the callers are compiled for AVX2 until they are inlined.
 struct Avx2 {
   using Vector = __m256;
-  static constexpr int kLanes = 8;
+  static constexpr int64_t kLanes = 8;
   static void add_product(Vector& sum, float a, const float* b) {
     sum = _mm256_fmadd_ps(_mm256_set1_ps(a), _mm256_load_ps(b), sum);
   }
@@ -25,7 +25,7 @@ struct Avx2 {
 
 struct Avx512 {
   using Vector = __m512;
-  static constexpr int kLanes = 16;
+  static constexpr int64_t kLanes = 16;
   [[gnu::target("avx512f")]] static void add_product(Vector& sum, float a, const float* b) {
     sum = _mm512_fmadd_ps(_mm512_set1_ps(a), _mm512_load_ps(b), sum);
   }

@@ -128,10 +128,10 @@ TEST_F(CpuProducts, EveryVectorUnitGivesTheSameBits) {
                   Panel::of_columns(Elements(b), 0, inner, columns), {out.data(), evenly_spaced(rows, columns)}, unit);
       return out;
     };
-    std::vector<double> expected;
+    std::vector<double> expected(rows * columns);
     for (int64_t at = 0; at < rows * columns; ++at)
-      expected.push_back(std::inner_product(&a[at / columns * inner], a.data() + (at / columns + 1) * inner,
-                                            &right[at % columns * inner], 0.0));
+      expected[at] = std::inner_product(&a[at / columns * inner], a.data() + (at / columns + 1) * inner,
+                                        &right[at % columns * inner], 0.0);
     EXPECT_TRUE(is_close(product_on(VectorUnit::kAvx2), expected, tolerance_of(Precision::kFp32))) << columns;
     EXPECT_EQ(product_on(VectorUnit::kAvx2), product_on(widest_vector_unit())) << columns;
   }
