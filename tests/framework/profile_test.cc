@@ -43,8 +43,7 @@ TEST_P(Profiling, CountsEachLayersWorkAndLosesNoKernel) {
   EXPECT_FALSE(rows.contains("other"));
   EXPECT_EQ(rows["<b>conv conv2d"].flops, 2 * 4 * 10 * 10 * 16 * 72);
   EXPECT_EQ(rows["head linear backward"].flops, 2 * 2 * 4 * 16 * 8);
-  // The CPU also writes and reads FP32 copies of both operands.
-  EXPECT_EQ(rows["head linear"].bytes, (device.is_cuda() ? 2 : 10) * (4 * 16 + 16 * 8) + 2 * 4 * 8);
+  EXPECT_EQ(rows["head linear"].bytes, 2 * (4 * 16 + 16 * 8) + 2 * 4 * 8);
   EXPECT_EQ(rows["<b>conv conv2d"].why.empty(), !device.is_cuda());
 
   const std::string page = profile_page(profile, "<i>");
