@@ -98,7 +98,8 @@ mezzo_repositories(cuda = False, offline = True)
 END
 echo 'cc_binary(name = "embed", srcs = ["main.cc"], copts = ["-std=c++20"], deps = ["@mezzo//:mezzo"])' >embed/BUILD
 cd embed
-# Unoptimised but for the matmuls, it builds in half the time.
+# Unoptimised but for the matmuls, it builds in half the time. The environment may lie under /tmp, which Bazel's
+# sandbox would hide.
 env -u MAKEFLAGS JAVA_HOME="$env/lib/jvm" CC=/usr/bin/gcc "$env/bin/bazel-real" --batch \
   --output_user_root="$env/share/bazel" --output_base="$work/bazel" run --noenable_bzlmod --noshow_progress \
-  '--per_file_copt=.*,-ops/matmul@-O0' :embed </dev/null
+  --noincompatible_sandbox_hermetic_tmp '--per_file_copt=.*,-ops/matmul@-O0' :embed </dev/null
