@@ -84,12 +84,13 @@ def mezzo_proto(name, src, **kwargs):
         name = name + "_sources",
         srcs = [src],
         outs = [stem + ".pb.h", stem + ".pb.cc"],
-        cmd = "'%s/bin/protoc' --cpp_out=$(GENDIR) $<" % PREFIX,
+        cmd = "'{0}/bin/protoc' --proto_path={1} --cpp_out=$(GENDIR)/{1} $<".format(PREFIX, _ROOT or "."),
     )
     cc_library(
         name = name,
         srcs = [stem + ".pb.cc"],
         hdrs = [stem + ".pb.h"],
+        copts = _COPTS if _ROOT else [],
         include_prefix = "mezzo",
         strip_include_prefix = "/",
         deps = ["@mezzo_env//:protobuf"],
