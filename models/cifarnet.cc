@@ -3,6 +3,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/models/blocks.h"
 #include "mezzo/models/entries.h"
+#include "mezzo/models/whitening.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/pool/pool.h"
 #include "mezzo/ops/reduce/reduce.h"
@@ -11,15 +12,37 @@
 namespace mezzo {
 namespace {
 
+// The stem's bias lies apart, so that it trains while the stem is frozen.
+class ChannelShift : public Module {
+ public:
+  explicit ChannelShift(int64_t channels) : bias_(add_parameter("bias", Tensor::zeros({channels}))) {}
+
+ private:
+  Tensor forward(const Tensor& x) override { return x + cast(bias_, x.dtype()); }
+
+  Tensor bias_;
+};
+
+// Its first filters start as the identity, so the whitened image reaches the last layers at once.
+Conv2d make_passing_conv(int64_t in, int64_t out) {
+  Conv2d conv(in, out, 3, {.padding = 1, .bias = false});
+  const Tensor passing = conv.weight.detach().view({in, 3, 3, in});
+  std::vector<float> identity(passing.numel());
+  for (int64_t channel = 0; channel < in; ++channel) identity[(channel * 9 + 4) * in + channel] = 1;
+  passing.copy_from(Tensor::from_values(identity, passing.shape()));
+  return conv;
+}
+
 NamedSequence make_cifarnet_group(int64_t in, int64_t out) {
-  const auto conv = [out](int64_t from) { return Conv2d(from, out, 3, {.padding = 1, .bias = false}); };
+  // A run has so few steps that the running statistics must follow closely.
+  const BatchNormLayerOptions norm{.momentum = 0.4F, .learns_gain = false};
   return NamedSequence()
-      .then("conv1", conv(in))
+      .then("conv1", make_passing_conv(in, out))
       .then("pool", Lambda([](const Tensor& x) { return max_pool2d(x); }))
-      .then("norm1", BatchNorm(out))
+      .then("norm1", BatchNorm(out, norm))
       .then("act1", Lambda(gelu))
-      .then("conv2", conv(out))
-      .then("norm2", BatchNorm(out))
+      .then("conv2", make_passing_conv(out, out))
+      .then("norm2", BatchNorm(out, norm))
       .then("act2", Lambda(gelu));
 }
 
@@ -30,11 +53,16 @@ std::unique_ptr<Module> build_cifarnet(const ModelCard& card) {
   // Maxima are large and alike, so unscaled they would start the loss high.
   const auto largest = [](const Tensor& x) { return max_along(reshape(x, {x.size(0), -1, x.size(3)}), 1) * 0.125F; };
   return std::make_unique<NamedSequence>(NamedSequence()
-                                             .then("stem", Conv2d(card.format.channels, 24, 2))
+                                             .then("stem", Conv2d(card.format.channels, 24, 2, {.bias = false}))
+                                             .then("shift", ChannelShift(24))
                                              .then("act", Lambda(gelu))
                                              .then("groups", std::move(groups))
                                              .then("pool", Lambda(largest))
                                              .then("head", Linear(256, std::ssize(card.classes), {.bias = false})));
+}
+
+void whiten_stem(Module& model, const Tensor& images) {
+  start_as_whitening(dynamic_cast<Conv2d&>(model.layer("stem")).weight, images);
 }
 
 }  // namespace
@@ -45,7 +73,8 @@ std::list<ModelEntry> cifarnet_entries() {
            .image_size = 32,
            .head = "head",
            .stem = "stem.weight",
-           .benchmark = {32, 2000}}};
+           .benchmark = {32, 2000},
+           .start_from_images = whiten_stem}};
 }
 
 }  // namespace mezzo

@@ -28,7 +28,8 @@ Tensor Conv2d::forward(const Tensor& x) {
 }
 
 BatchNorm::BatchNorm(int64_t channels, const BatchNormLayerOptions& options)
-    : weight(add_parameter("weight", Tensor::full({channels}, 1))),
+    : weight(options.learns_gain ? add_parameter("weight", Tensor::full({channels}, 1))
+                                 : add_buffer("weight", Tensor::full({channels}, 1))),
       bias(add_parameter("bias", Tensor::zeros({channels}))),
       running_mean(add_buffer("running_mean", Tensor::zeros({channels}))),
       running_variance(add_buffer("running_var", Tensor::full({channels}, 1))),

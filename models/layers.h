@@ -38,6 +38,8 @@ class Conv2d : public Module {
 struct BatchNormLayerOptions {
   float momentum = 0.1F;
   float epsilon = 1e-5F;
+  // Otherwise `weight` is a buffer of ones.
+  bool learns_gain = true;
 };
 
 class BatchNorm : public Module {

@@ -44,6 +44,8 @@ struct ModelEntry {
   int64_t context = 0;
   // With 1,000 classes, for a model so large that building it to count them would be slow; else 0.
   int64_t parameters = 0;
+  // For first weights that depend on the data. A run from scratch calls it with some normalised training images.
+  std::function<void(Module&, const Tensor& images)> start_from_images;
 };
 
 // Throws InvalidInput if the name is taken, or `build` is missing.

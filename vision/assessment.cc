@@ -1,19 +1,16 @@
 #include "mezzo/vision/assessment.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "mezzo/framework/data/csv.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/train/recovery.h"
-#include "mezzo/ops/elementwise/elementwise.h"
-#include "mezzo/ops/embedding/embedding.h"
-#include "mezzo/ops/shape/shape.h"
 #include "mezzo/vision/config_file.h"
 #include "mezzo/vision/data_record.h"
 #include "mezzo/vision/probabilities.h"
 #include "mezzo/vision/recipe.h"
+#include "mezzo/vision/test_views.h"
 #include "mezzo/vision/trained_model.h"
 
 namespace mezzo {
@@ -64,23 +61,6 @@ void keep_unseen(ImageSet& images, const DataRecord& record, const Notify& notif
                        unseen.size() - held_out));
   images = std::move(unseen);
 }
-
-class BothWays : public Module {
- public:
-  explicit BothWays(Module& model) : model_(model) {}
-
- private:
-  Tensor forward(const Tensor& images) override {
-    const Tensor columns = transpose(images, 0, 2);
-    std::vector<int32_t> backwards(images.size(2));
-    std::iota(backwards.rbegin(), backwards.rend(), 0);
-    const Tensor turned =
-        embedding(Tensor::from_labels(backwards, images.device()), reshape(columns, {images.size(2), -1}));
-    return (cast(model_(images), DType::kFloat32) + model_(transpose(reshape(turned, columns.shape()), 0, 2))) * 0.5F;
-  }
-
-  Module& model_;
-};
 
 Verdict verdict_on(std::span<const float> logits, std::vector<int32_t> truth, bool multi_label) {
   const std::vector<float> probabilities = probabilities_of(logits, multi_label);
@@ -160,18 +140,17 @@ Assessment TrainedModel::assess(const AssessOptions& options) const {
   result.verdicts.resize(result.images.size());
   Loader loader = loader_of(result.images);
   const LossFunction loss = make_loss(run);
-  BothWays both_ways(*model_);
   const size_t classes = card_.classes.size();
-  result.evaluation = evaluate(
-      options.mirrors ? both_ways : *model_, loader, loss, {}, [&](int64_t batch, const std::vector<float>& logits) {
-        for (int64_t row = 0; row < loader.rows_in(batch); ++row) {
-          const int64_t image = batch * run.batch_size() + row;
-          require(logits.size() >= (row + 1) * classes, "the model has fewer outputs than its card's {} classes",
-                  classes);
-          result.verdicts[image] = verdict_on(std::span(logits).subspan(row * classes, classes),
-                                              result.images.classes_of(image), card_.multi_label);
-        }
-      });
+  const auto note_verdicts = [&](int64_t batch, const std::vector<float>& logits) {
+    for (int64_t row = 0; row < loader.rows_in(batch); ++row) {
+      const int64_t image = batch * run.batch_size() + row;
+      require(logits.size() >= (row + 1) * classes, "the model has fewer outputs than its card's {} classes", classes);
+      result.verdicts[image] = verdict_on(std::span(logits).subspan(row * classes, classes),
+                                          result.images.classes_of(image), card_.multi_label);
+    }
+  };
+  const config::Run::Views views = options.mirrors ? std::max(run.tta(), config::Run::mirror) : run.tta();
+  result.evaluation = evaluate(*model_, loader, loss, {}, note_verdicts, averaged_over(views));
   if (const std::optional<int64_t> index = result.evaluation.first_bad_batch) {
     loader.seek(*index);
     const Batch batch = loader.next();

@@ -10,6 +10,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/models/layers.h"
+#include "mezzo/vision/test_views.h"
 
 namespace mezzo {
 namespace {
@@ -49,6 +50,7 @@ void check_config(const config::Run& run) {
   require(run.ema() >= 0 && run.ema() < 1, "ema must be at least 0 and below 1, not {}", run.ema());
   require(run.optimizer().head_lr() >= 0 && std::isfinite(run.optimizer().head_lr()),
           "head_lr must be 0 or more, not {}", run.optimizer().head_lr());
+  require(run.early_stop() == 0 || run.validate_each_epoch(), "early_stop needs validate_each_epoch");
 
   for (const config::Override& change : run.override()) {
     require(!change.layer().empty() || !change.op().empty(), "an override needs a layer or an op");
@@ -60,6 +62,7 @@ void check_config(const config::Run& run) {
   config::Run resolved = run;
   if (!run.has_model()) resolved.set_model(default_model(true));
   resolved.mutable_optimizer()->clear_head_lr();
+  resolved.mutable_optimizer()->clear_group();
   resolve_optimizer(resolved);
   const Scoped unchanged(random_state(), random_state());
   Linear smallest(1, 1);
@@ -120,9 +123,13 @@ TrainOptions train_options(const config::Run& run) {
   options.min_crop_area = run.min_crop_area();
   options.on_overflow = run.on_overflow() == config::Run::skip ? OnOverflow::kSkip : OnOverflow::kPromote;
   options.checkpoint_every = run.checkpoint_every();
-  options.augmentation = {run.mixup(), run.cutmix(), run.randaugment()};
+  options.augmentation = {run.mixup(),          run.cutmix(),
+                          run.randaugment(),    static_cast<int>(std::min<uint32_t>(run.max_shift(), INT32_MAX)),
+                          run.reflect_shifts(), run.alternate_mirroring()};
   options.early_stop = run.early_stop();
   options.validates_average = run.ema() > 0;
+  options.validates_each_epoch = run.validate_each_epoch();
+  options.answering = averaged_over(run.tta());
   for (const std::string& fault : run.inject()) options.faults.push_back(Fault::parse(fault));
   return options;
 }

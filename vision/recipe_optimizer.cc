@@ -1,5 +1,8 @@
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/muon/muon.h"
@@ -25,33 +28,75 @@ Schedule schedule_of(const config::Schedule& schedule, int64_t total_steps) {
           schedule.step_every(), schedule.step_factor()};
 }
 
+ParameterGroup group_of(const config::Optimizer& given, const Schedule& schedule) {
+  const UpdateRule rule =
+      given.kind() == config::Optimizer::sgd     ? sgd_rule(given.momentum(), given.nesterov())
+      : given.kind() == config::Optimizer::adamw ? adamw_rule(given.beta1(), given.beta2(), given.epsilon())
+                                                 : muon_rule({given.momentum(), given.nesterov(),
+                                                              capped(given.newton_schulz_steps()), given.fixed_norm()});
+  return {{}, rule, given.lr(), given.weight_decay(), schedule, given.decays_vectors() ? ParameterFilter() : is_norm_or_bias};
+}
+
 // Orthogonal steps suit neither the layer that reads pixels nor the one that gives logits.
 std::vector<ParameterGroup> muon_groups(const config::Run& run, const Schedule& schedule) {
   constexpr float kAdamShare = 0.05F;
-  const config::Optimizer& given = run.optimizer();
-  const auto is_hidden = [name = run.model()](const NamedTensor& parameter) {
+  ParameterGroup hidden = group_of(run.optimizer(), schedule);
+  hidden.of = [name = run.model()](const NamedTensor& parameter) {
     const ModelEntry& entry = model_entry(name);
     return is_matrix_or_filter(parameter) && parameter.name != entry.stem &&
            !parameter.name.starts_with(entry.head + ".");
   };
-  return {{is_hidden, muon_rule({given.momentum(), given.nesterov()}), given.lr(), given.weight_decay(), schedule},
-          {{},
-           adamw_rule(given.beta1(), given.beta2(), given.epsilon()),
-           given.lr() * kAdamShare,
-           given.weight_decay(),
-           schedule,
-           is_norm_or_bias}};
+  config::Optimizer others = run.optimizer();
+  others.set_kind(config::Optimizer::adamw);
+  others.set_lr(others.lr() * kAdamShare);
+  others.set_decays_vectors(false);
+  return {hidden, group_of(others, schedule)};
 }
 
-ParameterGroup only_group(const config::Run& run, const Schedule& schedule) {
-  const config::Optimizer& given = run.optimizer();
-  return {{},
-          given.kind() == config::Optimizer::sgd ? sgd_rule(given.momentum(), given.nesterov())
-                                                 : adamw_rule(given.beta1(), given.beta2(), given.epsilon()),
-          given.lr(),
-          given.weight_decay(),
-          schedule,
-          given.decays_vectors() ? ParameterFilter() : is_norm_or_bias};
+bool has_name(const NamedTensor& parameter, const std::string& pattern) {
+  return fnmatch(pattern.c_str(), parameter.name.c_str(), 0) == 0;
+}
+
+ParameterGroup named_group(config::Optimizer settings, const config::Optimizer::Group& own, const Module& model,
+                           const Schedule& schedule) {
+  require(own.parameters_size() > 0, "an optimizer's group needs parameters");
+  for (const std::string& pattern : own.parameters()) {
+    require(std::ranges::any_of(model.parameters(), [&](const NamedTensor& each) { return has_name(each, pattern); }),
+            "an optimizer's group names '{}', and the model has no such parameter", pattern);
+  }
+  if (own.has_kind()) settings.set_kind(own.kind());
+  if (own.has_momentum()) settings.set_momentum(own.momentum());
+  if (own.has_weight_decay()) {
+    settings.set_weight_decay(own.weight_decay());
+    settings.set_decays_vectors(true);
+  }
+  require(own.lr_factor() >= 0 && std::isfinite(own.lr_factor()), "lr_factor must be 0 or more, not {}",
+          own.lr_factor());
+  settings.set_lr(settings.lr() * own.lr_factor());
+  ParameterGroup group = group_of(settings, schedule);
+  group.of = [own](const NamedTensor& parameter) {
+    return std::ranges::any_of(own.parameters(), [&](const std::string& each) { return has_name(parameter, each); });
+  };
+  return group;
+}
+
+// The named groups come last, because the rate that a run reports is its first group's.
+void add_named_groups(std::vector<ParameterGroup>& groups, const config::Optimizer& given, const Module& model,
+                      const Schedule& schedule) {
+  std::vector<ParameterGroup> named;
+  for (const config::Optimizer::Group& own : given.group()) named.push_back(named_group(given, own, model, schedule));
+  if (named.empty()) return;
+  std::vector<NamedTensor> left = model.parameters();
+  for (const ParameterGroup& group : named) std::erase_if(left, group.of);
+  for (ParameterGroup& group : std::exchange(groups, {})) {
+    std::set<std::string> taken;
+    std::erase_if(left, [&](const NamedTensor& each) {
+      return (!group.of || group.of(each)) && taken.insert(each.name).second;
+    });
+    group.of = [taken](const NamedTensor& each) { return taken.contains(each.name); };
+    if (!taken.empty()) groups.push_back(group);
+  }
+  groups.insert(groups.end(), named.begin(), named.end());
 }
 
 // It follows closely at first, or a short run's average would be mostly its first weights.
@@ -99,7 +144,7 @@ Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_st
   const config::Optimizer& given = run.optimizer();
   const Schedule schedule = schedule_of(run.schedule(), total_steps);
   std::vector<ParameterGroup> groups =
-      given.kind() == config::Optimizer::muon ? muon_groups(run, schedule) : std::vector{only_group(run, schedule)};
+      given.kind() == config::Optimizer::muon ? muon_groups(run, schedule) : std::vector{group_of(given, schedule)};
   if (given.has_head_lr()) {
     ParameterGroup head = groups.back();
     head.of = [prefix = model_entry(run.model()).head + "."](const NamedTensor& parameter) {
@@ -109,6 +154,7 @@ Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_st
     groups.back().of = std::not_fn(head.of);
     groups.push_back(head);
   }
+  add_named_groups(groups, given, model, schedule);
   if (run.ema() > 0) groups.push_back(average_group(run.ema(), total_steps));
   return {model, groups, {given.clip_norm(), loss_scale_of(run.loss_scale())}};
 }

@@ -87,6 +87,7 @@ config::Run continued_config(const Checkpoint& checkpoint, const config::Run& as
   run.clear_device();
   run.clear_inject();
   if (asked.override_size() > 0) run.clear_override();
+  if (asked.optimizer().group_size() > 0) run.mutable_optimizer()->clear_group();
   // These were worked out from what is now given anew.
   if (asked.has_epochs() && asked.epochs() != run.epochs()) run.clear_max_steps();
   if (asked.has_max_steps() && asked.max_steps() != stored->max_steps()) run.clear_epochs();

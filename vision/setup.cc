@@ -16,6 +16,15 @@ void check_same_task(const Checkpoint& continued, const ModelCard& theirs, const
           card.format.height, card.format.channels, name_of_init(wording));
 }
 
+// About a million pixels, from all over the set.
+Tensor sample_of(const ImageSet& images, const PixelStatistics& statistics) {
+  const int64_t every = std::max<int64_t>(images.size() * images.height * images.width >> 20, 1);
+  const ImageSet few = subset(images, [&](int64_t image) { return image % every == 0; });
+  return Loader(few, Device::cpu(), {.batch_size = few.size(), .shuffle = false, .statistics = statistics})
+      .next()
+      .images;
+}
+
 }  // namespace
 
 Setup set_up(config::Run& run, const Checkpoint* continued, const Notify& notify, Wording wording, Device device,
@@ -46,6 +55,8 @@ Setup set_up(config::Run& run, const Checkpoint* continued, const Notify& notify
   if (card.format.channels == theirs.format.channels) card.statistics = theirs.statistics;
   if (continued != nullptr) check_same_task(*continued, theirs, card, run, wording);
   setup.model = make_model(run, card, device);
+  if (const auto& start = model_entry(card.model).start_from_images; start && weights == nullptr)
+    start(*setup.model, sample_of(setup.data.train, card.statistics));
   if (first) {
     first->restore(*setup.model, card);
     notify(fmt::format(

@@ -31,7 +31,7 @@ struct ClassifyOptions {
 };
 
 struct AssessOptions {
-  // Average the logits of each image and of its mirror image.
+  // Average the logits of each image and of its mirror image, even if the run's validation did not.
   bool mirrors = false;
 };
 

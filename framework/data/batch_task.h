@@ -42,8 +42,12 @@ struct BatchTask {
 
   // Null for what is shifted in from outside.
   MEZZO_PORTABLE const uint8_t* pixel_of(const Draw& from, int64_t slot, int row, int column) const {
-    const int h = row + from.down;
-    const int w = (from.mirrored ? width - 1 - column : column) + from.right;
+    int h = row + from.down;
+    int w = (from.mirrored ? width - 1 - column : column) + from.right;
+    if (augmentation.reflects_shifts) {
+      h = reflected(h, height);
+      w = reflected(w, width);
+    }
     if (from.image < 0 || h < 0 || h >= height || w < 0 || w >= width) return nullptr;
     return (retouched != nullptr ? after_edit(Retouch::kPerImage - 1, slot) : pixels + from.image * image_bytes()) +
            (int64_t{h} * width + w) * channels;

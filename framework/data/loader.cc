@@ -23,7 +23,14 @@ void check(const ImageSet& images) {
 }
 
 Sampling sampling_of(int64_t count, const LoaderOptions& options) {
-  return {count, options.batch_size, options.seed, options.shuffle, options.augment, options.shard};
+  return {count,
+          options.batch_size,
+          options.seed,
+          options.shuffle,
+          options.augment,
+          options.shard,
+          options.augmentation.max_shift,
+          options.augmentation.alternates_mirroring};
 }
 
 // Device memory that holds the stream's next batch whenever the step runs.
@@ -53,6 +60,8 @@ void check_augmentation(const Augmentation& augmentation) {
     require(alpha >= 0 && alpha <= 100, "{} must be from 0 to 100, not {}", name, alpha);
   require(augmentation.randaugment >= 0 && augmentation.randaugment <= Retouch::kMaxMagnitude,
           "randaugment must be from 0 to {}, not {}", Retouch::kMaxMagnitude, augmentation.randaugment);
+  require(augmentation.max_shift >= 0 && augmentation.max_shift <= 4096, "max_shift must be from 0 to 4096, not {}",
+          augmentation.max_shift);
 }
 
 PixelStatistics imagenet_statistics(int64_t channels) {

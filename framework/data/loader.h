@@ -15,13 +15,20 @@ PixelStatistics imagenet_statistics(int64_t channels = 3);
 // A set that streams is not read for this, and gets ImageNet's.
 PixelStatistics measure_pixels(const ImageSet& images);
 
-// Beyond crops, shifts and mirroring. Each is off at 0.
 struct Augmentation {
-  // The alphas of Mixup and CutMix, which blend the images of a batch in pairs. With both, each gets half the batches.
+  // Each of these is off at 0. The alphas of Mixup and CutMix, which blend the images of a batch in pairs. With both,
+  // each gets half the batches.
   float mixup = 0;
   float cutmix = 0;
   // The magnitude, up to 30, of two random edits of each image.
   float randaugment = 0;
+
+  // For a loader that augments: how far an image that is no photograph may shift each way, and whether its own
+  // reflection fills the gap in place of the mean.
+  int max_shift = 4;
+  bool reflects_shifts = false;
+  // Mirror each image in every other epoch, so that it is seen both ways equally often.
+  bool alternates_mirroring = false;
 
   bool mixes() const { return mixup > 0 || cutmix > 0; }
 };
@@ -33,7 +40,7 @@ struct LoaderOptions {
   // Shuffle each epoch, and leave out the images that do not fill a last batch. Otherwise they come in order, and the
   // last batch is filled up with the label -1, which cross_entropy() ignores.
   bool shuffle = true;
-  // Mirror half the images. Take a random crop of a photograph, and shift any other by up to 4 pixels each way.
+  // Mirror half the images. Take a random crop of a photograph, and shift any other.
   bool augment = false;
   uint64_t seed = 0;
   // By default, the set's own.

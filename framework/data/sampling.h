@@ -20,6 +20,14 @@ constexpr int64_t permuted(int64_t index, int64_t count, uint64_t key) {
   return static_cast<int64_t>(value);
 }
 
+// Where a position lands when an axis of that size goes on as its own reflection. The edge is not repeated.
+constexpr int reflected(int position, int size) {
+  if (position >= 0 && position < size) return position;
+  const int period = 2 * (size - 1);
+  const int place = period == 0 ? 0 : (position < 0 ? -position : position) % period;
+  return place < size ? place : period - place;
+}
+
 // What goes into one place of a batch.
 struct Draw {
   int64_t image;  // -1 past the end of the set
@@ -31,8 +39,6 @@ struct Draw {
 
 // The order of the images and their augmentation, as a function of seed, epoch and image.
 struct Sampling {
-  static constexpr int kMaxShift = 4;
-
   // Ranks take batches in turn, so together they see what one rank would with all their batches as one.
   constexpr int64_t batches_per_epoch() const {
     const int64_t round = batch_size * shard.ranks;
@@ -50,10 +56,10 @@ struct Sampling {
     const int64_t image = shuffle ? permuted(place, count, key) : place;
     const uint64_t bits = random_bits(~key, image);
     if (!augment) return {image, bits};
-    const auto shift = [](uint64_t field) {
-      return static_cast<int>((field & 0xFFFFFF) % (2 * kMaxShift + 1)) - kMaxShift;
-    };
-    return {image, bits, shift(bits), shift(bits >> 24), bits >> 63 != 0};
+    const int down = static_cast<int>((bits & 0xFFFFFF) % (2 * max_shift + 1)) - max_shift;
+    const int right = static_cast<int>((bits >> 24 & 0xFFFFFF) % (2 * max_shift + 1)) - max_shift;
+    const uint64_t turns = alternates_mirroring ? random_bits(~seed, ~image) + batch / batches_per_epoch() : bits >> 63;
+    return {image, bits, down, right, turns % 2 != 0};
   }
 
   int64_t count;
@@ -62,6 +68,8 @@ struct Sampling {
   bool shuffle;
   bool augment;
   Shard shard;
+  int max_shift = 0;
+  bool alternates_mirroring = false;
 };
 
 }  // namespace mezzo

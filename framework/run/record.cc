@@ -44,6 +44,7 @@ std::string json_line(const Record& record) {
 }
 
 Record record_of(const std::string& event, const Progress& progress) {
+  const bool is_validated = progress.validation.images > 0;
   Record record{{"event", event},
                 {"epoch", progress.epoch},
                 {"steps", progress.status.steps},
@@ -51,8 +52,8 @@ Record record_of(const std::string& event, const Progress& progress) {
                 {"loss_scale", progress.status.loss_scale},
                 {"lr", progress.status.lr},
                 {"loss", progress.loss},
-                {"validation_loss", progress.validation.loss},
-                {"top1", progress.validation.top1},
+                {"validation_loss", is_validated ? progress.validation.loss : NAN},
+                {"top1", is_validated ? progress.validation.top1 : NAN},
                 {"images_per_s", progress.images_per_second},
                 {"seconds", seconds_since_start()},
                 {"balanced_accuracy", progress.validation.balanced_accuracy}};

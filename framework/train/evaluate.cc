@@ -21,11 +21,13 @@ struct Answer {
 };
 
 // With no loss function, the outputs alone.
-Answer answer_for(Module& model, int64_t index, const Batch& batch, const LossFunction& loss, bool in_fp32) {
+Answer answer_for(Module& model, int64_t index, const Batch& batch, const LossFunction& loss, bool in_fp32,
+                  const Answering& answering = {}) {
   const Scoped wide(everything_in_fp32(), in_fp32 || everything_in_fp32());
   finish_pending_work();
   const OverflowScope overflows(batch.images.device());
-  Answer answer{index, model(batch.images), batch.labels, {}, overflows.reader()};
+  Answer answer{
+      index, answering ? answering(model, batch.images) : model(batch.images), batch.labels, {}, overflows.reader()};
   if (loss) answer.loss = loss(answer.outputs, batch.labels);
   check_if_unchecked(answer.outputs);
   check_if_unchecked(answer.loss);
@@ -69,7 +71,7 @@ EvaluationMode::~EvaluationMode() {
 }
 
 Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group,
-                    const OutputWatcher& watcher) {
+                    const OutputWatcher& watcher, const Answering& answering) {
   // The host reads answers late, so that the device runs ahead. It holds no more of them than this.
   constexpr size_t kMaxAnswers = 32;
   constexpr int64_t kMaxBytes = 4 << 20;
@@ -87,7 +89,8 @@ Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss
   std::vector<int64_t> overflowed;
   loader.seek(0);
   for (int64_t index = 0, bytes = 0; index < loader.batches_per_epoch(); ++index) {
-    const Answer& latest = answers.emplace_back(answer_for(model, index, next_of(loader, index), loss, false));
+    const Answer& latest =
+        answers.emplace_back(answer_for(model, index, next_of(loader, index), loss, false, answering));
     bytes += latest.outputs.bytes() + latest.labels.bytes();
     if (answers.size() < kMaxAnswers && bytes < kMaxBytes && index + 1 < loader.batches_per_epoch()) continue;
     for (const Answer& answer : std::exchange(answers, {}))
@@ -96,7 +99,7 @@ Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss
   }
   for (const int64_t index : overflowed) {
     loader.seek(index);
-    const Answer answer = answer_for(model, index, next_of(loader, index), loss, true);
+    const Answer answer = answer_for(model, index, next_of(loader, index), loss, true, answering);
     count(answer);
     if (!answer.has_overflowed()) ++scores.widened_batches;
   }

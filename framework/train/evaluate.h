@@ -45,6 +45,9 @@ struct Evaluation {
 // Gets each batch's outputs once, in any order.
 using OutputWatcher = std::function<void(int64_t batch, const std::vector<float>& outputs)>;
 
+// Gives a batch's outputs in place of model(inputs), such as a mean over several views of them.
+using Answering = std::function<Tensor(Module& model, const Tensor& inputs)>;
+
 // Puts a model in evaluation mode, and each module back in its own mode afterwards.
 class [[nodiscard]] EvaluationMode {
  public:
@@ -60,7 +63,7 @@ class [[nodiscard]] EvaluationMode {
 // One epoch of a loader that does not shuffle, with the model in evaluation mode. Each image counts once.
 // With a group, each rank gives its shard, and gets the result of all but for `first_bad_batch`.
 Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group = {},
-                    const OutputWatcher& watcher = {});
+                    const OutputWatcher& watcher = {}, const Answering& answering = {});
 
 struct Inference {
   Tensor outputs;

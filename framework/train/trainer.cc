@@ -82,6 +82,7 @@ class Trainer {
     require(options.checkpoint_every >= 0 && options.early_stop >= 0,
             "checkpoint_every and early_stop must be 0 or more");
     require(options.early_stop == 0 || validation_ != nullptr, "early_stop needs validation data");
+    require(options.early_stop == 0 || options.validates_each_epoch, "early_stop needs each epoch to be validated");
     progress_.total_epochs = ceil_div(progress_.total_steps, steps_per_epoch_);
     progress_.epoch = ceil_div(done(), steps_per_epoch_);
   }
@@ -135,9 +136,9 @@ class Trainer {
       if (callbacks_.on_progress) callbacks_.on_progress(progress_);
       if (options_.checkpoint_every > 0 && done() % options_.checkpoint_every == 0 && done() < end) offer_checkpoint();
     }
-    validate();
+    if (options_.validates_each_epoch || done() == progress_.total_steps) validate();
     bookmark.validated = true;
-    if (validation_ == nullptr || done() % steps_per_epoch_ != 0) return;
+    if (progress_.validation.images == 0 || done() % steps_per_epoch_ != 0) return;
     const bool gains = progress_.validation.score() > bookmark.best_score;
     if (gains) bookmark.best_score = progress_.validation.score();
     bookmark.epochs_without_gain = gains ? 0 : bookmark.epochs_without_gain + 1;
@@ -303,7 +304,8 @@ class Trainer {
       if (options_.group.size() == 1) stop_if_asked();  // ranks differ in their number of batches
       return loss_(outputs, labels);
     };
-    progress_.validation = beside_graph([&] { return evaluate(model_, *validation_, stoppable, options_.group); });
+    progress_.validation =
+        beside_graph([&] { return evaluate(model_, *validation_, stoppable, options_.group, {}, options_.answering); });
     progress_.seconds = seconds_since(started_);
     std::optional<Blame> blame;
     if (const auto batch = progress_.validation.first_bad_batch;

@@ -47,6 +47,10 @@ struct TrainOptions {
   int64_t early_stop = 0;
   // Validate the optimizer's moving average of the weights.
   bool validates_average = false;
+  // Otherwise only the last one is validated.
+  bool validates_each_epoch = true;
+  // As for evaluate(), in validation.
+  Answering answering;
 };
 
 struct Progress {
@@ -60,7 +64,7 @@ struct Progress {
   double images_per_second = 0;
   double seconds = 0;
   double seconds_left = 0;
-  // The latest; it has no images before the first epoch ends.
+  // The latest; it has no images before the first.
   Evaluation validation;
   Bookmark bookmark;
   // All of the model's, also from before this run.

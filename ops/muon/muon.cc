@@ -10,6 +10,8 @@
 namespace mezzo {
 namespace {
 
+Tensor norm_of(const Tensor& x) { return clamp(sqrt(sum(x * x)), 1e-7F, INFINITY); }
+
 // Brings every singular value near 1. None exceeds 1.3 on the way, so FP16 has the range, and more bits than BF16.
 Tensor orthogonalized(const Tensor& matrix, int steps) {
   constexpr float kLinear = 3.4445F;
@@ -19,7 +21,7 @@ Tensor orthogonalized(const Tensor& matrix, int steps) {
   const auto times = [](const Tensor& a, const Tensor& b, Transposes transposes = {}) {
     return batched_product(a, b, transposes, false);
   };
-  Tensor x = cast(matrix / clamp(sqrt(sum(matrix * matrix)), 1e-7F, INFINITY), DType::kFloat16);
+  Tensor x = cast(matrix / norm_of(matrix), DType::kFloat16);
   for (int step = 0; step < steps; ++step) {
     // The Gram matrix of the shorter side.
     const Tensor gram = times(x, x, {is_tall, !is_tall});
@@ -44,6 +46,8 @@ UpdateRule muon_rule(const MuonOptions& options) {
     const int64_t columns = direction.numel() / rows;
     const Tensor step = orthogonalized(direction.view({rows, columns}), options.newton_schulz_steps);
     const float gain = std::sqrt(std::max(1.0F, static_cast<float>(rows) / static_cast<float>(columns)));
+    if (options.fixed_norm)
+      update.weight = update.weight / (norm_of(update.weight) / std::sqrt(static_cast<float>(rows)));
     update.weight =
         update.weight * (1 - update.lr * update.weight_decay) - step.view(direction.shape()) * (update.lr * gain);
   });

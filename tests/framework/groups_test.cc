@@ -145,6 +145,15 @@ TEST_P(Groups, MuonOrthogonalises) {
   EXPECT_TRUE(refuses([&] { Optimizer(with_bias, {{.rule = muon_rule()}}); }, {"muon", "bias"}));
 }
 
+TEST_P(Groups, MuonCanFixTheNorm) {
+  Linear model(4, 2, {.bias = false});
+  model.to(device);
+  model.weight.fill(7);
+  Optimizer muon(model, {{.rule = muon_rule({.fixed_norm = true}), .lr = 0}});
+  take_steps(muon, [&] { return sum(model.weight); }, 3);
+  EXPECT_TRUE(is_close(model.weight.values(), std::vector(8, 0.5), 1e-6));
+}
+
 TEST_P(Groups, AMovingAverageStandsInForTheWeights) {
   ToyModel model({{8}}, device);
   model.set_gradient(0, {1});

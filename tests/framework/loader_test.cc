@@ -49,6 +49,40 @@ TEST_P(Loading, AugmentationReachesEveryShiftAndMirror) {
   EXPECT_EQ(pixels, Loader(numbered(3000, 11), Device::cpu(), options).next().images.values());
 }
 
+TEST_P(Loading, ShiftsKeepToTheirLimitAndReflect) {
+  const LoaderOptions options{.batch_size = 500,
+                              .augment = true,
+                              .statistics = {{0}, {1}},
+                              .augmentation = {.max_shift = 1, .reflects_shifts = true}};
+  ImageSet row = numbered(500, 2);
+  row.height = 1;
+  row.width = 4;
+  const std::vector<float> pixels = Loader(row, device, options).next().images.values();
+  std::set<std::vector<float>> seen;
+  for (auto first = pixels.begin(); first != pixels.end(); first += 4) seen.emplace(first, first + 4);
+  EXPECT_EQ(seen, (std::set<std::vector<float>>{
+                      {1, 2, 3, 4}, {2, 3, 4, 3}, {2, 1, 2, 3}, {4, 3, 2, 1}, {3, 4, 3, 2}, {3, 2, 1, 2}}));
+}
+
+TEST_P(Loading, AlternateMirroringTurnsEachImageInEachEpoch) {
+  Loader loader(numbered(64, 2), device,
+                {.batch_size = 64,
+                 .augment = true,
+                 .statistics = {{0}, {1}},
+                 .augmentation = {.max_shift = 0, .alternates_mirroring = true}});
+  std::vector<float> earlier;
+  for (int epoch = 0; epoch < 4; ++epoch) {
+    const Batch batch = loader.next();
+    const std::vector<float> pixels = batch.images.values();
+    std::vector<float> corners(64);
+    for (size_t row = 0; const float image : batch.labels.values())
+      corners[static_cast<size_t>(image)] = pixels[4 * row++];
+    EXPECT_NEAR(static_cast<double>(std::ranges::count(corners, 2)), 32, 16);
+    for (size_t image = 0; image < earlier.size(); ++image) EXPECT_EQ(corners[image] + earlier[image], 3);
+    earlier = corners;
+  }
+}
+
 TEST_P(Loading, EvaluationCountsEachImageOnce) {
   // The two channels are the logits. Of five images, the last two are wrong.
   const ImageSet images{1, 1, 2, {1, 0, 0, 1, 1, 0, 1, 0, 0, 1}, {0, 1, 0, 1, 0}};

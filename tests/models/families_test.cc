@@ -121,6 +121,23 @@ TEST(Registry, StatesTheRightSizes) {
             model_entry("vit_tiny").build(usual_card("vit_tiny", 224))->parameter_count());
 }
 
+TEST_P(Families, CifarnetsStemStartsByWhitening) {
+  manual_seed(3);
+  // The channels, and each pixel's neighbours, have much in common.
+  const Tensor images = random_normal({64, 12, 12, 3}) + random_normal({64, 12, 12, 1}) + random_normal({64, 1, 1, 3});
+  const std::unique_ptr<Module> model = model_entry("cifarnet").build(usual_card("cifarnet", 12));
+  model->to(device, Precision::kFp32);
+  model_entry("cifarnet").start_from_images(*model, images);
+  const Tensor patches = reshape(model->layer("stem")(images.to(device)), {-1, 24});
+  std::vector<double> expected(size_t{24} * 24);
+  for (size_t i = 0; i < 24; ++i) {
+    expected[i * 24 + i] = 1;
+    expected[i * 24 + (i + 12) % 24] = -1;
+  }
+  const Tensor covariance = matmul(transpose(patches, 0, 1), patches) / static_cast<float>(patches.size(0));
+  EXPECT_TRUE(is_close(covariance.values(), expected, 1e-3));
+}
+
 TEST_P(Families, NetworksOfTheRegistryFuseWithoutChangingTheirGradients) {
   for (const char* name : {"efficientnet_b0", "mobilenetv3_large", "cifarnet", "resnet8"}) {
     const auto gradients = [&](bool fuse) {

@@ -7,9 +7,11 @@ namespace mezzo {
 namespace {
 
 void report_epoch(const Progress& progress, Console& console) {
-  console.notice(fmt::format("epoch {}/{}  loss {}  validation {}  scale {:g}  skipped {}  {:.0f} images/s",
+  const std::string validation =
+      progress.validation.images > 0 ? "  validation " + describe_accuracy(progress.validation) : "";
+  console.notice(fmt::format("epoch {}/{}  loss {}{}  scale {:g}  skipped {}  {:.0f} images/s",
                              progress.epoch, progress.total_epochs, describe_loss(progress, 4),
-                             describe_accuracy(progress.validation), progress.status.loss_scale,
+                             validation, progress.status.loss_scale,
                              progress.status.skipped_steps, progress.images_per_second));
   report_widening(progress.validation, console);
   console.log(record_of("epoch", progress));
