@@ -30,11 +30,13 @@ Schedule schedule_of(const config::Schedule& schedule, int64_t total_steps) {
 
 ParameterGroup group_of(const config::Optimizer& given, const Schedule& schedule) {
   const UpdateRule rule =
-      given.kind() == config::Optimizer::sgd     ? sgd_rule(given.momentum(), given.nesterov())
-      : given.kind() == config::Optimizer::adamw ? adamw_rule(given.beta1(), given.beta2(), given.epsilon())
-                                                 : muon_rule({given.momentum(), given.nesterov(),
-                                                              capped(given.newton_schulz_steps()), given.fixed_norm()});
-  return {{}, rule, given.lr(), given.weight_decay(), schedule, given.decays_vectors() ? ParameterFilter() : is_norm_or_bias};
+      given.kind() == config::Optimizer::sgd ? sgd_rule(given.momentum(), given.nesterov())
+      : given.kind() == config::Optimizer::adamw
+          ? adamw_rule(given.beta1(), given.beta2(), given.epsilon())
+          : muon_rule({given.momentum(), given.nesterov(), capped(given.newton_schulz_steps()), given.fixed_norm()});
+  return {{},         rule,
+          given.lr(), given.weight_decay(),
+          schedule,   given.decays_vectors() ? ParameterFilter() : is_norm_or_bias};
 }
 
 // Orthogonal steps suit neither the layer that reads pixels nor the one that gives logits.
@@ -90,9 +92,8 @@ void add_named_groups(std::vector<ParameterGroup>& groups, const config::Optimiz
   for (const ParameterGroup& group : named) std::erase_if(left, group.of);
   for (ParameterGroup& group : std::exchange(groups, {})) {
     std::set<std::string> taken;
-    std::erase_if(left, [&](const NamedTensor& each) {
-      return (!group.of || group.of(each)) && taken.insert(each.name).second;
-    });
+    std::erase_if(
+        left, [&](const NamedTensor& each) { return (!group.of || group.of(each)) && taken.insert(each.name).second; });
     group.of = [taken](const NamedTensor& each) { return taken.contains(each.name); };
     if (!taken.empty()) groups.push_back(group);
   }
@@ -125,8 +126,11 @@ void resolve_optimizer(config::Run& run) {
       model_entry(run.model()).wants_adamw)
     optimizer.set_decays_vectors(false);
   if (!run.loss_scale().has_mode()) {
-    const bool has_fp16 = run.precision() == config::Run::fp16 ||
-                          std::ranges::count(run.override(), config::Run::fp16, &config::Override::precision) > 0;
+    const auto stores_fp16 = [](config::Run::Precision mode) {
+      return mode == config::Run::fp16 || mode == config::Run::fp8;
+    };
+    const bool has_fp16 =
+        stores_fp16(run.precision()) || std::ranges::any_of(run.override(), stores_fp16, &config::Override::precision);
     run.mutable_loss_scale()->set_mode(has_fp16 ? config::LossScale::dynamic : config::LossScale::none);
   }
 }

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <utility>
 
-#include "mezzo/framework/amp/layer_sites.h"
+#include "mezzo/framework/amp/fp8_sites.h"
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
@@ -21,7 +21,7 @@ static_assert(std::ranges::all_of(kPrecisionTable,
                                   [](const OpPrecision& row) { return &precision_of(row.op) == &row; }),
               "the table's rows must be in the order of Op");
 
-constexpr std::array<std::string_view, 4> kPrecisionNames = {"fp16", "bf16", "tf32", "fp32"};
+constexpr std::array<std::string_view, 5> kPrecisionNames = {"fp16", "bf16", "tf32", "fp32", "fp8"};
 
 // Users' rows follow the table's. A deque keeps them in place as it grows.
 struct DefinedOps {
@@ -49,7 +49,8 @@ DType widest_type(Op op, const std::vector<Tensor>& inputs) {
   return widest;
 }
 
-// What the policy sets for the op; nothing if it follows its inputs.
+}  // namespace
+
 std::pair<std::optional<Precision>, SiteReason> precision_by(const PrecisionPolicy* policy, const OpPrecision& row) {
   if (policy != nullptr && policy->overrides.contains(row.op)) return {policy->overrides.at(row.op), SiteReason::kUser};
   if (row.input == TypeRule::kFloat32) return {Precision::kFp32, SiteReason::kDefault};
@@ -58,8 +59,6 @@ std::pair<std::optional<Precision>, SiteReason> precision_by(const PrecisionPoli
     return {policy->mode, SiteReason::kUser};
   return {row.input == TypeRule::kLow ? policy->mode : std::nullopt, SiteReason::kDefault};
 }
-
-}  // namespace
 
 std::string_view name_of(Precision precision) { return kPrecisionNames[static_cast<size_t>(precision)]; }
 
@@ -70,6 +69,8 @@ Precision parse_precision(std::string_view name) {
 }
 
 void require_precision(const Gpu& gpu, Precision precision) {
+  require(precision != Precision::kFp8 || gpu.has_tensor_cores(Math::kFp8),
+          "fp8 needs compute capability 8.9, and the {} has {:.1f}; use fp16", gpu.name, gpu.capability / 10.0);
   if (precision != Precision::kBf16 && precision != Precision::kTf32) return;
   require(gpu.has_tensor_cores(precision == Precision::kBf16 ? Math::kBf16 : Math::kTf32),
           "{} needs compute capability 8.0, and the {} has {:.1f}; use fp16 or fp32", name_of(precision), gpu.name,
@@ -133,6 +134,7 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
   if (context.everything_in_fp32) return {DType::kFloat32, DType::kFloat32, false};
 
   auto [precision, reason] = precision_by(context.policy, row);
+  const bool asks_for_fp8 = precision == Precision::kFp8;
   if (site != nullptr && site->promoted && (precision ? storage_type(*precision) : widest) == DType::kFloat16) {
     precision = site->promoted;
     reason = SiteReason::kPromoted;
@@ -140,6 +142,12 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
   const DType input = precision ? storage_type(*precision) : widest;
   const DType output = row.output == TypeRule::kFloat32 ? DType::kFloat32 : input;
   if (site != nullptr) std::tie(site->input, site->output, site->reason) = std::tuple(input, output, reason);
+  if (site != nullptr && !asks_for_fp8) {
+    site->fp8 = false;
+    site->why_not_fp8.clear();
+  } else if (row.input == TypeRule::kLow && std::ranges::count(kFp8Ops, op) == 0) {
+    note_fp8_choice(site, "only linear layers and matmuls have an FP8 form");
+  }
   return {input, output, precision == Precision::kTf32};
 }
 

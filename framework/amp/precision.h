@@ -15,10 +15,11 @@
 namespace mezzo {
 
 // TF32 stores FP32 and lets Tensor Cores multiply with a 10-bit mantissa. On the CPU it is FP32.
-enum class Precision : uint8_t { kFp16, kBf16, kTf32, kFp32 };
+// FP8 is FP16 but for linear layers and matmuls, which multiply FP8 copies of their operands.
+enum class Precision : uint8_t { kFp16, kBf16, kTf32, kFp32, kFp8 };
 
 constexpr DType storage_type(Precision precision) {
-  if (precision == Precision::kFp16) return DType::kFloat16;
+  if (precision == Precision::kFp16 || precision == Precision::kFp8) return DType::kFloat16;
   return precision == Precision::kBf16 ? DType::kBFloat16 : DType::kFloat32;
 }
 
@@ -199,6 +200,9 @@ struct Site {
   // What it runs in wherever it would take FP16, and the step, from 1, that called for it.
   std::optional<Precision> promoted;
   int64_t promoted_at = 0;
+  // Whether it last multiplied in FP8; and if it was asked to and did not, why.
+  bool fp8 = false;
+  std::string why_not_fp8;
 };
 
 struct OpTypes {

@@ -83,6 +83,7 @@ Checkpoint::Checkpoint(const Module& model, const Optimizer& optimizer, const Bo
     if (target.name.starts_with(kRunPrefix)) write(target.name, target.tensor, target.is_filter());
   }
   write_updates(optimizer, *this);
+  write_fp8_scales(model, *this);
   write_counters({optimizer.status(), optimizer.scaler(), random_state(), bookmark, model.store()->draws.seed}, *this);
 }
 
@@ -147,10 +148,12 @@ Bookmark Checkpoint::restore(Module& model, Optimizer& optimizer) const {
   const std::vector<Target> targets = targets_of(model, &optimizer);
   for (const Target& target : targets) require(tensors.contains(target.name), "{}: it has no {}", source, target.name);
   const std::vector<int64_t> counts = read_updates(optimizer, *this);
+  const std::vector<Fp8Scale> fp8_scales = read_fp8_scales(model, *this);
   optimizer.transaction().abandon();
   copy_into(targets, true, true);
   apply_promotions(promotions, model);
   optimizer.transaction().updates().counts.write_bytes(counts.data());
+  model.store()->fp8->scales.write_bytes(fp8_scales.data());
   optimizer.restore(counters.status, counters.scaler);
   model.store()->set_seed(counters.mask_seed);
   random_state() = counters.random;

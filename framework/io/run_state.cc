@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <cstring>
+#include <span>
 
 #include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/require.h"
@@ -87,7 +88,48 @@ auto read_json(const Checkpoint& checkpoint, const char* key, Read read) try {
   fail("{}: its {} is damaged", checkpoint.source, key);
 }
 
+// In a file, a site has a row of these for each of its tensors.
+constexpr std::array kFp8Fields = {&Fp8Scale::maximum, &Fp8Scale::trusted, &Fp8Scale::failures};
+
+template <class Use>
+void for_each_fp8_site(const Module& model, std::span<Fp8Scale> scales, Use use) {
+  for (const auto& layer : model.store()->layers) {
+    for (const Op op : kFp8Ops)
+      use(run_name(fmt::format("fp8/{}/{}", layer->path, name_of(op))),
+          scales.subspan(Fp8Scales::first_of(layer->place, op), kFp8TensorsPerSite));
+  }
+}
+
 }  // namespace
+
+void write_fp8_scales(const Module& model, Checkpoint& checkpoint) {
+  if (!model.store()->fp8->in_use) return;
+  std::vector<Fp8Scale> all = model.store()->fp8->read();
+  for_each_fp8_site(model, all, [&](const std::string& name, std::span<const Fp8Scale> scales) {
+    std::vector<float> values;
+    for (const Fp8Scale& scale : scales) {
+      for (const auto field : kFp8Fields) values.push_back(scale.*field);
+    }
+    if (std::ranges::max(values) > 0)
+      checkpoint.set(name, Tensor::from_values(values, {kFp8TensorsPerSite, std::ssize(kFp8Fields)}));
+  });
+}
+
+std::vector<Fp8Scale> read_fp8_scales(const Module& model, const Checkpoint& checkpoint) {
+  std::vector<Fp8Scale> all(model.store()->fp8->scales.size(0));
+  for_each_fp8_site(model, all, [&](const std::string& name, std::span<Fp8Scale> scales) {
+    if (!checkpoint.tensors.contains(name)) return;
+    const std::vector<float> values = checkpoint.get(name).values();
+    const auto is_possible = [](float value) { return value == 0 || (value >= 0x1p-64F && value <= 0x1p64F); };
+    require(values.size() == scales.size() * kFp8Fields.size(), "{}: {} is damaged", checkpoint.source, name);
+    for (size_t i = 0; Fp8Scale& scale : scales) {
+      for (const auto field : kFp8Fields) scale.*field = values[i++];
+      require(is_possible(scale.maximum) && std::isfinite(scale.failures), "{}: {} is damaged", checkpoint.source,
+              name);
+    }
+  });
+  return all;
+}
 
 StoredTensor stored_count(int64_t count) { return scalar(count); }
 
@@ -173,7 +215,7 @@ void apply_promotions(const std::vector<Promotion>& promotions, const Module& mo
   const bool has_bf16 = !model.device().is_cuda() || describe_gpu(model.device()).has_tensor_cores(Math::kBf16);
   for (const auto& [layer, op, precision, step] : promotions) {
     if (LayerSites* sites = state.sites_of(layer))
-      state.promote(sites->site_of(op), has_bf16 ? precision : Precision::kFp32, step);
+      state.promote(sites->site_of(op), has_bf16 || precision == Precision::kFp16 ? precision : Precision::kFp32, step);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "mezzo/framework/amp/fp8.h"
 #include "mezzo/framework/io/checkpoint.h"
 #include "mezzo/framework/tensor/random.h"
 
@@ -29,6 +30,10 @@ void write_promotions(const Module& model, Checkpoint& checkpoint);
 std::vector<Promotion> read_promotions(const Checkpoint& checkpoint);
 // In place of the model's own. Those for a layer that it has not are left out.
 void apply_promotions(const std::vector<Promotion>& promotions, const Module& model);
+
+// Of the sites that have run in FP8. Reading gives the model's whole table, in which the others are yet to be measured.
+void write_fp8_scales(const Module& model, Checkpoint& checkpoint);
+std::vector<Fp8Scale> read_fp8_scales(const Module& model, const Checkpoint& checkpoint);
 
 StoredTensor stored_count(int64_t count);
 

@@ -103,6 +103,7 @@ void ModelState::undo_step() {
   if (!step_is_open && !awaits_decision) return;
   gradients.fill(0);
   reached.fill(0);
+  if (fp8->in_use) fp8->sightings.fill(0);
   copy_elements(staged, committed);
   close_step();
 }
@@ -146,9 +147,10 @@ Tensor ModelState::copy_as(const Tensor& part, DType dtype) const {
 }
 
 bool ModelState::has_fp16() const {
-  return std::ranges::any_of(layers, [](const auto& layer) {
-    return layer->policy.mode == Precision::kFp16 ||
-           std::ranges::count(layer->policy.overrides | std::views::values, Precision::kFp16) > 0;
+  const auto stores_fp16 = [](Precision precision) { return storage_type(precision) == DType::kFloat16; };
+  return std::ranges::any_of(layers, [&](const auto& layer) {
+    return stores_fp16(layer->policy.mode.value_or(Precision::kFp32)) ||
+           std::ranges::any_of(layer->policy.overrides | std::views::values, stores_fp16);
   });
 }
 

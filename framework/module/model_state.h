@@ -1,6 +1,6 @@
 #pragma once
 
-#include "mezzo/framework/amp/layer_sites.h"
+#include "mezzo/framework/amp/fp8_sites.h"
 #include "mezzo/framework/module/module.h"
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/revision.h"
@@ -66,6 +66,7 @@ class ModelState final : public StorageKeeper {
   Tensor committed;  // what a skipped step takes them back to
 
   std::vector<std::shared_ptr<LayerSites>> layers;  // the outermost first
+  std::shared_ptr<Fp8Scales> fp8;
   std::shared_ptr<Revision> revision;
   Draws draws;
   bool step_is_open = false;

@@ -104,8 +104,11 @@ void Module::to(Device device, Precision precision) {
     module.device_ = device;
     module.settings_->policy = {.mode = precision};
     module.settings_->sites.clear();
+    module.settings_->place = std::ssize(state->layers);
     state->layers.push_back(module.settings_);
   });
+  state->fp8 = std::make_shared<Fp8Scales>(std::ssize(state->layers), device);
+  for (const auto& layer : state->layers) layer->fp8 = state->fp8;
   synchronize(device);  // so that another thread can take the model over
 }
 

@@ -17,6 +17,7 @@ enum class Cause : uint8_t {
   kBadInput,    // the batch or its labels
   kBadWeights,  // a parameter or a running statistic, before the step began
   kInjected,
+  kFp8Scale,  // all was finite, but a tensor left the range that earlier steps had set for it
 };
 
 // Whose terms advice is given in.
@@ -39,6 +40,11 @@ struct Blame {
   // Of bad input: how far through the batch it lies, from 0 to 1, and what the data calls that sample.
   std::optional<double> place_in_batch;
   std::string sample;
+  // Of an FP8 scale: "input", "weight" or "gradient", the maximum that the scale was for, and the share that was
+  // clipped. With none, the tensor had shrunk out of range.
+  std::string tensor;
+  float expected_magnitude = 0;
+  float clipped_share = 0;
 
   // What happened and what to try, in a few sentences.
   std::string message(Wording wording = Wording::kLibrary) const;

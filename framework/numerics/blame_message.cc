@@ -73,6 +73,13 @@ std::string finding_and_advice(const Blame& blame, Wording wording) {
           "the weights held {} before the step began. This is no overflow; check where they were loaded from.", value);
     case Cause::kInjected:
       return fmt::format("{} was injected here.", value);
+    case Cause::kFp8Scale:
+      return fmt::format(
+          "the largest value of its {} was {:.3g} where its FP8 scale expected {:.3g}, so {}. The next step measures "
+          "its scales anew.",
+          blame.tensor, blame.magnitude, blame.expected_magnitude,
+          blame.clipped_share > 0 ? fmt::format("{:.2g}% of it was clipped", 100 * blame.clipped_share)
+                                  : "it fell below FP8's range");
   }
   return "";
 }
@@ -86,7 +93,7 @@ std::string Blame::message(Wording wording) const {
 }
 
 std::string_view name_of(Cause cause) {
-  constexpr std::string_view kNames[] = {"overflow", "arithmetic", "bad_input", "bad_weights", "injected"};
+  constexpr std::string_view kNames[] = {"overflow", "arithmetic", "bad_input", "bad_weights", "injected", "fp8_scale"};
   return kNames[static_cast<int>(cause)];
 }
 

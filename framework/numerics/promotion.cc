@@ -18,8 +18,9 @@ Precision wider_for(const Site& site, Device device) {
   return is_product && has_bf16 ? Precision::kBf16 : Precision::kFp32;
 }
 
+// One that has only left FP8 can widen again.
 bool can_widen(const ModelState& model, const Site* site) {
-  return site != nullptr && model.owns(*site) && !site->promoted;
+  return site != nullptr && model.owns(*site) && site->promoted.value_or(Precision::kFp16) == Precision::kFp16;
 }
 
 std::vector<Promotion> listed(const std::vector<Site*>& sites) {
@@ -34,17 +35,26 @@ class Attempt {
  public:
   explicit Attempt(const ModelState& model) : model_(model) {}
   ~Attempt() {
-    for (Site* site : sites) model_.promote(*site, std::nullopt);
+    for (Site* site : sites) take_back(*site);
   }
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
 
+  void widen(Site& site, int64_t step) {
+    earlier_.emplace(&site, site);
+    model_.promote(site, wider_for(site, model_.device()), step);
+  }
+  void take_back(Site& site) const {
+    if (const auto found = earlier_.find(&site); found != earlier_.end())
+      model_.promote(site, found->second.promoted, found->second.promoted_at);
+  }
   std::vector<Promotion> keep() { return listed(std::exchange(sites, {})); }
 
   std::vector<Site*> sites;
 
  private:
   const ModelState& model_;
+  std::map<const Site*, Site> earlier_;
 };
 
 struct Verdict {
@@ -98,15 +108,15 @@ std::vector<Promotion> promote_overflowing(Module& model, const std::vector<Batc
   Verdict verdict = examine(model, losses, loss_scale);
   for (; verdict.cause == Cause::kOverflow && can_widen(state, verdict.site);
        verdict = examine(model, losses, loss_scale))
-    state.promote(*attempt.sites.emplace_back(verdict.site), wider_for(*verdict.site, state.device()), step);
+    attempt.widen(*attempt.sites.emplace_back(verdict.site), step);
   if (verdict.cause || verdict.mean_loss > loss_limit) return {};
 
   // In backward, a later promotion lies upstream, and can make an earlier one follow its wider input anyway.
   for (size_t i = 0; i + 1 < attempt.sites.size();) {
     Site& site = *attempt.sites[i];
-    state.promote(site, std::nullopt);
+    attempt.take_back(site);
     if (examine(model, losses, loss_scale).cause) {
-      state.promote(site, wider_for(site, state.device()), step);
+      attempt.widen(site, step);
       ++i;
     } else {
       attempt.sites.erase(attempt.sites.begin() + static_cast<int64_t>(i));
@@ -130,15 +140,16 @@ std::vector<Promotion> promote_underflowing(Module& model, const BatchLoss& loss
   Attempt attempt(state);
   for (const auto& [site, census] : gradients.all) {
     if (can_widen(state, site) && flush_error(census, std::max(doublings, 0.0)) > kHarmfulError)
-      state.promote(*attempt.sites.emplace_back(site), wider_for(*site, state.device()), step);
+      attempt.widen(*attempt.sites.emplace_back(site), step);
   }
   if (attempt.sites.empty()) return {};
 
   // An op that follows its inputs may be wide by now without a word.
   examine(model, {loss}, loss_scale);
   std::erase_if(attempt.sites, [&](Site* site) {
-    if (site->reason != SiteReason::kPromoted) state.promote(*site, std::nullopt);
-    return !site->promoted;
+    const bool is_needless = site->reason != SiteReason::kPromoted;
+    if (is_needless) attempt.take_back(*site);
+    return is_needless;
   });
   return attempt.keep();
 }

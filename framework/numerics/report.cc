@@ -7,6 +7,7 @@
 #include <map>
 
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/numerics/fp8_census.h"
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -36,11 +37,13 @@ struct Sample {
 struct Run {
   double loss;
   std::deque<Sample> samples;
+  Fp8Census fp8;
 };
 
 Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32) {
   const Trial trial(model, in_fp32);
   Run run{};
+  const Scoped<Fp8Watcher*> watching(thread_context().fp8_watcher, &run.fp8);
   std::map<const Module*, int> calls;
   std::vector<Module::HookHandle> hooks;
   Tensor last_output;
@@ -120,7 +123,7 @@ std::vector<std::string> NumericsReport::layers_at_risk() const {
 NumericsReport measure_numerics(Module& model, const BatchLoss& loss, float loss_scale) {
   const Run own = sample_run(model, loss, loss_scale, false);
   const Run exact = sample_run(model, loss, loss_scale, true);
-  NumericsReport report{loss_scale, LossScaleOptions().cap, own.loss, exact.loss};
+  NumericsReport report{loss_scale, LossScaleOptions().cap, own.loss, exact.loss, {}, own.fp8.tensors};
   for (const Sample& actual : own.samples) {
     const auto found = std::ranges::find_if(exact.samples, [&](const Sample& other) {
       return std::tie(other.layer, other.earlier_calls, other.kind) ==
@@ -129,7 +132,7 @@ NumericsReport measure_numerics(Module& model, const BatchLoss& loss, float loss
     if (found == exact.samples.end() || found->head.empty() || found->head.size() != actual.head.size()) continue;
     const Sample& truth = *found;
     // In an FP16 model, what is kept wider is safe. For any other model this tells what FP16 would do.
-    const bool exposed = model.precision() != Precision::kFp16 || actual.stored_as == DType::kFloat16;
+    const bool exposed = storage_type(model.precision()) != DType::kFloat16 || actual.stored_as == DType::kFloat16;
     const double error = relative_error(actual.head, truth.head);
     std::string risk = exposed ? risk_of(truth.census) : "";
     if (risk.empty() && is_far_off(truth.kind, error)) risk = "far from FP32";

@@ -19,6 +19,23 @@ struct TensorNumerics {
   std::string risk;
 };
 
+// As shares of the values that are not 0, among the first 2^20.
+struct Fp8Losses {
+  double clipped = 0;
+  double flushed = 0;
+};
+
+// One tensor of a site that runs in FP8.
+struct Fp8Numerics {
+  std::string layer;
+  std::string op;
+  std::string tensor;  // "input", "weight" or "gradient"
+  std::string format;  // that it is cast to: "e4m3" or "e5m2"
+  float scale = 1;
+  Fp8Losses e4m3;
+  Fp8Losses e5m2;
+};
+
 struct NumericsReport {
   float loss_scale = 1;
   // The largest power of 2 that leaves every gradient two bits of headroom.
@@ -26,6 +43,7 @@ struct NumericsReport {
   double loss = 0;
   double fp32_loss = 0;
   std::vector<TensorNumerics> tensors;
+  std::vector<Fp8Numerics> fp8;
 
   std::vector<std::string> layers_at_risk() const;
 };

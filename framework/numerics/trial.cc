@@ -31,7 +31,7 @@ ExecutionOptions unfused_by_rule() {
 Trial::Trial(const Module& model, bool in_fp32)
     : model_(whole_state_of(model, "examining a batch")),
       gradients_(saved({model_.gradients, model_.reached})),
-      others_(saved({model_.staged, model_.committed, model_.draws.counter})),
+      others_(saved({model_.staged, model_.committed, model_.draws.counter, model_.fp8->sightings})),
       unfused_(unfused_by_rule()),
       in_fp32_(everything_in_fp32(), in_fp32),
       step_is_open_(model_.step_is_open, model_.step_is_open),

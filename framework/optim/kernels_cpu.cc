@@ -80,6 +80,10 @@ void commit_step(Cpu, const StepMemory& step, const Tensor& low_copies) {
               decision.update ? step.committed : step.staged);
 }
 
+void pass_over_scales(Cpu, const Fp8Pass& pass) {
+  for (int64_t i = 0; i < pass.size; ++i) pass.at(i);
+}
+
 void pass_over_slot(Cpu, const SlotPass& pass) {
   for (int64_t i = 0; i < pass.size; ++i) pass.at(i);
 }

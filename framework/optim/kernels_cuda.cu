@@ -106,7 +106,8 @@ __global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceEle
   });
 }
 
-__global__ void slot_pass_kernel(SlotPass pass) {
+template <class Pass>
+__global__ void pass_kernel(Pass pass) {
   await_inputs();
   for_each_index(pass.size, [&](int64_t i) { pass.at(i); });
 }
@@ -136,6 +137,8 @@ void commit_step(Cuda, const StepMemory& step, const Tensor& low_copies) {
   launch(commit_kernel, grid_for_step(step), step, DeviceElements(low_copies));
 }
 
-void pass_over_slot(Cuda, const SlotPass& pass) { launch(slot_pass_kernel, grid_for(pass.size), pass); }
+void pass_over_slot(Cuda, const SlotPass& pass) { launch(pass_kernel<SlotPass>, grid_for(pass.size), pass); }
+
+void pass_over_scales(Cuda, const Fp8Pass& pass) { launch(pass_kernel<Fp8Pass>, grid_for(pass.size), pass); }
 
 }  // namespace mezzo

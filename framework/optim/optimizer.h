@@ -49,6 +49,7 @@ enum class Overflow : uint8_t {
   kBackward,  // only gradients: a smaller loss scale may cure it
   kForward,   // a value on the way to the loss, or a buffer
   kUpdate,    // what a composed rule made of finite gradients
+  kFp8Scale,  // nothing, but a tensor did not fit its FP8 scale
 };
 
 struct StepStatus {

@@ -77,6 +77,7 @@ void Reducer::average_totals(const StepMemory& step) {
   dispatch(device_, [&](auto backend) {
     exchange_totals(backend, step, totals, false);
     averager_->start(totals);
+    if (model_->fp8->in_use) averager_->start(model_->fp8->sightings);
     averager_->finish();
     exchange_totals(backend, step, totals, true);
   });

@@ -19,7 +19,7 @@ class Reducer final : private LeafSink {
   void backward(const Tensor& loss, const Tensor& seed);
   // All buckets, as they are.
   void average_gradients();
-  // The loss, the buffers and what was reached, so that every rank decides the step from the same numbers.
+  // The loss, the buffers, what was reached and what FP8 casts saw, so that every rank decides the step alike.
   void average_totals(const StepMemory& step);
   void check() const { averager_->check(); }
 

@@ -25,6 +25,7 @@ struct Decision {
   // Two factors, because their product can be too small for FP32.
   float inverse_scale = 0;
   float gradient_factor = 0;  // takes the mean over micro-batches, and clips
+  bool gives_up_fp8_scales = false;
 
   constexpr float true_gradient(float scaled) const { return scaled * inverse_scale * gradient_factor; }
 };
@@ -36,6 +37,7 @@ struct StepState {
   Overflow pause_after = Overflow::kNone;
   Window window;
   bool bad_update = false;
+  bool bad_fp8_scale = false;
   Decision decision;
 };
 
@@ -66,6 +68,7 @@ MEZZO_PORTABLE Overflow overflow_of(const StepState& state, const Scan& scan, do
   if (taint(window.loss) + scan.buffers_taint + window.forward_overflows != 0) return Overflow::kForward;
   // Adam could not square a larger one.
   if (!(clipped_norm < 0x1p64) || window.backward_overflows != 0) return Overflow::kBackward;
+  if (state.bad_fp8_scale) return Overflow::kFp8Scale;
   return state.bad_update ? Overflow::kUpdate : Overflow::kNone;
 }
 
@@ -78,7 +81,7 @@ MEZZO_PORTABLE void decide(StepState& state, const StepLimits& limits, const Sca
   const double clip = limits.clip_norm > 0 && norm > limits.clip_norm ? limits.clip_norm / norm : 1.0;
   const Overflow overflow = overflow_of(state, scan, norm * clip);
   state.window = {};
-  state.bad_update = state.decision.update = false;
+  state.bad_update = state.bad_fp8_scale = state.decision.update = state.decision.gives_up_fp8_scales = false;
   if (status.halted || status.paused) return;
 
   status.loss = loss;
@@ -91,6 +94,7 @@ MEZZO_PORTABLE void decide(StepState& state, const StepLimits& limits, const Sca
     status.loss_total += loss;
     status.skips_in_a_row = 0;
   } else {
+    state.decision.gives_up_fp8_scales = overflow == Overflow::kFp8Scale;
     ++status.skipped_steps;
     ++status.skips_in_a_row;
     status.last_skipped_step = status.steps + 1;

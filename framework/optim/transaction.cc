@@ -162,6 +162,12 @@ StepMemory Transaction::memory() const {
           model_->draws.counter.data<uint64_t>()};
 }
 
+Fp8Pass Transaction::fp8_pass(bool is_decided) const {
+  const Fp8Scales& fp8 = *model_->fp8;
+  return {is_decided, state_.data<StepState>(), fp8.scales.size(0), fp8.scales.data<Fp8Scale>(),
+          fp8.sightings.data<Fp8Sighting>()};
+}
+
 void Transaction::step() {
   require(has_gradients_, "step: call the optimizer's backward(loss) first");
   require(!holds_average_, "step: the model holds its averaged weights; end the AveragedWeights first");
@@ -173,6 +179,7 @@ void Transaction::step() {
   const Tensor scans = dispatch(device, [&](auto backend) {
     const StepMemory step = memory();
     if (reducer_) reducer_->average_totals(step);
+    if (model_->fp8->in_use) pass_over_scales(backend, fp8_pass(false));
     Tensor found = scan_step(backend, step, device);
     if (composes) decide_step(backend, step, found, true);
     return found;
@@ -183,6 +190,7 @@ void Transaction::step() {
     decide_step(backend, step, scans, false);
     updates_.adopt(proposals, state_);
     commit_step(backend, step, model_->low_copies);
+    if (model_->fp8->in_use) pass_over_scales(backend, fp8_pass(true));
   });
   has_gradients_ = false;
   model_->close_step();
@@ -194,14 +202,14 @@ void Transaction::abandon() {
   if (!std::exchange(has_gradients_, false)) return;
   StepState state = read();
   state.window = {};
-  state.bad_update = false;
+  state.bad_update = state.bad_fp8_scale = false;
   write(state);
   model_->seek_draws(state.status.steps);
 }
 
 std::vector<Tensor> Transaction::tensors() const {
   std::vector<Tensor> all = updates_.moments;
-  all.insert(all.end(), {model_->masters, model_->staged, updates_.counts, state_});
+  all.insert(all.end(), {model_->masters, model_->staged, updates_.counts, state_, model_->fp8->scales});
   if (updates_.average.defined()) all.push_back(updates_.average);
   return all;
 }

@@ -39,6 +39,7 @@ class Transaction {
   void scale_if_fp16(const Tensor& loss);
   Tensor seed_for(const Tensor& loss, const Tensor& weight);
   StepMemory memory() const;
+  Fp8Pass fp8_pass(bool is_decided) const;
 
   std::shared_ptr<ModelState> model_;
   Updates updates_;

@@ -9,6 +9,7 @@
 
 namespace mezzo {
 
+class Fp8Watcher;
 class ModelState;
 class Observer;
 class PendingWork;
@@ -58,6 +59,7 @@ class Context {
   bool may_recompute = true;
   bool recomputing = false;  // so `draws` are those of the first run
   Observer* observer = nullptr;
+  Fp8Watcher* fp8_watcher = nullptr;
   Trace* trace = nullptr;
   std::vector<std::weak_ptr<PendingWork>> pending;
 

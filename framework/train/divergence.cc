@@ -51,7 +51,8 @@ void DivergenceWatch::note_burst(const StepStatus& before, const StepStatus& now
     candidate_.reset();
   }
   // One update can take the weights from a sound loss to one that is never finite.
-  if (blame && !is_foreign && now.overflow != Overflow::kBackward && now.updates() > 0) weights_failed_ = true;
+  const bool is_a_scales_fault = now.overflow == Overflow::kBackward || now.overflow == Overflow::kFp8Scale;
+  if (blame && !is_foreign && !is_a_scales_fault && now.updates() > 0) weights_failed_ = true;
 }
 
 std::string DivergenceWatch::evidence(const StepStatus& status, int64_t steps, bool is_last) const {

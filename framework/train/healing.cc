@@ -17,9 +17,12 @@ std::string Healing::message() const {
     names.push_back(
         fmt::format("{}{}{} in {}", site.layer, site.layer.empty() ? "" : " ", site.op, name_of(site.precision)));
   if (promoted.size() > kMaxNamed) names.push_back(fmt::format("{} more", promoted.size() - kMaxNamed));
-  return fmt::format("step {} {} FP16; from now on it runs {}{}", promoted.empty() ? 0 : promoted.front().step,
-                     underflow ? "had gradients below the range of" : "overflowed", fmt::join(names, ", "),
-                     underflow ? "" : ", and the batch is taken again");
+  const bool leaves_fp8 = !promoted.empty() && promoted.front().precision == Precision::kFp16;
+  const std::string_view trouble = underflow    ? "had gradients below the range of FP16"
+                                   : leaves_fp8 ? "left an FP8 scale's range once more"
+                                                : "overflowed FP16";
+  return fmt::format("step {} {}; from now on it runs {}{}", promoted.empty() ? 0 : promoted.front().step, trouble,
+                     fmt::join(names, ", "), underflow ? "" : ", and the batch is taken again");
 }
 
 class HealingStep::Loop {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/numerics/fp8_failures.h"
 #include "mezzo/framework/numerics/promotion.h"
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/transaction.h"
@@ -50,6 +51,7 @@ std::optional<Blame> Recovery::blame() const {
   const StepStatus status = optimizer_.status();
   if (status.overflow == Overflow::kUpdate)
     return Blame{Cause::kArithmetic, "", "the update rule", Pass::kBackward, true};
+  if (status.overflow == Overflow::kFp8Scale) return blame_fp8_scale(model_);
   const int64_t step = status.steps - 1;
   const std::optional<Blame> found = examine(step, [&](const std::vector<BatchLoss>& all) -> std::optional<Blame> {
     for (int64_t i = 0; i < std::ssize(all); ++i) {
@@ -67,14 +69,16 @@ std::vector<Promotion> Recovery::cure_overflow() const {
   StepState state = transaction.read();
   StepStatus& status = state.status;
   const bool scale_is_stuck = status.overflow == Overflow::kBackward && status.loss_scale == status.last_loss_scale;
-  if (status.overflow != Overflow::kForward && !scale_is_stuck) return {};
-
-  // What overflows only at a scale above 1 is that scale's doing.
-  const float scale = std::min(status.last_loss_scale, 1.0F);
-  std::vector<Promotion> promoted =
-      share_promotions(group_, model_, examine(status.steps - 1, [&](const auto& all) {
-                         return promote_overflowing(model_, all, scale, loss_limit(status), status.steps);
-                       }));
+  std::vector<Promotion> promoted;
+  if (status.overflow == Overflow::kFp8Scale) {
+    promoted = promote_unsteady(model_, status.steps);  // the ranks' scales are the same
+  } else if (status.overflow == Overflow::kForward || scale_is_stuck) {
+    // What overflows only at a scale above 1 is that scale's doing.
+    const float scale = std::min(status.last_loss_scale, 1.0F);
+    promoted = share_promotions(group_, model_, examine(status.steps - 1, [&](const auto& all) {
+                                  return promote_overflowing(model_, all, scale, loss_limit(status), status.steps);
+                                }));
+  }
   if (promoted.empty()) return {};
 
   --status.steps;

@@ -4,12 +4,14 @@
 #include <map>
 #include <tuple>
 
+#include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/runtime/allocation.h"
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/recording_lock.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/ops/matmul/fp8_kernels.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/matmul/timing_cuda.h"
 
@@ -54,9 +56,21 @@ cublasLtHandle_t handle() {
   return own = made;
 }
 
-Held<cublasLtMatrixLayout_t> layout(DType dtype, int64_t rows, int64_t columns, bool transposed, int64_t batch) {
-  cudaDataType type = dtype == DType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
-  if (dtype == DType::kFloat32) type = CUDA_R_32F;
+struct Operand {
+  explicit Operand(const Tensor& tensor)
+      : values(tensor),
+        type(tensor.dtype() == DType::kFloat32   ? CUDA_R_32F
+             : tensor.dtype() == DType::kFloat16 ? CUDA_R_16F
+                                                 : CUDA_R_16BF) {}
+  explicit Operand(const Fp8Rows& rows)
+      : values(rows.bytes), type(rows.format.is_e4m3() ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2), factor(rows.inverse_scale) {}
+
+  Tensor values;
+  cudaDataType type;
+  Tensor factor;  // for FP8
+};
+
+Held<cublasLtMatrixLayout_t> layout(cudaDataType type, int64_t rows, int64_t columns, bool transposed, int64_t batch) {
   if (transposed) std::swap(rows, columns);
   auto made = CUBLAS_CREATE(cublasLtMatrixLayout, type, columns, rows, columns);
   if (batch == 1) return made;
@@ -72,16 +86,17 @@ Held<cublasLtMatrixLayout_t> layout(DType dtype, int64_t rows, int64_t columns, 
 // cuBLAS is column-major, so it is given the transposed product: b first, then a.
 class Plan {
  public:
-  Plan(const Gemm& problem, DType dtype, const Tensor& bias, bool sums_in_fp16)
+  Plan(const Gemm& problem, const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias,
+       bool sums_in_fp16)
       : sums_in_fp16_(sums_in_fp16),
         operation_(CUBLAS_CREATE(cublasLtMatmulDesc,
                                  sums_in_fp16   ? CUBLAS_COMPUTE_16F
                                  : problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
                                                 : CUBLAS_COMPUTE_32F,
                                  sums_in_fp16 ? CUDA_R_16F : CUDA_R_32F)),
-        a_(layout(dtype, problem.rows, problem.inner, problem.transpose_a, problem.batch)),
-        b_(layout(dtype, problem.inner, problem.columns, problem.transpose_b, problem.batch)),
-        out_(layout(dtype, problem.rows, problem.columns, false, problem.batch)) {
+        a_(layout(a.type, problem.rows, problem.inner, problem.transpose_a, problem.batch)),
+        b_(layout(b.type, problem.inner, problem.columns, problem.transpose_b, problem.batch)),
+        out_(layout(Operand(out).type, problem.rows, problem.columns, false, problem.batch)) {
     for (const auto& [attribute, transposed] : {std::pair{CUBLASLT_MATMUL_DESC_TRANSA, problem.transpose_b},
                                                 {CUBLASLT_MATMUL_DESC_TRANSB, problem.transpose_a}}) {
       const cublasOperation_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
@@ -91,8 +106,8 @@ class Plan {
       const cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
       CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue,
              sizeof epilogue);
-      set_bias(bias);
     }
+    point_at(a, b, bias);
     const auto preference = CUBLAS_CREATE(cublasLtMatmulPreference);
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       CUBLAS(cublasLtMatmulPreferenceSetAttribute, preference.get(), attribute, &value, sizeof value);
@@ -128,17 +143,22 @@ class Plan {
     on_tensor_cores_ = (flags & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK) != 0;
   }
 
-  bool run(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) const {
-    if (bias.defined()) set_bias(bias);
-    run_with(kernels_[0], a, b, out);
+  bool run(const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias) const {
+    point_at(a, b, bias);
+    run_with(kernels_[0], a.values, b.values, out);
     return on_tensor_cores_;
   }
 
  private:
-  void set_bias(const Tensor& bias) const {
-    const void* address = bias.data();
-    CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-           static_cast<const void*>(&address), sizeof address);
+  void point_at(const Operand& a, const Operand& b, const Tensor& bias) const {
+    for (const auto& [attribute, tensor] : {std::pair{CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias},
+                                            {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &b.factor},
+                                            {CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, &a.factor}}) {
+      if (!tensor->defined()) continue;
+      const void* address = tensor->data();
+      CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), attribute, static_cast<const void*>(&address),
+             sizeof address);
+    }
   }
 
   void run_with(const cublasLtMatmulHeuristicResult_t& kernel, const Tensor& a, const Tensor& b,
@@ -160,21 +180,35 @@ class Plan {
   std::vector<cublasLtMatmulHeuristicResult_t> kernels_;
 };
 
+bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias,
+              bool sums_in_fp16) {
+  const std::tuple key(cuda_context().index, static_cast<int>(a.type), static_cast<int>(b.type), problem.rows,
+                       problem.columns, problem.inner, problem.transpose_a, problem.transpose_b, problem.tf32,
+                       problem.batch, bias.defined(), sums_in_fp16, execution().deterministic);
+  auto& plans = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Plan>>();
+  auto found = plans.find(key);
+  if (found == plans.end()) {
+    Plan plan(problem, a, b, out, bias, sums_in_fp16);
+    plan.keep_fastest(fmt::format("cuBLASLt {} {}", MEZZO_IMPORT(library(), cublasLtGetVersion)(), key), a.values,
+                      b.values, out);
+    found = plans.emplace(key, std::move(plan)).first;
+  }
+  return found->second.run(a, b, out, bias);
+}
+
 }  // namespace
 
 bool multiply_with_library(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
                            const Tensor& bias, bool sums_in_fp16) {
-  const std::tuple key(cuda_context().index, static_cast<int>(a.dtype()), problem.rows, problem.columns, problem.inner,
-                       problem.transpose_a, problem.transpose_b, problem.tf32, problem.batch, bias.defined(),
-                       sums_in_fp16, execution().deterministic);
-  auto& plans = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Plan>>();
-  auto found = plans.find(key);
-  if (found == plans.end()) {
-    Plan plan(problem, a.dtype(), bias, sums_in_fp16);
-    plan.keep_fastest(fmt::format("cuBLASLt {} {}", MEZZO_IMPORT(library(), cublasLtGetVersion)(), key), a, b, out);
-    found = plans.emplace(key, std::move(plan)).first;
-  }
-  return found->second.run(a, b, out, bias);
+  return run_plan(problem, Operand(a), Operand(b), out, bias, sums_in_fp16);
+}
+
+void multiply_fp8(Cuda, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias) {
+  require_precision(cuda_context().gpu, Precision::kFp8);
+  const Gemm problem = problem_of(a, b);
+  const bool tensor_cores = run_plan(problem, Operand(a), Operand(b), out, bias, false);
+  if (WorkWatcher* watcher = thread_context().watcher)
+    watcher->note({problem.flops(), Math::kFp8, tensor_cores, "cuBLASLt: FP8 was asked for"});
 }
 
 }  // namespace mezzo

@@ -6,6 +6,7 @@
 #include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/matmul/fp8_product.h"
 #include "mezzo/ops/matmul/onnx_form.h"
 #include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -47,21 +48,33 @@ struct Affine {
     const int64_t out = gradients.of_output().size(-1);
     if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).view({out}));
     materialize(dy);
-    Gemm to_input = sizes.input_gradient();
-    to_input.transpose_b = !transposed;
-    if (gradients.wanted(0)) gradients.set(0, deferred_product(to_input, dy, w, shape_of_x));
+    const auto [dx8, dw8] =
+        fp8 ? fp8->backward(dy, shape_of_x, gradients.wanted(0), gradients.wanted(1)) : std::pair<Tensor, Tensor>();
+    if (gradients.wanted(0)) gradients.set(0, fp8 ? dx8 : input_gradient(dy));
     if (!gradients.wanted(1)) return;
-    Gemm to_weight = sizes.weight_gradient();
-    if (!transposed) std::swap(to_weight.rows, to_weight.columns);
-    const Tensor dw = deferred_product(to_weight, transposed ? dy : x, transposed ? x : dy, w.shape());
+    const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
     gradients.set(1, out == sizes.out ? dw : dw.view({out, sizes.in}));
+  }
+
+  Tensor input_gradient(const Tensor& dy) const {
+    Gemm problem = sizes.input_gradient();
+    problem.transpose_b = !transposed;
+    return deferred_product(problem, dy, w, shape_of_x);
+  }
+
+  Tensor weight_gradient(const Tensor& dy) const {
+    Gemm problem = sizes.weight_gradient();
+    if (!transposed) std::swap(problem.rows, problem.columns);
+    return deferred_product(problem, transposed ? dy : x, transposed ? x : dy, w.shape());
   }
 
   LinearShape sizes;
   bool transposed;
   Shape shape_of_x;
+  // Either these two, or their FP8 copies.
   Tensor x;
   Tensor w;
+  std::optional<Fp8Product> fp8;
 };
 
 // Many outputs that are no multiple of 8, such as a vocabulary, stay in padded rows, where a cross-entropy reads them.
@@ -98,16 +111,21 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   Affine affine{{input.numel() / input.size(-1), input.size(-1), length, types.tf32}, transposed, x.shape(), {}, w};
   Gemm forward = affine.sizes.forward();
   forward.transpose_b = transposed;
+  affine.fp8 = Fp8Product::choose(op, affine.sizes);
+  const auto compute = [&](const Shape& shape, const Tensor& shifts) {
+    if (!affine.fp8) return product_of(forward, x, affine.w, shape, shifts);
+    return affine.fp8->forward(x, std::exchange(affine.w, {}), shifts, shape, is_recording(x), is_recording(w));
+  };
   Tensor y;
   if (length != outputs) {
     affine.w = with_zeros_after(w, {length, affine.sizes.in});
     const Tensor shifts = bias.defined() ? with_zeros_after(bias, {length}) : bias;
-    y = tensor_of(start_of_rows(product_of(forward, x, affine.w, {forward.rows, length}, shifts), result), true);
+    y = tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result), true);
   } else {
-    y = may_defer(x) || may_defer(w) ? deferred_product(forward, x, w, result, bias)
-                                     : product_of(forward, x, w, result, bias);
+    const bool defers = !affine.fp8 && (may_defer(x) || may_defer(w));
+    y = defers ? deferred_product(forward, x, w, result, bias) : compute(result, bias);
   }
-  if (is_recording(w)) affine.x = stand_in_for(x);
+  if (is_recording(w) && !affine.fp8) affine.x = stand_in_for(x);
   return record(name_of(op), Sight::kSpreads, y, {x, w, bias},
                 [affine](Gradients& gradients) { affine.send_back(gradients); });
 }
@@ -124,6 +142,7 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
     result.insert(result.end(), {left.size(-2), right.size(-1)});
     return record_constant(name_of(Op::kMatmul), result, types.output, {left, right});
   }
+  choose_fp8(Op::kMatmul, false, "a batch of products has no FP8 form");
   const auto whole = [&](const Tensor& x) {
     Shape shape = *batch;
     shape.insert(shape.end(), {x.size(-2), x.size(-1)});

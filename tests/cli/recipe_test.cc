@@ -1,6 +1,12 @@
 #include <gmock/gmock.h>
 
+#include "mezzo/framework/runtime/portable.h"
 #include "mezzo/tests/cli/trained.h"
+#include "mezzo/tests/support/compare.h"
+#include "mezzo/tests/support/pictures.h"
+#include "mezzo/vision/config_file.h"
+#include "mezzo/vision/recipe.h"
+#include "mezzo/vision/test_views.h"
 
 namespace mezzo {
 namespace {
@@ -23,6 +29,79 @@ TEST_P(Recipes, TheAverageIsWhatIsValidatedAndUsedAndFrozenLayersStay) {
   EXPECT_FALSE(used.tensors.at("fc.weight") == saved.tensors.at("fc.weight"));
   for (const char* name : {"conv1.weight", "bn1.running_mean"})
     EXPECT_TRUE(used.tensors.at(name) == Checkpoint::load(checkpoint).tensors.at(name));
+}
+
+TEST_P(Recipes, TheSpeedRunLearnsAndEvalGivesItsFigure) {
+  if (!std::filesystem::exists("examples/configs")) GTEST_SKIP() << "not run from the project's root";
+  // Noise, with one channel brighter in each class.
+  for (size_t i = 0; i < 30; ++i) {
+    Image image = gradient_picture(9, 9);
+    for (size_t k = 0; k < image.pixels.size(); ++k)
+      image.pixels[k] = random_bits(i << 32, k) % 128 + (k % 3 == i % 3 ? 127 : 0);
+    folder.write("noise/" + std::to_string(i % 3) + "/" + std::to_string(i) + ".jpg", encode_jpeg(image));
+  }
+  std::vector<std::string> arguments{"train", "--config", "examples/configs/cifar10_speedrun.textproto"};
+  arguments.insert(arguments.end(), {"--data", folder.path("noise"), "--out", folder.path("run")});
+  arguments.insert(arguments.end(), {"--epochs", "3", "--batch-size", "24", "--loss-scale", "64"});
+  const Invocation run = on_device(arguments);
+  ASSERT_EQ(run.code, 0) << run.err;
+  EXPECT_EQ(run.last_json()["top1"], 100);
+  EXPECT_THAT(run.out, testing::ContainsRegex(R"("epoch":2,[^}]*"top1":null)"));
+  EXPECT_NEAR(on_device({"eval", "--checkpoint", checkpoint}).last_json()["loss"].get<double>(),
+              run.last_json()["validation_loss"].get<double>(), 2e-3);
+  arguments.emplace_back("--resume");
+  EXPECT_THAT(on_device(arguments).err, testing::Not(testing::HasSubstr("Changed")));
+}
+
+TEST_P(Recipes, Fp8TrainsExplainsItselfAndIsMeasured) {
+  if (!supports(device, Precision::kFp8)) GTEST_SKIP() << "this GPU has no FP8";
+  const Invocation run =
+      on_device({"train", "--data", photos, "--model", "vit_tiny", "--image-size", "4", "--max-steps", "2",
+                 "--precision", "fp8", "--layer-precision", "blocks.0.mlp=fp8", "--explain", "--numerics-every", "2"});
+  ASSERT_EQ(run.code, 0) << run.err;
+  EXPECT_EQ(run.last_json()["precision"], "fp8");
+  EXPECT_GT(run.last_json()["loss_scale"], 1);
+  EXPECT_THAT(run.err, testing::HasSubstr("blocks.0.mlp.fc1 linear\n    fp8: "));
+  EXPECT_THAT(run.err, testing::HasSubstr("blocks.1.mlp.fc1 linear\n    fp16: it is too small"));
+  EXPECT_THAT(run.out,
+              testing::ContainsRegex(R"("fp8_tensor"[^}]*"blocks.0.mlp.fc2"[^}]*"gradient"[^}]*"e5m2_flushed")"));
+}
+
+TEST(ConfigGroups, EachParameterGetsTheFirstThatNamesIt) {
+  Sequential model(Linear(1, 1), Linear(1, 1));
+  model.to(Device::cpu(), Precision::kFp32);
+  const auto optimizer_of = [&](const std::string& groups) {
+    config::Run run = parse_config(
+        "model: 'resnet8' precision: fp32 schedule { decay: constant warmup: 0 }"
+        "optimizer { lr: 1 momentum: 0 nesterov: false weight_decay: 0 " +
+            groups + "}",
+        "test");
+    resolve_optimizer(run);
+    return make_optimizer(run, model, 1);
+  };
+  Optimizer optimizer = optimizer_of(
+      "group { parameters: '1.bias' kind: adamw lr_factor: 0.25 } group { parameters: ['*.bias', '1.*'] "
+      "lr_factor: 2 weight_decay: 0.5 }");
+  Tensor loss = Tensor::zeros({});
+  for (const auto& [name, parameter] : model.parameters()) {
+    parameter.fill(1);
+    loss = loss + sum(parameter) * 3;
+  }
+  optimizer.backward(loss);
+  optimizer.step();
+  std::vector<float> weights;
+  for (const auto& [name, parameter] : model.parameters()) weights.push_back(parameter.item());
+  EXPECT_THAT(weights, testing::Pointwise(testing::FloatNear(1e-6F), {-2.0F, -6.0F, -6.0F, 0.75F}));
+  EXPECT_EQ(optimizer.status().lr, 1);
+  EXPECT_TRUE(refuses([&] { optimizer_of("group { parameters: 'fc.*' }"); }, {"'fc.*'", "no such parameter"}));
+}
+
+TEST_P(Recipes, TestViewsAreWeighedAsStated) {
+  Lambda corner([](const Tensor& x) { return slice(reshape(x, {1, 9}), 1, 0, 1); });
+  const Tensor image = Tensor::from_values({1, 2, 4, 8, 16, 32, 64, 128, 256}, {1, 3, 3, 1}, DType::kFloat32, device);
+  EXPECT_EQ(averaged_over(config::Run::mirror)(corner, image).item(), 2.5F);
+  // Each of the four shifted views has the centre in its corner.
+  EXPECT_EQ(averaged_over(config::Run::mirror_and_shift)(corner, image).item(), 2.5F / 2 + 16.0F / 2);
 }
 
 TEST_P(Recipes, LearnsSeveralLabelsFromATable) {

@@ -91,7 +91,7 @@ TEST(TrainCommand, BadInputGetsOneLineAndExitCodeTwo) {
       {{"--lr", "0,1"}, "--lr"},
       {{"--lr", "nan"}, "lr"},
       {{"--loss-scale", "0"}, "loss scale"},
-      {{"--precision", "fp8"}, "--precision"},
+      {{"--precision", "fp4"}, "--precision"},
       {{"--optimizer", "lion"}, "--optimizer"},
       {{"--inject", "inf:conv1"}, "--inject"},
       {{"--inject", "7:conv1:1"}, "--inject"},
@@ -141,13 +141,15 @@ TEST(CommandLine, TellsItsVersionAndModels) {
 
 TEST_P(Command, TrainsAndEvaluatesAVitWithAdamW) {
   const ScratchFolder folder;
-  const Invocation run = train_briefly({"--device", device.name(), "--model", "vit_tiny", "--recompute", "--batch-size",
-                                        "50", "--max-steps", "1", "--out", folder.path()});
+  const Invocation run = train_briefly({"--device", device.name(), "--model", "vit_tiny", "--recompute", "--data",
+                                        write_photos(folder, "photos", {"red", "blue"}, 10), "--image-size", "16",
+                                        "--batch-size", "8", "--max-steps", "1", "--out", folder.path("run")});
   ASSERT_EQ(run.code, 0) << run.err;
-  EXPECT_THAT(folder.read("config.textproto"), testing::HasSubstr("kind: adamw"));
+  EXPECT_THAT(folder.read("run/config.textproto"), testing::HasSubstr("kind: adamw"));
   const Invocation again =
-      invoke({"eval", "--json", "--device", device.name(), "--checkpoint", folder.path("last.safetensors")});
-  EXPECT_NEAR(again.last_json().at("top1").get<double>(), run.last_json().at("top1").get<double>(), 0.5);
+      invoke({"eval", "--json", "--device", device.name(), "--checkpoint", folder.path("run/last.safetensors")});
+  EXPECT_EQ(again.last_json().at("top1"), run.last_json().at("top1"));
+  EXPECT_NEAR(again.last_json().at("loss").get<double>(), run.last_json().at("validation_loss").get<double>(), 2e-3);
 }
 
 TEST(LanguageModels, RefuseWhatIsForImages) {
@@ -177,6 +179,7 @@ TEST(ConfigFile, TheExamplesParse) {
   if (!std::filesystem::exists("examples/configs")) GTEST_SKIP() << "not run from the project's root";
   EXPECT_EQ(read_config("examples/configs/cifar10_resnet18.textproto").batch_size(), 512);
   EXPECT_EQ(read_config("examples/configs/cifar10_resnet20.textproto").batch_size(), 128);
+  EXPECT_EQ(read_config("examples/configs/cifar10_speedrun.textproto").batch_size(), 2000);
   EXPECT_EQ(read_config("examples/configs/flowers_resnet18.textproto").batch_size(), 32);
 }
 

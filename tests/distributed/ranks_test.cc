@@ -137,5 +137,23 @@ TEST_P(Ranks, EveryKindOfUpdateTakesTheMeanGradient) {
   EXPECT_EQ(model.weights[2].item(), 1);
 }
 
+TEST_P(Ranks, ShareTheirFp8ScalesAndSkipTogetherWhenOneClips) {
+  if (!supports(device, Precision::kFp8)) GTEST_SKIP() << "this GPU has no FP8";
+  Sequential model(Linear(16, 16));
+  model.to(device);
+  model.set_precision(Precision::kFp8);
+  Sgd optimizer(model, {.lr = 1e-3F, .loss_scale = LossScaleOptions::none()});
+  optimizer.distribute(group);
+  for (int step = 1; step <= 6; ++step) {
+    const float size = group.rank() != 1 ? 1 : step >= 5 ? 100 : 1.25F;
+    optimizer.backward(mean(model(Tensor::full({4, 16}, size, DType::kFloat32, device))));
+    optimizer.step();
+    EXPECT_EQ(optimizer.status().overflow, step == 5 ? Overflow::kFp8Scale : Overflow::kNone) << step;
+  }
+  const std::vector<uint8_t> bytes = Checkpoint(model, optimizer).tensors.at("run/fp8/0/linear").bytes;
+  EXPECT_THAT(group.gather({bytes.begin(), bytes.end()}), testing::Each(std::string(bytes.begin(), bytes.end())));
+  EXPECT_TRUE(is_the_same_on_all(model));
+}
+
 }  // namespace
 }  // namespace mezzo

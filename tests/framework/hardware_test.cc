@@ -55,6 +55,8 @@ TEST(Capabilities, WhatIsUnknownOrLackingIsSaidToBe) {
   EXPECT_EQ(future.peak_tflops(Math::kFp32, Unit::kCudaCores), 0);
   EXPECT_TRUE(refuses([] { find_gpu("a100"); }, {"'a100'", "a100-40gb", "a100-80gb"}));
   EXPECT_TRUE(refuses([] { require_precision(find_gpu("t4"), Precision::kBf16); }, {"bf16", "8.0", "T4", "7.5"}));
+  EXPECT_TRUE(refuses([] { require_precision(find_gpu("rtx3090"), Precision::kFp8); }, {"fp8", "8.9", "3090", "8.6"}));
+  EXPECT_NO_THROW(require_precision(find_gpu("rtx4090"), Precision::kFp8));
   EXPECT_NO_THROW(require_precision(find_gpu("rtx3090"), Precision::kTf32));
 
   constexpr std::array kBuilt = {80, 90};

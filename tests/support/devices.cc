@@ -9,6 +9,11 @@ void OnDevice::SetUp() {
   device = Device::cuda();
 }
 
+void OnDeviceWithFp8::SetUp() {
+  OnDevice::SetUp();
+  if (!supports(device, Precision::kFp8)) GTEST_SKIP() << "this GPU has no FP8";
+}
+
 void OnGpu::SetUp() {
   manual_seed(1);
   if (!why_no_gpu().empty()) GTEST_SKIP() << why_no_gpu();
@@ -17,7 +22,7 @@ void OnGpu::SetUp() {
 
 bool supports(Device device, Precision precision) {
   return !device.is_cuda() || precision == Precision::kFp16 || precision == Precision::kFp32 ||
-         describe_gpu(device).has_tensor_cores(Math::kBf16);
+         describe_gpu(device).has_tensor_cores(precision == Precision::kFp8 ? Math::kFp8 : Math::kBf16);
 }
 
 std::vector<Precision> supported(Device device, std::vector<Precision> precisions) {

@@ -14,6 +14,12 @@ class OnDevice : public testing::TestWithParam<std::string> {
   Device device;
 };
 
+// Likewise, and skipped on a GPU that has no FP8.
+class OnDeviceWithFp8 : public OnDevice {
+ protected:
+  void SetUp() override;
+};
+
 // A test of the GPU alone.
 class OnGpu : public testing::Test {
  protected:
@@ -31,7 +37,7 @@ class OnGpu : public testing::Test {
 
 inline constexpr Precision kPrecisions[] = {Precision::kFp32, Precision::kTf32, Precision::kFp16, Precision::kBf16};
 
-// Compute capability 7.5 has neither BF16 nor TF32.
+// Compute capability 7.5 has neither BF16 nor TF32, and FP8 needs 8.9.
 bool supports(Device device, Precision precision);
 std::vector<Precision> supported(Device device,
                                  std::vector<Precision> precisions = {std::begin(kPrecisions), std::end(kPrecisions)});

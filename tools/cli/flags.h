@@ -24,7 +24,7 @@ class Flags {
   // For those that make batches.
   Flags& with_device() {
     count("--batch-size", "Images to a batch", &Run::set_batch_size);
-    text("--precision", "MODE", "fp16 (default), bf16, tf32 or fp32",
+    text("--precision", "MODE", "fp16 (default), bf16, tf32, fp32 or fp8",
          [](Run& run, Text name) { run.set_precision(precision(name)); });
     return with_device_alone();
   }
@@ -130,7 +130,7 @@ class Flags {
     command_.add_flag_callback(
         "--multi-label", [&request = request_] { request.run.set_multi_label(true); },
         "An image may have any number of classes");
-    text("--loss-scale", "SCALE", "dynamic (default for fp16), none, or a fixed number", set_loss_scale);
+    text("--loss-scale", "SCALE", "dynamic (default for fp16 and fp8), none, or a fixed number", set_loss_scale);
     text("--layer-precision", "LAYER=MODE", "Another precision for a layer; may be repeated",
          [](Run& run, Text value) { *add_override(run, value).mutable_layer() = value.substr(0, value.find('=')); });
     text("--op-precision", "OP=MODE", "Another precision for an op; may be repeated",

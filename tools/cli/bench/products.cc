@@ -22,7 +22,8 @@ std::vector<Path> paths_on(const Bench& bench) {
                              {"fp16 CUDA cores", Precision::kFp16, kCudaCores},
                              {"tf32 Tensor Cores", Precision::kTf32, kTensorCores, Math::kTf32},
                              {"fp16 Tensor Cores", Precision::kFp16, kTensorCores, Math::kFp16},
-                             {"bf16 Tensor Cores", Precision::kBf16, kTensorCores, Math::kBf16}};
+                             {"bf16 Tensor Cores", Precision::kBf16, kTensorCores, Math::kBf16},
+                             {"fp8 with its casts", Precision::kFp8, kTensorCores, Math::kFp8}};
   std::erase_if(paths, [&](const Path& path) {
     return path.unit == kTensorCores && !bench.gpu.has_tensor_cores(path.tensor_math);
   });
@@ -33,7 +34,7 @@ double tflops_of(int64_t size, double microseconds) { return 2e-6 * std::pow(siz
 
 void sweep(Bench& bench, const Path& path, int64_t largest) {
   const ExecutionScope execution({.matmul_unit = path.unit});
-  const PrecisionScope precision(path.precision);
+  const PrecisionScope precision(PrecisionPolicy{.mode = path.precision, .every_op = true});
   const double peak = bench.gpu.peak_tflops(
       path.tensor_math, path.tensor_math == Math::kFp32 ? Unit::kCudaCores : Unit::kTensorCoresFp32Sums);
   for (int64_t size = 16; size <= largest; size *= 2) {

@@ -9,9 +9,8 @@ namespace {
 void report_epoch(const Progress& progress, Console& console) {
   const std::string validation =
       progress.validation.images > 0 ? "  validation " + describe_accuracy(progress.validation) : "";
-  console.notice(fmt::format("epoch {}/{}  loss {}{}  scale {:g}  skipped {}  {:.0f} images/s",
-                             progress.epoch, progress.total_epochs, describe_loss(progress, 4),
-                             validation, progress.status.loss_scale,
+  console.notice(fmt::format("epoch {}/{}  loss {}{}  scale {:g}  skipped {}  {:.0f} images/s", progress.epoch,
+                             progress.total_epochs, describe_loss(progress, 4), validation, progress.status.loss_scale,
                              progress.status.skipped_steps, progress.images_per_second));
   report_widening(progress.validation, console);
   console.log(record_of("epoch", progress));
@@ -24,11 +23,14 @@ void report_skips(const Skips& skips, Console& console) {
                              skips.blame ? ". " + skips.blame->message(Wording::kCommandLine) : ""));
   Record record{{"event", "skip"}, {"step", skips.last_step}, {"count", skips.count}, {"loss_scale", skips.loss_scale}};
   if (const std::optional<Blame>& blame = skips.blame) {
+    std::string value = blame->nan ? "nan" : "inf";
+    if (blame->cause == Cause::kFp8Scale) value = blame->clipped_share > 0 ? "clipped" : "flushed";
     record.insert(record.end(), {{"layer", blame->layer},
                                  {"op", blame->op},
                                  {"pass", std::string(name_of(blame->pass))},
-                                 {"value", blame->nan ? "nan" : "inf"},
+                                 {"value", value},
                                  {"cause", std::string(name_of(blame->cause))}});
+    if (!blame->tensor.empty()) record.emplace_back("tensor", blame->tensor);
     if (!blame->sample.empty()) record.emplace_back("sample", blame->sample);
     if (blame->rank) record.emplace_back("rank", int64_t{*blame->rank});
   }

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace mezzo {
 namespace {
@@ -21,14 +22,37 @@ std::string sketch(const Census& census) {
   return text;
 }
 
+std::string percent_of(double share) {
+  return share == 0 ? "0" : share < 1e-4 ? "<0.01%" : fmt::format("{:.2f}%", 100 * share);
+}
+
+std::string fp8_table(const std::vector<Fp8Numerics>& tensors) {
+  size_t width = 0;
+  for (const Fp8Numerics& tensor : tensors) width = std::max(width, name_of(tensor).size());
+  std::string table = fmt::format("\n{:<{}} {:>12}\n", "FP8", width, fmt::join(kFp8Columns, " "));
+  for (const Fp8Numerics& tensor : tensors)
+    table += fmt::format("{:<{}} {:>12}\n", name_of(tensor), width, fmt::join(figures_of(tensor), " "));
+  return table;
+}
+
 }  // namespace
+
+std::string name_of(const Fp8Numerics& tensor) {
+  return fmt::format("{} {} {}", tensor.layer.empty() ? "(model)" : tensor.layer, tensor.op, tensor.tensor);
+}
+
+std::vector<std::string> figures_of(const Fp8Numerics& tensor) {
+  return {tensor.format,
+          fmt::format("2^{}", std::ilogb(tensor.scale)),
+          percent_of(tensor.e4m3.clipped),
+          percent_of(tensor.e4m3.flushed),
+          percent_of(tensor.e5m2.clipped),
+          percent_of(tensor.e5m2.flushed)};
+}
 
 std::vector<std::string> figures_of(const TensorNumerics& tensor) {
   const Census& census = tensor.census;
-  const auto percent = [&](int64_t part) {
-    const double share = 100 * census.share(part);
-    return part == 0 ? "0" : share < 0.01 ? "<0.01%" : fmt::format("{:.2f}%", share);
-  };
+  const auto percent = [&](int64_t part) { return percent_of(census.share(part)); };
   return {percent(census.flushed), percent(census.subnormal), percent(census.overflowing),
           fmt::format("{:.1f}", census.headroom_bits()), fmt::format("{:.1e}", tensor.error)};
 }
@@ -59,6 +83,7 @@ std::string numerics_table(const NumericsReport& report) {
     }
     table += row(tensor.layer, sketch(tensor.census), figures_of(tensor), tensor.risk);
   }
+  if (!report.fp8.empty()) table += fp8_table(report.fp8);
   return fmt::format("{}\n{}", table, fmt::join(numerics_advice(report), "\n"));
 }
 
@@ -77,6 +102,19 @@ Record log_numerics(const NumericsReport& report, int64_t step, Console& console
                  {"headroom_bits", census.headroom_bits()},
                  {"error", error},
                  {"risk", risk}});
+  }
+  for (const auto& [layer, op, tensor, format, scale, e4m3, e5m2] : report.fp8) {
+    console.log({{"event", "fp8_tensor"},
+                 {"step", step},
+                 {"layer", layer},
+                 {"op", op},
+                 {"tensor", tensor},
+                 {"format", format},
+                 {"scale", scale},
+                 {"e4m3_clipped", e4m3.clipped},
+                 {"e4m3_flushed", e4m3.flushed},
+                 {"e5m2_clipped", e5m2.clipped},
+                 {"e5m2_flushed", e5m2.flushed}});
   }
   return {{"event", "numerics"},
           {"step", step},

@@ -19,4 +19,10 @@ std::vector<std::string> numerics_advice(const NumericsReport& report);
 // Flushed, subnormal, overflowing, headroom and error, as text.
 std::vector<std::string> figures_of(const TensorNumerics& tensor);
 
+// The same for a tensor in FP8.
+inline constexpr std::array<std::string_view, 6> kFp8Columns = {"format",       "scale",        "e4m3 clipped",
+                                                                "e4m3 flushed", "e5m2 clipped", "e5m2 flushed"};
+std::string name_of(const Fp8Numerics& tensor);
+std::vector<std::string> figures_of(const Fp8Numerics& tensor);
+
 }  // namespace mezzo

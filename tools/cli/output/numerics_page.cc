@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 
@@ -46,6 +47,17 @@ std::string row_of(const TensorNumerics& tensor) {
   return row + "<td>" + escaped(tensor.risk) + '\n';
 }
 
+std::string fp8_section(const std::vector<Fp8Numerics>& tensors) {
+  std::string section = fmt::format("<h2>Each tensor in FP8</h2><table><thead><tr><th>Tensor<th>{}<tbody>\n",
+                                    fmt::join(kFp8Columns, "<th>"));
+  for (const Fp8Numerics& tensor : tensors) {
+    section += "<tr><th>" + escaped(name_of(tensor));
+    for (const std::string& figure : figures_of(tensor)) section += "<td>" + escaped(figure);
+    section += '\n';
+  }
+  return section + "</table>\n";
+}
+
 }  // namespace
 
 std::string numerics_page(const NumericsReport& report, std::string_view title) {
@@ -68,7 +80,7 @@ std::string numerics_page(const NumericsReport& report, std::string_view title) 
     for (const TensorNumerics& tensor : report.tensors) page += tensor.kind == kind ? row_of(tensor) : "";
     page += "</table>\n";
   }
-  return page;
+  return report.fp8.empty() ? page : page + fp8_section(report.fp8);
 }
 
 }  // namespace mezzo

@@ -1,0 +1,62 @@
+#include "mezzo/framework/numerics/fp8_failures.h"
+
+#include <algorithm>
+
+#include "mezzo/framework/module/model_state.h"
+
+namespace mezzo {
+namespace {
+
+struct Fp8Failure {
+  Site* site;
+  Fp8Tensor tensor;
+  Fp8Scale scale;
+};
+
+// In the order of the layers.
+std::vector<Fp8Failure> fp8_failures(const ModelState& model) {
+  const std::vector<Fp8Scale> scales = model.fp8->read();
+  std::vector<Fp8Failure> failures;
+  for (const auto& layer : model.layers) {
+    for (const Op op : kFp8Ops) {
+      for (int64_t tensor = 0; tensor < kFp8TensorsPerSite; ++tensor) {
+        const Fp8Scale& scale = scales[Fp8Scales::first_of(layer->place, op) + tensor];
+        if (scale.failed_maximum > 0)
+          failures.push_back({&layer->site_of(name_of(op)), static_cast<Fp8Tensor>(tensor), scale});
+      }
+    }
+  }
+  return failures;
+}
+
+}  // namespace
+
+std::optional<Blame> blame_fp8_scale(const Module& model) {
+  const std::vector<Fp8Failure> failures = fp8_failures(whole_state_of(model, "blame"));
+  if (failures.empty()) return std::nullopt;
+  const auto forward =
+      std::ranges::find_if(failures, [](const Fp8Failure& each) { return each.tensor != Fp8Tensor::kGradient; });
+  const auto& [site, tensor, scale] = forward != failures.end() ? *forward : failures.back();
+  return Blame{.cause = Cause::kFp8Scale,
+               .layer = site->layer,
+               .op = site->op,
+               .pass = tensor == Fp8Tensor::kGradient ? Pass::kBackward : Pass::kForward,
+               .magnitude = scale.failed_maximum,
+               .site_op = site->op,
+               .tensor = std::string(name_of(tensor)),
+               .expected_magnitude = scale.maximum,
+               .clipped_share = scale.failed_share};
+}
+
+std::vector<Promotion> promote_unsteady(const Module& model, int64_t step) {
+  const ModelState& state = whole_state_of(model, "healing");
+  std::vector<Promotion> promoted;
+  for (const auto& [site, tensor, scale] : fp8_failures(state)) {
+    if (!scale.keeps_failing() || site->promoted) continue;
+    state.promote(*site, Precision::kFp16, step);
+    promoted.push_back({site->layer, site->op, Precision::kFp16, step});
+  }
+  return promoted;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,128 @@
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "mezzo/ops/matmul/fp8_kernels.h"
+#include "mezzo/tests/support/compare.h"
+#include "mezzo/tests/support/devices.h"
+
+namespace mezzo {
+namespace {
+
+using Fp8Ops = OnDeviceWithFp8;
+MEZZO_RUN_ON(Fp8Ops, "cpu", "cuda");
+
+// The finite sizes of a format in the order of their codes, from its definition alone.
+std::vector<double> fp8_sizes(bool is_e4m3) {
+  const int steps = is_e4m3 ? 8 : 4;
+  std::vector<double> sizes{0};
+  for (double step = is_e4m3 ? 0x1p-9 : 0x1p-16; sizes.back() < (is_e4m3 ? 448 : 57344);) {
+    if (sizes.back() == 2 * steps * step) step *= 2;
+    sizes.push_back(sizes.back() + step);
+  }
+  return sizes;
+}
+
+size_t nearest_code(const std::vector<double>& sizes, double size) {
+  const size_t above = std::ranges::lower_bound(sizes, std::min(size, sizes.back())) - sizes.begin();
+  if (above == 0) return 0;
+  const double middle = (sizes[above - 1] + sizes[above]) / 2;
+  return size > middle || (size == middle && above % 2 == 0) ? above : above - 1;
+}
+
+TEST(Fp8Formats, DecodeAll256Codes) {
+  for (const Fp8Format& format : {e4m3(), e5m2()}) {
+    const std::vector<double> sizes = fp8_sizes(format.is_e4m3());
+    EXPECT_EQ(sizes.size(), format.is_e4m3() ? 127 : 124);
+    for (size_t code = 0; code < 256; ++code) {
+      const float value = format.decode(code);
+      const size_t place = code % 128;
+      if (place < sizes.size()) {
+        EXPECT_EQ(value, code < 128 ? sizes[place] : -sizes[place]) << code;
+      } else {
+        EXPECT_TRUE(place == 124 ? std::isinf(value) : std::isnan(value)) << code;
+      }
+    }
+  }
+}
+
+// Among them are all values of both formats, and all midpoints.
+TEST_P(Fp8Ops, EveryFp16ValueRoundsToTheNearestEvenAndSaturates) {
+  std::vector<uint16_t> bits(1 << 16);
+  std::iota(bits.begin(), bits.end(), 0);
+  const Tensor matrix = Tensor::empty({256, 256}, DType::kFloat16, device);
+  matrix.write_bytes(bits.data());
+  const std::vector<float> values = matrix.values();
+  for (const Fp8Format& format : {e4m3(), e5m2()}) {
+    const Tensor earlier =
+        Tensor::from_values({format.largest / format.headroom, 1, 0, 0, 0}, {5}, DType::kFloat32, device);
+    const Tensor seen = Tensor::zeros({3}, DType::kFloat32, device);
+    const Tensor inverse_scale = Tensor::zeros({}, DType::kFloat32, device);
+    const Tensor both = Tensor::empty({2, 256, 256}, DType::kUInt8, device);
+    dispatch(device, [&](auto backend) {
+      cast_to_fp8(backend,
+                  {256, 256, format, earlier.data<Fp8Scale>(), seen.data<Fp8Sighting>(), both.data<uint8_t>(),
+                   both.data<uint8_t>() + bits.size(), inverse_scale.data<float>()},
+                  matrix);
+    });
+    std::vector<uint8_t> codes(both.numel());
+    both.read_bytes(codes.data());
+    const std::vector<double> sizes = fp8_sizes(format.is_e4m3());
+    float clipped = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const bool is_number = std::isfinite(values[i]);
+      const size_t expected = is_number ? nearest_code(sizes, std::abs(values[i])) + (i >> 15) * 128 : 0x7F;
+      ASSERT_EQ(codes[i], expected) << values[i];
+      ASSERT_EQ(codes[values.size() + i % 256 * 256 + i / 256], expected) << values[i];
+      if (is_number && std::abs(values[i]) > sizes.back()) ++clipped;
+    }
+    EXPECT_EQ(inverse_scale.item(), 1);
+    EXPECT_TRUE(has_values(seen, {65504, clipped, 65536}));
+  }
+}
+
+Tensor rounded_to_fp8(const Tensor& x, bool is_e4m3) {
+  const std::vector<double> sizes = fp8_sizes(is_e4m3);
+  std::vector<float> values = x.values();
+  const double maximum = std::ranges::max(abs(x.detach()).values());
+  const double scale = std::exp2(std::floor(std::log2((is_e4m3 ? 448 / 2 : 57344 / 8) / maximum)));
+  for (float& value : values)
+    value = static_cast<float>(std::copysign(sizes[nearest_code(sizes, std::abs(value) * scale)], value) / scale);
+  return Tensor::from_values(values, x.shape());
+}
+
+TEST_P(Fp8Ops, AllThreeProductsAreThoseOfTheRoundedOperands) {
+  struct Sizes {
+    bool is_linear;
+    int64_t rows, in, out;
+  };
+  // The last one's outputs are padded.
+  for (const Sizes& each : {Sizes{true, 35, 48, 80}, {false, 70, 32, 16}, {true, 1, 16, 16}, {true, 9, 16, 257}}) {
+    const auto draw = [&](const Shape& shape, float deviation) {
+      return random_normal(shape, deviation).to(DType::kFloat16).to(device);
+    };
+    const Tensor x = require_grad(draw({2, each.rows, each.in}, 30));
+    const Tensor w = require_grad(draw(each.is_linear ? Shape{each.out, each.in} : Shape{each.in, each.out}, 0.01F));
+    const Tensor bias = require_grad(draw({each.out}, 1));
+    const Tensor dy = draw({2, each.rows, each.out}, 0.1F);
+    const auto run = [&](const Tensor& a, const Tensor& b, const Tensor& shift, const Tensor& gradient) {
+      Tensor y = each.is_linear ? linear(a, b, shift) : matmul(a, b);
+      backward(y, gradient);
+      return y;
+    };
+    const Tensor x8 = require_grad(rounded_to_fp8(x, true));
+    const Tensor w8 = require_grad(rounded_to_fp8(w, true));
+    const Tensor expected = run(x8, w8, Tensor::from_values(bias.values(), bias.shape()), rounded_to_fp8(dy, false));
+    const PrecisionScope fp8({.mode = Precision::kFp8, .every_op = true});
+    const double tolerance = tolerance_of(Precision::kFp16);
+    EXPECT_TRUE(is_close(run(x, w, bias, dy), expected, tolerance)) << each.out;
+    EXPECT_TRUE(is_close(grad(x), grad(x8), tolerance)) << each.out;
+    EXPECT_TRUE(is_close(grad(w), grad(w8), tolerance)) << each.out;
+    if (each.is_linear) {
+      EXPECT_TRUE(is_close(grad(bias), sum_along(reshape(dy, {-1, each.out}), 0), tolerance));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mezzo
