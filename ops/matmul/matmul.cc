@@ -77,11 +77,10 @@ struct Affine {
   std::optional<Fp8Product> fp8;
 };
 
-// Many outputs that are no multiple of 8, such as a vocabulary, stay in padded rows, where a cross-entropy reads them.
-int64_t padded_length(int64_t outputs, const Tensor& x) {
+// Many outputs that are no such multiple, as a vocabulary's, stay in padded rows, where a cross-entropy reads them.
+int64_t padded_length(int64_t outputs, int64_t multiple) {
   constexpr int64_t kMany = 256;
-  const bool pads = outputs >= kMany && outputs % kTensorCoreMultiple != 0 && is_half(x.dtype()) && may_defer(x);
-  return pads ? round_up(outputs, 64) : outputs;
+  return outputs >= kMany && outputs % multiple != 0 ? round_up(outputs, 64) : outputs;
 }
 
 Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& given_bias = {}) {
@@ -107,11 +106,14 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   const Tensor w = cast(weight, types.input);
   materialize(x);
   materialize(w);
-  const int64_t length = transposed ? padded_length(outputs, x) : outputs;
-  Affine affine{{input.numel() / input.size(-1), input.size(-1), length, types.tf32}, transposed, x.shape(), {}, w};
+  Affine affine{{input.numel() / input.size(-1), input.size(-1), outputs, types.tf32}, transposed, x.shape(), {}, w};
+  int64_t& length = affine.sizes.out;
+  if (transposed) length = padded_length(outputs, kFp8Multiple);
+  affine.fp8 = Fp8Product::choose(op, affine.sizes);
+  if (!affine.fp8)
+    length = transposed && is_half(x.dtype()) && may_defer(x) ? padded_length(outputs, kTensorCoreMultiple) : outputs;
   Gemm forward = affine.sizes.forward();
   forward.transpose_b = transposed;
-  affine.fp8 = Fp8Product::choose(op, affine.sizes);
   const auto compute = [&](const Shape& shape, const Tensor& shifts) {
     if (!affine.fp8) return product_of(forward, x, affine.w, shape, shifts);
     return affine.fp8->forward(x, std::exchange(affine.w, {}), shifts, shape, is_recording(x), is_recording(w));
@@ -120,7 +122,7 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   if (length != outputs) {
     affine.w = with_zeros_after(w, {length, affine.sizes.in});
     const Tensor shifts = bias.defined() ? with_zeros_after(bias, {length}) : bias;
-    y = tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result), true);
+    y = tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result), may_defer(x));
   } else {
     const bool defers = !affine.fp8 && (may_defer(x) || may_defer(w));
     y = defers ? deferred_product(forward, x, w, result, bias) : compute(result, bias);

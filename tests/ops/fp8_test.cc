@@ -95,9 +95,15 @@ TEST_P(Fp8Ops, AllThreeProductsAreThoseOfTheRoundedOperands) {
   struct Sizes {
     bool is_linear;
     int64_t rows, in, out;
+    bool fuses = true;
   };
-  // The last one's outputs are padded.
-  for (const Sizes& each : {Sizes{true, 35, 48, 80}, {false, 70, 32, 16}, {true, 1, 16, 16}, {true, 9, 16, 257}}) {
+  // The last two have their outputs padded.
+  for (const Sizes& each : {Sizes{true, 35, 48, 80},
+                            {false, 70, 32, 16},
+                            {true, 1, 16, 16},
+                            {true, 9, 16, 257},
+                            {true, 9, 16, 264, false}}) {
+    const ExecutionScope execution({.fuse = each.fuses});
     const auto draw = [&](const Shape& shape, float deviation) {
       return random_normal(shape, deviation).to(DType::kFloat16).to(device);
     };
