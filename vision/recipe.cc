@@ -15,8 +15,6 @@
 namespace mezzo {
 namespace {
 
-Precision precision_from(config::Run::Precision value) { return parse_precision(config::Run::Precision_Name(value)); }
-
 void freeze_layers(const config::Run& run, Module& model) {
   if (run.freeze() == kBackbone) {
     const std::string& head = model_entry(run.model()).head;
@@ -115,6 +113,8 @@ ModelCard card_for(const config::Run& run, const Dataset& data) {
           data.train.format(), measure_pixels(data.train),          data.train.is_multi_label()};
 }
 
+Precision precision_from(config::Run::Precision value) { return parse_precision(config::Run::Precision_Name(value)); }
+
 Precision precision_of(const config::Run& run) { return precision_from(run.precision()); }
 
 TrainOptions train_options(const config::Run& run) {
@@ -124,7 +124,7 @@ TrainOptions train_options(const config::Run& run) {
   options.on_overflow = run.on_overflow() == config::Run::skip ? OnOverflow::kSkip : OnOverflow::kPromote;
   options.checkpoint_every = run.checkpoint_every();
   options.augmentation = {run.mixup(),          run.cutmix(),
-                          run.randaugment(),    static_cast<int>(std::min<uint32_t>(run.max_shift(), INT32_MAX)),
+                          run.randaugment(),    capped(run.max_shift()),
                           run.reflect_shifts(), run.alternate_mirroring()};
   options.early_stop = run.early_stop();
   options.validates_average = run.ema() > 0;

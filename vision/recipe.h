@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "mezzo/framework/train/trainer.h"
@@ -20,6 +21,10 @@ inline constexpr std::string_view kBackbone = "backbone";
 constexpr std::string_view name_of_init(Wording wording) {
   return wording == Wording::kCommandLine ? "--init" : "the config's init";
 }
+
+// A config's counts are unsigned, and the library's are not.
+constexpr int32_t capped(uint32_t count) { return static_cast<int32_t>(std::min<uint32_t>(count, INT32_MAX)); }
+Precision precision_from(config::Run::Precision value);
 
 // Refuses what can be known to be wrong before the data is read.
 void check_config(const config::Run& run);

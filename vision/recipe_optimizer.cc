@@ -11,8 +11,6 @@
 namespace mezzo {
 namespace {
 
-int32_t capped(uint32_t count) { return static_cast<int32_t>(std::min<uint32_t>(count, INT32_MAX)); }
-
 LossScaleOptions loss_scale_of(const config::LossScale& scale) {
   return {scale.mode() == config::LossScale::none ? 1 : scale.initial(),
           scale.mode() == config::LossScale::dynamic,
@@ -127,7 +125,7 @@ void resolve_optimizer(config::Run& run) {
     optimizer.set_decays_vectors(false);
   if (!run.loss_scale().has_mode()) {
     const auto stores_fp16 = [](config::Run::Precision mode) {
-      return mode == config::Run::fp16 || mode == config::Run::fp8;
+      return storage_type(precision_from(mode)) == DType::kFloat16;
     };
     const bool has_fp16 =
         stores_fp16(run.precision()) || std::ranges::any_of(run.override(), stores_fp16, &config::Override::precision);

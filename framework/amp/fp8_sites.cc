@@ -1,6 +1,6 @@
 #include "mezzo/framework/amp/fp8_sites.h"
 
-#include <fmt/format.h>
+#include "mezzo/framework/runtime/work.h"
 
 namespace mezzo {
 
@@ -18,8 +18,7 @@ void note_fp8_choice(Site* site, std::string_view why_not) {
   if (site == nullptr || (site->fp8 == why_not.empty() && site->why_not_fp8 == why_not)) return;
   site->fp8 = why_not.empty();
   site->why_not_fp8 = why_not;
-  note_kernel_choice({fmt::format("{}{}{}", site->layer, site->layer.empty() ? "" : " ", site->op),
-                      site->fp8 ? "fp8" : std::string(name_of(site->input)),
+  note_kernel_choice({layer_and_op(site->layer, site->op), site->fp8 ? "fp8" : std::string(name_of(site->input)),
                       site->fp8 ? "E4M3, with gradients in E5M2" : site->why_not_fp8});
 }
 

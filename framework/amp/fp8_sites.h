@@ -43,7 +43,7 @@ class Fp8Watcher {
   virtual void on_cast(const Site& site, Fp8Tensor which, const Tensor& tensor, const Tensor& inverse_scale) = 0;
 };
 
-// For the op that last asked for its types: nothing if it runs in 16 bits or more. With no `gain`, only an override
+// For the op that last asked for its types: nothing if it runs in 16 bits or more. Unless it `gains`, only an override
 // chooses FP8, and with an `obstacle` nothing does.
 std::optional<Fp8Site> choose_fp8(Op op, bool gains, std::string_view obstacle);
 

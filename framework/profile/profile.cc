@@ -10,6 +10,7 @@
 #include "mezzo/framework/runtime/pending_work.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/work.h"
 
 namespace mezzo {
 namespace {
@@ -175,7 +176,7 @@ void set_floors(Profile& profile, const Gpu* gpu) {
 
 }  // namespace
 
-std::string ProfileRow::name() const { return layer + (layer.empty() ? "" : " ") + op + (backward ? " backward" : ""); }
+std::string ProfileRow::name() const { return layer_and_op(layer, op) + (backward ? " backward" : ""); }
 
 Profile profile_step(Device device, const std::function<void()>& step) {
   Profile profile{device, device.is_cuda() ? device.description() : "CPU, " + device.description()};

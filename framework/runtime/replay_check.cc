@@ -4,6 +4,7 @@
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/step_notes.h"
+#include "mezzo/framework/runtime/work.h"
 
 namespace mezzo {
 namespace {
@@ -14,8 +15,8 @@ namespace {
       "a number from the host has changed since its second call; keep the number in a tensor, and fill() that",
       "it uses another tensor than at its second call; keep one tensor, and change it with copy_from()"};
   const WorkLabel& work = thread_context().work;
-  fail("a GPU would replay this captured step wrongly: near {}{}{}, {}", work.layer, work.layer.empty() ? "" : " ",
-       work.op, kFindings[static_cast<int>(kind)]);
+  fail("a GPU would replay this captured step wrongly: near {}, {}", layer_and_op(work.layer, work.op),
+       kFindings[static_cast<int>(kind)]);
 }
 
 }  // namespace

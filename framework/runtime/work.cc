@@ -11,9 +11,7 @@ WorkScope::WorkScope(Device device, bool own_kernels)
   if (thread_context().watcher != nullptr) thread_context().watcher->begin();
   if constexpr (kWithCuda) {
     const WorkLabel& label = thread_context().work;
-    if (device.is_cuda())
-      open_range(Cuda{},
-                 label.layer + (label.layer.empty() ? "" : " ") + label.op + (label.backward ? " backward" : ""));
+    if (device.is_cuda()) open_range(Cuda{}, layer_and_op(label.layer, label.op) + (label.backward ? " backward" : ""));
   }
 }
 

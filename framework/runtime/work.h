@@ -14,6 +14,11 @@ inline void name_work(std::string_view op) {
   if (!thread_context().work.settled) thread_context().work.op = op;
 }
 
+// How messages and profiles name an op. The outermost layer has no path.
+inline std::string layer_and_op(const std::string& layer, std::string_view op) {
+  return (layer.empty() ? "" : layer + " ").append(op);
+}
+
 // What a product tells a profile of itself.
 struct WorkNote {
   double flops = 0;

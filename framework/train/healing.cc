@@ -6,6 +6,7 @@
 #include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/work.h"
 #include "mezzo/framework/train/recovery.h"
 
 namespace mezzo {
@@ -14,8 +15,7 @@ std::string Healing::message() const {
   constexpr size_t kMaxNamed = 4;
   std::vector<std::string> names;
   for (const Promotion& site : std::span(promoted).first(std::min(promoted.size(), kMaxNamed)))
-    names.push_back(
-        fmt::format("{}{}{} in {}", site.layer, site.layer.empty() ? "" : " ", site.op, name_of(site.precision)));
+    names.push_back(fmt::format("{} in {}", layer_and_op(site.layer, site.op), name_of(site.precision)));
   if (promoted.size() > kMaxNamed) names.push_back(fmt::format("{} more", promoted.size() - kMaxNamed));
   const bool leaves_fp8 = !promoted.empty() && promoted.front().precision == Precision::kFp16;
   const std::string_view trouble = underflow    ? "had gradients below the range of FP16"
