@@ -2,7 +2,7 @@
 
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
-#include "mezzo/ops/elementwise/kernels.h"
+#include "mezzo/ops/elementwise/vectors.h"
 
 namespace mezzo {
 namespace {
@@ -41,7 +41,7 @@ void map_elements(Cpu, const Map& map) {
     const std::vector<float> a = first.read(begin, end - begin);
     const std::vector<float> b = second.read(begin, end - begin);
     std::vector<float> values = third.read(begin, end - begin);
-    for (size_t i = 0; i < a.size(); ++i) values[i] = map.rule.at(a[i], b[i], values[i]);
+    apply_in_vectors(map.rule, a, b, values);
     out.write(begin, values);
     if (map.rule.result != MapResult::kValue) return;
     out.read(begin, values);

@@ -3,7 +3,7 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/ops/elementwise/epilogue_kernels.h"
-#include "mezzo/ops/elementwise/rules.h"
+#include "mezzo/ops/elementwise/vectors.h"
 #include "mezzo/ops/reduce/rows.h"
 
 namespace mezzo {
@@ -38,7 +38,7 @@ void run_epilogue(Cpu, const EpiloguePass& pass) {
     as_x.round(values);
     if (const std::optional<Op> op = epilogue.activation) {
       flag.raise_if(!are_finite(values));
-      for (float& value : values) value = value_of(*op, value, 0, 0);
+      apply_activation(*op, values);
       as_x.round(values);
     }
     if (!gains.empty()) {
@@ -57,6 +57,7 @@ void run_epilogue(Cpu, const EpiloguePass& pass) {
       narrow.write(row * width, last);
       narrow.round(last);
     }
+    if (are_finite(last)) return;
     for (int64_t i = 0; i < width; ++i) flag.raise_if(!is_finite(last[i]) && !(may_mask && !is_finite(addends[i])));
   });
 }
@@ -92,8 +93,8 @@ Tensor run_gate(Cpu, const GatePass& pass) {
         g[i] *= gains[i];
       }
       if (const std::optional<Op> op = pass.activation) {
-        for (int64_t i = 0; i < width; ++i) g[i] = gradient_of_a(*op, x[i], 0, 0, g[i]);
-        for (int64_t i = 0; activated && i < width; ++i) x[i] = value_of(*op, x[i], 0, 0);
+        multiply_by_slope(*op, x, g);
+        if (activated) apply_activation(*op, x);
         store(activated, row, x);
       }
       store(out, row, g);

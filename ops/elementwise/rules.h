@@ -23,6 +23,9 @@ MEZZO_PORTABLE float clamped(float x, float low, float high) { return smaller(la
 // GELU's tanh form is x * logistic(x * (kGeluLinear + kGeluCubic * x * x)).
 inline constexpr float kGeluLinear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
 inline constexpr float kGeluCubic = 0.044715F * kGeluLinear;
+// It is flat beyond this, where the cube could overflow.
+inline constexpr float kGeluFlat = 20;
+inline constexpr float kNormalPeak = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
 
 MEZZO_PORTABLE float logistic(float x) { return 1 / (1 + expf(-x)); }
 MEZZO_PORTABLE float normal_cdf(float x) { return erfcf(-x / std::numbers::sqrt2_v<float>) / 2; }
@@ -92,7 +95,7 @@ MEZZO_PORTABLE float value_of(Op op, float a, float b, float c) {
 }
 
 MEZZO_PORTABLE float slope_of_gelu_tanh(float a) {
-  const float x = clamped(a, -20, 20);  // it is flat beyond, and the cube could overflow
+  const float x = clamped(a, -kGeluFlat, kGeluFlat);
   const float inner = x * (kGeluLinear + kGeluCubic * x * x);
   return logistic(inner) * (1 + x * logistic(-inner) * (kGeluLinear + 3 * kGeluCubic * x * x));
 }
@@ -102,7 +105,6 @@ MEZZO_PORTABLE float share_of_larger(float a, float b) { return a == b ? 0.5F : 
 
 // For where(), `a` is the condition.
 MEZZO_PORTABLE float gradient_of_a(Op op, float a, float b, float c, float dy) {
-  constexpr float kNormalPeak = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
   switch (op) {
     case Op::kAdd:
     case Op::kSubtract:

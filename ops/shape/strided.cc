@@ -57,10 +57,19 @@ Tensor gather_strided(const Shape& shape, const Tensor& from, const Layout& sour
 }
 
 void copy_words(Cpu, const StridedCopy& copy) {
+  // Locating a word takes divisions, so it is done once for each run along the innermost axis that moves.
+  const int axis = copy.axes > 1 && copy.sizes[0] == 1 ? 1 : 0;
   parallel_for(copy.words, ceil_div(1 << 15, copy.word), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const auto [from, to] = copy.locate(i);
-      std::memcpy(copy.to + to, copy.from + from, copy.word);
+    while (begin < end) {
+      const int64_t count = std::min(end - begin, copy.sizes[axis] - begin % copy.sizes[axis]);
+      const auto [from, to] = copy.locate(begin);
+      const auto copy_run = [source = copy.from + from, target = copy.to + to, step = copy.strides[axis],
+                             count](int64_t word) {
+        for (int64_t i = 0; i < count; ++i) std::memcpy(target + i * step.to, source + i * step.from, word);
+      };
+      // A size that the compiler knows is one move, not a call.
+      copy.word == 2 ? copy_run(2) : copy.word == 4 ? copy_run(4) : copy_run(copy.word);
+      begin += count;
     }
   });
 }

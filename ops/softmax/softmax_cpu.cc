@@ -2,18 +2,23 @@
 #include <numeric>
 
 #include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/ops/elementwise/vectors.h"
 #include "mezzo/ops/reduce/rows.h"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {
 namespace {
 
-RowSummary summarize(const std::vector<float>& logits) {
-  const float maximum = std::ranges::max(logits);
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - maximum);
-  return {maximum, static_cast<float>(total)};
-}
+struct RowExponentials {
+  explicit RowExponentials(const std::vector<float>& logits) : values(logits), summary{std::ranges::max(logits)} {
+    for (float& value : values) value -= summary.maximum;
+    apply_activation(Op::kExp, values);
+    summary.sum_of_exponentials = static_cast<float>(std::accumulate(values.begin(), values.end(), 0.0));
+  }
+
+  std::vector<float> values;
+  RowSummary summary;
+};
 
 auto sum_over(const std::vector<float>& logits) {
   return [&logits](auto term) {
@@ -27,8 +32,9 @@ auto sum_over(const std::vector<float>& logits) {
 
 void softmax_rows(Cpu, const Tensor& logits, const Tensor& out, bool logarithm) {
   for_each_row(logits, out, [&](int64_t, std::vector<float>& values) {
-    const RowSummary summary = summarize(values);
-    for (float& value : values) value = summary.output(value, logarithm);
+    const auto [exponentials, summary] = RowExponentials(values);
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = logarithm ? summary.output(values[i], true) : exponentials[i] / summary.sum_of_exponentials;
   });
 }
 
@@ -79,7 +85,7 @@ void run_cross_entropy(Cpu, const CrossEntropy& problem, const LossResults& resu
       problem.logits.view({problem.rows(), problem.pitch()}), results.dx, [&](int64_t row, std::vector<float>& values) {
         const std::vector<float> logits(values.begin(), values.begin() + problem.classes);
         const int32_t label = labels[row];
-        const RowSummary summary = summarize(logits);
+        const auto [exponentials, summary] = RowExponentials(logits);
         if (has_loss && rule.counts(label))
           losses[row] = rule.row_loss(summary, label, rule.is_class(label) ? logits[label] : NAN, sum_over(logits));
         if (has_loss && problem.checks && !are_finite(logits)) {
@@ -89,7 +95,7 @@ void run_cross_entropy(Cpu, const CrossEntropy& problem, const LossResults& resu
         if (!has_gradient) return;
         const LabelRule::Slopes slopes = rule.slopes(summary, label, factor, sum_over(logits));
         for (int64_t i = 0; i < std::ssize(values); ++i)
-          values[i] = i < problem.classes ? slopes.at(std::exp(logits[i] - summary.maximum), i) : 0;
+          values[i] = i < problem.classes ? slopes.at(exponentials[i], i) : 0;
       });
   if (has_loss)
     *results.loss.data<float>() = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / divisor);

@@ -7,7 +7,7 @@ _LIBRARIES = {
     "dlpack": (["dlpack"], []),
     # These are opened at first use: together they would load thirty more libraries at every start.
     "download": (["curl", "archive.h", "archive_entry.h", "openssl"], []),
-    "eigen": (["eigen3/Eigen"], []),
+    "eigen": (["eigen3/Eigen", "eigen3/unsupported"], []),
     "exif": (["libexif"], ["-lexif"]),
     "fmt": (["fmt"], ["-lfmt"]),
     "gtest": (["gtest", "gmock"], ["-lgtest_main", "-lgmock", "-lgtest"]),
