@@ -22,7 +22,14 @@ WORKLOADS = {
     "gpt2_medium": (12, 512),
     "vit_small": (200, 160),
 }
-CPU_WORKLOADS = {"resnet20": (128, 32), "resnet18": (32, 224)}
+CPU_WORKLOADS = {
+    "resnet20": (128, 32),
+    "resnet18": (32, 224),
+    "vit_small": (8, 224),
+    "convnext_tiny": (8, 224),
+    "efficientnet_b0": (16, 224),
+    "mobilenetv3_large": (32, 224),
+}
 # The same sizes, for own_transformer.cc.
 OWN_FORMS = {
     "gpt2": "tokens 768 12",
