@@ -50,7 +50,7 @@ Lanes smooth_gradient(Op op, const Lanes& a, const Lanes& dy) {
 }
 
 // One copy of the code serves whole vectors and the padded last one, so the compiler cannot round them differently.
-[[gnu::noipa, gnu::flatten]] void apply_smooth(const MapRule& rule, const float* a, float* third) {
+[[gnu::noinline, gnu::flatten]] void apply_smooth(const MapRule& rule, const float* a, float* third) {
   const Lanes x = Lanes::Map(a);
   Lanes::Map(third) =
       rule.result == MapResult::kValue ? smooth_value(rule.op, x) : smooth_gradient(rule.op, x, Lanes::Map(third));
