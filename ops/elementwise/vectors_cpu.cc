@@ -63,7 +63,7 @@ template <Op kOp>
     for (size_t i = 0; i < third.size(); ++i) third[i] = known.at(a[i], b[i], third[i]);
   };
   if (rule.result == MapResult::kValue) apply({kOp, MapResult::kValue});
-  if (rule.result == MapResult::kGradientOfA) apply({kOp, MapResult::kGradientOfA, rule.b, rule.c});
+  if (rule.result == MapResult::kGradientOfA) apply({.op = kOp, .result = MapResult::kGradientOfA, .c = rule.c});
   if (rule.result == MapResult::kGradientOfB) apply({kOp, MapResult::kGradientOfB});
 }
 

@@ -1,10 +1,9 @@
 #include <gmock/gmock.h>
 
-#include <numeric>
-
 #include "mezzo/ops/matmul/fp8_kernels.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
+#include "mezzo/tests/support/every_number.h"
 
 namespace mezzo {
 namespace {
@@ -48,10 +47,7 @@ TEST(Fp8Formats, DecodeAll256Codes) {
 
 // Among them are all values of both formats, and all midpoints.
 TEST_P(Fp8Ops, EveryFp16ValueRoundsToTheNearestEvenAndSaturates) {
-  std::vector<uint16_t> bits(1 << 16);
-  std::iota(bits.begin(), bits.end(), 0);
-  const Tensor matrix = Tensor::empty({256, 256}, DType::kFloat16, device);
-  matrix.write_bytes(bits.data());
+  const Tensor matrix = every_number_of(DType::kFloat16, device);
   const std::vector<float> values = matrix.values();
   for (const Fp8Format& format : {e4m3(), e5m2()}) {
     const Tensor earlier =
@@ -62,7 +58,7 @@ TEST_P(Fp8Ops, EveryFp16ValueRoundsToTheNearestEvenAndSaturates) {
     dispatch(device, [&](auto backend) {
       cast_to_fp8(backend,
                   {256, 256, format, earlier.data<Fp8Scale>(), seen.data<Fp8Sighting>(), both.data<uint8_t>(),
-                   both.data<uint8_t>() + bits.size(), inverse_scale.data<float>()},
+                   both.data<uint8_t>() + values.size(), inverse_scale.data<float>()},
                   matrix);
     });
     std::vector<uint8_t> codes(both.numel());

@@ -2,28 +2,20 @@
 
 #include <cmath>
 
+#include "mezzo/tests/support/every_number.h"
 #include "mezzo/tests/support/op_check.h"
 
 namespace mezzo {
 namespace {
-
-// Every FP16 number, and every BF16 one, which reach over FP32's range. Both have inf and NaN.
-std::vector<float> all_16_bit_numbers() {
-  std::vector<float> numbers;
-  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
-    const Tensor all = Tensor::empty({1 << 16}, dtype);
-    for (int bits = 0; bits < all.numel(); ++bits) all.data<uint16_t>()[bits] = bits;
-    std::ranges::copy(all.values(), std::back_inserter(numbers));
-  }
-  return numbers;
-}
 
 constexpr Op kVectorOps[] = {Op::kGelu, Op::kGeluTanh, Op::kSilu,  Op::kSigmoid,   Op::kExp,
                              Op::kRelu, Op::kRelu6,    Op::kScale, Op::kHardSwish, Op::kHardSigmoid};
 
 TEST(Vectors, FollowTheRulesOnEvery16BitNumber) {
   constexpr float kUnit = std::numeric_limits<float>::epsilon();
-  const std::vector<float> x = all_16_bit_numbers();
+  // BF16's numbers reach over FP32's range.
+  std::vector<float> x = every_number_of(DType::kBFloat16).values();
+  std::ranges::copy(every_number_of(DType::kFloat16).values(), std::back_inserter(x));
   const std::vector<float> threes(x.size(), 3);
   for (const Op op : kVectorOps) {
     for (const MapResult result : {MapResult::kValue, MapResult::kGradientOfA}) {
