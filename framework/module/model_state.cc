@@ -75,7 +75,7 @@ std::shared_ptr<ModelState> ModelState::make(const Module& model, Device device,
   state->staged = gather(state->buffers, device);
   state->committed = state->staged.clone();
   state->draws = {random_state().seed, new_draw_counter(device)};
-  for (const Tensor& flat : {state->masters, state->low_copies, state->staged}) {
+  for (const Tensor& flat : {state->masters, state->low_copies, state->gradients, state->staged}) {
     if (flat.defined()) flat.impl().storage->keeper = state;
   }
   return state;
@@ -101,11 +101,16 @@ void ModelState::close_step() { step_is_open = awaits_decision = false; }
 
 void ModelState::undo_step() {
   if (!step_is_open && !awaits_decision) return;
-  gradients.fill(0);
+  clear_gradients();
   reached.fill(0);
   if (fp8->in_use) fp8->sightings.fill(0);
   copy_elements(staged, committed);
   close_step();
+}
+
+void ModelState::clear_gradients() const {
+  finish_pending_work();
+  dispatch(device(), [&](auto backend) { fill(backend, gradients, 0); });
 }
 
 void ModelState::refresh_copies() const {
@@ -119,6 +124,7 @@ bool ModelState::is_in_step() const {
 }
 
 void ModelState::on_write(const Tensor& part) {
+  if (lies_in(part, gradients)) return on_lend(part);
   if (lies_in(part, low_copies)) return on_lend(part);  // it is no copy any more
   if (lies_in(part, staged)) {
     if (!is_in_step()) copy_elements(committed.view(part.shape(), offset_of(part)), part);
@@ -131,6 +137,10 @@ void ModelState::on_write(const Tensor& part) {
 }
 
 void ModelState::on_lend(const Tensor& part) {
+  if (lies_in(part, gradients)) {
+    if (!std::exchange(gradients_are_lent, true)) revision->raise();
+    return;
+  }
   const bool is_buffer = lies_in(part, staged);
   // A step stages its own writes to a buffer, and an op of the user's only reads the low copy that it was given.
   if (is_buffer ? is_in_step() : lies_in(part, low_copies) && thread_context().in_kernel) return;

@@ -41,6 +41,7 @@ class ModelState final : public StorageKeeper {
   void close_step();
   // Drops what an unfinished step has staged and added up.
   void undo_step();
+  void clear_gradients() const;
   // After the flat tensors were written directly.
   void refresh_copies() const;
 
@@ -60,6 +61,8 @@ class ModelState final : public StorageKeeper {
   Tensor low_copies;  // undefined when the model runs in FP32
   Tensor gradients;   // FP32, still multiplied by the loss scale
   Tensor reached;     // for each parameter, above 0 if this step has sent it a gradient
+  // Code outside Mezzo has written them or has their address, so they must be up to date, and may hold anything.
+  bool gradients_are_lent = false;
 
   std::vector<Slot> buffers;
   Tensor staged;     // what the buffers hold now

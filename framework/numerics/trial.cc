@@ -37,7 +37,7 @@ Trial::Trial(const Module& model, bool in_fp32)
       step_is_open_(model_.step_is_open, model_.step_is_open),
       loss_(model),
       overflows_(model_.device()) {
-  model_.gradients.fill(0);
+  model_.clear_gradients();
 }
 
 void Trial::rewind() const { put_back(others_); }

@@ -2,6 +2,7 @@
 
 #include "mezzo/framework/module/model_state.h"
 #include "mezzo/framework/optim/slot_rule.h"
+#include "mezzo/framework/tensor/kernels.h"
 
 namespace mezzo {
 
@@ -78,7 +79,15 @@ struct StepMemory {
   float* staged;
   float* committed;
   uint64_t* draws;
+  const void* terms = nullptr;  // optional: the result of list_terms()
 };
+
+// For each parameter, what is yet to be added to its gradient. Two are enough for a table that is also a layer's
+// weight.
+using GradientTerms = std::vector<std::vector<Accumulation>>;
+inline constexpr size_t kMostGradientTerms = 2;
+// A table by which scan and commit add them as they read. It marks their parameters as reached.
+Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached);
 
 void exchange_totals(Cpu, const StepMemory& step, const Tensor& totals, bool back);
 void exchange_totals(Cuda, const StepMemory& step, const Tensor& totals, bool back);

@@ -11,6 +11,53 @@ __device__ int32_t slot_at(const StepMemory& step, int64_t offset) {
   return step.slots.slot_of_block[offset / ModelState::kBlock];
 }
 
+// One parameter's GradientTerms.
+struct Terms {
+  DeviceElements addends[kMostGradientTerms];
+  int64_t begin;  // in the flat tensors
+  int64_t count;
+  bool has_total;  // else the total is 0, and need be neither read nor cleared
+};
+
+// As many as fit in a kernel's 4 KB of arguments.
+struct TermsBatch {
+  static constexpr int kCapacity = 72;
+  Terms of_slot[kCapacity];
+};
+
+__global__ void list_terms_kernel(const __grid_constant__ TermsBatch batch, Terms* table, float* reached) {
+  Terms terms = batch.of_slot[threadIdx.x];
+  await_inputs();
+  terms.has_total = !terms.addends[0] || reached[threadIdx.x] > 0;
+  if (terms.addends[0]) reached[threadIdx.x] = 1;
+  table[threadIdx.x] = terms;
+}
+
+__device__ __forceinline__ Terms terms_of(const StepMemory& step, int32_t slot) {
+  return step.terms != nullptr ? static_cast<const Terms*>(step.terms)[slot] : Terms{.has_total = true};
+}
+
+// It adds in the order that accumulate() would.
+template <int N>
+__device__ __forceinline__ Floats<N> gradients_at(const StepMemory& step, const Terms& terms, int64_t offset) {
+  Floats<N> sums = terms.has_total ? load_pack<N>(step.gradients + offset) : Floats<N>{};
+  const int64_t first = offset - terms.begin;
+#pragma unroll
+  for (const DeviceElements& addend : terms.addends) {
+    if (!addend) break;
+    Floats<N> values;
+    if (first + N <= terms.count) {
+      values = addend.load<N>(first);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = first + i < terms.count ? addend.get(first + i) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] += values[i];
+  }
+  return sums;
+}
+
 __global__ void seed_kernel(LossNote note) {
   await_inputs();
   note.apply();
@@ -21,19 +68,21 @@ __global__ void exchange_kernel(const __grid_constant__ StepMemory step, float* 
   for_each_index(step.shared_count(), [&](int64_t i) { step.exchange(totals, i, back); });
 }
 
-__global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
+constexpr int kScansPerSm = 6;
+
+__global__ void __launch_bounds__(kBlockThreads, kScansPerSm)
+    scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x == 0) step.note_backward_overflow();
   const float inverse_scale = 1 / step.state->scaler.scale;
   double squares = 0;
-  for_each_index(step.weight_count / kWidth, [&](int64_t pack) {
-    const Floats<kWidth> gradients = load_pack<kWidth>(step.gradients + pack * kWidth);
-    const int32_t slot = slot_at(step, pack * kWidth);
+  for_each_index(step.weight_count / kPackSize, [&](int64_t pack) {
+    const int32_t slot = slot_at(step, pack * kPackSize);
     if (slot < 0) return;
-    const auto sample = GradientSample::of<kWidth>(gradients.at, inverse_scale);
+    const Floats<kPackSize> gradients = gradients_at<kPackSize>(step, terms_of(step, slot), pack * kPackSize);
+    const auto sample = GradientSample::of<kPackSize>(gradients.at, inverse_scale);
     squares += sample.squares;
-    // A large parameter's threads would all store to one byte, which is slow. Most find it set in their cache.
-    if (step.slots.sizes[2 * slot + 1] == 0) step.slots.note(slot, sample.largest);
+    step.slots.note(slot, sample.largest);
   });
   float tainted = 0;
   for_each_index(step.buffer_count, [&](int64_t i) { tainted += taint_of_change(step.staged[i], step.committed[i]); });
@@ -59,17 +108,17 @@ __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Sca
 
 // What nearly every update reads. It is loaded before the slot is known, so that the two waits overlap.
 struct Loaded {
-  Floats<kWidth> gradients;
   Floats<kWidth> weights;
   Floats<kWidth> first;
 };
 
-__device__ void update_pack(const StepMemory& step, const SlotStep& own, const Decision& decision,
+__device__ void update_pack(const StepMemory& step, const SlotStep& own, const Terms& terms, const Decision& decision,
                             DeviceElements low_copies, int64_t offset, Loaded loaded) {
-  auto& [gradients, weights, first] = loaded;
+  auto& [weights, first] = loaded;
   if (own.is_fused()) {
     const bool has_second = own.kind == UpdateRule::Kind::kAdamW;
     Floats<kWidth> second = has_second ? load_pack<kWidth>(step.second + offset) : Floats<kWidth>{};
+    const Floats<kWidth> gradients = gradients_at<kWidth>(step, terms, offset);
     for (int i = 0; i < kWidth; ++i) own.move(decision.true_gradient(gradients[i]), weights[i], first[i], second[i]);
     store_pack(step.masters + offset, weights);
     store_pack(step.first + offset, first);
@@ -90,12 +139,13 @@ __global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceEle
       return flat != nullptr ? load_pack<kWidth>(flat + pack * kWidth) : Floats<kWidth>{};
     };
     const int32_t slot = slot_at(step, pack * kWidth);
-    Loaded loaded{load(step.gradients), load(step.masters), load(step.first)};
+    Loaded loaded{load(step.masters), load(step.first)};
     asm volatile("" ::: "memory");  // or the compiler would move the loads below the branch
     if (slot < 0) return;
+    const Terms terms = terms_of(step, slot);
     if (decision.update)
-      update_pack(step, SlotStep(step.slots.steps[slot]), decision, low_copies, pack * kWidth, loaded);
-    store_pack(step.gradients + pack * kWidth, Floats<kWidth>{});
+      update_pack(step, SlotStep(step.slots.steps[slot]), terms, decision, low_copies, pack * kWidth, loaded);
+    if (terms.has_total) store_pack(step.gradients + pack * kWidth, Floats<kWidth>{});
   });
   for_each_index(step.buffer_count, [&](int64_t i) {
     if (decision.update) {
@@ -122,8 +172,26 @@ void exchange_totals(Cuda, const StepMemory& step, const Tensor& totals, bool ba
   launch(exchange_kernel, grid_for(step.shared_count()), step, totals.data<float>(), back);
 }
 
+Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
+  Tensor table = Tensor::empty({std::ssize(terms), sizeof(Terms)}, DType::kUInt8, reached.device());
+  for (size_t first = 0; first < terms.size(); first += TermsBatch::kCapacity) {
+    const auto count = static_cast<unsigned>(std::min<size_t>(terms.size() - first, TermsBatch::kCapacity));
+    TermsBatch batch{};
+    for (unsigned i = 0; i < count; ++i) {
+      Terms& own = batch.of_slot[i];
+      for (int place = 0; const Accumulation& term : terms[first + i]) {
+        own.addends[place++] = DeviceElements(term.addend);
+        own.begin = term.total.impl().byte_offset / size_of(DType::kFloat32);
+        own.count = term.total.numel();
+      }
+    }
+    launch(list_terms_kernel, {1, count}, batch, table.data<Terms>() + first, reached.data<float>() + first);
+  }
+  return table;
+}
+
 Tensor scan_step(Cuda, const StepMemory& step, Device device) {
-  const unsigned count = std::min<unsigned>(grid_for_step(step).blocks.x, cuda_context().sm_count * 8);
+  const unsigned count = std::min<unsigned>(grid_for_step(step).blocks.x, cuda_context().sm_count * kScansPerSm);
   Tensor scans = Tensor::empty({count, sizeof(Scan)}, DType::kUInt8, device);
   launch(scan_kernel, {count}, step, scans.data<Scan>());
   return scans;

@@ -123,7 +123,9 @@ struct GradientSample {
 struct SlotTables {
   // A gradient that was written by hand counts as reached too.
   MEZZO_PORTABLE void note(int32_t slot, float largest) const {
-    if (largest > 0) sizes[2 * slot + (largest >= GradientSample::kFaint ? 1 : 0)] = 1;
+    uint8_t& seen = sizes[2 * slot + (largest >= GradientSample::kFaint ? 1 : 0)];
+    // A large parameter's threads would all store to one byte, which is slow. Most find it set in their cache.
+    if (largest > 0 && seen == 0) seen = 1;
   }
 
   // Plans the slot's step, and says whether its gradient was faint. A dry run changes nothing else.

@@ -5,6 +5,7 @@
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/distributed/world.h"
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/deferred.h"
 
@@ -134,7 +135,11 @@ void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares
       left_out.emplace_back(model_->parameters[slot].tensor.impl().node->frozen, true);
   }
   has_own_gradients_ = !reducer_ || !shares;
-  has_own_gradients_ ? mezzo::backward(loss, seed) : reducer_->backward(loss, seed);
+  if (shares && !reducer_ && execution().fuse && !model_->gradients_are_lent && !updates_.has_composed()) {
+    unadded_ = UnaddedGradients::backward(*model_, loss, seed);
+  } else {
+    has_own_gradients_ ? mezzo::backward(loss, seed) : reducer_->backward(loss, seed);
+  }
   if (loss_is_late) {
     dispatch(loss.device(), [&](auto backend) {
       seed_backward(backend, {state_.data<StepState>(), loss.data<float>(), floats_or_null({weight}, 0)});
@@ -143,7 +148,15 @@ void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares
   stamp_of_last_backward_ = thread_context().stamp++;
 }
 
-StepMemory Transaction::memory() const {
+// Null unless this step's kernels are to add them.
+std::shared_ptr<const UnaddedGradients> Transaction::take_unadded() {
+  if (!state_.device().is_cuda() || reducer_ || model_->gradients_are_lent) return nullptr;
+  std::shared_ptr<const UnaddedGradients> unadded = std::exchange(unadded_, {}).lock();
+  if (unadded) model_->gradients.impl().storage->deferred = nullptr;
+  return unadded;
+}
+
+StepMemory Transaction::memory(const Tensor& terms) const {
   return {state_.data<StepState>(),
           updates_.tables(),
           updates_.first_group(),
@@ -159,7 +172,8 @@ StepMemory Transaction::memory() const {
           model_->staged.numel(),
           model_->staged.data<float>(),
           model_->committed.data<float>(),
-          model_->draws.counter.data<uint64_t>()};
+          model_->draws.counter.data<uint64_t>(),
+          terms.defined() ? terms.data() : nullptr};
 }
 
 Fp8Pass Transaction::fp8_pass(bool is_decided) const {
@@ -171,13 +185,19 @@ Fp8Pass Transaction::fp8_pass(bool is_decided) const {
 void Transaction::step() {
   require(has_gradients_, "step: call the optimizer's backward(loss) first");
   require(!holds_average_, "step: the model holds its averaged weights; end the AveragedWeights first");
+  const std::shared_ptr<const UnaddedGradients> unadded = take_unadded();
   finish_pending_work();
   name_work("optimizer");
   const Device device = state_.device();
+  Tensor terms;
+  if (unadded) {
+    const WorkScope scope(device);
+    if_cuda(device, [&](auto cuda) { terms = list_terms(cuda, unadded->terms(), model_->reached); });
+  }
   if (reducer_ && has_own_gradients_) reducer_->average_gradients();
   const bool composes = updates_.has_composed();
   const Tensor scans = dispatch(device, [&](auto backend) {
-    const StepMemory step = memory();
+    const StepMemory step = memory(terms);
     if (reducer_) reducer_->average_totals(step);
     if (model_->fp8->in_use) pass_over_scales(backend, fp8_pass(false));
     Tensor found = scan_step(backend, step, device);
@@ -186,7 +206,7 @@ void Transaction::step() {
   });
   const auto proposals = composes ? updates_.propose(state_) : std::vector<Updates::Proposal>();
   dispatch(device, [&](auto backend) {
-    const StepMemory step = memory();
+    const StepMemory step = memory(terms);
     decide_step(backend, step, scans, false);
     updates_.adopt(proposals, state_);
     commit_step(backend, step, model_->low_copies);

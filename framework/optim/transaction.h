@@ -1,6 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/optim/reducer.h"
+#include "mezzo/framework/optim/unadded_gradients.h"
 #include "mezzo/framework/optim/updates.h"
 
 namespace mezzo {
@@ -38,7 +39,8 @@ class Transaction {
   void check_loss(const Tensor& loss, const Tensor& weight) const;
   void scale_if_fp16(const Tensor& loss);
   Tensor seed_for(const Tensor& loss, const Tensor& weight);
-  StepMemory memory() const;
+  std::shared_ptr<const UnaddedGradients> take_unadded();
+  StepMemory memory(const Tensor& terms) const;
   Fp8Pass fp8_pass(bool is_decided) const;
 
   std::shared_ptr<ModelState> model_;
@@ -47,6 +49,7 @@ class Transaction {
   Tensor state_;
   Group group_;
   std::unique_ptr<Reducer> reducer_;
+  std::weak_ptr<const UnaddedGradients> unadded_;
   // While the default scale is none: the scaler to go on with when FP16 turns up.
   std::optional<LossScaler> dormant_;
   bool has_own_gradients_ = false;

@@ -102,7 +102,6 @@ View in_place(const Tensor& x) {
   return view;
 }
 
-// Whether all three come from one projection, whose gradient they can then fill in.
 bool lie_side_by_side(const std::array<View, 3>& inputs) {
   for (int i = 0; i < 3; ++i) {
     const Layout expected = by_position(inputs[0].shape, 3, i);
@@ -122,14 +121,15 @@ Tensor laid_out(const Tensor& x, const Layout& layout) {
   return copy;
 }
 
-void run(const FusedAttention& fused, const FusedTask& task, const FusedAttention::Result& result,
-         const Tensor& dy = {}, const std::array<Tensor, 3>& gradients = {}) {
-  dispatch(result.output.device(), [&](auto) {
-    fused.run(task, result, dy, gradients);
-    if (thread_context().watcher == nullptr) return;
+Tensor run(const FusedAttention& fused, const FusedTask& task, const FusedAttention::Result& result,
+           const Tensor& dy = {}, const std::array<Tensor, 3>& gradients = {}) {
+  return dispatch(result.output.device(), [&](auto) {
+    Tensor partial_sums = fused.run(task, result, dy, gradients);
+    if (thread_context().watcher == nullptr) return partial_sums;
     const double flops = (dy.defined() ? 10 : 4) * static_cast<double>(result.output.numel() * task.inputs[1].shape[2]);
     thread_context().watcher->note(
         {task.causal ? flops / 2 : flops, math_of(result.output.dtype(), false), true, std::string(fused.name())});
+    return partial_sums;
   });
 }
 
@@ -144,12 +144,12 @@ Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_back
                  .scale = given.scale,
                  .dropout = given.dropout,
                  .key = given.key};
-  const bool is_packed = lie_side_by_side(task.inputs);
+  task.is_packed = lie_side_by_side(task.inputs);
   const auto like = [](const View& view) {
     return view.layout.strides[2] > view.layout.strides[1] ? by_position(view.shape) : Layout{strides_of(view.shape)};
   };
   task.of_output = like(task.inputs[0]);
-  for (int i = 0; i < 3; ++i) task.of_gradients[i] = is_packed ? task.inputs[i].layout : like(task.inputs[i]);
+  for (int i = 0; i < 3; ++i) task.of_gradients[i] = task.is_packed ? task.inputs[i].layout : like(task.inputs[i]);
   std::shared_ptr<const FusedAttention> fused;
   if_cuda(device, [&](auto cuda) { fused = own_attention(cuda, task, mask); });
   const SplitMask split =
@@ -170,12 +170,14 @@ Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_back
             const OpInterior interior;
             const Tensor dy = laid_out(with_width(gradients.of_output(), padded), task.of_output);
             std::array<Tensor, 3> all;
-            if (is_packed) all.fill(Tensor::empty({3 * dy.numel()}, dy.dtype(), device));
-            for (int i = 0; i < 3 && !is_packed; ++i) all[i] = Tensor::empty(task.inputs[i].shape, dy.dtype(), device);
-            run(*fused, task, result, dy, all);
-            for (int i = 0; i < 3; ++i)
-              gradients.set(i,
-                            with_width(tensor_of({all[i], task.inputs[i].shape, task.of_gradients[i]}, true), width));
+            if (task.is_packed) all.fill(Tensor::empty({3 * dy.numel()}, dy.dtype(), device));
+            for (int i = 0; i < 3 && !task.is_packed; ++i)
+              all[i] = Tensor::empty(task.inputs[i].shape, dy.dtype(), device);
+            const Tensor partial_sums = run(*fused, task, result, dy, all);
+            for (int i = 0; i < 3; ++i) {
+              const View view{all[i], task.inputs[i].shape, task.of_gradients[i], false, false, partial_sums};
+              gradients.set(i, with_width(tensor_of(view, true), width));
+            }
           }};
 }
 

@@ -124,12 +124,15 @@ class Plans final : public FusedAttention {
     if (with_backward) backward_.emplace(task, true);
   }
 
-  void run(const FusedTask& task, const Result& result, const Tensor& dy,
-           const std::array<Tensor, 3>& gradients) const override {
-    if (!dy.defined()) return forward_.run(task, result, {});
-    std::unordered_map<int64_t, void*> addresses = {{kDy, address_of(dy)}};
-    for (int i = 0; i < 3; ++i) addresses[kOfQueries + i] = address_of(gradients[i], task.of_gradients[i]);
-    backward_->run(task, result, std::move(addresses));
+  Tensor run(const FusedTask& task, const Result& result, const Tensor& dy,
+             const std::array<Tensor, 3>& gradients) const override {
+    std::unordered_map<int64_t, void*> addresses;
+    if (dy.defined()) {
+      addresses[kDy] = address_of(dy);
+      for (int i = 0; i < 3; ++i) addresses[kOfQueries + i] = address_of(gradients[i], task.of_gradients[i]);
+    }
+    (dy.defined() ? *backward_ : forward_).run(task, result, std::move(addresses));
+    return {};
   }
   std::string_view name() const override { return "cuDNN's fused attention"; }
 

@@ -17,6 +17,8 @@ struct FusedTask {
   float scale;
   float dropout;
   Tensor key;  // of the dropout's draws
+  // All three come from one projection, whose gradient they then fill in.
+  bool is_packed;
 };
 
 // The kernels for one shape. They never store the scores.
@@ -28,9 +30,10 @@ class FusedAttention {
     Tensor output;
     Tensor statistics;  // FP32, for each query
   };
-  // Fills in the result or, given dy, the gradients, by the task's layouts.
-  virtual void run(const FusedTask& task, const Result& result, const Tensor& dy,
-                   const std::array<Tensor, 3>& gradients) const = 0;
+  // Fills in the result or, given dy, the gradients, by the task's layouts. Of packed gradients, it may return the
+  // partial sums that the projection's bias needs.
+  virtual Tensor run(const FusedTask& task, const Result& result, const Tensor& dy,
+                     const std::array<Tensor, 3>& gradients) const = 0;
   virtual std::string_view name() const = 0;
 };
 

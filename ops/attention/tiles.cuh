@@ -132,6 +132,32 @@ __device__ __forceinline__ void store_head_tile(const CUtensorMap& to, int row, 
       "r"(0), "r"(row), "r"(blockIdx.y), "r"(blockIdx.z), "r"(tile)
       : "memory");
 }
+
+// Of the first rows of a tile that has been stored so. A warp takes 16 columns, and its lanes' rows lie in other banks.
+template <class T>
+__device__ __forceinline__ void sum_columns(uint32_t tile, int rows, float* sums) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int pair = thread_in_group() / kWarpSize * 8 + lane % 8;
+  Floats<2> total{};
+#pragma unroll
+  for (int i = 0; i < kTileSide / 4; ++i) {
+    const int row = i / 2 * 8 + lane / 8 * 2 + i % 2;
+    uint32_t word;
+    asm volatile("ld.shared.b32 %0, [%1];"
+                 : "=r"(word)
+                 : "r"(tile + swizzled(row, pair / 4) + pair % 4 * 4)
+                 : "memory");
+    if (row >= rows) word = 0;
+    const Floats<2> two = widen(reinterpret_cast<const Pack<T, 2>&>(word));
+    total = {total[0] + two[0], total[1] + two[1]};
+  }
+#pragma unroll
+  for (int step = 8; step < kWarpSize; step *= 2)
+    total = {total[0] + __shfl_xor_sync(kFullWarp, total[0], step),
+             total[1] + __shfl_xor_sync(kFullWarp, total[1], step)};
+  if (lane < 8) store_pack(sums + 2 * pair, total);
+}
+
 // Before the block ends.
 __device__ __forceinline__ void finish_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 

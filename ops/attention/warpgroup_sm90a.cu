@@ -14,7 +14,7 @@ struct Problem {
   constexpr int padded_queries() const { return (queries + kTileSide - 1) / kTileSide * kTileSide; }
   __device__ int64_t head() const { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
 
-  CUtensorMap q, k, v, out, dy, dq, dk, dv;
+  CUtensorMap q, k, v, out, dy, gradients[3];
   int queries;
   int keys;
   bool causal;
@@ -26,6 +26,8 @@ struct Problem {
   // Optional: a number for each key, of the inputs' type.
   const void* bias;
   int64_t bias_strides[2];
+  // Optional: each tile's sums of the gradients, as [batch, tiles, 3, heads, kHeadWidth].
+  float* partial_sums;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -106,6 +108,17 @@ __device__ __forceinline__ void send_back(float& score, float& gradient, float2 
   gradient = score * fmaf(gradient, scale, -note.y);
 }
 
+// `which` is 0 for the queries, 1 for the keys and 2 for the values.
+template <class T>
+__device__ __forceinline__ void store_gradient(const Problem& problem, int which, int first, const TileSums& sums,
+                                               uint32_t tile) {
+  store_head_tile<T>(problem.gradients[which], first, sums, tile);
+  if (problem.partial_sums == nullptr) return;
+  const int64_t part = int64_t{blockIdx.z} * (gridDim.x / 2) + first / kTileSide;
+  sum_columns<T>(tile, problem.queries - first,
+                 problem.partial_sums + ((part * 3 + which) * gridDim.y + blockIdx.y) * kHeadWidth);
+}
+
 template <class T>
 __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const TileRing& ring, int first) {
   const float2* notes = problem.notes + problem.head() * problem.padded_queries();
@@ -162,8 +175,8 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
   ring.run(
       problem.causal ? first : 0, problem.queries,
       [&] { load_two(problem.k, problem.v, first, ring.own(0), ring.own_filled()); }, load, use);
-  store_head_tile<T>(problem.dk, first, dk, ring.own(0));
-  store_head_tile<T>(problem.dv, first, dv, ring.own(1));
+  store_gradient<T>(problem, 1, first, dk, ring.own(0));
+  store_gradient<T>(problem, 2, first, dv, ring.own(1));
 }
 
 template <class T>
@@ -189,7 +202,7 @@ __device__ __forceinline__ void send_back_to_queries(const Problem& problem, con
       0, end_of_keys(problem, first), [&] { load_two(problem.q, problem.dy, first, ring.own(0), ring.own_filled()); },
       [&](int stage, int key) { load_two(problem.k, problem.v, key, ring.passing(stage, 0), ring.filled(stage)); },
       use);
-  store_head_tile<T>(problem.dq, first, dq, ring.own(0));
+  store_gradient<T>(problem, 0, first, dq, ring.own(0));
 }
 
 #endif
@@ -313,8 +326,8 @@ __global__ void notes_kernel(const __grid_constant__ Problem problem, const T* o
 }
 
 class WarpgroupAttention final : public FusedAttention {
-  void run(const FusedTask& task, const Result& result, const Tensor& dy,
-           const std::array<Tensor, 3>& gradients) const override {
+  Tensor run(const FusedTask& task, const Result& result, const Tensor& dy,
+             const std::array<Tensor, 3>& gradients) const override {
     const auto& [queries, keys, values] = task.inputs;
     const Shape& shape = queries.shape;
     const auto tiles = [](const View& view) { return heads_of(view.base, view.shape, view.layout); };
@@ -337,6 +350,7 @@ class WarpgroupAttention final : public FusedAttention {
                  "preparing a kernel");
       launch(kernel, {blocks(count), groups * kGroupThreads, TileRing::kBytes}, problem);
     };
+    Tensor partial_sums;
     with_half_type(result.output.dtype(), [&]<class T>(T) {
       if (!dy.defined()) {
         problem.out = heads_of(result.output, shape, task.of_output);
@@ -346,14 +360,19 @@ class WarpgroupAttention final : public FusedAttention {
           Tensor::empty({shape[0], shape[1], problem.padded_queries(), 2}, DType::kFloat32, dy.device());
       problem.notes = notes.data<float2>();
       problem.dy = heads_of(dy, shape, task.of_output);
-      problem.dq = heads_of(gradients[0], shape, task.of_gradients[0]);
-      problem.dk = heads_of(gradients[1], keys.shape, task.of_gradients[1]);
-      problem.dv = heads_of(gradients[2], keys.shape, task.of_gradients[2]);
+      for (int i = 0; i < 3; ++i)
+        problem.gradients[i] = heads_of(gradients[i], task.inputs[i].shape, task.of_gradients[i]);
+      if (task.is_packed) {
+        partial_sums = Tensor::empty({shape[0] * problem.padded_queries() / kTileSide, 1, 3 * shape[1] * kHeadWidth},
+                                     DType::kFloat32, dy.device());
+        problem.partial_sums = partial_sums.data<float>();
+      }
       const Shape& strides = task.of_output.strides;
       launch(notes_kernel<T>, {blocks(problem.padded_queries() / kTileSide)}, problem, result.output.data<T>(),
              dy.data<T>(), Strides{{strides[0], strides[1], strides[2]}});
       launch_on_ring(attention_gradient_kernel<T>, 2 * ceil_div(std::max(problem.queries, problem.keys), kTileSide), 1);
     });
+    return partial_sums;
   }
   std::string_view name() const override { return "Mezzo's warpgroup attention"; }
 };

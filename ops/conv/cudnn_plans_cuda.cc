@@ -214,8 +214,9 @@ NamedConfigs suggest(const ConvTask& task, cudnnBackendHeurMode_t mode) {
   return allowed;
 }
 
-// One forward engine of cuDNN 9 stores 0 for -inf, which would hide an overflow, and no note says so. So each plan is
-// tried on operands whose every product overflows.
+// cuDNN 9's notes leave things out: one forward engine stores 0 for -inf, which would hide an overflow, and one for the
+// weight's gradient transforms. So each plan is tried on operands whose every product overflows to -inf. A transform
+// takes differences of those, which are NaN.
 class OverflowProbe {
  public:
   explicit OverflowProbe(ConvTask task) : task_(std::move(task)) {
@@ -229,11 +230,11 @@ class OverflowProbe {
     task_.dy = full(ConvPass::kForward, geometry.y_shape(), large);
   }
 
-  bool is_hidden_by(const ConvCandidate& candidate) const {
+  bool rules_out(const ConvCandidate& candidate) const {
     return attempt([&] {
       const Tensor total = Tensor::empty({}, DType::kFloat32, task_.device);
       sum_rows(Cuda{}, candidate.run(task_).values, total);
-      return std::isfinite(total.item());
+      return total.item() != -INFINITY;
     });
   }
 
@@ -266,7 +267,7 @@ ConvCandidates build_first(std::span<const NamedConfigs::value_type> configs, si
       });
     });
     for (std::optional<ConvCandidate>& candidate : built) {
-      if (candidate && !(probe && probe->is_hidden_by(*candidate))) candidates.push_back(*std::move(candidate));
+      if (candidate && !(probe && probe->rules_out(*candidate))) candidates.push_back(*std::move(candidate));
     }
     configs = configs.subspan(built.size());
   }

@@ -3,6 +3,7 @@
 #include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/ops/elementwise/epilogue_kernels.h"
 #include "mezzo/ops/reduce/kernels.h"
+#include "mezzo/ops/shape/views.h"
 
 namespace mezzo {
 namespace {
@@ -14,6 +15,25 @@ struct Summed final : Deferred {
 
   WithSums result;
 };
+
+struct GainTaken final : Deferred {
+  GainTaken(Tensor of, ThroughGain beyond) : dy(std::move(of)), through(std::move(beyond)) {}
+  Tensor compute() const override { return dy; }
+
+  Tensor dy;
+  ThroughGain through;
+};
+
+bool is_same(const Tensor& a, const Tensor& b) {
+  return a.impl().storage == b.impl().storage && a.impl().byte_offset == b.impl().byte_offset && a.shape() == b.shape();
+}
+
+// Undefined unless they came with it.
+Tensor partial_sums_of(const Tensor& dy) {
+  if (const auto summed = recipe_of<Summed>(dy)) return summed->result.partial_sums;
+  const View view = view_of(dy);
+  return view.is_contiguous() ? view.partial_sums : Tensor();
+}
 
 Tensor totals_of(const Tensor& parts, const Shape& shape) {
   if (parts.size(0) == 1) return parts.view(shape);
@@ -113,9 +133,19 @@ Tensor activate(Op op, const Tensor& x) {
 
 std::pair<Tensor, Tensor> gradients_through_gain(const Tensor& dy, const Tensor& x, const Tensor& gain, DType dtype) {
   const int64_t width = gain.numel();
-  const Tensor dx = Tensor::empty(x.shape(), dtype, x.device());
-  const Tensor totals = totals_of(run_gate_on(dy, {.width = width, .x = x, .gain = gain, .out = dx}), {2, width});
-  return {with_sums({dx, totals.view({1, 1, width})}), totals.view(gain.shape(), width)};
+  const auto taken = recipe_of<GainTaken>(dy);
+  ThroughGain through = taken ? taken->through : ThroughGain();
+  if (taken && is_same(through.x, x) && is_same(through.gain, gain) && through.dx.dtype() == dtype) {
+    materialize(dy);  // or it would hold dx
+  } else {
+    through.dx = Tensor::empty(x.shape(), dtype, x.device());
+    through.sums = totals_of(run_gate_on(dy, {.width = width, .x = x, .gain = gain, .out = through.dx}), {2, width});
+  }
+  return {with_sums({through.dx, through.sums.view({1, 1, width})}), through.sums.view(gain.shape(), width)};
+}
+
+Tensor with_gain_taken(const Tensor& dy, ThroughGain through) {
+  return defer_like(dy, std::make_shared<GainTaken>(dy, std::move(through)));
 }
 
 Tensor with_sums(const WithSums& result) { return defer_like(result.values, std::make_shared<Summed>(result)); }
@@ -124,8 +154,8 @@ Tensor column_sums(const Tensor& dy, const Shape& shape) {
   // Fewer rows take a single launch of the plain sum.
   constexpr int64_t kManyRows = 1024;
   const int64_t width = make_unfilled(shape, DType::kFloat32, {}).numel();
-  if (const auto summed = recipe_of<Summed>(dy); summed && summed->result.partial_sums.size(-1) == width)
-    return totals_of(summed->result.partial_sums, shape);
+  if (const Tensor parts = partial_sums_of(dy); parts.defined() && parts.size(-1) == width)
+    return totals_of(parts, shape);
   if (has_packed_rows(dy, width) && (dy.numel() > kManyRows * width || recipe_of<PendingSum>(dy)))
     return totals_of(run_gate_on(dy, {.width = width}), shape);
   Tensor totals = Tensor::empty(shape, DType::kFloat32, dy.device());

@@ -84,6 +84,16 @@ Tensor activate(Op op, const Tensor& x);
 // Of x * gain, in x's type and in FP32.
 std::pair<Tensor, Tensor> gradients_through_gain(const Tensor& dy, const Tensor& x, const Tensor& gain, DType dtype);
 
+// Those of x and of the gain, from a kernel that also wrote dy: `sums` has those of dx, and of dy * x.
+struct ThroughGain {
+  Tensor x;
+  Tensor gain;
+  Tensor dx;
+  Tensor sums;
+};
+// A gradient that spares gradients_through_gain() its pass, if that is what reads it.
+Tensor with_gain_taken(const Tensor& dy, ThroughGain through);
+
 // A gradient that spares column_sums() its pass.
 Tensor with_sums(const WithSums& result);
 

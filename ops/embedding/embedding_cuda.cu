@@ -21,11 +21,14 @@ struct Lookup {
   int64_t width;
 };
 
+template <int N>
 __global__ void look_up_kernel(Lookup lookup, DeviceElements table, DeviceElements out) {
   await_inputs();
-  for_each_index(lookup.count * lookup.width, [&](int64_t i) {
-    const int64_t source = lookup.source_of(i);
-    out.set(i, source < 0 ? NAN : table.get(source));
+  for_each_index(lookup.count * lookup.width / N, [&](int64_t pack) {
+    const int64_t source = lookup.source_of(pack * N);
+    Floats<N> values;
+    for (int i = 0; i < N; ++i) values[i] = NAN;
+    out.store(pack * N, source < 0 ? values : table.load<N>(source));
   });
 }
 
@@ -56,7 +59,10 @@ __global__ void add_in_order_kernel(Lookup lookup, DeviceElements dy, float* tot
 }  // namespace
 
 void look_up(Cuda, const Tensor& ids, const Tensor& table, const Tensor& out) {
-  launch(look_up_kernel, grid_for(out.numel()), Lookup(ids, table), DeviceElements(table), DeviceElements(out));
+  const bool packed = table.size(1) % kPackSize == 0;
+  launch(packed ? look_up_kernel<kPackSize> : look_up_kernel<1>,
+         packed ? grid_for_packs(out.numel()) : grid_for(out.numel()), Lookup(ids, table), DeviceElements(table),
+         DeviceElements(out));
 }
 
 void add_by_id(Cuda, const Tensor& ids, const Tensor& dy, const Tensor& totals) {

@@ -122,6 +122,9 @@ struct DeviceGradients {
   X* dx;
   DeviceElements normalized;
   float* parts;
+  const Y* branch;
+  DeviceElements gain;
+  Y* of_branch;
 };
 
 // A pack as words, which the compiler does not take apart before they are used.
@@ -136,16 +139,18 @@ struct Words {
   uint4 at[sizeof(T) / 2];
 };
 
+constexpr int resident_blocks(int packs, bool has_branch) { return packs < 4 && !has_branch ? 3 : 2; }
+
 // A thread beyond the edge reads a pack within it, and takes its dy for 0.
-template <int kPacks, class X, class Y>
-__global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
+template <int kPacks, class X, class Y, bool kHasBranch = false>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
     held_gradient_kernel(const __grid_constant__ DeviceNorm norm,
                          const __grid_constant__ DeviceGradients<X, Y> gradients) {
   __shared__ Eight of_thread[kPacks * kThreads];
   const HeldRows& rows = norm.rows;
   const int level = threadIdx.x / rows.lanes;
   const int in_block = rows.in_block();
-  constexpr int kKinds = kinds_of_held_sums(sizeof(X) == 2);
+  constexpr int kKinds = kinds_of_held_sums(sizeof(X) == 2, kHasBranch);
   Eight totals[kKinds][kPacks] = {};
   await_inputs();
   for (int64_t top = int64_t{blockIdx.x} * in_block; top < rows.count; top += int64_t{gridDim.x} * in_block) {
@@ -160,11 +165,13 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
     Words<X> inputs[kPacks];
     Words<Y> given[kPacks];
     Words<X> earlier[kPacks] = {};
+    [[maybe_unused]] Words<Y> branch[kPacks];
     each_pack([&](int pack, int, int64_t offset, bool is_inside) {
       inputs[pack].load(gradients.x + offset);
       given[pack] = {};
       if (is_inside) given[pack].load(gradients.dy + offset);
       if (gradients.earlier != nullptr) earlier[pack].load(gradients.earlier + offset);
+      if constexpr (kHasBranch) branch[pack].load(gradients.branch + offset);
     });
     const RowScale scale = norm.scales[row];
     Eight normalized[kPacks];
@@ -187,7 +194,7 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
     });
     sums = rows.sum(sums);
     const RowSlopes slopes = norm.rule.slopes(scale, sums[0], sums[1]);
-    each_pack([&](int pack, int, int64_t offset, bool is_inside) {
+    each_pack([&](int pack, int column, int64_t offset, bool is_inside) {
       Eight g = weighted[pack];
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) g[i] = slopes.at(g[i], normalized[pack][i]);
@@ -198,8 +205,17 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 3 : 2)
       const Pack<X, kPackSize> stored = narrow<X>(g);
       if (!is_inside) return;
       store_pack(gradients.dx + offset, stored);
-      if constexpr (kKinds == 3) {
-        g = widen(stored);
+      g = widen(stored);
+      if constexpr (kHasBranch) {
+        const Eight x = branch[pack].values();
+        const Eight gains = gradients.gain.template load<kPackSize>(column);
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) totals[3][pack][i] = fmaf(g[i], x[i], totals[3][pack][i]), g[i] *= gains[i];
+        const Pack<Y, kPackSize> gated = narrow<Y>(g);
+        store_pack(gradients.of_branch + offset, gated);
+        g = widen(gated);
+      }
+      if constexpr (kKinds > 2) {
 #pragma unroll
         for (int i = 0; i < kPackSize; ++i) totals[2][pack][i] += g[i];
       }
@@ -236,17 +252,24 @@ void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, 
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients) {
   const DeviceNorm on_device(norm);
   const HeldRows& rows = on_device.rows;
-  const int64_t blocks =
-      std::min<int64_t>(ceil_div(rows.count, rows.in_block()), cuda_context().sm_count * (rows.packs() < 4 ? 3 : 2));
-  Tensor parts = Tensor::empty({blocks, kinds_of_held_sums(is_half(norm.x.dtype())), rows.width}, DType::kFloat32,
-                               norm.x.device());
+  const ThroughGain& branch = gradients.branch;
+  const bool has_branch = branch.x.defined();
+  const int64_t blocks = std::min<int64_t>(ceil_div(rows.count, rows.in_block()),
+                                           cuda_context().sm_count * resident_blocks(rows.packs(), has_branch));
+  Tensor parts = Tensor::empty({blocks, kinds_of_held_sums(is_half(norm.x.dtype()), has_branch), rows.width},
+                               DType::kFloat32, norm.x.device());
   const auto run = [&]<class X, class Y>(X, Y) {
-    launch(rows.packs() <= 2   ? held_gradient_kernel<2, X, Y>
-           : rows.packs() == 3 ? held_gradient_kernel<3, X, Y>
-                               : held_gradient_kernel<4, X, Y>,
-           {static_cast<unsigned>(blocks), kThreads}, on_device,
+    auto* kernel = rows.packs() <= 2   ? held_gradient_kernel<2, X, Y>
+                   : rows.packs() == 3 ? held_gradient_kernel<3, X, Y>
+                                       : held_gradient_kernel<4, X, Y>;
+    if constexpr (sizeof(X) > sizeof(Y)) {
+      if (has_branch)
+        kernel = rows.packs() <= 2 ? held_gradient_kernel<2, X, Y, true> : held_gradient_kernel<3, X, Y, true>;
+    }
+    launch(kernel, {static_cast<unsigned>(blocks), kThreads}, on_device,
            DeviceGradients<X, Y>{norm.x.data<X>(), gradients.dy.data<Y>(), data_or_null<X>(gradients.earlier),
-                                 gradients.dx.data<X>(), DeviceElements(gradients.normalized), parts.data<float>()});
+                                 gradients.dx.data<X>(), DeviceElements(gradients.normalized), parts.data<float>(),
+                                 data_or_null<Y>(branch.x), DeviceElements(branch.gain), data_or_null<Y>(branch.dx)});
   };
   with_float_type(gradients.dy.dtype(),
                   [&](auto of_dy) { norm.x.dtype() == DType::kFloat32 ? run(0.0F, of_dy) : run(of_dy, of_dy); });

@@ -101,10 +101,14 @@ struct RowGradients {
   Tensor earlier;  // optional: added to dx
   Tensor dx;
   Tensor normalized;  // optional: gets the norm's result again
+  // Optional, for an FP32 input that is a sum with x * gain in it: x and its gradient have dy's type, which is a half.
+  ThroughGain branch;
 };
-// Returns partial sums [parts, kinds, width]: the weight's gradient, the bias's, and for halves dx, which is often what
-// a linear layer's bias needs next.
-constexpr int kinds_of_held_sums(bool of_halves) { return of_halves ? 3 : 2; }
+// Wider rows leave no registers for a branch.
+inline constexpr int64_t kWidestWithBranch = 3072;
+// Returns partial sums [parts, kinds, width]: the weight's gradient and the bias's. Then come those of a branch, or for
+// halves those of dx, which is often what a linear layer's bias needs next.
+constexpr int kinds_of_held_sums(bool of_halves, bool has_branch) { return has_branch ? 4 : of_halves ? 3 : 2; }
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients);
 
 }  // namespace mezzo

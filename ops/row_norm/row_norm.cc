@@ -43,6 +43,9 @@ struct NormAgain final : Deferred {
 // What both directions share.
 struct NormState {
   Tensor run(DType dtype) {
+    const auto pending = on_tape ? recipe_of<PendingEpilogue>(norm.x) : nullptr;
+    if (pending && pending->epilogue.gain.defined() && !pending->epilogue.shift.defined())
+      branch = {pending->x, pending->epilogue.gain};
     Tensor out = run_norm(norm, dtype);
     if (!std::exchange(has_run, true) && on_tape) stand_in.offer(out, std::make_shared<NormAgain>(norm, dtype));
     return out;
@@ -55,15 +58,20 @@ struct NormState {
     gradients.set_total(0, holds_rows(norm.x) ? in_one_pass(work, gradients) : in_steps(work, gradients));
   }
 
-  Tensor in_one_pass(const RowGradients& work, Gradients& gradients) const {
+  Tensor in_one_pass(RowGradients work, Gradients& gradients) const {
     const int64_t width = norm.x.size(-1);
+    if (branch.x.defined() && norm.x.dtype() == DType::kFloat32 && is_half(work.dy.dtype()) &&
+        work.dy.dtype() == branch.x.dtype() && width <= kWidestWithBranch)
+      work.branch = {branch.x, branch.gain, empty_like(branch.x)};
     const WorkScope scope(norm.x.device());
     Tensor parts;
     if_cuda(norm.x.device(), [&](auto cuda) { parts = send_held_rows_back(cuda, norm, work); });
     const Tensor totals = sum_to_shape(parts, {parts.size(1), width});
     gradients.set(1, totals.view({width}));
     gradients.set(2, totals.view({width}, width));
-    return parts.size(1) == 3 ? with_sums({work.dx, totals.view({1, 1, width}, 2 * width)}) : work.dx;
+    if (parts.size(1) == 2) return work.dx;
+    const Tensor sums = work.branch.sums = totals.view({1, parts.size(1) - 2, width}, 2 * width);
+    return work.branch.x.defined() ? with_gain_taken(work.dx, work.branch) : with_sums({work.dx, sums});
   }
 
   Tensor in_steps(const RowGradients& work, Gradients& gradients) const {
@@ -86,6 +94,8 @@ struct NormState {
   bool on_tape = false;
   bool has_run = false;
   StandIn stand_in;
+  // Of the input's epilogue. That gain's backward pass is likely to read dx next.
+  ThroughGain branch;
 };
 
 // An FP32 norm that waits to see whether its reader wants fewer bits. Its result is unchecked in either type.

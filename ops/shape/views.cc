@@ -12,7 +12,10 @@ namespace {
 
 struct PendingView final : Deferred {
   explicit PendingView(View of) : view(std::move(of)) {}
-  Tensor compute() const override { return gather_strided(view.shape, view.base, view.layout); }
+  Tensor compute() const override {
+    if (view.partial_sums.defined() && view.is_contiguous()) return view.base.view(view.shape);
+    return gather_strided(view.shape, view.base, view.layout);
+  }
 
   View view;
 };
@@ -106,8 +109,9 @@ View view_of(const Tensor& x) {
 Tensor tensor_of(const View& view, bool later) {
   note_host_values(view.layout.strides, view.layout.offset);
   if (!later || std::ranges::count(view.shape, 0) > 0) return gather_strided(view.shape, view.base, view.layout);
-  // A gradient is never changed in place.
-  if ((view.is_private || thread_context().work.backward) && view.is_contiguous()) return view.base.view(view.shape);
+  // A gradient is never changed in place. One with sums stays a view, or it would lose them.
+  if ((view.is_private || thread_context().work.backward) && !view.partial_sums.defined() && view.is_contiguous())
+    return view.base.view(view.shape);
   materialize(view.base);  // so that a chain of views stays short
   return defer(view.shape, view.base.dtype(), view.base.device(), std::make_shared<PendingView>(view));
 }

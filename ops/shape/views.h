@@ -16,6 +16,8 @@ struct View {
   // No user has a handle to the base, so a tensor may share its memory.
   bool is_private = false;
   bool rest_is_zero = false;  // of the base
+  // Optional, for a gradient: the sums of the base's rows, as FP32 [parts, 1, width].
+  Tensor partial_sums;
 };
 
 // Where x's elements lie, without computing it if it is a view.

@@ -50,6 +50,64 @@ TEST_P(Optimizers, AdamWDecaysApartFromTheGradient) {
   }
 }
 
+// It has many parameters of ragged sizes, and uses some once, twice and three times.
+class Reusing : public Module {
+ public:
+  Reusing() {
+    for (int i = 0; i < 40; ++i) layers_.push_back(&add(std::to_string(i), Linear(5, 5)));
+  }
+
+ private:
+  Tensor forward(const Tensor& x) override {
+    Tensor y = x;
+    for (size_t i = 0; i < layers_.size(); ++i) {
+      for (size_t use = 0; use < i % 4; ++use) y = y + tanh((*layers_[i])(y));
+    }
+    return y;
+  }
+
+  std::vector<Module*> layers_;
+};
+
+TEST_P(Optimizers, GradientsGiveTheSameStepWhetherOrNotTheyWereAddedUpFirst) {
+  const ExecutionScope execution({.deterministic = true});
+  const auto weights_after_training = [&](bool reads_gradients) {
+    manual_seed(2);
+    Reusing model;
+    model.to(device, Precision::kFp16);
+    AdamW adam(model, {.lr = 0.01F, .loss_scale = LossScaleOptions::fixed(4)});
+    const Tensor x = random_normal({3, 5}).to(device);
+    const Tensor weight = model.parameters().back().tensor;
+    for (int i = 0; i < 6; ++i) {
+      if (i == 1) adam.accumulate(mean(model(x * 2)));
+      if (i == 2) adam.backward(mean(model(x * 2)));
+      if (i == 5) grad(weight).fill(100);
+      adam.backward(mean(model(x)) * (i == 3 ? 1e30F : 1));
+      if (reads_gradients) {
+        EXPECT_NE(grad(weight).values(), std::vector<float>(5));
+      }
+      adam.step();
+      EXPECT_TRUE(has_values(grad(weight), std::vector<float>(5)));
+    }
+    EXPECT_EQ(adam.status().skipped_steps, 1);
+    std::vector<std::vector<float>> all;
+    for (const auto& [name, parameter] : model.parameters()) all.push_back(parameter.values());
+    return all;
+  };
+  EXPECT_EQ(weights_after_training(false), weights_after_training(true));
+}
+
+TEST_P(Optimizers, AGradientThatIsWrittenBetweenReplaysCounts) {
+  ToyModel model({{0}}, device);
+  model.set_gradient(0, {1});
+  Sgd sgd(model, {.lr = 1, .momentum = 0, .loss_scale = LossScaleOptions::none()});
+  CapturedStep captured(device, [&] { step(model, sgd); });
+  for (int i = 0; i < 3; ++i) captured();
+  grad(model.weights[0]).fill(10);
+  captured();
+  EXPECT_EQ(model.weights[0].item(), -14);
+}
+
 TEST_P(Optimizers, Schedules) {
   const auto rates = [&](const Schedule& schedule) {
     ToyModel model({{0}}, device);

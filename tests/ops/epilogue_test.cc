@@ -117,15 +117,15 @@ TEST_P(Epilogues, EachActivationBetweenTwoProducts) {
 }
 
 TEST_P(Epilogues, AGainMakesTheStreamFp32) {
-  check_fused(
-      [](Parts& parts, Tensor x) {
-        for (int block = 0; block < 3; ++block) {
-          const Tensor branch = parts.mlp(x, gelu);
-          x = block == 1 ? x + branch : x + branch * parts.leaf({24});
-        }
-        return parts.linear(x, 8);
-      },
-      device);
+  const Expression blocks = [](Parts& parts, Tensor x) {
+    for (int block = 0; block < 4; ++block) {
+      const Tensor branch = parts.mlp(x, gelu);
+      x = block == 1 ? x + branch : x + branch * parts.leaf({x.size(-1)});
+    }
+    return parts.linear(x, 8);
+  };
+  check_fused(blocks, device);
+  check_fused(blocks, device, {5, 104});
 }
 
 TEST_P(Epilogues, AConvolutionsBiasAndAGainInHalves) {
@@ -174,17 +174,18 @@ TEST_P(Epilogues, ColumnSumsOfManyRows) {
 
 // Both ways in which users take a projection apart, and one that leaves gaps.
 TEST_P(Epilogues, AttentionReadsOneProjectionInPlace) {
-  for (const int way : {0, 1, 2}) {
+  for (const auto [way, length] : {std::pair{0, 47}, {0, 130}, {1, 47}, {2, 47}}) {
     SCOPED_TRACE(way);
     check_fused(
         [=](Parts& parts, const Tensor& x) {
-          const Tensor all = linear(x, parts.leaf({384, 24}, 0.1F));
+          const Tensor weight = parts.leaf({384, 24}, 0.1F);
+          const Tensor all = linear(x, weight, parts.leaf({384}, 0.1F));
           if (way == 0) return parts.linear(self_attention(all, 2, {.causal = true}), 8);
-          const Tensor three = permute(reshape(all, {3, 47, 3, 2, 64}), {2, 0, 3, 1, 4});
+          const Tensor three = permute(reshape(all, {3, length, 3, 2, 64}), {2, 0, 3, 1, 4});
           const Tensor mixed = attention(select(three, 0, 0), select(three, 0, way == 1 ? 1 : 0), select(three, 0, 2));
-          return parts.linear(reshape(transpose(mixed, 1, 2), {3, 47, 128}), 8);
+          return parts.linear(reshape(transpose(mixed, 1, 2), {3, length, 128}), 8);
         },
-        device);
+        device, {3, length, 24});
   }
 }
 

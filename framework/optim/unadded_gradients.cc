@@ -1,0 +1,50 @@
+#include "mezzo/framework/optim/unadded_gradients.h"
+
+namespace mezzo {
+
+UnaddedGradients::UnaddedGradients(const ModelState& model)
+    : totals_(make_unfilled(model.gradients.shape(), DType::kFloat32, model.device())),
+      reached_(model.reached),
+      terms_(model.parameters.size()) {
+  fulfil(totals_, model.gradients);
+}
+
+std::weak_ptr<const UnaddedGradients> UnaddedGradients::backward(const ModelState& model, const Tensor& loss,
+                                                                 const Tensor& seed) {
+  const Scoped label(thread_context().work, {"", "accumulate", true, true});
+  const auto unadded = std::make_shared<UnaddedGradients>(model);
+  backward_into(*unadded, loss, seed);
+  add_to_totals(std::exchange(unadded->others_, {}));
+  const std::shared_ptr<Storage>& storage = model.gradients.impl().storage;
+  storage->deferred = unadded;
+  note_pending_work(storage);
+  return unadded;
+}
+
+void UnaddedGradients::deliver(const Node& leaf, const Tensor& gradient) {
+  if (!gradient.defined()) return;
+  Accumulation term = leaf.accumulation_of(gradient);
+  if (!leaf.reached.defined() || &leaf.reached.impl() != &reached_.impl()) return others_.push_back(std::move(term));
+  term.total = totals_.view(leaf.total.shape(), leaf.total.impl().byte_offset / size_of(DType::kFloat32));
+  std::vector<Accumulation>& terms = terms_[leaf.slot];
+  terms.push_back(std::move(term));
+  // Such memory can change with no word to pending work.
+  const bool can_wait = !is_shared(gradient) && gradient.impl().storage->keeper.expired();
+  while (terms.size() > (can_wait ? kMostGradientTerms : 0)) {
+    others_.push_back(std::move(terms.front()));
+    terms.erase(terms.begin());
+  }
+}
+
+Tensor UnaddedGradients::compute() const {
+  std::vector<Accumulation> all;
+  for (size_t i = 0; i < kMostGradientTerms; ++i) {
+    for (const std::vector<Accumulation>& terms : terms_) {
+      if (i < terms.size()) all.push_back(terms[i]);
+    }
+  }
+  add_to_totals(std::move(all));
+  return totals_;
+}
+
+}  // namespace mezzo
