@@ -4,6 +4,7 @@
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/batch_norm/channel_rule.h"
 #include "mezzo/ops/dropout/kernels.h"
+#include "mezzo/ops/elementwise/vectors.h"
 
 namespace mezzo {
 namespace {
@@ -102,9 +103,15 @@ struct TiledNorm {
     return into;
   }
 
-  void shut(Floats g, Floats x, Floats spare, const Elements& type) const {
-    const Floats output = apply(x, spare, type);
-    for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], !(output[i] <= 0));
+  // Times the slope of the gate's activation, if x gives that again.
+  void take_slope(const Gate& gate, Floats g, Floats x, Floats spare, const Elements& type) const {
+    if (gate.activation) {
+      multiply_by_slope(*gate.activation, apply(x, spare, type), g);
+      type.round(g);
+    } else if (gate.relu_from_x) {
+      const Floats output = apply(x, spare, type);
+      for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], !(output[i] <= 0));
+    }
   }
 
   std::vector<float> mean;
@@ -197,6 +204,7 @@ Normalized normalize(Cpu, const Normalization& normalization) {
     }
     if (mask != nullptr) std::ranges::transform(values, mask + part.offset, [](float value) { return !(value <= 0); });
     if (normalization.relu) std::ranges::transform(values, values.begin(), [](float value) { return rectify(value); });
+    if (normalization.activation) apply_activation(*normalization.activation, values);
     part.write(out, values);
   });
   return result;
@@ -220,7 +228,7 @@ WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
       const uint8_t* open = mask + part.offset;
       for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], open[i] != 0);
     }
-    if (gate.relu_from_x) norm.shut(g, x, part.spare, input);
+    norm.take_slope(gate, g, x, part.spare, input);
     if (stores) part.write(out, g);
     for (size_t i = 0; i < x.size(); ++i) x[i] -= norm.mean[i];
     return std::pair(g, x);
@@ -251,7 +259,7 @@ Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor&
   parts.each([&](const Part& part) {
     const Floats values = part.read(gradient, part.first);
     const Floats x = part.read(input, part.second);
-    if (gate.relu_from_x) norm.shut(values, x, part.spare, input);
+    norm.take_slope(gate, values, x, part.spare, input);
     drop_rounded(values, part.offset, drop, gate.x);
     for (size_t i = 0; i < x.size(); ++i) {
       values[i] = input_gradient(values[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);

@@ -32,7 +32,8 @@ struct Statistics {
 Tensor finish_statistics(Cpu, const Statistics& statistics);
 Tensor finish_statistics(Cuda, const Statistics& statistics);
 
-// relu(drop(norm(x)) + norm(addend)), rounded and watched for overflow wherever the separate ops would store.
+// relu(drop(norm(x)) + norm(addend)) or activation(norm(x)), rounded and watched for overflow wherever the separate ops
+// would store.
 struct Normalization {
   Tensor x;
   Tensor coefficients;
@@ -41,6 +42,7 @@ struct Normalization {
   bool relu;
   bool addend_may_mask;  // its inf is no overflow
   SampleDrop drop;
+  std::optional<Op> activation;  // for halves in whole packs
 };
 struct Normalized {
   Tensor values;

@@ -2,6 +2,7 @@
 
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/batch_norm/kernels.h"
+#include "mezzo/ops/elementwise/activations.cuh"
 
 namespace mezzo {
 
@@ -30,6 +31,17 @@ struct NormPack {
     const Floats<N> output = apply(x);
 #pragma unroll
     for (int i = 0; i < N; ++i) g[i] = gated(g[i], !(output[i] <= 0));
+  }
+
+  // Multiplies g by the slope of another activation of the output.
+  template <class T>
+  __device__ __forceinline__ void take_slope(Op activation, Floats<N>& g, const Pack<T, N>& x) const {
+    Floats<N> output = apply(x);
+    with_norm_activation(activation, [&](auto function) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) g[i] *= function(output[i]);
+    });
+    g = widen(narrow<T>(g));
   }
 
   Floats<N> mean;
@@ -87,7 +99,8 @@ struct DeviceGate {
         other(data_or_null<T>(gate.other)),
         mask(data_or_null<uint8_t>(gate.mask)),
         coefficients(data_or_null<float>(gate.coefficients)),
-        relu_from_x(gate.relu_from_x) {}
+        relu_from_x(gate.relu_from_x),
+        activation(gate.activation.value_or(Op::kRelu)) {}
 
   template <int N>
   struct Loaded {
@@ -113,12 +126,14 @@ struct DeviceGate {
   }
 
   // Returns g, and adds it to the sums. A shut element is multiplied too, so that an x that overflowed shows as NaN.
-  template <int N>
+  template <bool kActivates = false, int N>
   __device__ __forceinline__ Pack<T, N> pass(const Pack<T, N>& dy, const Loaded<N>& loaded, const NormPack<N>& norm,
                                              SumsPack<N>& sums) const {
     Floats<N> g = widen(dy);
     if (other != nullptr) add_rounded<T>(g, widen(loaded.other));
-    if (relu_from_x) {
+    if constexpr (kActivates) {
+      norm.take_slope(activation, g, loaded.x);
+    } else if (relu_from_x) {
       norm.shut(g, loaded.x);
     } else {
 #pragma unroll
@@ -135,6 +150,7 @@ struct DeviceGate {
   const uint8_t* mask;
   const float* coefficients;
   bool relu_from_x;
+  Op activation;  // for a kernel that was compiled to apply one
 };
 
 }  // namespace mezzo

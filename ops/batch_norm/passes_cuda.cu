@@ -73,11 +73,14 @@ struct DeviceDrop {
 
 enum class Addend : uint8_t { kNone, kPlain, kNormalized };
 
-template <class T, int N, Addend kAddend, bool kDrops>
+template <class T, int N>
+constexpr bool kCanActivate = sizeof(T) == 2 && N == kPackSize;
+
+template <class T, int N, Addend kAddend, bool kDrops, bool kActivates = false>
 __global__ void __launch_bounds__(kBlockThreads)
     normalize_kernel(RowWalk walk, const T* x, const float* coefficients, const T* addend,
                      const float* addend_coefficients, bool relu, T* out, uint8_t* mask, bool addend_may_mask,
-                     DeviceDrop drop, OverflowFlag flag) {
+                     DeviceDrop drop, Op activation, OverflowFlag flag) {
   await_inputs();
   if (walk.channel() >= walk.channels) return;
   const NormPack<N> norm(coefficients, walk.channels, walk.channel());
@@ -101,7 +104,12 @@ __global__ void __launch_bounds__(kBlockThreads)
           for (int i = 0; i < N; ++i)
             flag.raise_if(!is_finite(values[i]) && !(may_mask && !is_finite(static_cast<float>(slot.other[i]))));
         }
-        if (relu) {
+        if constexpr (kActivates) {
+          with_norm_activation(activation, [&](auto function) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) function(values[i]);
+          });
+        } else if (relu) {
           unsigned open = 0;
 #pragma unroll
           for (int i = 0; i < N; ++i) {
@@ -114,7 +122,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       });
 }
 
-template <class T, int N>
+template <class T, int N, bool kActivates>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     gate_kernel(RowWalk walk, const T* dy, DeviceGate<T> gate, T* out, float* partial_sums) {
   struct Slot {
@@ -131,7 +139,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
           gate.load(slot.rest, offset);
         },
         [&](Slot& slot, int64_t offset) {
-          const Pack<T, N> g = gate.pass(slot.dy, slot.rest, norm, sums);
+          const Pack<T, N> g = gate.template pass<kActivates>(slot.dy, slot.rest, norm, sums);
           if (out != nullptr) store_pack(out + offset, g);
         });
   }
@@ -182,7 +190,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   store_part(walk, sums, partial_sums);
 }
 
-template <class T, int N, bool kDrops>
+template <class T, int N, bool kDrops, bool kActivates = false>
 __global__ void __launch_bounds__(kBlockThreads) input_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate,
                                                                        const float* terms, DeviceDrop drop, T* dx) {
   await_inputs();
@@ -196,7 +204,11 @@ __global__ void __launch_bounds__(kBlockThreads) input_gradient_kernel(RowWalk w
       },
       [&](auto& slot, int64_t offset) {
         Floats<N> g = widen(slot.other);
-        if (gate.relu_from_x) norm.shut(g, slot.x);
+        if constexpr (kActivates) {
+          norm.take_slope(gate.activation, g, slot.x);
+        } else if (gate.relu_from_x) {
+          norm.shut(g, slot.x);
+        }
         if constexpr (kDrops) drop.apply<T>(g, offset);
         store_pack(dx + offset, through.input_gradient_of(g, slot.x, norm));
       });
@@ -233,11 +245,13 @@ Normalized normalize(Cuda, const Normalization& normalization) {
     if (adds && normalization.relu) result.mask = Tensor::empty({x.numel() / N}, DType::kUInt8, x.device());
     auto* kernel = normalization.drop.defined() ? normalize_kernel_for<T, N, true>(normalization)
                                                 : normalize_kernel_for<T, N, false>(normalization);
+    if (normalization.activation) kernel = normalize_kernel<T, N, Addend::kNone, false, kCanActivate<T, N>>;
     const RowWalk walk(x, N, kDescending);
     launch(kernel, walk.grid(), walk, x.data<T>(), normalization.coefficients.data<float>(),
            data_or_null<T>(normalization.addend), data_or_null<float>(normalization.addend_coefficients),
            normalization.relu, result.values.data<T>(), data_or_null<uint8_t>(result.mask),
-           normalization.addend_may_mask, DeviceDrop(normalization.drop, x), overflow_flag(x.device()));
+           normalization.addend_may_mask, DeviceDrop(normalization.drop, x),
+           normalization.activation.value_or(Op::kRelu), overflow_flag(x.device()));
   });
   return result;
 }
@@ -247,8 +261,9 @@ WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate) {
   with_channel_packs(dy, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(dy, N, kDescending, 2);
     result.partial_sums = new_sums(walk, dy.device());
-    launch(gate_kernel<T, N>, walk.grid(), walk, dy.data<T>(), DeviceGate<T>(gate),
-           gate.must_store() ? result.values.data<T>() : nullptr, result.partial_sums.data<float>());
+    launch(gate.activation ? gate_kernel<T, N, kCanActivate<T, N>> : gate_kernel<T, N, false>, walk.grid(), walk,
+           dy.data<T>(), DeviceGate<T>(gate), gate.must_store() ? result.values.data<T>() : nullptr,
+           result.partial_sums.data<float>());
   });
   return result;
 }
@@ -268,8 +283,10 @@ Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor
   Tensor dx = empty_like(g);
   with_channel_packs(g, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(g, N, kAscending);
-    launch(drop.defined() ? input_gradient_kernel<T, N, true> : input_gradient_kernel<T, N, false>, walk.grid(), walk,
-           g.data<T>(), DeviceGate<T>(gate), terms.data<float>(), DeviceDrop(drop, g), dx.data<T>());
+    auto* kernel = drop.defined() ? input_gradient_kernel<T, N, true> : input_gradient_kernel<T, N, false>;
+    if (gate.activation) kernel = input_gradient_kernel<T, N, false, kCanActivate<T, N>>;
+    launch(kernel, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), terms.data<float>(), DeviceDrop(drop, g),
+           dx.data<T>());
   });
   return dx;
 }

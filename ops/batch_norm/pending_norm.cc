@@ -14,9 +14,10 @@ Normalized run(const PendingNorm& norm) {
                      {},
                      norm.epilogue.relu,
                      !is_unchecked(norm.epilogue.residual),
-                     norm.epilogue.drop};
+                     norm.epilogue.drop,
+                     norm.epilogue.activation};
   if (const auto shortcut = norm.epilogue.residual.defined() ? simple_norm_of(norm.epilogue.residual) : nullptr;
-      shortcut && !shortcut->epilogue.relu) {
+      shortcut && shortcut->is_linear()) {
     work.addend_may_mask = false;
     work.addend = shortcut->x;
     work.addend_coefficients = shortcut->coefficients;
@@ -41,9 +42,13 @@ WithSums gated_gradient(Tensor dy, Gate gate) {
 
 NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
   WithSums g = gated_gradient(gradients.of_output(), gate);
-  const Device device = gate.x.device();
   if (drop.defined())
-    g.partial_sums = dispatch(device, [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
+    g.partial_sums = dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
+  return use_gated_gradient(g, gate, share_of_row, gradients);
+}
+
+NormBackward use_gated_gradient(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients) {
+  const Device device = gate.x.device();
   const auto table = [&](Shape shape) {
     shape.push_back(gate.x.size(-1));
     return Tensor::empty(std::move(shape), DType::kFloat32, device);
@@ -76,15 +81,22 @@ Tensor submit(PendingNorm norm) {
   // With both an addend and a ReLU there is nothing left to wait for.
   const bool complete = recipe->epilogue.relu && recipe->epilogue.residual.defined();
   const Normalized result = complete ? run(*recipe) : Normalized{defer_like(recipe->x, recipe)};
-  const Gate gate{recipe->x, recipe->coefficients, result.mask, recipe->epilogue.relu && !complete};
+  const Gate gate{.x = recipe->x,
+                  .coefficients = recipe->coefficients,
+                  .mask = result.mask,
+                  .relu_from_x = recipe->epilogue.relu && !complete,
+                  .activation = recipe->epilogue.activation};
   Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
                       {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
                       [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) {
                         const auto [g, terms] = start_norm_backward(gate, share, gradients, drop);
                         gradients.set(3, g);
                         if (!gradients.wanted(0)) return;
+                        // Unlike a ReLU's, another slope must be applied just once.
+                        Gate rest = gate;
+                        if (g.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
                         dispatch(g.device(), [&](auto backend) {
-                          gradients.set(0, norm_input_gradient(backend, g, gate, terms, drop));
+                          gradients.set(0, norm_input_gradient(backend, g, rest, terms, drop));
                         });
                       });
   recipe->node = out.impl().node;
@@ -97,8 +109,10 @@ Tensor PendingNorm::absorb(const Tensor& result, const Epilogue& step) const {
   const bool drops = step.drop.defined() && is_simple() && x.numel() <= std::numeric_limits<int32_t>::max();
   // Backward finds a lone ReLU again from x, which does not show the drop.
   const bool rectifies = step.relu && (!epilogue.drop.defined() || epilogue.residual.defined());
+  const bool activates = step.activation && is_simple() && is_half(x.dtype()) && has_packed_rows(x, x.size(-1));
   std::optional<PendingNorm> norm = bypass(result);
-  if (!norm || epilogue.relu || !(drops || adds || rectifies)) return {};
+  if (!norm || epilogue.relu || epilogue.activation || !(drops || adds || rectifies || activates)) return {};
+  norm->epilogue.activation = step.activation;
   if (drops) norm->epilogue.drop = step.drop;
   if (adds) norm->epilogue.residual = step.residual;
   norm->epilogue.relu = step.relu;

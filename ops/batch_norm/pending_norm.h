@@ -10,11 +10,13 @@
 namespace mezzo {
 
 // A batch norm whose statistics are known but whose output is not yet written. A drop of samples, an addition and a
-// ReLU that follow it become part of it, so that all take one pass forward and share their passes backward.
+// ReLU that follow it become part of it, or else another activation, so that all take one pass forward and share their
+// passes backward.
 struct PendingNorm final : Producer {
   Tensor compute() const override;
   Tensor absorb(const Tensor& result, const Epilogue& step) const override;
   bool is_simple() const { return !epilogue.residual.defined() && !epilogue.drop.defined(); }
+  bool is_linear() const { return is_simple() && !epilogue.relu && !epilogue.activation; }
   double share_of_row() const {
     return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0;
   }
@@ -41,6 +43,8 @@ struct NormBackward {
 // Gates the output's gradient, and sets those of the weight and the bias, which are inputs 1 and 2.
 NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients,
                                  const SampleDrop& drop = {});
+// The same for a kernel that has gated it already.
+NormBackward use_gated_gradient(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients);
 
 // The recipe of x if it is a simple pending norm, which a kernel can apply as it reads. Else null.
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x);

@@ -7,6 +7,7 @@
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/ops/conv/kernels.h"
+#include "mezzo/ops/conv/normalized_depthwise.h"
 #include "mezzo/ops/conv/onnx_form.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/padding.h"
@@ -36,7 +37,7 @@ class PendingConv final : public Producer {
     return summed;
   }
   std::optional<WithSums> compute_through(const Gate& gate) const override {
-    if (!gate.coefficients.defined() || task_.pass != ConvPass::kInputGradient) return std::nullopt;
+    if (!gate.coefficients.defined() || gate.activation || task_.pass != ConvPass::kInputGradient) return std::nullopt;
     return run_with_sums(gate);
   }
 
@@ -79,6 +80,7 @@ void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradien
 }
 
 Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry, bool tf32) {
+  if (Tensor fused = absorb_depthwise(x, weight, geometry); fused.defined()) return fused;
   // Batch norm keeps its own input for backward, and its output is one pass away from that.
   const bool saves_memory =
       x.numel() >= execution().recompute_from && memory_use(x.device()).current >= execution().recompute_above;

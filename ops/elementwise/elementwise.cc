@@ -10,6 +10,7 @@
 #include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/elementwise/kernels.h"
 #include "mezzo/ops/elementwise/onnx_form.h"
+#include "mezzo/ops/elementwise/sample_gain.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
@@ -75,6 +76,9 @@ bool is_per_channel(const Tensor& vector, const Tensor& x) {
 // The op as a part of x's epilogue, if it is one.
 std::optional<Epilogue> step_on(const Tensor& x, Op op, const Tensor& other, DType dtype) {
   if (op == Op::kRelu && x.dtype() == dtype) return Epilogue{.relu = true};
+  const bool activates =
+      op == Op::kGelu || op == Op::kGeluTanh || op == Op::kSilu || op == Op::kHardSwish || op == Op::kRelu6;
+  if (activates && x.dtype() == dtype) return Epilogue{.activation = op};
   if (!other.defined() || x.rank() == 0) return std::nullopt;
   if (op == Op::kAdd && other.shape() == x.shape()) return Epilogue{.residual = other, .type_of_sum = dtype};
   if (op == Op::kAdd && is_per_channel(other, x) && x.dtype() == dtype) return Epilogue{.shift = other};
@@ -129,8 +133,14 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
   const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
   if (std::ranges::count(shape, 0) > 0) return record_constant(name_of(op), shape, types.output, {first, second});
-  const Tensor a = fit(operand_for(first, types.input), shape);
-  const Tensor b = second.defined() ? fit(operand_for(second, types.input), shape) : second;
+  Tensor a = operand_for(first, types.input);
+  Tensor b = second.defined() ? operand_for(second, types.input) : second;
+  if (op == Op::kMultiply && a.dtype() == types.output && b.dtype() == types.output) {
+    if (is_gain_of_samples(a, b)) std::swap(a, b);
+    if (is_gain_of_samples(b, a)) return multiply_samples(a, b, watch_for(rule, a, b));
+  }
+  a = fit(a, shape);
+  if (b.defined()) b = fit(b, shape);
   check_if_unchecked(condition);
   const Tensor third = condition.defined() ? fit(condition.detach(), shape) : condition;
   name_work(name_of(op));

@@ -32,7 +32,7 @@ struct Epilogue {
   bool moments = false;
 };
 
-// The way back: g = (dy + other) times the slope of the activation. A ReLU may follow a norm of x.
+// The way back: g = (dy + other) times the slope of the activation, which may follow a norm of x.
 struct Gate {
   Tensor x;
   Tensor coefficients;  // of that norm
@@ -40,10 +40,10 @@ struct Gate {
   bool relu_from_x;  // a ReLU with no mask, which x and the coefficients give again
   Tensor other;
   bool always_store;
-  std::optional<Op> activation;  // of x itself
+  std::optional<Op> activation;  // behind a norm, any but a ReLU
   Tensor activated;              // optional: gets that activation's values again
 
-  // Otherwise dy can stand in for g, because the pass that reads it can shut the ReLU itself.
+  // Otherwise dy can stand in for g, because the pass that reads it can apply the slope itself.
   bool must_store() const { return always_store || mask.defined() || other.defined(); }
 };
 

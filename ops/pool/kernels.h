@@ -16,6 +16,7 @@ struct PoolAxis {
   int padding;
 
   constexpr int windows() const { return (length + 2 * padding - size) / stride + 1; }
+  constexpr bool is_whole() const { return size == length && padding == 0; }
   constexpr int start_of(int window) const { return window * stride - padding; }
   // The positions inside a window.
   constexpr int begin_of(int window) const { return std::max(start_of(window), 0); }
@@ -44,6 +45,10 @@ struct Pooling {
 };
 void pool(Cpu, const Pooling& pooling);
 void pool(Cuda, const Pooling& pooling);
+
+inline bool is_mean_of_samples(const PoolGeometry& geometry, const Tensor& winners) {
+  return !winners.defined() && geometry.rows.is_whole() && geometry.columns.is_whole();
+}
 
 // Each input gathers from its windows, so nothing is added atomically.
 void unpool(Cpu, const PoolGeometry& geometry, const Tensor& dy, const Tensor& winners, const Tensor& dx);

@@ -8,7 +8,8 @@ namespace mezzo {
 Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
   const std::optional<PendingNorm> norm = bypass(x);
   const auto& [rows, columns] = geometry;
-  if (!norm || !norm->is_simple() || !x.device().is_cuda() || rows.stride != 2 || rows.size < 2 || rows.size > 3)
+  if (!norm || !norm->is_simple() || norm->epilogue.activation || !x.device().is_cuda() || rows.stride != 2 ||
+      rows.size < 2 || rows.size > 3)
     return {};
   // It must read every element, as the norm's own kernel would, or it could miss an overflow.
   if (rows.end_of(rows.windows() - 1) < rows.length || columns.end_of(columns.windows() - 1) < columns.length)

@@ -3,6 +3,7 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/ops/elementwise/sample_gain.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/normalized_pool.h"
 #include "mezzo/ops/pool/onnx_form.h"
@@ -53,6 +54,11 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   return record(name_of(op), pooling.out, {x},
                 [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
+                  if (const Tensor total = is_mean_of_samples(geometry, winners)
+                                               ? with_shift_of_samples(gradients.earlier(0), dy, geometry.share())
+                                               : Tensor();
+                      total.defined())
+                    return gradients.set_total(0, total);
                   const Tensor dx = Tensor::empty(original, dy.dtype(), dy.device());
                   dispatch(dy.device(), [&](auto backend) { unpool(backend, geometry, dy, winners, dx); });
                   gradients.set(0, dx);

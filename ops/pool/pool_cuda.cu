@@ -1,3 +1,4 @@
+#include "mezzo/ops/elementwise/sample_gain.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/locator.cuh"
 
@@ -66,7 +67,9 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void pool(Cuda, const Pooling& pooling) {
+void pool(Cuda cuda, const Pooling& pooling) {
+  if (is_mean_of_samples(pooling.geometry, pooling.winners) && has_packed_samples(pooling.x))
+    return sum_samples(cuda, pooling.x, {}, pooling.geometry.share(), pooling.out);
   with_channel_packs(pooling.x, [&]<class T, int N>(T, Int<N>) {
     const Locator outputs(pooling.out.shape(), N);
     launch(pooling.winners.defined() ? pool_kernel<T, N, true> : pool_kernel<T, N, false>, grid_for(outputs.count),

@@ -71,6 +71,8 @@ class Kit {
        }},
       {"an FP32 norm's cast",
        [&](const Tensor& h) { return cast(layer_norm(cast(h, DType::kFloat32), gain, shift()), DType::kFloat16); }},
+      {"a gain for each sample",
+       [&](const Tensor& h) { return spiked(h) * Tensor::full({2, 1, 1, 8}, 2, DType::kFloat16, h.device()); }},
       {"matmul", [&](const Tensor& h) { return matmul(spiked(h), twice); }},
       {"conv2d", [&](const Tensor& h) { return doubled(spiked(h)); }},
       {"batch_norm", [&](const Tensor& h) { return batch_norm(doubled(h), gain, shift()); }},
@@ -97,6 +99,12 @@ class Kit {
       {"relu and conv2d", [&](const Tensor& h) { return doubled(relu(h)); }},
       {"add and relu", [&](const Tensor& h) { return relu(h + tame); }},
       {"relu and max_pool", [](const Tensor& h) { return max_pool2d(relu(h)); }},
+      {"hard_swish and a depthwise filter",
+       [&](const Tensor& h) {
+         return conv2d(hard_swish(h), expand(reshape(gain, {8, 1, 1, 1}), {8, 3, 3, 1}),
+                       {.stride = 2, .padding = 1, .groups = 8});
+       }},
+      {"a gain for each sample", [&](const Tensor& h) { return slice(slice(tame, 1, 0, 1), 2, 0, 1) * h; }},
       {"addend", [&](const Tensor& h) { return relu(batch_norm(tame, gain, gain) + h); }},
       {"gelu", gelu},
       {"gelu_tanh", gelu_tanh},
@@ -400,6 +408,13 @@ TEST_P(Seen, AroundABatchNormAndItsPool) {
   for (const float last : {40'000.0F, -40'000.0F}) {
     for (const float gain : {2.0F, -2.0F, 1.0F})
       EXPECT_EQ(overflows(last, gain, [](const Tensor& y) { return max_pool2d(y); }), gain != 1) << last << " " << gain;
+  }
+  const Tensor filter = Tensor::zeros({8, 3, 3, 1}, DType::kFloat16, device);
+  for (const float gain : {2.0F, 1.0F}) {
+    EXPECT_EQ(
+        overflows(40'000, gain, [&](const Tensor& y) { return conv2d(relu6(y), filter, {.padding = 1, .groups = 8}); }),
+        gain != 1);
+    EXPECT_EQ(overflows(40'000, gain, relu6), gain != 1);
   }
   const Tensor mask = Tensor::full({1, 2, 2, 8}, -kInf, DType::kFloat16, device);
   EXPECT_FALSE(overflows(40'000, 1, [&](const Tensor& y) { return y + mask; }));

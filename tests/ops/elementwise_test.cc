@@ -29,6 +29,27 @@ TEST_P(Elementwise, Activations) {
   check("constants", [](const Tensor& x) { return (3 - 2 * x) / 4 - 1; }, [](double x) { return (3 - 2 * x) / 4 - 1; });
 }
 
+TEST_P(Elementwise, AGainForEachSampleAndChannel) {
+  const PrecisionScope precision(Precision::kFp16);
+  for (const Shape& shape : {Shape{3, 1, 2, 8}, {2, 40, 30, 24}, {300, 3, 3, 520}}) {
+    const Tensor given = random_normal(shape).to(DType::kFloat16);
+    const Tensor gains = random_normal({shape[0], 1, 1, shape[3]}).to(DType::kFloat16);
+    const Tensor seed = random_normal(shape).to(DType::kFloat16);
+    const auto run = [&](Device on, bool fuse) {
+      const ExecutionScope execution({.fuse = fuse});
+      const Tensor x = require_grad(given.to(on));
+      const Tensor gain = require_grad(gains.to(on));
+      const Tensor h = x * 1;
+      const Tensor y = (reshape(global_avg_pool(h), gain.shape()) + gain) * h;
+      backward(y, seed.to(on));
+      return std::array{y, grad(x), grad(gain)};
+    };
+    const auto expected = run(Device::cpu(), false);
+    const auto actual = run(device, true);
+    for (size_t i = 0; i < 3; ++i) EXPECT_TRUE(is_close(actual[i], expected[i], tolerance_of(Precision::kFp16))) << i;
+  }
+}
+
 TEST_P(Elementwise, ArithmeticRepeatsTheShorterOperand) {
   const std::pair<Shape, Shape> cases[] = {
       {{3, 5}, {3, 5}}, {{4, 3, 8}, {8}}, {{7}, {9, 7}}, {{2, 8}, {}}, {{1}, {5, 3}}};

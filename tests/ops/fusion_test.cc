@@ -23,6 +23,10 @@ class NormParts {
     const float deviation = 1 / std::sqrt(static_cast<float>(filter * filter * channels_));
     return conv2d(x, leaf(random_normal({channels_, filter, filter, channels_}, deviation)), {.padding = filter / 2});
   }
+  Tensor depthwise(const Tensor& x, int64_t filter, int64_t stride) {
+    const Tensor weight = leaf(random_normal({channels_, filter, filter, 1}, 1 / static_cast<float>(filter)));
+    return conv2d(x, weight, {.stride = stride, .padding = filter / 2, .groups = channels_});
+  }
   Tensor norm(const Tensor& x) {
     const Tensor weight = leaf(random_normal({channels_}));
     return batch_norm(x, weight, leaf(random_normal({channels_}, 0.3F)));
@@ -162,6 +166,29 @@ TEST_P(Fusion, NormReluPool) {
   check_norm_fused(
       [](NormParts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); },
       device);
+}
+
+TEST_P(Fusion, EachActivationBehindANorm) {
+  for (const auto activation : {gelu, gelu_tanh, silu, hard_swish, relu6}) {
+    check_norm_fused(
+        [=](NormParts& parts, const Tensor& x) {
+          const Tensor y = activation(unit(parts, activation(unit(parts, x))));
+          return max_pool2d(activation(parts.norm(parts.conv(y) + y)), {2, 2, 1});
+        },
+        device);
+  }
+}
+
+TEST_P(Fusion, AnInvertedResidualWithSqueezeAndExcite) {
+  for (const auto [filter, stride] : {std::pair{3, 1}, {5, 2}}) {
+    check_norm_fused(
+        [=](NormParts& parts, const Tensor& x) {
+          const Tensor y = silu(parts.norm(parts.depthwise(silu(unit(parts, x)), filter, stride)));
+          const Tensor means = reshape(global_avg_pool(y), {y.size(0), 1, 1, y.size(3)});
+          return unit(parts, y * sigmoid(parts.conv(means, 1)));
+        },
+        device);
+  }
 }
 
 TEST_P(Fusion, ANormThatIsUsedTwice) {
