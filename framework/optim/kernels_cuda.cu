@@ -68,10 +68,7 @@ __global__ void exchange_kernel(const __grid_constant__ StepMemory step, float* 
   for_each_index(step.shared_count(), [&](int64_t i) { step.exchange(totals, i, back); });
 }
 
-constexpr int kScansPerSm = 6;
-
-__global__ void __launch_bounds__(kBlockThreads, kScansPerSm)
-    scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
+__global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x == 0) step.note_backward_overflow();
   const float inverse_scale = 1 / step.state->scaler.scale;
@@ -191,6 +188,7 @@ Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
 }
 
 Tensor scan_step(Cuda, const StepMemory& step, Device device) {
+  constexpr int kScansPerSm = 5;  // as many as its registers let run at once
   const unsigned count = std::min<unsigned>(grid_for_step(step).blocks.x, cuda_context().sm_count * kScansPerSm);
   Tensor scans = Tensor::empty({count, sizeof(Scan)}, DType::kUInt8, device);
   launch(scan_kernel, {count}, step, scans.data<Scan>());
