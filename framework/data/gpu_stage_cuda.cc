@@ -40,9 +40,18 @@ nvjpegHandle_t engines() {
 
 using Jpegs = std::span<const GpuJpeg* const>;
 
-void destroy_state(nvjpegJpegState_t state) {
+// The driver is slow to set a state up, and each validation has a new loader. So states are used again.
+std::shared_ptr<nvjpegJpegState> borrow_state(nvjpegHandle_t handle) {
+  static auto& idle = *new std::multimap<nvjpegHandle_t, nvjpegJpegState_t>;  // outlives loaders with static lifetime
+  const auto give_back = [handle](nvjpegJpegState_t state) {
+    const auto lock = recording_lock();
+    idle.emplace(handle, state);
+  };
   const auto lock = recording_lock();
-  NVJPEG(nvjpegJpegStateDestroy)(state);
+  if (const auto found = idle.extract(handle)) return {found.mapped(), give_back};
+  nvjpegJpegState_t state = nullptr;
+  require<MachineError>(succeeded(NVJPEG(nvjpegJpegStateCreate)(handle, &state)), "nvJPEG did not start");
+  return {state, give_back};
 }
 
 int64_t pixels_of(const GpuJpeg& jpeg) { return jpeg.cutout.stored_height * jpeg.cutout.stored_width; }
@@ -52,9 +61,7 @@ class Stage final : public GpuStage {
   explicit Stage(bool decodes) {
     if (!decodes) return;
     handle_ = engines();
-    nvjpegJpegState_t state = nullptr;
-    require<MachineError>(succeeded(NVJPEG(nvjpegJpegStateCreate)(handle_, &state)), "nvJPEG did not start");
-    state_.reset(state);
+    state_ = borrow_state(handle_);
     memory_ = Tensor::empty({kJobBytes + 3 * kMaxPixels}, DType::kUInt8, Device::cuda(index_));
     jobs_ = memory_.data<CutoutJob>();
     pictures_ = memory_.data<uint8_t>() + kJobBytes;
@@ -129,7 +136,7 @@ class Stage final : public GpuStage {
   // Ahead of training: a step's kernels would otherwise keep these waiting.
   Stream stream_ = create_stream(-2);
   nvjpegHandle_t handle_ = nullptr;
-  Owned<nvjpegJpegState_t, destroy_state> state_;
+  std::shared_ptr<nvjpegJpegState> state_;
   Tensor memory_;
   CutoutJob* jobs_ = nullptr;
   uint8_t* pictures_ = nullptr;

@@ -10,16 +10,33 @@ struct Operand {
 
   template <int N>
   __device__ Floats<N> load(int64_t offset) const {
-    if (elements) return elements.load<N>(offset < period ? offset : offset % period);
+    if (elements && period > 1) return elements.load<N>(offset < period ? offset : offset % period);
+    const float value = elements ? elements.get(0) : constant;
     Floats<N> values;
-    for (int i = 0; i < N; ++i) values[i] = constant;
+    for (int i = 0; i < N; ++i) values[i] = value;
     return values;
   }
+  bool is_packed() const { return period == 1 || period % kPackSize == 0; }
 
   DeviceElements elements;
   int64_t period;
   float constant;
 };
+
+// A common op gets code of its own. Otherwise each element jumps through that of all ops, and a small tensor spends
+// most of its time fetching instructions.
+template <Op... kCommon, int N>
+__device__ __forceinline__ void apply_to_pack(MapRule rule, const Floats<N>& a, const Floats<N>& b, Floats<N>& third) {
+  const auto apply = [&](Op op, MapResult result) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) third[i] = MapRule{op, result, rule.b, rule.c}.at(a[i], b[i], third[i]);
+    return true;
+  };
+  const auto apply_if = [&](MapResult result) {
+    return N > 1 && rule.result == result && ((rule.op == kCommon && apply(kCommon, result)) || ...);
+  };
+  if (!apply_if(MapResult::kValue) && !apply_if(MapResult::kGradientOfA)) apply(rule.op, rule.result);
+}
 
 template <int N>
 __global__ void map_kernel(MapRule rule, Operand first, Operand second, Operand third, DeviceElements out,
@@ -29,8 +46,9 @@ __global__ void map_kernel(MapRule rule, Operand first, Operand second, Operand 
     const Floats<N> a = first.load<N>(pack * N);
     const Floats<N> b = second.load<N>(pack * N);
     Floats<N> values = third.load<N>(pack * N);
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = rule.at(a[i], b[i], values[i]);
+    using enum Op;
+    apply_to_pack<kAdd, kSubtract, kMultiply, kScale, kDivide, kRelu, kGelu, kSilu, kSigmoid, kTanh, kHardSigmoid>(
+        rule, a, b, values);
     out.store(pack * N, values);
     if (rule.result != MapResult::kValue) return;
     values = out.rounded(values);
@@ -47,7 +65,7 @@ void map_elements(Cuda, const Map& map) {
   const Operand b(map.b, map.rule.b);
   const Operand third(map.third, map.rule.c);
   const int64_t count = map.out.numel();
-  const bool packed = (count | a.period | b.period | third.period) % kPackSize == 0;
+  const bool packed = count % kPackSize == 0 && a.is_packed() && b.is_packed() && third.is_packed();
   launch(packed ? map_kernel<kPackSize> : map_kernel<1>, packed ? grid_for_packs(count) : grid_for(count), map.rule, a,
          b, third, DeviceElements(map.out), count, map.watch, overflow_flag(map.out.device()));
 }

@@ -35,7 +35,10 @@ struct ActivatedProduct {
 bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward);
 Tensor multiply_and_activate(Cuda, const ActivatedProduct& task, bool in_pairs);
 
-// That, or a plain product and then a pass, whichever is faster.
+// A plain product, and then a pass.
+Tensor multiply_then_activate(Cuda, const ActivatedProduct& task);
+
+// Whichever of those is fastest.
 Tensor run_fastest(Cuda, const ActivatedProduct& task);
 
 }  // namespace mezzo

@@ -19,7 +19,13 @@ constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, in pairs", "Me
 struct Choices : std::map<std::tuple<std::string, int, bool>, size_t> {};
 
 Tensor run(size_t way, const ActivatedProduct& task) {
-  if (way != kTwoKernels) return multiply_and_activate(Cuda{}, task, way == kInPairs);
+  return way == kTwoKernels ? multiply_then_activate(Cuda{}, task)
+                            : multiply_and_activate(Cuda{}, task, way == kInPairs);
+}
+
+}  // namespace
+
+Tensor multiply_then_activate(Cuda, const ActivatedProduct& task) {
   const PendingProduct& product = task.product;
   if (task.gated.defined()) {
     return run_gate(Cuda{}, {.width = product.problem.columns,
@@ -34,8 +40,6 @@ Tensor run(size_t way, const ActivatedProduct& task) {
                            : check_finite(Cuda{}, task.x);
   return {};
 }
-
-}  // namespace
 
 Tensor run_fastest(Cuda, const ActivatedProduct& task) {
   const Gemm& gemm = task.product.problem;

@@ -21,6 +21,10 @@ struct PoolAxis {
   // The positions inside a window.
   constexpr int begin_of(int window) const { return std::max(start_of(window), 0); }
   constexpr int end_of(int window) const { return std::min(start_of(window) + size, length); }
+  // Beyond those after it that no window has.
+  constexpr int end_of_gap(int window) const {
+    return start_of(window + 1) + size > length + padding ? length : std::max(end_of(window), start_of(window + 1));
+  }
 };
 
 struct PoolGeometry {
@@ -42,6 +46,7 @@ struct Pooling {
   Tensor x;
   Tensor winners;
   Tensor out;
+  bool checks = false;  // for a maximum: it raises the overflow flag unless all of x is finite
 };
 void pool(Cpu, const Pooling& pooling);
 void pool(Cuda, const Pooling& pooling);

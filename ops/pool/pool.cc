@@ -50,8 +50,9 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   Pooling pooling{.geometry = geometry, .x = x, .out = Tensor::empty(shape, dtype, x.device())};
   require(pooling.out.numel() < int64_t{1} << 31, "{}: an output of shape {} is too large", name_of(op), shape);
   if (op == Op::kMaxPool) pooling.winners = Tensor::empty(shape, DType::kUInt8, x.device());
+  pooling.checks = op == Op::kMaxPool && is_unchecked(x);
   dispatch(x.device(), [&](auto backend) { pool(backend, pooling); });
-  return record(name_of(op), pooling.out, {x},
+  return record(name_of(op), pooling.checks ? Sight::kWatches : Sight::kBlind, pooling.out, {x},
                 [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
                   if (const Tensor total = is_mean_of_samples(geometry, winners)

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/pool/kernels.h"
@@ -57,8 +58,10 @@ void pool(Cpu, const Pooling& pooling) {
   const int64_t channels = input.size(3);
   const int64_t out_size = image_size(pooling.out);
   uint8_t* winners = pooling.winners.defined() ? pooling.winners.data<uint8_t>() : nullptr;
+  const OverflowFlag flag = overflow_flag(input.device());
   parallel_for(input.size(0), 1, [&](int64_t image, int64_t) {
     const std::vector<float> x = in.read(image * image_size(input), image_size(input));
+    flag.raise_if(pooling.checks && !are_finite(x));
     std::vector<float> y(out_size);
     int64_t last_output = -1;
     for_each_tap(pooling.geometry, channels, [&](int64_t from, int64_t to, uint8_t place) {

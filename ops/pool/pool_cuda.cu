@@ -6,8 +6,8 @@ namespace mezzo {
 namespace {
 
 template <class T, int N, bool kMaximum>
-__global__ void __launch_bounds__(kBlockThreads)
-    pool_kernel(PoolGeometry geometry, Locator outputs, const T* x, uint8_t* winners, T* out) {
+__global__ void __launch_bounds__(kBlockThreads) pool_kernel(PoolGeometry geometry, Locator outputs, const T* x,
+                                                             uint8_t* winners, T* out, bool checks, OverflowFlag flag) {
   await_inputs();
   const auto& [rows, columns] = geometry;
   for_each_index(outputs.count, [&](int64_t pack) {
@@ -18,11 +18,16 @@ __global__ void __launch_bounds__(kBlockThreads)
       result[i] = kMaximum ? -INFINITY : 0;
       places[i] = geometry.place_in(p, q, rows.begin_of(p), columns.begin_of(q));
     }
-    for (int h = rows.begin_of(p); h < rows.end_of(p); ++h) {
+    const int bottom = checks ? rows.end_of_gap(p) : rows.end_of(p);
+    const int right = checks ? columns.end_of_gap(q) : columns.end_of(q);
+    bool all_are_finite = true;
+    for (int h = rows.begin_of(p); h < bottom; ++h) {
       const T* row = x + (image * rows.length + h) * columns.length * outputs.channels + channel;
 #pragma unroll 4
-      for (int w = columns.begin_of(q); w < columns.end_of(q); ++w) {
+      for (int w = columns.begin_of(q); w < right; ++w) {
         const Floats<N> values = widen(load_pack<N>(row + w * outputs.channels));
+        all_are_finite &= are_finite(values);
+        if (h >= rows.end_of(p) || w >= columns.end_of(q)) continue;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           if (!kMaximum) {
@@ -34,6 +39,7 @@ __global__ void __launch_bounds__(kBlockThreads)
         }
       }
     }
+    flag.raise_if(checks && !all_are_finite);
     if constexpr (kMaximum) store_pack(winners + pack * N, places);
     store_pack(out + pack * N, narrow<T>(result));
   });
@@ -74,7 +80,7 @@ void pool(Cuda cuda, const Pooling& pooling) {
     const Locator outputs(pooling.out.shape(), N);
     launch(pooling.winners.defined() ? pool_kernel<T, N, true> : pool_kernel<T, N, false>, grid_for(outputs.count),
            pooling.geometry, outputs, pooling.x.data<T>(), data_or_null<uint8_t>(pooling.winners),
-           pooling.out.data<T>());
+           pooling.out.data<T>(), pooling.checks, overflow_flag(pooling.x.device()));
   });
 }
 

@@ -1,4 +1,4 @@
-// Values that overflow between two fused ops, where a kernel that kept them in FP32 would see nothing.
+// Overflows that a fused kernel could lose: between two of its ops, behind a shut ReLU, or beside a mask.
 
 #include <cmath>
 
@@ -35,6 +35,49 @@ TEST_P(Guards, ANormsDropAndItsNormalisedShortcut) {
     const Tensor x = filled({32, 1, 1, 8}, value);
     EXPECT_EQ(overflows([&] { return drop_path(times(x, 1), 0.5F); }), value > 32'768);
     EXPECT_EQ(overflows([&] { return relu(times(x, -1) + times(x, -1)); }), value > 32'768);
+  }
+}
+
+TEST_P(Guards, AGradientBehindAShutRelu) {
+  for (const float seed : {kInf, 1.0F}) {
+    for (const bool with_addend : {false, true}) {
+      const Tensor x = filled({2, 8}, -1);
+      const Tensor y = with_addend ? times(x, 1) + filled({2, 8}, 0) : times(x, 1);
+      EXPECT_EQ(has_finite_gradient(x, relu(y), seed), seed == 1) << with_addend;
+    }
+  }
+}
+
+TEST_P(Guards, EitherTermOfAProductsResidualSum) {
+  for (const float value : {10'000.0F, 1.0F}) {
+    const auto product = [&](float of) { return linear(filled({2, 8}, of), filled({8, 8}, -1)); };
+    EXPECT_EQ(overflows([&] { return product(value) + filled({2, 8}, -kInf); }), value > 1);
+    EXPECT_EQ(overflows([&] { return product(value) + product(1); }), value > 1);
+    EXPECT_EQ(overflows([&] { return product(1) + product(value); }), value > 1);
+  }
+}
+
+TEST_P(Guards, EachPixelThatAMaxPoolReadsOrLeavesOut) {
+  const Tensor doubling = Tensor::full({1, 1, 1, 1}, -2, DType::kFloat16, device);
+  for (const Pool2dOptions& options : {Pool2dOptions{2}, {1, 3}, {3, 4, 1}}) {
+    for (size_t place = 0; place <= 35; ++place) {
+      std::vector<float> values(36, 1);
+      values[place] = 40'000;
+      values.resize(35);
+      const Tensor x = Tensor::from_values(values, {1, 5, 7, 1}, DType::kFloat16, device);
+      const ExecutionScope execution({.deterministic = true});
+      EXPECT_EQ(overflows([&] { return max_pool2d(conv2d(x, doubling), options); }), place < 35) << place;
+    }
+  }
+}
+
+TEST_P(Guards, ALogitThatTheSoftmaxWouldMakeZero) {
+  const Tensor weight = Tensor::from_values({0, -2}, {2, 1}, DType::kFloat16, device);
+  const Tensor labels = Tensor::from_labels({0}, device);
+  for (const float value : {40'000.0F, 30'000.0F}) {
+    const auto loss = [&] { return cross_entropy(linear(filled({1, 1}, value), weight), labels); };
+    EXPECT_EQ(overflows(loss), value > 32'768);
+    EXPECT_EQ(std::isnan(loss().item()), value > 32'768);
   }
 }
 

@@ -229,6 +229,18 @@ TEST_P(Epilogues, AViewIsACopyAsFarAsAUserCanTell) {
 
 using ActivatingKernel = OnGpu;
 
+TEST_F(ActivatingKernel, TheFormWithTwoKernelsChecksItsProductToo) {
+  for (const float value : {10'000.0F, 1.0F}) {
+    const OverflowScope overflows(device);
+    PendingProduct product;
+    product.problem = {130, 8, 8, false, true};
+    product.a = Tensor::full({130, 8}, value, DType::kFloat16, device);
+    product.b = Tensor::full({8, 8}, -1, DType::kFloat16, device);
+    if_cuda(device, [&](auto cuda) { multiply_then_activate(cuda, {product, Op::kRelu, empty_like(product.a)}); });
+    EXPECT_EQ(overflows.reader()(), value > 1);
+  }
+}
+
 // The tuner may pick either form, so each is held against the CPU, on ragged sizes and with many tiles to a block.
 TEST_F(ActivatingKernel, MatchesTheCpu) {
   for (const auto [rows, inner, columns] : {std::tuple{130, 8, 8}, {300, 200, 136}, {9000, 400, 520}}) {
