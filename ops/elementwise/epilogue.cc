@@ -28,13 +28,6 @@ bool is_same(const Tensor& a, const Tensor& b) {
   return a.impl().storage == b.impl().storage && a.impl().byte_offset == b.impl().byte_offset && a.shape() == b.shape();
 }
 
-// Undefined unless they came with it.
-Tensor partial_sums_of(const Tensor& dy) {
-  if (const auto summed = recipe_of<Summed>(dy)) return summed->result.partial_sums;
-  const View view = view_of(dy);
-  return view.is_contiguous() ? view.partial_sums : Tensor();
-}
-
 Tensor totals_of(const Tensor& parts, const Shape& shape) {
   if (parts.size(0) == 1) return parts.view(shape);
   Tensor totals = Tensor::empty(shape, DType::kFloat32, parts.device());
@@ -67,6 +60,19 @@ WithSums through_activation(const Tensor& dy, const Gate& gate) {
           {.width = dx.size(-1), .x = gate.x, .activation = gate.activation, .out = dx, .activated = gate.activated})};
 }
 
+// Undefined unless they came with it, or come with computing it.
+Tensor partial_sums_of(const Tensor& dy) {
+  if (const auto summed = recipe_of<Summed>(dy)) return summed->result.partial_sums;
+  if (const auto pending = recipe_of<PendingActivation>(dy); pending && pending->dy.defined()) {
+    const auto label = pending->as_its_op();
+    const WithSums result = through_activation(pending->dy, {.x = pending->x, .activation = pending->op});
+    fulfil(dy, result.values);
+    return result.partial_sums;
+  }
+  const View view = view_of(dy);
+  return view.is_contiguous() ? view.partial_sums : Tensor();
+}
+
 // Its place in the epilogue's order.
 int rank_of_last_part(const Epilogue& epilogue) {
   return epilogue.residual.defined() ? 2 : epilogue.gain.defined() ? 1 : 0;
@@ -76,6 +82,13 @@ int rank_of_last_part(const Epilogue& epilogue) {
 
 bool has_packed_rows(const Tensor& x, int64_t width) {
   return width % 8 == 0 && x.numel() > 0 && x.numel() < int64_t{1} << 33;
+}
+
+Tensor PendingActivation::compute() const {
+  if (dy.defined()) return through_activation(dy, {.x = x, .activation = op}).values;
+  const EpiloguePass pass{x, {.activation = op}, empty_like(x)};
+  dispatch(x.device(), [&](auto backend) { run_epilogue(backend, pass); });
+  return pass.out;
 }
 
 Tensor PendingEpilogue::compute() const {
@@ -115,19 +128,20 @@ Tensor activate(Op op, const Tensor& x) {
   const bool holds_no_mask = is_unchecked(x) || (earlier && !earlier->epilogue.residual.defined());
   if (!may_defer(x) || !is_half(x.dtype()) || x.rank() == 0 || !has_packed_rows(x, x.size(-1)) || !holds_no_mask)
     return {};
-  auto recipe = std::make_shared<PendingEpilogue>();
-  recipe->x = x.detach();
-  recipe->epilogue.activation = op;
-  recipe->dtype = x.dtype();
-  const std::optional<WithSums> produced = producer ? producer->compute_with(x, recipe->epilogue) : std::nullopt;
-  const Tensor y = produced ? produced->values : recipe->compute();
+  const auto recipe = std::make_shared<PendingActivation>(op, x.detach());
+  const std::optional<WithSums> produced = producer ? producer->compute_with(x, {.activation = op}) : std::nullopt;
+  materialize(x);
+  const Tensor y = produced ? produced->values : op == Op::kRelu ? recipe->compute() : defer_like(x, recipe);
   StandIn stand_in;
   if (op != Op::kRelu && is_recording(x)) stand_in.offer(y, recipe);
   // ReLU's slope shows in its output, which the next op keeps anyway.
   return record(name_of(op), Sight::kWatches, y, {x},
                 [op, stand_in, kept = op == Op::kRelu ? y : recipe->x](Gradients& gradients) {
                   const Gate gate{.x = kept, .activation = op, .activated = stand_in.claim()};
-                  gradients.set(0, with_sums(through_activation(gradients.of_output(), gate)));
+                  const Tensor& dy = gradients.of_output();
+                  const bool can_wait = !gate.activated.defined() && !any_recipe_of(dy) && !is_shared(dy);
+                  gradients.set(0, can_wait ? defer_like(kept, std::make_shared<PendingActivation>(op, kept, dy))
+                                            : with_sums(through_activation(dy, gate)));
                 });
 }
 

@@ -64,7 +64,18 @@ class Producer : public Deferred {
   virtual std::optional<WithSums> compute_through(const Gate&) const { return {}; }
 };
 
-// An epilogue that no producer took. Its reader may run it as it loads; else it takes one pass.
+// An activation of halves that no producer took or, with dy, its gradient. A cast to FP8 runs it as it loads.
+struct PendingActivation final : Deferred {
+  PendingActivation(Op function, Tensor input, Tensor of_output = {})
+      : op(function), x(std::move(input)), dy(std::move(of_output)) {}
+  Tensor compute() const override;
+
+  Op op;
+  Tensor x;
+  Tensor dy;
+};
+
+// Any other epilogue that no producer took. Its reader may run it as it loads; else it takes one pass.
 struct PendingEpilogue final : Deferred {
   Tensor compute() const override;
   Tensor compute_as(const Tensor& result, DType narrow) const override;

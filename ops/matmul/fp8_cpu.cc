@@ -45,7 +45,7 @@ Tensor decoded(const Fp8Rows& rows) {
 
 }  // namespace
 
-void cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix) {
+Tensor cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix) {
   if (cast.measures()) {
     *cast.sighting = over_bands(
         cast, matrix, [](int64_t, const std::vector<float>& values) { return Fp8Sighting{largest_finite(values)}; });
@@ -67,6 +67,7 @@ void cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix) {
     }
     return Fp8Sighting{largest_finite(values), static_cast<float>(clipped), static_cast<float>(values.size())};
   });
+  return {};
 }
 
 void multiply_fp8(Cpu cpu, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias) {

@@ -30,8 +30,9 @@ struct Fp8Cast {
   uint8_t* transposed;  // [columns, rows padded], likewise
   float* inverse_scale;
 };
-void cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix);
-void cast_to_fp8(Cuda, const Fp8Cast& cast, const Tensor& matrix);
+// If it ran an activation's backward pass in place of the matrix's recipe, it returns the partial sums of its columns.
+Tensor cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix);
+Tensor cast_to_fp8(Cuda, const Fp8Cast& cast, const Tensor& matrix);
 
 // out = a * transpose(b) + bias, in FP16. At most one of them is E5M2.
 void multiply_fp8(Cpu, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias);

@@ -33,8 +33,8 @@ Fp8Product::Copies Fp8Product::cast(Fp8Tensor which, const Tensor& matrix, int64
   const Tensor sightings =
       site_.scales ? site_.scales->sightings : Tensor::zeros({sizeof(Fp8Sighting)}, DType::kUInt8, device);
   const int64_t place = site_.scales ? site_.first + static_cast<int64_t>(which) : 0;
-  dispatch(device, [&](auto backend) {
-    cast_to_fp8(
+  copies.partial_sums = dispatch(device, [&](auto backend) {
+    return cast_to_fp8(
         backend,
         {rows, columns, format_of(which), site_.scales ? site_.scales->scales.data<Fp8Scale>() + place : nullptr,
          sightings.data<Fp8Sighting>() + place, straight ? copies.straight.bytes.data<uint8_t>() : nullptr,
@@ -56,14 +56,16 @@ Tensor Fp8Product::forward(const Tensor& x, const Tensor& w, const Tensor& bias,
   return product_in_fp8(input.straight, is_linear_ ? weight.straight : weight.transposed, shape, bias);
 }
 
-std::pair<Tensor, Tensor> Fp8Product::backward(const Tensor& dy, const Shape& shape_of_x, bool wants_dx,
-                                               bool wants_dw) const {
+Fp8Product::Backward Fp8Product::backward(const Tensor& dy, const Shape& shape_of_x, bool wants_dx,
+                                          bool wants_dw) const {
   if (!wants_dx && !wants_dw) return {};
   const Copies gradient = cast(Fp8Tensor::kGradient, dy, sizes_.out, wants_dx, wants_dw);
   const Tensor dx = wants_dx ? product_in_fp8(gradient.straight, w_by_input_, shape_of_x) : Tensor();
-  if (!wants_dw) return {dx, {}};
-  return {dx, is_linear_ ? product_in_fp8(gradient.transposed, x_by_input_, {sizes_.out, sizes_.in})
-                         : product_in_fp8(x_by_input_, gradient.transposed, {sizes_.in, sizes_.out})};
+  if (!wants_dw) return {dx, {}, gradient.partial_sums};
+  return {dx,
+          is_linear_ ? product_in_fp8(gradient.transposed, x_by_input_, {sizes_.out, sizes_.in})
+                     : product_in_fp8(x_by_input_, gradient.transposed, {sizes_.in, sizes_.out}),
+          gradient.partial_sums};
 }
 
 }  // namespace mezzo

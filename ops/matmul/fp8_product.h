@@ -13,13 +13,19 @@ class Fp8Product {
 
   Tensor forward(const Tensor& x, const Tensor& w, const Tensor& bias, const Shape& shape, bool wants_dx,
                  bool wants_dw);
-  // The gradients of x and w, for which forward must have been told to prepare; undefined unless wanted.
-  std::pair<Tensor, Tensor> backward(const Tensor& dy, const Shape& shape_of_x, bool wants_dx, bool wants_dw) const;
+  struct Backward {
+    Tensor dx;
+    Tensor dw;
+    Tensor partial_sums;  // of dy, if they came with its cast
+  };
+  // Forward must have been told to prepare for the gradients. They are undefined unless wanted.
+  Backward backward(const Tensor& dy, const Shape& shape_of_x, bool wants_dx, bool wants_dw) const;
 
  private:
   struct Copies {
     Fp8Rows straight;
     Fp8Rows transposed;
+    Tensor partial_sums;
   };
 
   Fp8Product(Fp8Site site, const LinearShape& sizes, bool is_linear)

@@ -46,10 +46,18 @@ struct Affine {
   void send_back(Gradients& gradients) const {
     const Tensor dy = in_padded_rows(gradients.of_output(), sizes.out);
     const int64_t out = gradients.of_output().size(-1);
-    if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).view({out}));
-    materialize(dy);
-    const auto [dx8, dw8] =
-        fp8 ? fp8->backward(dy, shape_of_x, gradients.wanted(0), gradients.wanted(1)) : std::pair<Tensor, Tensor>();
+    const auto send_to_bias = [&](const Tensor& terms) {
+      if (gradients.wanted(2)) gradients.set(2, column_sums(terms, {sizes.out}).view({out}));
+    };
+    // Sums that came with dy are gone once it is read, but a cast that runs its recipe gives new ones.
+    const bool cast_comes_first = fp8 && recipe_of<PendingActivation>(dy);
+    if (!cast_comes_first) {
+      send_to_bias(dy);
+      materialize(dy);
+    }
+    const auto [dx8, dw8, partial_sums] =
+        fp8 ? fp8->backward(dy, shape_of_x, gradients.wanted(0), gradients.wanted(1)) : Fp8Product::Backward();
+    if (cast_comes_first) send_to_bias(partial_sums.defined() ? with_sums({dy, partial_sums}) : dy);
     if (gradients.wanted(0)) gradients.set(0, fp8 ? dx8 : input_gradient(dy));
     if (!gradients.wanted(1)) return;
     const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
@@ -104,12 +112,12 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   }
   const Tensor x = cast(input, types.input);
   const Tensor w = cast(weight, types.input);
-  materialize(x);
-  materialize(w);
   Affine affine{{input.numel() / input.size(-1), input.size(-1), outputs, types.tf32}, transposed, x.shape(), {}, w};
   int64_t& length = affine.sizes.out;
   if (transposed) length = padded_length(outputs, kFp8Multiple);
   affine.fp8 = Fp8Product::choose(op, affine.sizes);
+  if (!affine.fp8 || !recipe_of<PendingActivation>(x)) materialize(x);
+  materialize(w);
   if (!affine.fp8)
     length = transposed && is_half(x.dtype()) && may_defer(x) ? padded_length(outputs, kTensorCoreMultiple) : outputs;
   Gemm forward = affine.sizes.forward();

@@ -24,7 +24,7 @@ Tensor run_norm(RowNorm norm, DType dtype) {
     return out;
   }
   EpiloguePass before;
-  if (const auto pending = recipe_of<PendingEpilogue>(x); pending && !pending->epilogue.activation)
+  if (const auto pending = recipe_of<PendingEpilogue>(x))
     before = {pending->x, pending->epilogue, norm.x = empty_like(x)};
   const WorkScope scope(x.device());
   if_cuda(x.device(), [&](auto cuda) { normalize_held_rows(cuda, norm, before, out); });

@@ -126,5 +126,40 @@ TEST_P(Fp8Ops, AllThreeProductsAreThoseOfTheRoundedOperands) {
   }
 }
 
+TEST_P(Fp8Ops, ACastTakesInAnActivationAndItsSlope) {
+  for (const auto activation : {gelu, gelu_tanh, silu, relu}) {
+    const auto run = [&](bool fuse) {
+      manual_seed(4);
+      const ExecutionScope execution({.fuse = fuse});
+      const PrecisionScope fp8({.mode = Precision::kFp8, .every_op = true});
+      const OverflowScope overflows(device);
+      std::vector<Tensor> leaves;
+      for (const Shape& shape : {Shape{3, 91, 32}, {208, 32}, {208}, {48, 208}})
+        leaves.push_back(require_grad(random_normal(shape, 0.5F).to(device)));
+      const Tensor y = linear(activation(linear(leaves[0], leaves[1], leaves[2])), leaves[3]);
+      backward(y, random_normal(y.shape()).to(y.dtype()).to(device));
+      std::vector<std::vector<float>> all = {y.values()};
+      for (const Tensor& leaf : leaves) all.push_back(grad(leaf).values());
+      return std::pair(all, overflows.reader()());
+    };
+    const auto [actual, overflowed] = run(true);
+    const auto expected = run(false).first;
+    EXPECT_FALSE(overflowed);
+    // The GPU's two forms of an activation differ in the last of 16 bits, which now and then moves one of 8.
+    for (size_t i = 0; i < actual.size(); ++i)
+      EXPECT_TRUE(is_close_overall(actual[i], expected[i], device.is_cuda() ? 0.01 : 1e-5)) << i;
+  }
+}
+
+TEST_P(Fp8Ops, ACastWatchesTheInputOfItsActivation) {
+  const PrecisionScope fp8({.mode = Precision::kFp8, .every_op = true});
+  for (const float value : {8192.0F, 1.0F}) {
+    const OverflowScope overflows(device);
+    const Tensor weight = require_grad(Tensor::full({16, 16}, -1, DType::kFloat32, device));
+    linear(silu(linear(Tensor::full({2, 16}, value, DType::kFloat16, device), weight)), weight).values();
+    EXPECT_EQ(overflows.reader()(), value > 1);
+  }
+}
+
 }  // namespace
 }  // namespace mezzo
