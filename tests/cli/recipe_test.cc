@@ -124,16 +124,19 @@ TEST_P(Recipes, LearnsSeveralLabelsFromATable) {
 }
 
 TEST_P(Recipes, ClassWeightsSaveARareClassAndItsLossIsNamed) {
-  // Nothing tells the classes apart but their numbers, on a third of the images.
+  // Nothing tells the classes apart but their numbers, on a third of the images. Both have every tint, without which
+  // batch norm would divide by next to nothing, and the outcome would hang on the seed.
+  constexpr uint32_t kTints[] = {0, 0x280000, 0x2800, 0x28};
   for (uint32_t i = 0; i < 96; ++i) {
     const std::string name = std::to_string(i) + ".png";
-    folder.write_image((i < 8 ? "set/train/rare/" : "set/train/usual/") + name, 2, 2, i < 32 ? 0xFFFFFF : 0);
+    folder.write_image((i < 8 ? "set/train/rare/" : "set/train/usual/") + name, 2, 2,
+                       (i < 32 ? 0xC8C8C8 : 0) + kTints[i % 4]);
     if (i < 2)
-      folder.write_image((i == 0 ? "set/val/rare/" : "set/val/usual/") + name, 2, 2, i == 0 ? 0xFEFEFE : 0x010101);
+      folder.write_image((i == 0 ? "set/val/rare/" : "set/val/usual/") + name, 2, 2, i == 0 ? 0xC9C9C9 : 0x010101);
   }
   const auto never_right = [&](const char* weights) {
     return on_device({"train", "--data", folder.path("set"), "--model", "resnet8", "--no-augment", "--batch-size", "96",
-                      "--epochs", "60", "--lr", "0.05", "--class-weights", weights})
+                      "--epochs", "60", "--lr", "0.05", "--label-smoothing", "0", "--class-weights", weights})
         .last_json()["never_right"]
         .dump();
   };

@@ -22,6 +22,10 @@ TEST_P(SequenceCase, NoSumOfSquaresOverflows) {
     EXPECT_TRUE(has_values(result_of([&] { return l2_normalize(x); }), {0.5, -0.5, -0.5, 0.5}));
     backward(rms_norm(x), Tensor::full({4}, large, dtype, device));
     EXPECT_TRUE(is_close(grad(x).values(), {1, 1, 1, 1}, 1e-6));
+    // A GPU holds rows of whole packs in registers, and measures neighbouring rows in step.
+    const Tensor small = Tensor::from_values({1, -1, -1, 1}, {4}, dtype, device);
+    const Tensor rows = reshape(concatenate({small, small, x.detach(), x.detach()}, 0), {2, 8});
+    EXPECT_TRUE(has_values(result_of([&] { return slice(rms_norm(rows), 0, 1, 2); }), {1, -1, -1, 1, 1, -1, -1, 1}));
   }
 }
 

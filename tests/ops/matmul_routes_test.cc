@@ -89,5 +89,22 @@ TEST_F(MatmulRoutesOnGpu, EachAddsUpInFp32) {
     check_routes({1, 24, kInner, false, transposed}, signs, matrix, 0, device);
 }
 
+// cuBLAS splits a long sum with a small result among blocks, each of whose shares overflows FP16 here.
+TEST_F(MatmulRoutesOnGpu, SplitSumsAreJoinedInFp32) {
+  for (const int64_t side : {17, 32, 100, 128, 256, 512}) {
+    for (const int64_t inner : {2048, 32'768}) {
+      const auto filled = [&](int64_t rows, float value) {
+        return Tensor::full({rows, side}, value, DType::kFloat16, device);
+      };
+      const Tensor signs = concatenate({filled(inner / 2, 256), filled(inner / 2, -256)}, 0);
+      const Tensor plain = filled(inner, 256);
+      const Tensor turned = transpose(signs, 0, 1);
+      for (const Tensor& product : {batched_product(signs, plain, {.a = true}, false), matmul(turned, plain),
+                                    linear(turned, transpose(plain, 0, 1))})
+        EXPECT_EQ(sum(abs(product)).item(), 0) << side << " by " << inner;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace mezzo

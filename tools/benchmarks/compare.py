@@ -40,6 +40,7 @@ OWN_FORMS = {
 VARIANTS = {
     "cached": [],
     "bf16": ["--precision=bf16"],
+    "fp8": ["--precision=fp8"],
     "recompute": ["--recompute"],
     "deterministic": ["--deterministic"],
 }
