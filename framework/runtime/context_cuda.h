@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cmath>
 #include <functional>
 #include <memory>
 #include <string>
@@ -54,7 +55,8 @@ struct CudaContext {
 CudaContext& cuda_context();
 
 // The GPU time of what `work` queues, without the host's launch cost. It runs `work` several times.
-double time_in_microseconds(const std::function<void()>& work);
+// A time far above `to_beat` is a rough one.
+double time_in_microseconds(const std::function<void()>& work, double to_beat = INFINITY);
 
 // Within its scope work runs at once, even while a graph is being recorded. It must use no tensor from outside.
 class [[nodiscard]] BesideRecording {

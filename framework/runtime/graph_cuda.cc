@@ -43,33 +43,45 @@ BesideRecording::~BesideRecording() {
   if (own_) cudaStreamSynchronize(own_.get());
 }
 
-double time_in_microseconds(const std::function<void()>& work) {
+namespace {
+
+double microseconds_of(const std::function<void()>& work) {
+  cudaStream_t stream = cuda_context().stream;
+  const Event start = record_event(stream, cudaEventDefault);
+  work();
+  const Event stop = record_event(stream, cudaEventDefault);
+  wait_until_idle(Cuda{});
+  float milliseconds = 0;
+  check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "timing a kernel");
+  return milliseconds * 1e3;
+}
+
+}  // namespace
+
+double time_in_microseconds(const std::function<void()>& work, double to_beat) {
   constexpr int kRunsPerGraph = 4;
   constexpr int kTrials = 3;
-  constexpr float kLongTrialMilliseconds = 20;
+  constexpr double kLongRun = 5000;
+  // Outside a graph, a shorter time may be that of the host's work.
+  constexpr double kSurelyOnGpu = 150;
   // This thread's streams are idle before and after, so no memory needs keeping. Waiting for the whole GPU would break
   // a graph that another thread is recording.
   for (cudaStream_t own : {cuda_context().main, cuda_context().side.get()}) await(own)();
   const Scoped<UseLog*> no_log(thread_context().use_log, nullptr);
   const Scoped<WorkWatcher*> unwatched(thread_context().watcher, nullptr);
   work();  // loads the kernels, and fills the pool so that recording takes no new memory
+  if (const double once = microseconds_of(work); once > std::max(1.3 * to_beat, kSurelyOnGpu)) return once;
   const auto launch = record_graph(Cuda{}, [&] {
     for (int run = 0; run < kRunsPerGraph; ++run) work();
   });
 
-  cudaStream_t stream = cuda_context().stream;
-  float best = std::numeric_limits<float>::max();
+  double best = std::numeric_limits<double>::max();
   for (int trial = 0; trial < kTrials; ++trial) {
-    const Event start = record_event(stream, cudaEventDefault);
-    launch();
-    const Event stop = record_event(stream, cudaEventDefault);
-    wait_until_idle(Cuda{});
-    float milliseconds = 0;
-    check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "timing a kernel");
-    best = std::min(best, milliseconds);
-    if (best > kLongTrialMilliseconds) break;  // noise is nothing beside it
+    best = std::min(best, microseconds_of(launch) / kRunsPerGraph);
+    // Noise is nothing beside a long run, or beside a clear loss once the graph has been uploaded.
+    if (best > kLongRun || best > 1.15 * to_beat + (trial == 0 ? 5 : 0)) break;
   }
-  return best * 1e3 / kRunsPerGraph;
+  return best;
 }
 
 }  // namespace mezzo

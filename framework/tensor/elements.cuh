@@ -53,6 +53,15 @@ __device__ __forceinline__ void store_pack(T* address, const Pack<T, N>& pack) {
   copy_words(reinterpret_cast<Pack<T, N>*>(address), &pack);
 }
 
+// For memory that is not read again soon: L2 drops it first, and so keeps what the next kernel needs.
+template <class P>
+__device__ __forceinline__ void stream_out(void* to, const P& pack) {
+#pragma unroll
+  for (size_t i = 0; i < sizeof(P) / sizeof(uint4); ++i)
+    __stcs(static_cast<uint4*>(to) + i, reinterpret_cast<const uint4*>(&pack)[i]);
+}
+__device__ __forceinline__ uint4 stream_in(const uint4* from) { return __ldcs(from); }
+
 // Starts bringing a cache line into L2.
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -113,11 +122,12 @@ class DeviceElements {
   __device__ explicit operator bool() const { return data_ != nullptr; }
 
   // load() of a floating-point tensor in two steps, so that a thread can have several in flight.
+  template <bool kStreams = false>
   __device__ __forceinline__ void fetch(RawPack& raw, int64_t offset) const {
     const bool is_wide = dtype_ == DType::kFloat32;
     const auto* words = reinterpret_cast<const uint4*>(static_cast<const char*>(data_) + offset * (is_wide ? 4 : 2));
-    raw.low = words[0];
-    if (is_wide) raw.high = words[1];
+    raw.low = kStreams ? stream_in(words) : words[0];
+    if (is_wide) raw.high = kStreams ? stream_in(words + 1) : words[1];
   }
   __device__ __forceinline__ Floats<kPackSize> unpack(const RawPack& raw) const {
     if (dtype_ == DType::kFloat16) return widen(load_pack<kPackSize>(reinterpret_cast<const __half*>(&raw.low)));
@@ -126,10 +136,11 @@ class DeviceElements {
     return load_pack<kPackSize>(reinterpret_cast<const float*>(&raw));
   }
   // store() for a floating-point tensor, if there is one. Returns rounded().
+  template <bool kStreams = false>
   __device__ __forceinline__ Floats<kPackSize> put(int64_t offset, const Floats<kPackSize>& values) const {
     const auto as = [&]<class T>(T* data) {
       const Pack<T, kPackSize> pack = narrow<T>(values);
-      if (data != nullptr) store_pack(data + offset, pack);
+      if (data != nullptr) kStreams ? stream_out(data + offset, pack) : store_pack(data + offset, pack);
       return widen(pack);
     };
     if (dtype_ == DType::kFloat16) return as(static_cast<__half*>(data_));

@@ -169,13 +169,14 @@ Tensor finish_statistics(Cpu, const Statistics& statistics) {
   Tensor coefficients = Tensor::empty({kCoefficientRows, statistics.weight.numel()});
   const ChannelStatistics rule(statistics, coefficients);
   if (!statistics.x.partial_sums.defined()) {
-    for (int64_t c = 0; c < rule.channels; ++c) rule.use_running(c);
+    for (int64_t c = 0; c < rule.channels; ++c) rule.use_running(rule.load(c));
     return coefficients;
   }
   const std::vector<TwoSums> sums = add_parts(statistics.x.partial_sums);
   for (int64_t c = 0; c < rule.channels; ++c) {
     const Moments moments = moments_from(sums[c], rule.rows);
-    rule.use_batch(needs_second_look(moments) ? measure_again(statistics.x.values, rule, c, moments.mean) : moments, c);
+    rule.use_batch(needs_second_look(moments) ? measure_again(statistics.x.values, rule, c, moments.mean) : moments,
+                   rule.load(c));
   }
   return coefficients;
 }
@@ -244,7 +245,7 @@ Tensor sums_behind_drop(Cpu cpu, const WithSums& g, const Gate& gate, const Samp
 void finish_gradient_sums(Cpu, const GradientSums& sums) {
   const ChannelGradients rule(sums);
   const std::vector<TwoSums> totals = add_parts(sums.partial_sums);
-  for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], c);
+  for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], rule.inverse_deviation_of(c), c);
 }
 
 Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop) {

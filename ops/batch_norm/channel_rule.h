@@ -43,27 +43,42 @@ struct ChannelStatistics {
         momentum(of.momentum),
         epsilon(of.epsilon) {}
 
-  MEZZO_PORTABLE void use_running(int64_t channel) const {
-    use({running_mean[channel], running_variance[channel]}, channel);
+  // A kernel loads these first, so that it does not wait for each in turn at its end.
+  struct Channel {
+    int64_t index;
+    float weight;
+    float bias;
+    float running_mean;
+    float running_variance;
+  };
+  MEZZO_PORTABLE Channel load(int64_t channel) const {
+    const bool has_running = running_mean != nullptr;
+    return {channel, weight[channel], bias[channel], has_running ? running_mean[channel] : 0,
+            has_running ? running_variance[channel] : 0};
   }
 
-  MEZZO_PORTABLE void use_batch(Moments moments, int64_t channel) const {
+  MEZZO_PORTABLE void use_running(const Channel& channel) const {
+    use({channel.running_mean, channel.running_variance}, channel);
+  }
+
+  MEZZO_PORTABLE void use_batch(Moments moments, const Channel& channel) const {
     use(moments, channel);
     if (running_mean == nullptr) return;
     const double unbiased = moments.variance * static_cast<double>(rows) / static_cast<double>(rows - 1);
-    const auto mean = static_cast<float>((1 - momentum) * running_mean[channel] + momentum * moments.mean);
-    const auto variance = static_cast<float>((1 - momentum) * running_variance[channel] + momentum * unbiased);
+    const auto mean = static_cast<float>((1 - momentum) * channel.running_mean + momentum * moments.mean);
+    const auto variance = static_cast<float>((1 - momentum) * channel.running_variance + momentum * unbiased);
     if (!(std::isfinite(mean) && std::isfinite(variance))) return flag.raise_if(true);
-    running_mean[channel] = mean;
-    running_variance[channel] = variance;
+    running_mean[channel.index] = mean;
+    running_variance[channel.index] = variance;
   }
 
-  MEZZO_PORTABLE void use(Moments moments, int64_t channel) const {
+  MEZZO_PORTABLE void use(Moments moments, const Channel& channel) const {
     const auto inverse_deviation = static_cast<float>(1 / std::sqrt(moments.variance + epsilon));
-    coefficients[kMean * channels + channel] = static_cast<float>(moments.mean);
-    coefficients[kScale * channels + channel] = weight[channel] * inverse_deviation;
-    coefficients[kShift * channels + channel] = bias[channel];
-    coefficients[kInverseDeviation * channels + channel] = inverse_deviation;
+    float* own = coefficients + channel.index;
+    own[kMean * channels] = static_cast<float>(moments.mean);
+    own[kScale * channels] = channel.weight * inverse_deviation;
+    own[kShift * channels] = channel.bias;
+    own[kInverseDeviation * channels] = inverse_deviation;
   }
 
   int64_t channels;
@@ -87,8 +102,11 @@ struct ChannelGradients {
         of_bias(sums.of_bias.data<float>()),
         terms(sums.terms.data<float>()) {}
 
-  MEZZO_PORTABLE void use(TwoSums sums, int64_t channel) const {
-    const double inverse_deviation = coefficients[kInverseDeviation * channels + channel];
+  MEZZO_PORTABLE float inverse_deviation_of(int64_t channel) const {
+    return coefficients[kInverseDeviation * channels + channel];
+  }
+
+  MEZZO_PORTABLE void use(TwoSums sums, double inverse_deviation, int64_t channel) const {
     of_bias[channel] = static_cast<float>(sums.first);
     of_weight[channel] = static_cast<float>(sums.second * inverse_deviation);
     terms[kThroughMean * channels + channel] = static_cast<float>(sums.first * share);

@@ -56,6 +56,7 @@ __global__ void __launch_bounds__(kChannels* kLanes)
     batch_statistics_kernel(ChannelStatistics rule, const float* partial_sums, int parts, DeviceElements x) {
   await_inputs();
   const int64_t channel = own_channel();
+  const ChannelStatistics::Channel own = rule.load(min(channel, rule.channels - 1));
   Moments moments = moments_from(add_parts(partial_sums, parts, rule.channels), rule.rows);
   const bool again = channel < rule.channels && needs_second_look(moments);
   if (__syncthreads_or(again)) {
@@ -68,19 +69,20 @@ __global__ void __launch_bounds__(kChannels* kLanes)
     sums = add_lanes(sums);
     if (again) moments = moments_from(sums, rule.rows, moments.mean);
   }
-  if (threadIdx.y == 0 && channel < rule.channels) rule.use_batch(moments, channel);
+  if (threadIdx.y == 0 && channel < rule.channels) rule.use_batch(moments, own);
 }
 
 __global__ void running_statistics_kernel(ChannelStatistics rule) {
   await_inputs();
-  for_each_index(rule.channels, [&](int64_t channel) { rule.use_running(channel); });
+  for_each_index(rule.channels, [&](int64_t channel) { rule.use_running(rule.load(channel)); });
 }
 
 __global__ void __launch_bounds__(kChannels* kLanes)
     gradient_totals_kernel(ChannelGradients rule, const float* partial_sums, int parts) {
   await_inputs();
+  const float inverse_deviation = rule.inverse_deviation_of(min(own_channel(), rule.channels - 1));
   const TwoSums sums = add_parts(partial_sums, parts, rule.channels);
-  if (threadIdx.y == 0 && own_channel() < rule.channels) rule.use(sums, own_channel());
+  if (threadIdx.y == 0 && own_channel() < rule.channels) rule.use(sums, inverse_deviation, own_channel());
 }
 
 }  // namespace

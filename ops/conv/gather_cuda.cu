@@ -167,6 +167,10 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
   const int first_channel = blockIdx.x % problem.channel_blocks * Tiles::kChannels;
 
   for (int i = threadIdx.x; i < problem.steps * kStep / P; i += blockDim.x) taps[i] = gather.tap(i * P);
+  // The filters have left L2 since the last step, and can come back while the kernel before this one still runs.
+  if (const int first = (blockIdx.x * blockDim.x + threadIdx.x) * (128 / sizeof(T));
+      first < problem.channels * gather.patch_size)
+    prefetch_line(problem.weight + first);
   await_inputs();
   if constexpr (kEnding == Ending::kGate) {
     for (int i = threadIdx.x; i < kInverseDeviation * Tiles::kChannels; i += blockDim.x) {

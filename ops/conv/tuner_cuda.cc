@@ -84,7 +84,8 @@ Choice choose_by_timing(const ConvTask& task) {
   std::exception_ptr failure;
   for (const ConvCandidate& candidate : candidates) {
     try {
-      by_time.emplace(time_in_microseconds([&] { candidate.run(task); }), &candidate);
+      const double to_beat = by_time.empty() ? INFINITY : by_time.begin()->first;
+      by_time.emplace(time_in_microseconds([&] { candidate.run(task); }, to_beat), &candidate);
     } catch (const MachineError&) {
       failure = std::current_exception();  // another may need less workspace
     }

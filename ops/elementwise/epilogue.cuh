@@ -29,12 +29,14 @@ struct DeviceEpilogue {
     RawPack residual;
   };
 
+  template <bool kStreams = false>
   __device__ __forceinline__ void fetch(Loaded& loaded, int64_t offset) const {
-    x.fetch(loaded.x, offset);
-    if (residual) residual.fetch(loaded.residual, offset);
+    x.fetch<kStreams>(loaded.x, offset);
+    if (residual) residual.fetch<kStreams>(loaded.residual, offset);
   }
 
   // Stores the result, and returns it.
+  template <bool kStreams = false>
   __device__ __forceinline__ Eight apply(const Loaded& loaded, int64_t offset, int channel) const {
     Eight values = x.unpack(loaded.x);
     const auto vector = [&](const DeviceElements& of) {
@@ -59,7 +61,7 @@ struct DeviceEpilogue {
     if (residual) addends = residual.unpack(loaded.residual);
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) sums[i] = residual ? sums[i] + addends[i] : sums[i];
-    sums = out.put(offset, sums);
+    sums = out.put<kStreams>(offset, sums);
     if (are_finite(sums)) return sums;
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i)

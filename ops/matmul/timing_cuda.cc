@@ -20,7 +20,7 @@ size_t fastest_of(const std::string& problem, const std::vector<std::function<vo
     if (entry == std::to_string(i)) return i;
   }
   std::vector<double> times(ways.size());
-  std::ranges::transform(ways, times.begin(), time_in_microseconds);
+  std::ranges::transform(ways, times.begin(), [](const auto& way) { return time_in_microseconds(way); });
   const auto winner = static_cast<size_t>(std::ranges::min_element(times) - times.begin());
   cache.store(key, std::to_string(winner));
   return winner;

@@ -90,10 +90,10 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 6 : 4)
   Eight values[kPacks] = {};
   await_inputs();
   each_pack([&](int pack, int, int64_t offset) {
-    before.x ? before.fetch(loaded[pack], offset) : norm.x.fetch(loaded[pack].x, offset);
+    before.x ? before.fetch<true>(loaded[pack], offset) : norm.x.fetch(loaded[pack].x, offset);
   });
   each_pack([&](int pack, int column, int64_t offset) {
-    values[pack] = before.x ? before.apply(loaded[pack], offset, column) : norm.x.unpack(loaded[pack].x);
+    values[pack] = before.x ? before.apply<true>(loaded[pack], offset, column) : norm.x.unpack(loaded[pack].x);
   });
   const auto sum = [&](auto term) {
     float total = 0;
@@ -132,7 +132,7 @@ template <class T>
 struct Words {
   __device__ __forceinline__ void load(const T* address) {
 #pragma unroll
-    for (size_t i = 0; i < sizeof(T) / 2; ++i) at[i] = reinterpret_cast<const uint4*>(address)[i];
+    for (size_t i = 0; i < sizeof(T) / 2; ++i) at[i] = stream_in(reinterpret_cast<const uint4*>(address) + i);
   }
   __device__ __forceinline__ Eight values() const { return widen(reinterpret_cast<const Pack<T, kPackSize>&>(at)); }
 
@@ -204,7 +204,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
       for (int i = 0; i < kPackSize; ++i) g[i] += addends[i];
       const Pack<X, kPackSize> stored = narrow<X>(g);
       if (!is_inside) return;
-      store_pack(gradients.dx + offset, stored);
+      // Beside a branch's gradient, the stream's waits for the next norm.
+      kHasBranch ? stream_out(gradients.dx + offset, stored) : store_pack(gradients.dx + offset, stored);
       g = widen(stored);
       if constexpr (kHasBranch) {
         const Eight x = branch[pack].values();
