@@ -28,7 +28,7 @@ __device__ TwoSums add_lanes(TwoSums sums) {
   if (threadIdx.y % kLanesPerWarp == 0) of_warp[threadIdx.y / kLanesPerWarp][threadIdx.x] = {sums.first, sums.second};
   __syncthreads();
   TwoSums total;
-#pragma unroll
+#pragma unroll 4  // more would leave no registers
   for (const auto& warp : of_warp) {
     total.first += warp[threadIdx.x].x;
     total.second += warp[threadIdx.x].y;

@@ -1,8 +1,8 @@
 // Depthwise convolutions of stride 1. A thread takes one channel of a strip of columns, and walks down it with all that
 // the filter still needs in registers. Sums are FP32 and round once.
 
-#include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/conv/candidates.h"
+#include "mezzo/ops/conv/strip.cuh"
 #include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
@@ -15,70 +15,49 @@ constexpr int kThreads = kStripsInBlock * kWarpSize;
 struct Planes {
   int images;
   int channels;
-  int in_rows, in_columns;
-  int out_rows, out_columns;
+  Plane in;
+  Plane out;
   int top, left;  // of padding
 
-  constexpr int strips_across() const { return (out_columns + kStrip - 1) / kStrip; }
+  constexpr int strips_across() const { return (out.columns + kStrip - 1) / kStrip; }
   constexpr int channel_blocks() const { return (channels + kWarpSize - 1) / kWarpSize; }
   int64_t parts() const { return ceil_div(int64_t{images} * strips_across(), kStripsInBlock); }
 };
 
-// N neighbouring columns of this thread's channel, row after row, with zeros outside.
+// This thread's, from the top of the image. It starts `shift` columns to the left.
+template <int N, class T>
+__device__ __forceinline__ Strip<T, N> own_strip(T* data, const Planes& planes, Plane plane, int shift) {
+  const int strip = blockIdx.x / planes.channel_blocks() * kStripsInBlock + threadIdx.x / kWarpSize;
+  const int channel = blockIdx.x % planes.channel_blocks() * kWarpSize + threadIdx.x % kWarpSize;
+  const int image = strip / planes.strips_across();
+  const bool has_work = image < planes.images && channel < planes.channels;
+  return {data + channel,
+          plane,
+          planes.channels,
+          image,
+          0,
+          has_work ? plane.rows : 0,
+          strip % planes.strips_across() * kStrip - shift};
+}
+
 template <class T, int N>
-class Columns {
- public:
-  __device__ __forceinline__ Columns(T* data, const Planes& planes, int rows, int columns, int shift)
-      : channels_(planes.channels), row_step_(columns * planes.channels) {
-    const int strip = blockIdx.x / planes.channel_blocks() * kStripsInBlock + threadIdx.x / kWarpSize;
-    const int channel = blockIdx.x % planes.channel_blocks() * kWarpSize + threadIdx.x % kWarpSize;
-    const int image = strip / planes.strips_across();
-    const int first = strip % planes.strips_across() * kStrip - shift;
-    next_ = data + (int64_t{image} * rows * columns + first) * channels_ + channel;
-    rows_left_ = rows;
+__device__ __forceinline__ void take_row(Strip<const T, N>& strip, float (&values)[N]) {
+  Pack<T, 1> given[N];
+  strip.advance(given);
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      present_ |= (image < planes.images && channel < channels_ && first + i >= 0 && first + i < columns) << i;
-  }
-
-  // Takes the row that the last call began to load.
-  __device__ __forceinline__ void advance(float (&values)[N]) {
-    if (rows_left_-- == 0) present_ = 0;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      values[i] = static_cast<float>(ahead_[i]);
-      ahead_[i] = (present_ >> i & 1) != 0 ? next_[i * channels_] : std::remove_const_t<T>{};
-    }
-    next_ += row_step_;
-  }
-
-  __device__ __forceinline__ void store(const float (&values)[N]) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if ((present_ >> i & 1) != 0) next_[i * channels_] = static_cast<T>(values[i]);
-    }
-    next_ += row_step_;
-  }
-
- private:
-  T* next_;
-  int channels_;
-  int row_step_;
-  int rows_left_;
-  unsigned present_ = 0;
-  std::remove_const_t<T> ahead_[N] = {};
-};
+  for (int i = 0; i < N; ++i) values[i] = widen(given[i])[0];
+}
 
 // The input's gradient is the same with the filter turned round.
 template <class T, int K>
 __global__ void __launch_bounds__(kThreads, 3)
     depthwise_kernel(const __grid_constant__ Planes planes, const T* x, const T* weight, bool turned, T* out) {
   __shared__ float filters[kWarpSize * K * K];
-  Columns<const T, kStrip + K - 1> inputs(x, planes, planes.in_rows, planes.in_columns, planes.left);
-  Columns<T, kStrip> outputs(out, planes, planes.out_rows, planes.out_columns, 0);
+  auto inputs = own_strip<kStrip + K - 1>(x, planes, planes.in, planes.left);
+  auto outputs = own_strip<kStrip>(out, planes, planes.out, 0);
   float row[kStrip + K - 1];
   await_inputs();
-  inputs.advance(row);
+  inputs.fetch();
   const int first = blockIdx.x % planes.channel_blocks() * kWarpSize * K * K;
   for (int i = threadIdx.x; i < kWarpSize * K * K; i += kThreads)
     filters[i] = first + i < planes.channels * K * K ? static_cast<float>(weight[first + i]) : 0;
@@ -90,9 +69,9 @@ __global__ void __launch_bounds__(kThreads, 3)
   // sums[r] belongs to output row `done + r`.
   float sums[K][kStrip] = {};
 #pragma unroll 1
-  for (int in_row = 0, done = planes.top - (K - 1); done < planes.out_rows; ++in_row, ++done) {
-    if (in_row < planes.in_rows) {
-      inputs.advance(row);
+  for (int in_row = 0, done = planes.top - (K - 1); done < planes.out.rows; ++in_row, ++done) {
+    if (in_row < planes.in.rows) {
+      take_row(inputs, row);
 #pragma unroll
       for (int r = 0; r < K; ++r) {
 #pragma unroll
@@ -109,7 +88,10 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
       for (int i = 0; i < (K - 1) * kStrip; ++i) sums[i / kStrip][i % kStrip] = sums[i / kStrip + 1][i % kStrip];
     }
-    if (done >= 0) outputs.store(sums[0]);
+    Pack<T, 1> results[kStrip];
+#pragma unroll
+    for (int c = 0; c < kStrip; ++c) results[c] = {static_cast<T>(sums[0][c])};
+    if (done >= 0) outputs.store(results, [](int) {});
   }
 }
 
@@ -117,22 +99,22 @@ template <class T, int K>
 __global__ void __launch_bounds__(kThreads, 3)
     depthwise_weight_kernel(const __grid_constant__ Planes planes, const T* x, const T* dy, float* parts) {
   __shared__ float of_strip[kStripsInBlock][kWarpSize * K * K];
-  Columns<const T, kStrip + K - 1> inputs(x, planes, planes.in_rows, planes.in_columns, planes.left);
-  Columns<const T, kStrip> gradients(dy, planes, planes.out_rows, planes.out_columns, 0);
+  auto inputs = own_strip<kStrip + K - 1>(x, planes, planes.in, planes.left);
+  auto gradients = own_strip<kStrip>(dy, planes, planes.out, 0);
   float row[kStrip + K - 1];
   // window[t] is the row of dy that meets this row of x at the filter's row t.
   float window[K][kStrip] = {};
   float totals[K * K] = {};
   await_inputs();
-  inputs.advance(row);
-  gradients.advance(window[0]);
+  inputs.fetch();
+  gradients.fetch();
 #pragma unroll 1
-  for (int in_row = -planes.top; in_row < planes.in_rows; ++in_row) {
+  for (int in_row = -planes.top; in_row < planes.in.rows; ++in_row) {
 #pragma unroll
     for (int i = K * kStrip - 1; i >= kStrip; --i) window[i / kStrip][i % kStrip] = window[i / kStrip - 1][i % kStrip];
-    gradients.advance(window[0]);
+    take_row(gradients, window[0]);
     if (in_row < 0) continue;
-    inputs.advance(row);
+    take_row(inputs, row);
 #pragma unroll
     for (int c = 0; c < kStrip; ++c) {
 #pragma unroll
@@ -158,16 +140,12 @@ WithSums run_depthwise(const ConvTask& task) {
   const auto narrowed = [](int64_t size) { return static_cast<int>(size); };
   Planes planes{narrowed(batch),
                 narrowed(in),
-                narrowed(rows.length),
-                narrowed(columns.length),
-                narrowed(rows.out_length()),
-                narrowed(columns.out_length()),
+                {narrowed(rows.length), narrowed(columns.length)},
+                {narrowed(rows.out_length()), narrowed(columns.out_length())},
                 narrowed(rows.padding),
                 narrowed(columns.padding)};
   const bool turned = task.pass == ConvPass::kInputGradient;
-  if (turned)
-    planes = {planes.images,  planes.channels,   planes.out_rows,    planes.out_columns,
-              planes.in_rows, planes.in_columns, K - 1 - planes.top, K - 1 - planes.left};
+  if (turned) planes = {planes.images, planes.channels, planes.out, planes.in, K - 1 - planes.top, K - 1 - planes.left};
   const Grid grid{static_cast<unsigned>(planes.parts() * planes.channel_blocks()), kThreads};
   const Tensor result = task.new_result().values;
   if (task.pass == ConvPass::kWeightGradient) {

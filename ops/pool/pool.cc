@@ -55,11 +55,10 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   return record(name_of(op), pooling.checks ? Sight::kWatches : Sight::kBlind, pooling.out, {x},
                 [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
-                  if (const Tensor total = is_mean_of_samples(geometry, winners)
-                                               ? with_shift_of_samples(gradients.earlier(0), dy, geometry.share())
-                                               : Tensor();
-                      total.defined())
-                    return gradients.set_total(0, total);
+                  if (is_mean_of_samples(geometry, winners)) {
+                    const Tensor total = with_shift_of_samples(gradients.earlier(0), dy, geometry.share());
+                    if (total.defined()) return gradients.set_total(0, total);
+                  }
                   const Tensor dx = Tensor::empty(original, dy.dtype(), dy.device());
                   dispatch(dy.device(), [&](auto backend) { unpool(backend, geometry, dy, winners, dx); });
                   gradients.set(0, dx);
