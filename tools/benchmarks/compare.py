@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--mezzo", default="mezzo", help="the program to time")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS)
     parser.add_argument("--own", help="own_transformer, to time beside the transformers")
-    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[name for name in VARIANTS if name != "fp8"])
     parser.add_argument("--peers", nargs="*", choices=["eager", "compiled"], default=["eager", "compiled"])
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--cpu", action="store_true", help="compare the CPU back ends")
