@@ -37,7 +37,8 @@ std::optional<WithSums> PendingProduct::compute_with(const Tensor& result, const
 }
 
 std::optional<WithSums> PendingProduct::compute_through(const Gate& gate) const {
-  if (!gate.activation || !can_activate(*this, true)) return std::nullopt;
+  // The kernel takes the slope at x itself, and knows no norm in between.
+  if (!gate.activation || gate.coefficients.defined() || !can_activate(*this, true)) return std::nullopt;
   const ActivatedProduct task{*this, *gate.activation, gate.x, gate.activated, empty_like(gate.x)};
   return WithSums{task.gated, run(task)};
 }

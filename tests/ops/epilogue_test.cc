@@ -5,35 +5,12 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/ops/matmul/product.h"
-#include "mezzo/tests/support/op_check.h"
+#include "mezzo/tests/support/parts.h"
 
 namespace mezzo {
 namespace {
 
 MEZZO_DEVICE_SUITE(Epilogues);
-
-// Layers with fresh parameters.
-struct Parts {
-  Tensor leaf(const Shape& shape, float deviation = 1) {
-    return leaves.emplace_back(require_grad(random_normal(shape, deviation).to(device)));
-  }
-  Tensor linear(const Tensor& x, int64_t out) {
-    const Tensor weight = leaf({out, x.size(-1)}, 1 / std::sqrt(static_cast<float>(x.size(-1))));
-    return mezzo::linear(x, weight, leaf({out}, 0.3F));
-  }
-  Tensor norm(const Tensor& x) {
-    const Tensor weight = leaf({x.size(-1)});
-    return layer_norm(x, weight, leaf({x.size(-1)}));
-  }
-  Tensor mlp(const Tensor& x, Tensor (*activation)(const Tensor&)) {
-    return linear(activation(linear(norm(x), 2 * x.size(-1))), x.size(-1));
-  }
-
-  Device device;
-  Tensors leaves;
-};
-
-using Expression = std::function<Tensor(Parts&, const Tensor&)>;
 
 struct Trial {
   struct Outcome {
@@ -105,7 +82,7 @@ void check_fused(const Expression& expression, Device device, const Shape& shape
 
 TEST_P(Epilogues, EachActivationBetweenTwoProducts) {
   for (const auto activation : {gelu, gelu_tanh, silu})
-    check_fused([=](Parts& parts, const Tensor& x) { return parts.norm(x + parts.mlp(x, activation)); }, device);
+    check_fused([=](Parts& parts, const Tensor& x) { return parts.layer_norm(x + parts.mlp(x, activation)); }, device);
   // One rounding can flip a ReLU, so its input is far from 0.
   check_fused(
       [](Parts& parts, const Tensor& x) {
@@ -149,7 +126,7 @@ TEST_P(Epilogues, RowsOfEveryWidth) {
         [=](Parts& parts, const Tensor& x) {
           const Tensor first = parts.linear(x, width);
           const Tensor stream = first + parts.linear(x, width);
-          const Tensor normed = parts.norm(stream);
+          const Tensor normed = parts.layer_norm(stream);
           return stream + normed + rms_norm(stream, parts.leaf({width}));
         },
         device, {9, 8});
@@ -159,7 +136,7 @@ TEST_P(Epilogues, RowsOfEveryWidth) {
 TEST_P(Epilogues, AResultThatIsUsedTwice) {
   check_fused(
       [](Parts& parts, const Tensor& x) {
-        const Tensor normed = parts.norm(x);
+        const Tensor normed = parts.layer_norm(x);
         const Tensor hidden = parts.linear(normed, 24);
         const Tensor activated = gelu(hidden);
         return parts.linear(activated, 24) * sigmoid(hidden) + activated + normed;

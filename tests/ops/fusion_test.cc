@@ -4,7 +4,7 @@
 
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/tests/support/op_check.h"
+#include "mezzo/tests/support/parts.h"
 
 namespace mezzo {
 namespace {
@@ -12,39 +12,6 @@ namespace {
 MEZZO_DEVICE_SUITE(Fusion);
 
 using Values = std::vector<std::vector<float>>;
-
-// Convolutions and batch norms with fresh parameters, whose gradients it collects.
-class NormParts {
- public:
-  NormParts(Device device, int64_t channels) : device_(device), channels_(channels) {}
-
-  Tensor leaf(const Tensor& initial) { return leaves_.emplace_back(require_grad(initial.to(device_))); }
-  Tensor conv(const Tensor& x, int64_t filter = 3) {
-    const float deviation = 1 / std::sqrt(static_cast<float>(filter * filter * channels_));
-    return conv2d(x, leaf(random_normal({channels_, filter, filter, channels_}, deviation)), {.padding = filter / 2});
-  }
-  Tensor depthwise(const Tensor& x, int64_t filter, int64_t stride) {
-    const Tensor weight = leaf(random_normal({channels_, filter, filter, 1}, 1 / static_cast<float>(filter)));
-    return conv2d(x, weight, {.stride = stride, .padding = filter / 2, .groups = channels_});
-  }
-  Tensor norm(const Tensor& x) {
-    const Tensor weight = leaf(random_normal({channels_}));
-    return batch_norm(x, weight, leaf(random_normal({channels_}, 0.3F)));
-  }
-
-  Values gradients() const {
-    Values all;
-    for (const Tensor& tensor : leaves_) all.push_back(grad(tensor).values());
-    return all;
-  }
-
- private:
-  Device device_;
-  int64_t channels_;
-  Tensors leaves_;
-};
-
-using NormExpression = std::function<Tensor(NormParts&, const Tensor&)>;
 
 struct NormOutcome {
   std::vector<float> result;
@@ -57,7 +24,7 @@ struct NormTrial {
   float in_input = 1;
   float in_seed = 1;
 
-  NormOutcome run(const NormExpression& expression, const ExecutionOptions& options) const {
+  NormOutcome run(const Expression& expression, const ExecutionOptions& options) const {
     manual_seed(5);
     const ExecutionScope execution(options);
     const PrecisionScope precision(Precision::kFp16);
@@ -66,8 +33,8 @@ struct NormTrial {
       std::fill_n(values.end() - 3 * channels, 2 * channels, planted);
       return Tensor::from_values(values, shape, DType::kFloat16, device);
     };
-    NormParts parts(device, channels);
-    const Tensor y = expression(parts, parts.leaf(draw({4, 9, 7, channels}, in_input)));
+    Parts parts{device};
+    const Tensor y = expression(parts, parts.keep(draw({4, 9, 7, channels}, in_input)));
     backward(y, draw(y.shape(), in_seed));
     return {y.values(), parts.gradients()};
   }
@@ -91,7 +58,7 @@ void expect_each_close(const Values& actual, const Values& expected, double tole
     EXPECT_TRUE(is_close_overall(actual[i], expected[i], tolerance)) << "gradient " << i;
 }
 
-void check_norm_fused(const NormExpression& expression, Device device) {
+void check_norm_fused(const Expression& expression, Device device) {
   // On a GPU the sums are taken in another order, which can flip a ReLU.
   const double tolerance = device.is_cuda() ? 0.03 : 0;
   const ExecutionOptions unfused{.deterministic = true, .fuse = false};
@@ -118,15 +85,15 @@ void check_norm_fused(const NormExpression& expression, Device device) {
   }
 }
 
-Tensor unit(NormParts& parts, const Tensor& x) { return parts.norm(parts.conv(x)); }
+Tensor unit(Parts& parts, const Tensor& x) { return parts.batch_norm(parts.conv(x)); }
 
 TEST_P(Fusion, ConvNormReluConv) {
-  check_norm_fused([](NormParts& parts, const Tensor& x) { return unit(parts, relu(unit(parts, x))); }, device);
+  check_norm_fused([](Parts& parts, const Tensor& x) { return unit(parts, relu(unit(parts, x))); }, device);
 }
 
 TEST_P(Fusion, ResidualBlocks) {
   check_norm_fused(
-      [](NormParts& parts, const Tensor& x) {
+      [](Parts& parts, const Tensor& x) {
         const Tensor y = relu(unit(parts, x) + x);
         return relu(y + unit(parts, y));
       },
@@ -135,20 +102,20 @@ TEST_P(Fusion, ResidualBlocks) {
 
 TEST_P(Fusion, ProjectionShortcut) {
   check_norm_fused(
-      [](NormParts& parts, const Tensor& x) {
+      [](Parts& parts, const Tensor& x) {
         const Tensor y = relu(unit(parts, x));
         const Tensor branch = unit(parts, y);
-        return relu(branch + parts.norm(parts.conv(y, 1)));
+        return relu(branch + parts.batch_norm(parts.conv(y, 1)));
       },
       device);
 }
 
 TEST_P(Fusion, DroppedSamples) {
   check_norm_fused(
-      [](NormParts& parts, const Tensor& x) {
+      [](Parts& parts, const Tensor& x) {
         Tensor y = relu(drop_path(unit(parts, x), 0.4F) + x);
         const Tensor branch = drop_path(unit(parts, y), 0.3F);
-        y = relu(branch + parts.norm(parts.conv(y, 1)));
+        y = relu(branch + parts.batch_norm(parts.conv(y, 1)));
         y = y + drop_path(unit(parts, y), 0.5F);
         return parts.conv(relu(drop_path(unit(parts, y), 0.2F)));
       },
@@ -156,43 +123,48 @@ TEST_P(Fusion, DroppedSamples) {
 }
 
 TEST_P(Fusion, AddWithNoRelu) {
-  check_norm_fused([](NormParts& parts, const Tensor& x) { return parts.conv(unit(parts, x) + x); }, device);
+  check_norm_fused([](Parts& parts, const Tensor& x) { return parts.conv(unit(parts, x) + x); }, device);
 }
 
 TEST_P(Fusion, NormReluPool) {
-  check_norm_fused([](NormParts& parts, const Tensor& x) { return max_pool2d(relu(unit(parts, x)), {3, 2, 1}); },
-                   device);
-  check_norm_fused([](NormParts& parts, const Tensor& x) { return max_pool2d(unit(parts, x), {3, 2}); }, device);
+  check_norm_fused([](Parts& parts, const Tensor& x) { return max_pool2d(relu(unit(parts, x)), {3, 2, 1}); }, device);
+  check_norm_fused([](Parts& parts, const Tensor& x) { return max_pool2d(unit(parts, x), {3, 2}); }, device);
   check_norm_fused(
-      [](NormParts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); },
-      device);
+      [](Parts& parts, const Tensor& x) { return parts.conv(max_pool2d(relu(unit(parts, x)), {2, 2, 1})); }, device);
 }
 
 TEST_P(Fusion, EachActivationBehindANorm) {
   for (const auto activation : {gelu, gelu_tanh, silu, hard_swish, relu6}) {
     check_norm_fused(
-        [=](NormParts& parts, const Tensor& x) {
+        [=](Parts& parts, const Tensor& x) {
           const Tensor y = activation(unit(parts, activation(unit(parts, x))));
-          return max_pool2d(activation(parts.norm(parts.conv(y) + y)), {2, 2, 1});
+          return max_pool2d(activation(parts.batch_norm(parts.conv(y) + y)), {2, 2, 1});
         },
         device);
+  }
+}
+
+// A product of this many rows has a kernel that takes a slope, but only at its own input.
+TEST_P(Fusion, ANormAndAnActivationBeforeALinearLayer) {
+  for (const auto activation : {gelu, hard_swish}) {
+    check_norm_fused([=](Parts& parts, const Tensor& x) { return parts.linear(activation(parts.batch_norm(x)), 8); },
+                     device);
   }
 }
 
 TEST_P(Fusion, AnInvertedResidualWithSqueezeAndExcite) {
   for (const auto [filter, stride] : {std::pair{3, 1}, {5, 2}}) {
     check_norm_fused(
-        [=](NormParts& parts, const Tensor& x) {
-          const Tensor y = silu(parts.norm(parts.depthwise(silu(unit(parts, x)), filter, stride)));
-          const Tensor means = reshape(global_avg_pool(y), {y.size(0), 1, 1, y.size(3)});
-          return unit(parts, y * sigmoid(parts.conv(means, 1)));
+        [=](Parts& parts, const Tensor& x) {
+          const Tensor y = silu(parts.batch_norm(parts.depthwise(silu(unit(parts, x)), filter, stride)));
+          return unit(parts, parts.squeeze_and_excite(y));
         },
         device);
   }
 }
 
 TEST_P(Fusion, ANormThatIsUsedTwice) {
-  const NormExpression twice = [](NormParts& parts, const Tensor& x) {
+  const Expression twice = [](Parts& parts, const Tensor& x) {
     const Tensor y = unit(parts, x);
     return relu(y) * sigmoid(y);
   };
@@ -201,8 +173,8 @@ TEST_P(Fusion, ANormThatIsUsedTwice) {
 }
 
 TEST_P(Fusion, StopsAtADetachedTensor) {
-  NormParts parts(device, 8);
-  const Tensor y = parts.norm(parts.leaf(random_normal({4, 8})));
+  Parts parts{device};
+  const Tensor y = parts.batch_norm(parts.leaf({4, 8}));
   EXPECT_FALSE(requires_grad(relu(y.detach())));
   const Tensor cut = require_grad(y.detach());
   backward(sum(relu(cut)));
@@ -211,7 +183,7 @@ TEST_P(Fusion, StopsAtADetachedTensor) {
 }
 
 TEST_P(Fusion, NeedsNothingButThePublicOps) {
-  NormParts parts(device, 8);
+  Parts parts{device};
   const Tensor x = random_normal({2, 4, 4, 8}).to(device);
   const std::shared_ptr<Node> node = relu(x + unit(parts, x)).impl().node;
   EXPECT_EQ(node->op, "batch_norm");

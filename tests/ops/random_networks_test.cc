@@ -1,0 +1,158 @@
+// Fusions meet in ways that no list of cases foresees, so seeded random networks are held against their unfused selves.
+
+#include <random>
+
+#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/tests/support/parts.h"
+
+namespace mezzo {
+namespace {
+
+MEZZO_DEVICE_SUITE(RandomNetworks);
+
+// `earlier` is some result so far of x's shape, perhaps x itself.
+struct LinkInputs {
+  Parts& parts;
+  Tensor x;
+  Tensor earlier;
+
+  int64_t width() const { return x.size(-1); }
+  Tensor vector() const { return cast(parts.leaf({width()}), x.dtype()); }
+  Tensor constant(const Shape& shape, float value) const {
+    return Tensor::full(shape, value, DType::kFloat32, x.device());
+  }
+  Tensor tokens() const { return reshape(x, {x.size(0), -1, width()}); }
+};
+
+struct Link {
+  std::string_view name;
+  Tensor (*apply)(const LinkInputs&);
+};
+
+// In the order in which networks mostly have them.
+const std::vector<std::vector<Link>>& links_by_kind() {
+  using In = const LinkInputs&;
+  static const std::vector<std::vector<Link>> kinds = {
+      {{"linear", [](In in) { return in.parts.linear(in.x, in.width()); }},
+       {"frozen linear", [](In in) { return linear(in.x, in.parts.leaf({in.width(), in.width()}, 0.2F).detach()); }},
+       {"matmul", [](In in) { return matmul(in.x, in.parts.leaf({in.width(), in.width()}, 0.2F)); }},
+       {"conv", [](In in) { return in.parts.conv(in.x); }},
+       {"conv 1x1", [](In in) { return in.parts.conv(in.x, 1); }},
+       {"depthwise", [](In in) { return in.parts.depthwise(in.x, 3, 1); }},
+       {"strided depthwise", [](In in) { return in.parts.depthwise(in.x, 5, 2); }},
+       {"attention",
+        [](In in) { return reshape(self_attention(in.parts.linear(in.tokens(), 3 * in.width()), 1), in.x.shape()); }}},
+      {{"batch_norm", [](In in) { return in.parts.batch_norm(in.x); }},
+       {"frozen batch_norm",
+        [](In in) {
+          return in.parts.batch_norm(in.x, {false, in.constant({in.width()}, 0.5F), in.constant({in.width()}, 2)});
+        }},
+       {"layer_norm", [](In in) { return in.parts.layer_norm(in.x); }},
+       {"rms_norm", [](In in) { return rms_norm(in.x, in.parts.leaf({in.width()})); }}},
+      {{"relu", [](In in) { return relu(in.x); }},
+       {"gelu", [](In in) { return gelu(in.x); }},
+       {"gelu_tanh", [](In in) { return gelu_tanh(in.x); }},
+       {"silu", [](In in) { return silu(in.x); }},
+       {"hard_swish", [](In in) { return hard_swish(in.x); }},
+       {"relu6", [](In in) { return relu6(in.x); }}},
+      {{"shift", [](In in) { return in.x + in.vector(); }},
+       {"gain", [](In in) { return in.vector() * in.x; }},
+       {"fp32 gain", [](In in) { return in.x * in.parts.leaf({in.width()}); }},
+       {"drop_path", [](In in) { return drop_path(in.x, 0.25F); }},
+       {"squeeze_and_excite", [](In in) { return in.parts.squeeze_and_excite(in.x); }},
+       {"max_pool", [](In in) { return max_pool2d(in.x, {3, 2, 1}); }},
+       {"transpose", [](In in) { return transpose(in.x, 1, 2); }},
+       {"reshape", [](In in) { return reshape(in.tokens(), in.x.shape()); }},
+       {"slices", [](In in) { return concatenate({slice(in.x, -1, 8, in.width()), slice(in.x, -1, 0, 8)}, -1); }}},
+      {{"add", [](In in) { return in.x + in.earlier; }},
+       {"add to", [](In in) { return in.earlier + in.x; }},
+       {"add detached", [](In in) { return in.x + in.earlier.detach(); }},
+       {"add a norm", [](In in) { return in.x + in.parts.batch_norm(in.earlier); }},
+       {"gate", [](In in) { return in.x * sigmoid(in.earlier); }}}};
+  return kinds;
+}
+
+struct RandomNetwork {
+  explicit RandomNetwork(uint64_t of_seed) : seed(of_seed) {
+    std::mt19937 random(seed);
+    width = std::array{16, 16, 64, 12}[random() % 4];
+    for (int block = 0; block < 3; ++block) {
+      std::vector<std::vector<Link>> kinds = links_by_kind();
+      if (random() % 2 == 0) std::swap(kinds[2], kinds[1 + random() % (kinds.size() - 1)]);
+      for (const std::vector<Link>& kind : kinds) {
+        if (random() % 8 < 5) links.push_back(kind[random() % kind.size()]);
+      }
+    }
+  }
+
+  std::string description() const {
+    std::string text = "seed " + std::to_string(seed) + ", width " + std::to_string(width);
+    for (const Link& link : links) text += ", " + std::string(link.name);
+    return text;
+  }
+
+  // Each gradient, and then the result; nothing if one overflowed.
+  std::vector<std::vector<float>> run(Device device, Precision precision, const ExecutionOptions& options) const {
+    manual_seed(seed);
+    std::mt19937 random(seed);
+    const ExecutionScope execution(options);
+    const PrecisionScope scope(precision);
+    const OverflowScope overflows(device);
+    Parts parts{device};
+    Tensors results = {parts.linear(parts.leaf({5, 11, 11, width}), width)};
+    for (const Link& link : links) {
+      const Tensor x = results.back();
+      std::erase_if(results, [&](const Tensor& result) { return result.shape() != x.shape(); });
+      results.push_back(link.apply({parts, x, results[random() % results.size()]}));
+    }
+    const Tensor y = std::exchange(results, {}).back();
+    backward(y, random_normal(y.shape()).to(y.dtype()).to(device));
+    std::vector<std::vector<float>> all = parts.gradients();
+    all.push_back(y.values());
+    const auto is_finite_throughout = [](const std::vector<float>& values) {
+      return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+    };
+    if (overflows.reader()() || !std::ranges::all_of(all, is_finite_throughout)) all.clear();
+    return all;
+  }
+
+  uint64_t seed;
+  int64_t width;
+  std::vector<Link> links;
+};
+
+double distance_between(const std::vector<float>& a, const std::vector<float>& b) {
+  double squares = 0;
+  for (size_t i = 0; i < a.size(); ++i) squares += std::pow(static_cast<double>(a[i]) - b.at(i), 2);
+  return std::sqrt(squares);
+}
+
+// Some gradients are nothing but rounding, such as a bias's before a batch norm. FP32 shows how large that is.
+TEST_P(RandomNetworks, FusingChangesNoTensorByMoreThanItsRounding) {
+  int overflowed = 0;
+  for (uint64_t seed = 0; seed < 150; ++seed) {
+    const RandomNetwork network(seed);
+    SCOPED_TRACE(network.description());
+    const ExecutionOptions unfused{.deterministic = true, .fuse = false};
+    ExecutionOptions fused{.deterministic = true};
+    if (seed % 2 == 0) fused.recompute_above = fused.recompute_from = 0;
+    const auto exact = network.run(device, Precision::kFp32, unfused);
+    const auto expected = network.run(device, Precision::kFp16, unfused);
+    // A norm of a dropped sample or a dead channel divides by the root of its epsilon.
+    if (expected.empty()) {
+      ++overflowed;
+      continue;
+    }
+    const auto actual = network.run(device, Precision::kFp16, fused);
+    ASSERT_EQ(actual.size(), expected.size());
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const double size = distance_between(expected[i], std::vector<float>(expected[i].size()));
+      const double rounding = distance_between(expected[i], exact.at(i));
+      EXPECT_LE(distance_between(actual[i], expected[i]), 0.03 * size + 4 * rounding) << "tensor " << i;
+    }
+  }
+  EXPECT_LE(overflowed, 5);
+}
+
+}  // namespace
+}  // namespace mezzo
