@@ -1,5 +1,5 @@
 // Trains GPT-2 on a file, and prints a sample of what it has learnt. Run it again to resume.
-// usage: gpt2 FILE FOLDER [STEPS [WEIGHTS]]
+// usage: gpt2 [--fp8] FILE FOLDER [STEPS [WEIGHTS]]
 // FILE is text, whose bytes are the tokens, or a .bin of 16-bit tokens as nanoGPT and llm.c write. WEIGHTS are
 // safetensors to start from, as transformers saves them.
 
@@ -88,15 +88,17 @@ std::vector<int32_t> sample(Gpt2& model, Tokens prompt, int count) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc < 3 || argc > 5) throw InvalidInput("usage: gpt2 FILE FOLDER [STEPS [WEIGHTS]]");
-  const bool is_text = std::filesystem::path(argv[1]).extension() != ".bin";
-  const std::vector<uint16_t> tokens = read_tokens(argv[1], is_text);
-  const int64_t steps = argc > 3 ? std::stol(argv[3]) : 1000;
+  std::vector<std::string> args(argv + 1, argv + argc);
+  const bool in_fp8 = std::erase(args, "--fp8") > 0;
+  if (args.size() < 2 || args.size() > 4) throw InvalidInput("usage: gpt2 [--fp8] FILE FOLDER [STEPS [WEIGHTS]]");
+  const bool is_text = std::filesystem::path(args[0]).extension() != ".bin";
+  const std::vector<uint16_t> tokens = read_tokens(args[0], is_text);
+  const int64_t steps = args.size() > 2 ? std::stol(args[2]) : 1000;
   const Device device = Device::best();
 
-  TrainingRun run({.folder = argv[2], .on_notice = [](const std::string& text) { std::cerr << text << '\n'; }});
+  TrainingRun run({.folder = args[1], .on_notice = [](const std::string& text) { std::cerr << text << '\n'; }});
   std::optional<Checkpoint> weights;
-  if (argc > 4 && run.continued() == nullptr) weights = Gpt2::from_transformers(Checkpoint::load(argv[4]));
+  if (args.size() > 3 && run.continued() == nullptr) weights = Gpt2::from_transformers(Checkpoint::load(args[3]));
   Gpt2Options sizes =
       device.is_cuda() ? Gpt2Options() : Gpt2Options{.context = 64, .width = 64, .depth = 2, .heads = 1};
   if (is_text) sizes.vocabulary = 256;
@@ -104,7 +106,7 @@ int main(int argc, char** argv) try {
   if (std::ranges::any_of(tokens, [&](uint16_t token) { return token >= sizes.vocabulary; }))
     throw InvalidInput("the file has tokens beyond the vocabulary of " + std::to_string(sizes.vocabulary));
   Gpt2 model(sizes);
-  model.to(device, Precision::kFp16);
+  model.to(device, in_fp8 ? Precision::kFp8 : Precision::kFp16);
   if (weights) weights->restore(model);
 
   const Tokens held_out = Tokens(tokens).last(tokens.size() / 20);
@@ -125,6 +127,7 @@ int main(int argc, char** argv) try {
                 }});
   std::cerr << '\n';
   std::cout << "held-out loss " << end.validation.loss << '\n';
+  if (in_fp8) std::cout << "products in FP8: " << std::ranges::count(model.sites(), true, &Site::fp8) << '\n';
   for (const int32_t token : sample(model, held_out.first(std::min<int64_t>(sizes.context, 128)), 300))
     std::cout << (is_text ? std::string(1, static_cast<char>(token)) : std::to_string(token) + " ");
   std::cout << '\n';

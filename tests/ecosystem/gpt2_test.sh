@@ -14,6 +14,11 @@ expect 'step 40'
 expect 'held-out loss 0\.[0-4]'
 expect 'all work'
 
+# The tiny model's products are too small to gain, and it says so.
+"$gpt2" --fp8 "$work/text" "$work/run" 102 &>"$work/out"
+expect 'step 100'
+expect 'products in FP8: 0'
+
 echo "too short" >"$work/short"
 "$gpt2" "$work/short" "$work/other" &>"$work/out" || true
 expect 'needs over'

@@ -22,6 +22,8 @@ WORKLOADS = {
     "gpt2_medium": (12, 512),
     "vit_small": (200, 160),
 }
+# Timed only by name, as few GPUs have the memory.
+LARGE_WORKLOADS = {"gpt2_large": (8, 1024)}
 CPU_WORKLOADS = {
     "resnet20": (128, 32),
     "resnet18": (32, 224),
@@ -44,7 +46,12 @@ VARIANTS = {
     "recompute": ["--recompute"],
     "deterministic": ["--deterministic"],
 }
-PEERS = {"eager": "PyTorch AMP, eager", "compiled": "PyTorch AMP, compiled, CUDA graph", "cpu": "PyTorch FP32"}
+PEERS = {
+    "eager": "PyTorch AMP, eager",
+    "compiled": "PyTorch AMP, compiled, CUDA graph",
+    "fp8": "PyTorch AMP with torchao's FP8, compiled, CUDA graph",
+    "cpu": "PyTorch FP32",
+}
 
 
 def environment(cache: str) -> dict[str, str]:
@@ -70,7 +77,7 @@ def run(command: list[str], env: dict[str, str]) -> dict[str, float]:
 
 
 def compare(args: argparse.Namespace, model: str, env: dict[str, str]) -> None:
-    batch, size = (WORKLOADS | CPU_WORKLOADS if args.cpu else WORKLOADS)[model]
+    batch, size = (WORKLOADS | LARGE_WORKLOADS | (CPU_WORKLOADS if args.cpu else {}))[model]
     size_flag = "--length" if model.startswith("gpt2") else "--image-size"
     ours = [args.mezzo, "bench", "step", "--json", f"--model={model}", f"--batch-size={batch}", f"{size_flag}={size}"]
     ours.append("--device=cpu" if args.cpu else "--device=cuda")
@@ -92,10 +99,10 @@ def compare(args: argparse.Namespace, model: str, env: dict[str, str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mezzo", default="mezzo", help="the program to time")
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS | LARGE_WORKLOADS)
     parser.add_argument("--own", help="own_transformer, to time beside the transformers")
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[name for name in VARIANTS if name != "fp8"])
-    parser.add_argument("--peers", nargs="*", choices=["eager", "compiled"], default=["eager", "compiled"])
+    parser.add_argument("--peers", nargs="*", choices=["eager", "compiled", "fp8"], default=["eager", "compiled"])
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--cpu", action="store_true", help="compare the CPU back ends")
     args = parser.parse_args()

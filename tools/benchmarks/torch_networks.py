@@ -68,12 +68,13 @@ class Gpt2(nn.Module):
         self.words = nn.Parameter(torch.randn(PADDED_VOCABULARY, width) * 0.02)
         self.places = nn.Parameter(torch.randn(CONTEXT, width) * 0.02)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)), nn.LayerNorm(width))
+        # A module, so that torchao can replace it.
+        self.head = nn.Linear(width, PADDED_VOCABULARY, bias=False, device="meta")
+        self.head.weight = self.words
 
     def forward(self, ids: Any, labels: Any) -> Any:
         stream = functional.embedding(ids, self.words) + self.places[: ids.shape[1]]
-        return functional.cross_entropy(
-            functional.linear(self.blocks(stream), self.words).flatten(0, 1), labels.flatten()
-        )
+        return functional.cross_entropy(self.head(self.blocks(stream)).flatten(0, 1), labels.flatten())
 
 
 CLASSIFIERS: dict[str, Callable[[], nn.Module]] = {
@@ -87,7 +88,7 @@ CLASSIFIERS: dict[str, Callable[[], nn.Module]] = {
     "mobilenetv3_large": from_timm("mobilenetv3_large_100"),
 }
 # name: (width, depth)
-LANGUAGE_MODELS = {"gpt2": (768, 12), "gpt2_medium": (1024, 24)}
+LANGUAGE_MODELS = {"gpt2": (768, 12), "gpt2_medium": (1024, 24), "gpt2_large": (1280, 36)}
 
 
 def build(name: str, batch: int, size: int, device: str) -> tuple[nn.Module, Any, Any]:

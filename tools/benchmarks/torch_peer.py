@@ -1,6 +1,6 @@
 """PyTorch's training step, doing the same work as `mezzo bench step`. Prints one JSON line.
 
-usage: torch_peer.py MODEL BATCH SIZE eager|compiled|cpu
+usage: torch_peer.py MODEL BATCH SIZE eager|compiled|fp8|cpu
 """
 
 import json
@@ -13,6 +13,16 @@ import torch
 from torch_networks import build
 
 
+def multiply_in_fp8(net: torch.nn.Module) -> None:
+    """In the layers that Mezzo picks. torchao's default has one scale for each tensor, as Mezzo has."""
+    from torchao.float8 import convert_to_float8_training
+
+    def gains(layer: torch.nn.Linear, _name: str) -> bool:
+        return bool(layer.weight.numel() >= 2**20 and layer.in_features % 16 == layer.out_features % 16 == 0)
+
+    convert_to_float8_training(net, module_filter_fn=gains)
+
+
 class Workload:
     """FP16 AMP on a GPU, FP32 on the CPU; channels-last on both."""
 
@@ -20,7 +30,9 @@ class Workload:
         self.on_gpu = mode != "cpu"
         torch.backends.cudnn.benchmark = True
         net, self.inputs, self.labels = build(model, batch, size, "cuda" if self.on_gpu else "cpu")
-        self.net = torch.compile(net, dynamic=False) if mode == "compiled" else net
+        if mode == "fp8":
+            multiply_in_fp8(net)
+        self.net = torch.compile(net, dynamic=False) if mode in ("compiled", "fp8") else net
         self.optimizer = (
             torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4, fused=True)
             if model.startswith("resnet")
