@@ -17,9 +17,7 @@ struct Trial {
     std::vector<std::vector<float>> tensors;  // the result, and each gradient
     bool overflowed;
 
-    bool is_finite(size_t i) const {
-      return std::ranges::all_of(tensors[i], [](float value) { return std::isfinite(value); });
-    }
+    bool is_finite(size_t i) const { return is_finite_throughout(tensors[i]); }
   };
 
   Outcome run(const Expression& expression, const ExecutionOptions& options) const {
@@ -34,12 +32,12 @@ struct Trial {
     };
     Parts parts{device};
     // A product is the first op, as in a network.
-    const Tensor x = parts.leaves.emplace_back(require_grad(draw(shape, DType::kFloat32, in_input)));
+    const Tensor x = parts.keep(draw(shape, DType::kFloat32, in_input));
     const Tensor y = expression(parts, parts.linear(x, shape.back()));
     if (y.numel() > 1) check_if_unchecked(y);
     backward(y, draw(y.shape(), y.dtype(), in_seed));
     Outcome outcome{{y.values()}, overflows.reader()()};
-    for (const Tensor& leaf : parts.leaves) outcome.tensors.push_back(grad(leaf).values());
+    std::ranges::move(parts.gradients(), std::back_inserter(outcome.tensors));
     return outcome;
   }
 

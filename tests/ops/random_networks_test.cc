@@ -109,9 +109,6 @@ struct RandomNetwork {
     backward(y, random_normal(y.shape()).to(y.dtype()).to(device));
     std::vector<std::vector<float>> all = parts.gradients();
     all.push_back(y.values());
-    const auto is_finite_throughout = [](const std::vector<float>& values) {
-      return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
-    };
     if (overflows.reader()() || !std::ranges::all_of(all, is_finite_throughout)) all.clear();
     return all;
   }

@@ -50,4 +50,8 @@ testing::AssertionResult has_values(const Tensor& actual, const std::vector<floa
   return testing::AssertionFailure() << "it holds " << testing::PrintToString(actual.values());
 }
 
+bool is_finite_throughout(const std::vector<float>& values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
 }  // namespace mezzo

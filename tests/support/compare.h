@@ -42,4 +42,6 @@ testing::AssertionResult refuses(const std::function<void()>& work, const std::v
   return testing::AssertionFailure() << "nothing was thrown";
 }
 
+bool is_finite_throughout(const std::vector<float>& values);
+
 }  // namespace mezzo
