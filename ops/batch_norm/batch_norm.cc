@@ -36,25 +36,6 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
   }
 }
 
-WithSums with_moments(const Tensor& x) {
-  if (const auto producer = recipe_of<Producer>(x)) {
-    if (std::optional<WithSums> result = producer->compute_with(x, {.moments = true})) return *std::move(result);
-  }
-  return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
-}
-
-Tensor coefficients_for(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
-  const Statistics statistics{options.training ? with_moments(x) : WithSums{x},
-                              weight,
-                              bias,
-                              options.running_mean,
-                              options.running_variance,
-                              options.momentum,
-                              options.epsilon};
-  materialize(x);
-  return dispatch(x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
-}
-
 }  // namespace
 
 Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
@@ -65,14 +46,13 @@ Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, con
   if (x.numel() == 0)
     return record_constant(name_of(Op::kBatchNorm), x.shape(), dtype, {x, weight, bias, options.addend});
   note_host_values(options.training, options.momentum, options.epsilon, options.relu);
-  PendingNorm norm;
-  norm.x = cast(x, dtype);
-  norm.weight = weight;
-  norm.bias = bias;
-  norm.coefficients = coefficients_for(norm.x, weight, bias, options);
-  norm.batch_statistics = options.training;
-  norm.epilogue = {.residual = adds ? cast(options.addend, dtype) : Tensor(), .relu = options.relu};
-  return submit(std::move(norm));
+  const Statistics statistics{{cast(x, dtype)},         weight,           bias,           options.running_mean,
+                              options.running_variance, options.momentum, options.epsilon};
+  const Epilogue epilogue{.residual = adds ? cast(options.addend, dtype) : Tensor(), .relu = options.relu};
+  if (const auto producer = options.training ? recipe_of<NormProducer>(statistics.x.values) : nullptr) {
+    if (Tensor fused = producer->absorb_norm(statistics, epilogue); fused.defined()) return fused;
+  }
+  return norm_of_stored(statistics, options.training, epilogue);
 }
 
 }  // namespace mezzo

@@ -76,6 +76,31 @@ __device__ __forceinline__ void add_rounded(Floats<N>& values, const Floats<N>& 
   values = widen(narrow<T>(values));
 }
 
+// The same, raising the flag for a sum that is not finite, unless that comes from an addend which may be a mask.
+template <class T, int N>
+__device__ __forceinline__ void add_watched(Floats<N>& values, const Pack<T, N>& addend, bool addend_may_mask,
+                                            OverflowFlag flag) {
+  const Floats<N> alone = values;
+  add_rounded<T>(values, widen(addend));
+  if (are_finite(values)) return;
+  const bool may_mask = addend_may_mask && are_finite(alone);
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    flag.raise_if(!is_finite(values[i]) && !(may_mask && !is_finite(static_cast<float>(addend[i]))));
+}
+
+// Returns a bit for each value that the ReLU lets through.
+template <int N>
+__device__ __forceinline__ unsigned rectify_all(Floats<N>& values) {
+  unsigned open = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    open |= values[i] <= 0 ? 0 : 1U << i;
+    values[i] = rectify(values[i]);
+  }
+  return open;
+}
+
 template <int N>
 struct SumsPack {
   __device__ __forceinline__ void add_moments(const Floats<N>& x) {
@@ -110,7 +135,7 @@ struct DeviceGate {
   };
 
   __device__ __forceinline__ void prefetch(int offset) const {
-    prefetch_line(x + offset);
+    if (x != nullptr) prefetch_line(x + offset);
     if (other != nullptr) prefetch_line(other + offset);
     if (mask != nullptr) prefetch_line(mask + offset / 8);
   }
@@ -118,7 +143,8 @@ struct DeviceGate {
   // Loading is apart from using, so that a thread can have several loads in flight.
   template <int N>
   __device__ __forceinline__ void load(Loaded<N>& into, int64_t offset) const {
-    into.x = load_pack<N>(x + offset);
+    into.x = {};
+    if (x != nullptr) into.x = load_pack<N>(x + offset);
     if (other != nullptr) into.other = load_pack<N>(other + offset);
     into.open = ~0U;
     if (mask != nullptr) into.open = mask[N == 1 ? offset : offset >> 3];
@@ -145,7 +171,7 @@ struct DeviceGate {
     return narrow<T>(g);
   }
 
-  const T* x;
+  const T* x;  // null if it was never stored; only the sums of g then mean anything
   const T* other;
   const uint8_t* mask;
   const float* coefficients;

@@ -94,28 +94,16 @@ __global__ void __launch_bounds__(kBlockThreads)
       [&](auto& slot, int64_t offset) {
         Floats<N> values = norm.apply(slot.x);
         if constexpr (kDrops) drop.apply<T>(values, offset);
-        const Floats<N> alone = values;
-        if constexpr (kAddend == Addend::kPlain) add_rounded<T>(values, widen(slot.other));
+        if constexpr (kAddend == Addend::kPlain) add_watched(values, slot.other, addend_may_mask, flag);
         if constexpr (kAddend == Addend::kNormalized) add_rounded<T>(values, addend_norm.apply(slot.other));
         if constexpr (kAddend != Addend::kPlain) flag.raise_if(!are_finite(values));
-        if (kAddend == Addend::kPlain && !are_finite(values)) {
-          const bool may_mask = addend_may_mask && are_finite(alone);
-#pragma unroll
-          for (int i = 0; i < N; ++i)
-            flag.raise_if(!is_finite(values[i]) && !(may_mask && !is_finite(static_cast<float>(slot.other[i]))));
-        }
         if constexpr (kActivates) {
           with_norm_activation(activation, [&](auto function) {
 #pragma unroll
             for (int i = 0; i < N; ++i) function(values[i]);
           });
         } else if (relu) {
-          unsigned open = 0;
-#pragma unroll
-          for (int i = 0; i < N; ++i) {
-            open |= values[i] <= 0 ? 0 : 1U << i;
-            values[i] = rectify(values[i]);
-          }
+          [[maybe_unused]] const unsigned open = rectify_all(values);
           if constexpr (kAddend != Addend::kNone) mask[static_cast<uint64_t>(offset) / N] = open;
         }
         store_pack(out + offset, narrow<T>(values));

@@ -25,6 +25,28 @@ Normalized run(const PendingNorm& norm) {
   return dispatch(norm.x.device(), [&](auto backend) { return normalize(backend, work); });
 }
 
+WithSums with_moments(const Tensor& x) {
+  if (const auto producer = recipe_of<Producer>(x)) {
+    if (std::optional<WithSums> result = producer->compute_with(x, {.moments = true})) return *std::move(result);
+  }
+  return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
+}
+
+}  // namespace
+
+Tensor norm_of_stored(Statistics statistics, bool measures, const Epilogue& epilogue) {
+  PendingNorm norm;
+  norm.x = statistics.x.values;
+  norm.weight = statistics.weight;
+  norm.bias = statistics.bias;
+  norm.batch_statistics = measures;
+  norm.epilogue = epilogue;
+  if (measures) statistics.x = with_moments(norm.x);
+  materialize(norm.x);
+  norm.coefficients = dispatch(norm.x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
+  return submit(std::move(norm));
+}
+
 WithSums gated_gradient(Tensor dy, Gate gate) {
   if (const auto sum = recipe_of<PendingSum>(dy);
       sum && sum->later.dtype() == dy.dtype() && sum->earlier.dtype() == dy.dtype()) {
@@ -37,8 +59,6 @@ WithSums gated_gradient(Tensor dy, Gate gate) {
   }
   return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
 }
-
-}  // namespace
 
 NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
   WithSums g = gated_gradient(gradients.of_output(), gate);

@@ -30,11 +30,24 @@ struct PendingNorm final : Producer {
   std::weak_ptr<Node> node;  // its entry on the tape
 };
 
+// A producer that may take on a norm by the batch's statistics, and then never stores its own result.
+class NormProducer : public Producer {
+ public:
+  // The norm of `statistics.x`, which is that result, on the tape. Undefined if it declines.
+  virtual Tensor absorb_norm(const Statistics& statistics, const Epilogue& epilogue) const = 0;
+};
+
+// The norm that stores its input. With `measures`, it goes by the batch's statistics.
+Tensor norm_of_stored(Statistics statistics, bool measures, const Epilogue& epilogue);
+
 // The result, on the tape.
 Tensor submit(PendingNorm norm);
 
 // A copy of x's recipe, if it is a pending norm, for an op that goes on the tape beside x's own entry.
 std::optional<PendingNorm> bypass(const Tensor& x);
+
+// g and its sums, from the kernel that makes dy if it can.
+WithSums gated_gradient(Tensor dy, Gate gate);
 
 struct NormBackward {
   Tensor g;

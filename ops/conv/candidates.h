@@ -22,6 +22,7 @@ using ConvCandidates = std::vector<ConvCandidate>;
 
 // Each list is empty if its kernels cannot run the task, and otherwise starts with the best guess.
 ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task);
+ConvCandidates streaming_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task);
@@ -32,11 +33,13 @@ ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
 // All of ours.
 template <class Backend>
 ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
+  if (task.must_stream()) return streaming_candidates(cuda, task);
   if (task.geometry.groups > 1) return depthwise_candidates(cuda, task);
   const bool of_weight = task.pass == ConvPass::kWeightGradient;
   ConvCandidates candidates = of_weight ? stem_gradient_candidates(cuda, task) : warpgroup_candidates(cuda, task);
   for (ConvCandidate& other : of_weight ? weight_gradient_candidates(cuda, task) : gather_candidates(cuda, task))
     candidates.push_back(std::move(other));
+  for (ConvCandidate& other : streaming_candidates(cuda, task)) candidates.push_back(std::move(other));
   return candidates;
 }
 

@@ -9,49 +9,13 @@
 #include "mezzo/ops/conv/kernels.h"
 #include "mezzo/ops/conv/normalized_depthwise.h"
 #include "mezzo/ops/conv/onnx_form.h"
+#include "mezzo/ops/conv/pending_conv.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {
-
-WithSums run(const ConvTask& task) {
-  return dispatch(task.device, [&](auto backend) {
-    if (thread_context().watcher != nullptr && !task.device.is_cuda())
-      thread_context().watcher->note({task.geometry.flops()});
-    return convolve(backend, task);
-  });
-}
-
-// A pass that waits to see whether a batch norm wants sums of its result.
-class PendingConv final : public Producer {
- public:
-  explicit PendingConv(ConvTask task) : task_(std::move(task)) {}
-
-  Tensor compute() const override { return run(task_).values; }
-  std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override {
-    if (!epilogue.moments || task_.pass != ConvPass::kForward) return std::nullopt;
-    WithSums summed = run_with_sums(Gate());
-    fulfil(result, summed.values);
-    return summed;
-  }
-  std::optional<WithSums> compute_through(const Gate& gate) const override {
-    if (!gate.coefficients.defined() || gate.activation || task_.pass != ConvPass::kInputGradient) return std::nullopt;
-    return run_with_sums(gate);
-  }
-
- private:
-  WithSums run_with_sums(const Gate& gate) const {
-    const auto label = as_its_op();
-    ConvTask task = task_;
-    task.with_sums = true;
-    task.gate = gate;
-    return run(task);
-  }
-
-  ConvTask task_;
-};
 
 // `task` has the weight, and either x or, in `recipe_of_x`, the way to get it back.
 void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradients) {
@@ -64,7 +28,7 @@ void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradien
       const auto label = recipe_of_x->as_its_op();
       pass.x = recipe_of_x->compute();
     }
-    gradients.set(1, run(pass).values);
+    gradients.set(1, run_conv(pass).values);
   };
   // A large product fills the GPU by itself, and beside others only spoils their use of L2.
   constexpr int64_t kMaxSideElements = 1 << 21;
@@ -76,7 +40,7 @@ void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradien
   if (!gradients.wanted(0)) return;
   task.pass = ConvPass::kInputGradient;
   task.x = {};
-  gradients.set(0, defer(task.geometry.x_shape(), task.dtype, task.device, std::make_shared<PendingConv>(task)));
+  send_to_input(std::move(task), gradients);
 }
 
 Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry, bool tf32) {
@@ -89,10 +53,13 @@ Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometr
   materialize(weight);
   if (!geometry.rows.reads_all() || !geometry.columns.reads_all()) check_if_unchecked(x);
   ConvTask task{ConvPass::kForward, geometry, x.dtype(), x.device(), tf32, x.detach(), weight.detach()};
-  const Tensor y = defer(geometry.y_shape(), task.dtype, task.device, std::make_shared<PendingConv>(task));
+  const auto recipe = std::make_shared<PendingConv>(task, x, weight);
+  const Tensor product = defer(geometry.y_shape(), task.dtype, task.device, recipe);
   if (recipe_of_x || !is_recording(weight)) task.x = {};
-  return record(name_of(Op::kConv2d), Sight::kSpreads, y, {x, weight},
-                [task, recipe_of_x](Gradients& gradients) { run_backward(task, recipe_of_x.get(), gradients); });
+  Tensor y = record(name_of(Op::kConv2d), Sight::kSpreads, product, {x, weight},
+                    [task, recipe_of_x](Gradients& gradients) { run_backward(task, recipe_of_x.get(), gradients); });
+  recipe->node = y.impl().node;
+  return y;
 }
 
 ConvGeometry geometry_of(const Tensor& x, const Tensor& weight, const Conv2dOptions& options) {

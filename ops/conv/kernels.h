@@ -36,6 +36,16 @@ struct ConvGeometry {
   int64_t out_pixels() const { return batch * rows.out_length() * columns.out_length(); }
   // How many inputs one output reads.
   int64_t patch_size() const { return rows.filter * columns.filter * in_channels / groups; }
+  bool is_pointwise(int64_t stride) const {
+    const auto fits = [&](const ConvAxis& axis) {
+      return axis.filter == 1 && axis.padding == 0 && axis.stride == stride;
+    };
+    return groups == 1 && fits(rows) && fits(columns);
+  }
+  // Of a pointwise one: the same on just the pixels that it reads.
+  ConvGeometry dense() const {
+    return {batch, {rows.out_length(), 1, 1, 0, 1}, {columns.out_length(), 1, 1, 0, 1}, in_channels, out_channels, 1};
+  }
   // Of any one pass.
   double flops() const {
     return 2.0 * static_cast<double>(out_pixels() * out_channels) * static_cast<double>(patch_size());
@@ -57,6 +67,16 @@ struct ConvTask {
   // Also do batch norm's sum_moments() on the output, or its gate_and_sum() on the input's gradient.
   bool with_sums;
   Gate gate;
+
+  // The rest is for the streaming kernel alone.
+  // Of an input's gradient: more channels after dy's own, for which the weight has more filters.
+  Tensor more_dy;
+  // A norm's table, which is applied to the sums before they round.
+  Tensor coefficients;
+  // Of an input's gradient: it is added at every second pixel of every second row, in place of the gate's `other`.
+  Tensor sparse_addend;
+
+  bool must_stream() const { return coefficients.defined() || sparse_addend.defined(); }
 
   // With room for that many parts of sums, if they are wanted.
   WithSums new_result(int64_t parts = 1) const {

@@ -17,23 +17,36 @@ namespace mezzo {
 namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
-constexpr int kKernelRevision = 5;
+constexpr int kKernelRevision = 6;
 constexpr size_t kCudnnPlansToTime = 12;
 
 std::string describe(const ConvTask& task) {
   const auto& [batch, rows, columns, in, out, groups] = task.geometry;
   constexpr std::string_view kPasses[] = {"forward", "input gradient", "weight gradient"};
   const Gate& gate = task.gate;
-  const std::string sums = fmt::format(" + sums{}{}{}", gate.other.defined() ? ", add" : "",
-                                       gate.mask.defined() ? ", mask" : "", gate.relu_from_x ? ", relu" : "");
+  std::string extras;
+  for (const auto& [holds, words] :
+       {std::pair{task.coefficients.defined(), " through a norm"},
+        {task.with_sums, " + sums"},
+        {task.with_sums && task.pass == ConvPass::kInputGradient && !gate.x.defined(), " of g alone"},
+        {gate.other.defined(), ", add"},
+        {task.sparse_addend.defined(), ", sparse add"},
+        {gate.mask.defined(), ", mask"},
+        {gate.relu_from_x, ", relu"}})
+    extras += holds ? words : "";
   return fmt::format("conv {} {}x{}x{}x{} to {}, filter {}x{} stride {}x{} pad {}x{} dilation {}x{} groups {}, {}{}",
                      task.tf32 ? "tf32" : name_of(task.dtype), batch, rows.length, columns.length, in, out, rows.filter,
                      columns.filter, rows.stride, columns.stride, rows.padding, columns.padding, rows.dilation,
-                     columns.dilation, groups, kPasses[static_cast<int>(task.pass)], task.with_sums ? sums : "");
+                     columns.dilation, groups, kPasses[static_cast<int>(task.pass)], extras);
 }
 
 ConvCandidates allowed_own_candidates(const ConvTask& task) {
-  return execution().conv_kernels == ConvKernels::kCudnn ? ConvCandidates() : own_candidates(Cuda{}, task);
+  const bool forbidden = execution().conv_kernels == ConvKernels::kCudnn && !task.must_stream();
+  return forbidden ? ConvCandidates() : own_candidates(Cuda{}, task);
+}
+
+bool wants_own_kernel(const ConvTask& task) {
+  return execution().conv_kernels == ConvKernels::kMezzo || task.must_stream();
 }
 
 ConvCandidate two_kernels() {
@@ -43,7 +56,7 @@ ConvCandidate two_kernels() {
 // All but cuDNN's, which are slow to list.
 ConvCandidates ready_candidates(const ConvTask& task) {
   ConvCandidates candidates = allowed_own_candidates(task);
-  if (execution().conv_kernels == ConvKernels::kMezzo && !candidates.empty()) return candidates;
+  if (wants_own_kernel(task) && !candidates.empty()) return candidates;
   if (task.with_sums) {
     candidates.push_back(two_kernels());
   } else if (execution().conv_kernels == ConvKernels::kFastest) {
@@ -68,7 +81,7 @@ Choice choose_by_rule(const ConvTask& task) {
   const bool is_shallow = depth * geometry.rows.filter * geometry.columns.filter <= 576;
   const bool suits_ours = geometry.in_channels <= 32 || geometry.groups > 1 ||
                           (task.with_sums && is_shallow && !warpgroup_candidates(Cuda{}, task).empty());
-  if (!own.empty() && (suits_ours || execution().conv_kernels == ConvKernels::kMezzo)) return {own.front(), "by rule"};
+  if (!own.empty() && (suits_ours || wants_own_kernel(task))) return {own.front(), "by rule"};
   if (task.with_sums) return {two_kernels(), "by rule"};
   const ConvCandidates cudnn = cudnn_candidates(Cuda{}, task, 1);
   if (cudnn.empty()) fail_for_lack_of_kernels(task);
@@ -77,7 +90,7 @@ Choice choose_by_rule(const ConvTask& task) {
 
 Choice choose_by_timing(const ConvTask& task) {
   ConvCandidates candidates = ready_candidates(task);
-  if (execution().conv_kernels != ConvKernels::kMezzo || candidates.empty()) {
+  if (!wants_own_kernel(task) || candidates.empty()) {
     std::ranges::move(cudnn_candidates(Cuda{}, task, kCudnnPlansToTime), std::back_inserter(candidates));
   }
   std::multimap<double, const ConvCandidate*> by_time;

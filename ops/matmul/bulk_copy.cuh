@@ -9,15 +9,18 @@
 
 namespace mezzo {
 
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+             "looking up a function of the driver");
+  return reinterpret_cast<Function*>(function);
+}
+
 // Halves of those sizes and strides, the innermost axis first, to be moved in tiles of `tile_rows` by kTileSide. Beyond
 // its edges it reads zeros, and nothing is written.
 inline CUtensorMap tiles_of(void* address, const Shape& sizes, const Shape& strides, unsigned tile_rows = kTileSide) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-               "looking up a function of the driver");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const std::vector<cuuint64_t> lengths(sizes.begin(), sizes.end());
   std::vector<cuuint64_t> bytes;
   for (size_t axis = 1; axis < strides.size(); ++axis) bytes.push_back(2 * strides[axis]);

@@ -182,9 +182,10 @@ class Plan {
 
 bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias,
               bool sums_in_fp16) {
-  const std::tuple key(cuda_context().index, static_cast<int>(a.type), static_cast<int>(b.type), problem.rows,
-                       problem.columns, problem.inner, problem.transpose_a, problem.transpose_b, problem.tf32,
-                       problem.batch, bias.defined(), sums_in_fp16, execution().deterministic);
+  const std::tuple key(cuda_context().index, static_cast<int>(out.dtype()), static_cast<int>(a.type),
+                       static_cast<int>(b.type), problem.rows, problem.columns, problem.inner, problem.transpose_a,
+                       problem.transpose_b, problem.tf32, problem.batch, bias.defined(), sums_in_fp16,
+                       execution().deterministic);
   auto& plans = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Plan>>();
   auto found = plans.find(key);
   if (found == plans.end()) {

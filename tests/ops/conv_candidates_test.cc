@@ -133,6 +133,15 @@ TEST_F(ConvKernelsOnGpu, WidePointwise) { check_every_pass(geometry(3, 7, 384, 1
 TEST_F(ConvKernelsOnGpu, MoreTilesThanGroups) {
   check_every_pass(geometry(9, 22, 1024, 64, 1, 1), Precision::kFp16, device);
 }
+TEST_F(ConvKernelsOnGpu, DeepThreeByThree) {
+  check_every_pass(geometry(7, 9, 128, 192, 3, 1), Precision::kBf16, device);
+}
+TEST_F(ConvKernelsOnGpu, DeepAndStrided) {
+  for (const int64_t filter : {1, 3}) check_every_pass(geometry(5, 14, 64, 136, filter, 2), Precision::kFp16, device);
+}
+TEST_F(ConvKernelsOnGpu, ManyTilesForEachBlock) {
+  for (const int64_t in : {64, 448}) check_every_pass(geometry(6, 30, in, 1096, 1, 1), Precision::kFp16, device);
+}
 TEST_F(ConvKernelsOnGpu, MorePixelsThanOneWave) {
   check_every_pass(geometry(16, 80, 8, 8, 3, 1), Precision::kFp16, device);
 }

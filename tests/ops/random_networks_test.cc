@@ -118,12 +118,6 @@ struct RandomNetwork {
   std::vector<Link> links;
 };
 
-double distance_between(const std::vector<float>& a, const std::vector<float>& b) {
-  double squares = 0;
-  for (size_t i = 0; i < a.size(); ++i) squares += std::pow(static_cast<double>(a[i]) - b.at(i), 2);
-  return std::sqrt(squares);
-}
-
 // Some gradients are nothing but rounding, such as a bias's before a batch norm. FP32 shows how large that is.
 TEST_P(RandomNetworks, FusingChangesNoTensorByMoreThanItsRounding) {
   int overflowed = 0;

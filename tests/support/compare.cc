@@ -31,18 +31,20 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, 
   return is_close(actual.values(), {values.begin(), values.end()}, tolerance);
 }
 
+double distance_between(const std::vector<float>& a, const std::vector<float>& b) {
+  double squares = 0;
+  for (size_t i = 0; i < a.size(); ++i) squares += std::pow(static_cast<double>(a[i]) - b.at(i), 2);
+  return std::sqrt(squares);
+}
+
 testing::AssertionResult is_close_overall(const std::vector<float>& actual, const std::vector<float>& expected,
                                           double tolerance) {
   if (actual.size() != expected.size())
     return testing::AssertionFailure() << actual.size() << " values, not " << expected.size();
-  double error = 0;
-  double size = 0;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    error += std::pow(static_cast<double>(actual[i]) - expected[i], 2);
-    size += std::pow(static_cast<double>(expected[i]), 2);
-  }
-  if (std::isfinite(size) && error <= tolerance * tolerance * size) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "the relative error is " << std::sqrt(error / size);
+  const double error = distance_between(actual, expected);
+  const double size = distance_between(expected, std::vector<float>(expected.size()));
+  if (std::isfinite(size) && error <= tolerance * size) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the relative error is " << error / size;
 }
 
 testing::AssertionResult has_values(const Tensor& actual, const std::vector<float>& expected) {

@@ -19,6 +19,8 @@ testing::AssertionResult is_close(const std::vector<float>& actual, const std::v
                                   double tolerance);
 testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, double tolerance);
 
+double distance_between(const std::vector<float>& a, const std::vector<float>& b);
+
 // The norm of the difference is within tolerance * the expected norm: for results after many ReLUs, where a rounding
 // can flip single elements. Anything not finite fails.
 testing::AssertionResult is_close_overall(const std::vector<float>& actual, const std::vector<float>& expected,

@@ -1,0 +1,201 @@
+// The covariance of an image's channels, on compute capability 9.0. Each block sums one square of it, on or above the
+// diagonal, over its slice of the pixels, and a second kernel adds the slices. Values are measured from a typical one
+// of their channel, so a large mean does not cancel, and halved, so that the difference cannot overflow.
+
+#include "mezzo/ops/conv/projected_norm.h"
+#include "mezzo/ops/matmul/bulk_copy.cuh"
+
+namespace mezzo {
+namespace {
+
+constexpr int kSide = 2 * kTileSide;
+constexpr int kThreads = 2 * kGroupThreads;
+constexpr int kStages = 6;
+constexpr int kStageBytes = 4 * kTileBytes;
+// A product is two tiles wide, even where the second is not wanted.
+constexpr int kSharedBytes = kSwizzleBytes + kStages * kStageBytes + kTileBytes;
+
+struct Slices {
+  int pixels;
+  int channels;
+  int pixels_per_slice;
+  // Of the measured values, for each slice: [channels, channels] products, and then [channels] sums.
+  float* sums;
+  float* half_origins;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    slice_covariance_kernel([[maybe_unused]] Slices slices, [[maybe_unused]] const T* x) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kPacks = kStageBytes / 16 / kThreads;
+  const int channels = slices.channels;
+  int square = blockIdx.x;
+  int left = 0;
+  for (; square * kSide > left; left += kSide) square -= left / kSide + 1;
+  const int top = square * kSide;
+  // A stage holds the square's channels, `across` tiles of them, for as many pixels as fit. A thread keeps to one pack.
+  const int across = top != left ? 4 : channels > kTileSide ? 2 : 1;
+  const int lanes = across * 8;
+  const int lane = threadIdx.x % lanes;
+  const int first_row = threadIdx.x / lanes;
+  const int row_step = kThreads / lanes;
+  const int channel = (lane < 16 ? top : left) + lane % 16 * kPackSize;
+  const int first = blockIdx.y * slices.pixels_per_slice;
+  const int end = channel < channels ? min(first + slices.pixels_per_slice, slices.pixels) : 0;
+  const int stage_pixels = kPacks * row_step;
+  const int steps = (min(slices.pixels_per_slice, slices.pixels - first) + stage_pixels - 1) / stage_pixels;
+  const uint32_t start = start_of_tiles();
+  const auto each_pack = [&](int step, auto work) {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const int row = first_row + i * row_step;
+      const int pixel = first + step * stage_pixels + row;
+      work(start + step % kStages * kStageBytes + (row / kTileSide * across + lane / 8) * kTileBytes +
+               swizzled(row % kTileSide, lane % 8),
+           pixel, pixel < end);
+    }
+  };
+  const auto load = [&](int step) {
+    if (step < steps) {
+      each_pack(step, [&](uint32_t place, int pixel, bool present) {
+        copy_piece(place, x + (present ? pixel * channels + channel : 0), present);
+      });
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  await_inputs();
+  // The median of three pixels that lie far apart.
+  Pack<T, kPackSize> samples[3];
+  for (int i = 0; i < 3; ++i) {
+    const int pixel = static_cast<int>(int64_t{slices.pixels} * (17 + 31 * i) / 97);
+    samples[i] = load_pack<kPackSize>(x + (pixel * channels + min(channel, channels - kPackSize)));
+  }
+  for (int step = 0; step < kStages - 1; ++step) load(step);
+  Floats<kPackSize> origins;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    const float a = samples[0][i];
+    const float b = samples[1][i];
+    origins[i] = fmaxf(fminf(a, b), fminf(fmaxf(a, b), samples[2][i])) / 2;
+  }
+
+  const int group = own_group();
+  ProductSums products = {};
+  Floats<kPackSize> totals{};
+  for (int step = 0; step < steps; ++step) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    each_pack(step, [&](uint32_t place, int, bool present) {
+      if (!present) return;
+      auto* own = static_cast<T*>(__cvta_shared_to_generic(place));
+      Floats<kPackSize> values = widen(load_pack<kPackSize>(own));
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) values[i] = fmaf(values[i], 0.5F, -origins[i]);
+      const Pack<T, kPackSize> rounded = narrow<T>(values);
+      store_pack(own, rounded);
+      values = widen(rounded);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) totals[i] += values[i];
+    });
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+    load(step + kStages - 1);
+    // With one tile across, the groups take the pixels in turn, and each has its own sums.
+    const uint32_t stage = start + step % kStages * kStageBytes;
+#pragma unroll 1
+    for (int tile = group; tile < (across == 4 ? 2 : 4); tile += 2) {
+      const int columns = across == 4 ? 2 : across == 2 ? tile - group : tile;
+      pin(products);
+      begin_products();
+      start_product<T>(products, SharedOperand<true>{stage + tile * kTileBytes},
+                       SharedOperand<true>{stage + columns * kTileBytes});
+      end_products();
+      finish_products();
+      pin(products);
+    }
+  }
+
+  const int64_t slice_size = (channels + 1) * channels;
+  float* sums = slices.sums + blockIdx.y * slice_size * (across == 1 ? 2 : 1);
+#pragma unroll
+  for (int i = 0; i < 64; i += 2) {
+    const int row = top + (across == 1 ? 0 : group * kTileSide) + thread_in_group() / kWarpSize * 16 + i / 2 % 2 * 8 +
+                    threadIdx.x % kWarpSize / 4;
+    const int column = left + i / 4 * 8 + threadIdx.x % 4 * 2;
+    if (row < channels && column < channels)
+      store_pack(sums + (across == 1 ? group * slice_size : 0) + row * channels + column,
+                 Floats<2>{products[i], products[i + 1]});
+  }
+  if (top != left) return;
+  __syncthreads();
+  auto* of_thread = static_cast<float*>(__cvta_shared_to_generic(start));
+  store_pack(of_thread + threadIdx.x * kPackSize, totals);
+  if (blockIdx.y == 0 && first_row == 0 && channel < channels) store_pack(slices.half_origins + channel, origins);
+  __syncthreads();
+  if (threadIdx.x >= min(lanes * kPackSize, channels - top)) return;
+  float total = 0;
+  for (int row = 0; row < row_step; ++row) total += of_thread[row * lanes * kPackSize + threadIdx.x];
+  sums[channels * channels + top + threadIdx.x] = total;
+  if (across == 1) sums[slice_size + channels * channels + threadIdx.x] = 0;
+#endif
+}
+
+// A block takes 32 elements of one row: threadIdx.x picks the element, and threadIdx.y the slices.
+__global__ void covariance_kernel(Slices slices, int count, float* means, float* matrix) {
+  __shared__ float3 of_lane[kWarpSize][kWarpSize];
+  const int channels = slices.channels;
+  const int row = blockIdx.y;
+  const int column = blockIdx.x * kWarpSize + threadIdx.x;
+  await_inputs();
+  if (blockIdx.x < row / kWarpSize) return;
+  float3 own{};
+#pragma unroll 4
+  for (int slice = threadIdx.y; slice < count; slice += blockDim.y) {
+    const float* sums = slices.sums + int64_t{slice} * (channels + 1) * channels;
+    own = {own.x + sums[row * channels + column], own.y + sums[channels * channels + row],
+           own.z + sums[channels * channels + column]};
+  }
+  of_lane[threadIdx.y][threadIdx.x] = own;
+  __syncthreads();
+  if (threadIdx.y != 0 || column < row) return;
+  double3 all{};
+  for (unsigned lane = 0; lane < blockDim.y; ++lane) {
+    const float3 part = of_lane[lane][threadIdx.x];
+    all = {all.x + part.x, all.y + part.y, all.z + part.z};
+  }
+  const double share = 1.0 / slices.pixels;
+  matrix[row * channels + column] = matrix[column * channels + row] =
+      static_cast<float>(4 * share * (all.x - all.y * all.z * share));
+  if (row == column) means[row] = static_cast<float>(2 * (slices.half_origins[row] + all.y * share));
+}
+
+}  // namespace
+
+Covariance measure_covariance(Cuda, const Tensor& x) {
+  const int64_t channels = x.size(-1);
+  const int64_t pixels = x.numel() / channels;
+  const int64_t side = ceil_div(channels, kSide);
+  const int64_t squares = side * (side + 1) / 2;
+  const int64_t per_slice =
+      round_up(ceil_div(pixels, std::max<int64_t>(cuda_context().sm_count / squares, 1)), kTileSide);
+  const int64_t blocks = ceil_div(pixels, per_slice);
+  const int64_t count = blocks * (channels > kTileSide ? 1 : 2);
+  const auto floats = [&](Shape shape) { return Tensor::empty(std::move(shape), DType::kFloat32, x.device()); };
+  const Tensor sums = floats({count, channels + 1, channels});
+  const Tensor half_origins = floats({channels});
+  const Slices slices{static_cast<int>(pixels), static_cast<int>(channels), static_cast<int>(per_slice),
+                      sums.data<float>(), half_origins.data<float>()};
+  with_half_type(x.dtype(), [&]<class T>(T) {
+    auto* kernel = slice_covariance_kernel<T>;
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+               "preparing a kernel");
+    launch(kernel, {dim3(squares, blocks), kThreads, kSharedBytes}, slices, x.data<T>());
+  });
+  Covariance result{floats({channels}), floats({channels, channels})};
+  launch(covariance_kernel,
+         {dim3(channels / kWarpSize, channels), dim3(kWarpSize, std::clamp<int64_t>(count / 8, 2, kWarpSize))}, slices,
+         static_cast<int>(count), result.means.data<float>(), result.matrix.data<float>());
+  return result;
+}
+
+}  // namespace mezzo
