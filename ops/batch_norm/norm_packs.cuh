@@ -18,11 +18,15 @@ struct NormPack {
         shift(load_pack<N>(coefficients + kShift * channels + channel)) {}
 
   template <class T>
-  __device__ __forceinline__ Floats<N> apply(const Pack<T, N>& x) const {
+  __device__ __forceinline__ Pack<T, N> rounded(const Pack<T, N>& x) const {
     Floats<N> values = widen(x);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = normalized(values[i], mean[i], scale[i], shift[i]);
-    return widen(narrow<T>(values));
+    return narrow<T>(values);
+  }
+  template <class T>
+  __device__ __forceinline__ Floats<N> apply(const Pack<T, N>& x) const {
+    return widen(rounded(x));
   }
 
   // Zeroes g where a ReLU of the output is shut.
@@ -127,11 +131,23 @@ struct DeviceGate {
         relu_from_x(gate.relu_from_x),
         activation(gate.activation.value_or(Op::kRelu)) {}
 
+  // As words, or the compiler would wait for each load to take it apart.
   template <int N>
   struct Loaded {
-    Pack<T, N> x;
-    Pack<T, N> other;
-    unsigned open;
+    using Word = std::conditional_t<N * sizeof(T) == 2, uint16_t, uint32_t>;
+    static constexpr int kWords = N * sizeof(T) / sizeof(Word);
+
+    __device__ __forceinline__ static Pack<Word, kWords> words_at(const T* address) {
+      return load_pack<kWords>(reinterpret_cast<const Word*>(address));
+    }
+    __device__ __forceinline__ static Pack<T, N> elements_of(const Pack<Word, kWords>& words) {
+      return load_pack<N>(reinterpret_cast<const T*>(&words));
+    }
+
+    Pack<Word, kWords> x{};
+    Pack<Word, kWords> other{};
+    unsigned open = ~0U;
+    unsigned first_bit = 0;
   };
 
   __device__ __forceinline__ void prefetch(int offset) const {
@@ -143,32 +159,64 @@ struct DeviceGate {
   // Loading is apart from using, so that a thread can have several loads in flight.
   template <int N>
   __device__ __forceinline__ void load(Loaded<N>& into, int64_t offset) const {
-    into.x = {};
-    if (x != nullptr) into.x = load_pack<N>(x + offset);
-    if (other != nullptr) into.other = load_pack<N>(other + offset);
-    into.open = ~0U;
+    into = {};
+    if (x != nullptr) into.x = into.words_at(x + offset);
+    if (other != nullptr) into.other = into.words_at(other + offset);
     if (mask != nullptr) into.open = mask[N == 1 ? offset : offset >> 3];
-    if constexpr (N == 4) into.open >>= offset & 4;
+    if constexpr (N == 4) into.first_bit = offset & 4;
   }
 
   // Returns g, and adds it to the sums. A shut element is multiplied too, so that an x that overflowed shows as NaN.
   template <bool kActivates = false, int N>
   __device__ __forceinline__ Pack<T, N> pass(const Pack<T, N>& dy, const Loaded<N>& loaded, const NormPack<N>& norm,
                                              SumsPack<N>& sums) const {
-    Floats<N> g = widen(dy);
-    if (other != nullptr) add_rounded<T>(g, widen(loaded.other));
-    if constexpr (kActivates) {
-      norm.take_slope(activation, g, loaded.x);
-    } else if (relu_from_x) {
-      norm.shut(g, loaded.x);
+    const Pack<T, N> input = loaded.elements_of(loaded.x);
+    Pack<T, N> result;
+    if constexpr (sizeof(T) == 2 && N > 1 && !kActivates) {
+      result = gate_in_pairs(dy, loaded, norm);
     } else {
+      Floats<N> g = widen(dy);
+      if (other != nullptr) add_rounded<T>(g, widen(loaded.elements_of(loaded.other)));
+      if constexpr (kActivates) {
+        norm.take_slope(activation, g, input);
+      } else if (relu_from_x) {
+        norm.shut(g, input);
+      } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) g[i] = gated(g[i], (loaded.open & (1U << i)) != 0);
+        for (int i = 0; i < N; ++i) g[i] = gated(g[i], (loaded.open >> loaded.first_bit & 1U << i) != 0);
+      }
+      result = narrow<T>(g);
     }
-    const Floats<N> input = widen(loaded.x);
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums.add(i, g[i], input[i] - norm.mean[i]);
-    return narrow<T>(g);
+    for (int i = 0; i < N; ++i) sums.add(i, result[i], static_cast<float>(input[i]) - norm.mean[i]);
+    return result;
+  }
+
+  // Two halves to an instruction, which rounds as FP32 and a store would.
+  template <int N>
+  __device__ __forceinline__ Pack<T, N> gate_in_pairs(Pack<T, N> g, const Loaded<N>& loaded,
+                                                      const NormPack<N>& norm) const {
+    constexpr bool kIsFp16 = std::is_same_v<T, __half>;
+    using Pair = std::conditional_t<kIsFp16, __half2, __nv_bfloat162>;
+    const auto pair_of = [](uint32_t word) { return reinterpret_cast<const Pair&>(word); };
+    Pair slopes[N / 2];
+    if (relu_from_x) {
+      const Pack<T, N> output = norm.rounded(loaded.elements_of(loaded.x));
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) slopes[i] = __hgtu2(reinterpret_cast<const Pair&>(output[2 * i]), pair_of(0));
+    } else {
+      // Each odd bit goes into the upper half, and a product makes 1 of each bit.
+      constexpr uint32_t kOne = kIsFp16 ? 0x3C00 : 0x3F80;
+      const uint32_t bits = (loaded.open >> loaded.first_bit & 0xFF) * 0x8001;
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) slopes[i] = pair_of((bits & 0x10001 << 2 * i) * (kOne >> 2 * i));
+    }
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      Pair& own = reinterpret_cast<Pair&>(g[2 * i]);
+      own = __hmul2_rn(__hadd2_rn(own, pair_of(loaded.other[i])), slopes[i]);
+    }
+    return g;
   }
 
   const T* x;  // null if it was never stored; only the sums of g then mean anything

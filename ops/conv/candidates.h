@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <string>
@@ -25,6 +26,7 @@ ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task);
 ConvCandidates streaming_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
+ConvCandidates slab_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates depthwise_candidates(Cuda, const ConvTask& task);
 ConvCandidates patch_candidates(Cuda, const ConvTask& task);
@@ -35,11 +37,13 @@ template <class Backend>
 ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
   if (task.must_stream()) return streaming_candidates(cuda, task);
   if (task.geometry.groups > 1) return depthwise_candidates(cuda, task);
-  const bool of_weight = task.pass == ConvPass::kWeightGradient;
-  ConvCandidates candidates = of_weight ? stem_gradient_candidates(cuda, task) : warpgroup_candidates(cuda, task);
-  for (ConvCandidate& other : of_weight ? weight_gradient_candidates(cuda, task) : gather_candidates(cuda, task))
-    candidates.push_back(std::move(other));
-  for (ConvCandidate& other : streaming_candidates(cuda, task)) candidates.push_back(std::move(other));
+  const auto lists = task.pass == ConvPass::kWeightGradient
+                         ? std::array{stem_gradient_candidates(cuda, task), slab_gradient_candidates(cuda, task),
+                                      weight_gradient_candidates(cuda, task)}
+                         : std::array{warpgroup_candidates(cuda, task), gather_candidates(cuda, task),
+                                      streaming_candidates(cuda, task)};
+  ConvCandidates candidates;
+  for (const ConvCandidates& list : lists) candidates.insert(candidates.end(), list.begin(), list.end());
   return candidates;
 }
 

@@ -21,13 +21,19 @@ struct Slices {
   int pixels_per_slice;
   // Of the measured values, for each slice: [channels, channels] products, and then [channels] sums.
   float* sums;
-  float* half_origins;
+  float* shifts;  // added to the halved values
 };
+
+// Of three pixels that lie far apart. Where they agree, the mean may be large, and differences from one are exact.
+[[maybe_unused]] __device__ float origin_of(float a, float b, float c) {
+  return fmaxf(fabsf(b - a), fabsf(c - a)) < fabsf(a) / 4 ? a : 0;
+}
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     slice_covariance_kernel([[maybe_unused]] Slices slices, [[maybe_unused]] const T* x) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
   constexpr int kPacks = kStageBytes / 16 / kThreads;
   const int channels = slices.channels;
   int square = blockIdx.x;
@@ -46,26 +52,23 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int stage_pixels = kPacks * row_step;
   const int steps = (min(slices.pixels_per_slice, slices.pixels - first) + stage_pixels - 1) / stage_pixels;
   const uint32_t start = start_of_tiles();
-  const auto each_pack = [&](int step, auto work) {
+  uint32_t places[kPacks];
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const int row = first_row + i * row_step;
-      const int pixel = first + step * stage_pixels + row;
-      work(start + step % kStages * kStageBytes + (row / kTileSide * across + lane / 8) * kTileBytes +
-               swizzled(row % kTileSide, lane % 8),
-           pixel, pixel < end);
-    }
-  };
+  for (int i = 0; i < kPacks; ++i) {
+    const int row = first_row + i * row_step;
+    places[i] = start + (row / kTileSide * across + lane / 8) * kTileBytes + swizzled(row % kTileSide, lane % 8);
+  }
+  const auto pixel_of = [&](int step, int i) { return first + step * stage_pixels + first_row + i * row_step; };
   const auto load = [&](int step) {
-    if (step < steps) {
-      each_pack(step, [&](uint32_t place, int pixel, bool present) {
-        copy_piece(place, x + (present ? pixel * channels + channel : 0), present);
-      });
+#pragma unroll
+    for (int i = 0; i < kPacks && step < steps; ++i) {
+      const int pixel = pixel_of(step, i);
+      copy_piece(places[i] + step % kStages * kStageBytes, x + (pixel < end ? pixel * channels + channel : 0),
+                 pixel < end);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
   await_inputs();
-  // The median of three pixels that lie far apart.
   Pack<T, kPackSize> samples[3];
   for (int i = 0; i < 3; ++i) {
     const int pixel = static_cast<int>(int64_t{slices.pixels} * (17 + 31 * i) / 97);
@@ -74,29 +77,34 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int step = 0; step < kStages - 1; ++step) load(step);
   Floats<kPackSize> origins;
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i) {
-    const float a = samples[0][i];
-    const float b = samples[1][i];
-    origins[i] = fmaxf(fminf(a, b), fminf(fmaxf(a, b), samples[2][i])) / 2;
-  }
+  for (int i = 0; i < kPackSize; ++i) origins[i] = origin_of(samples[0][i], samples[1][i], samples[2][i]) / -2;
+  const Pack<T, kPackSize> shifts = narrow<T>(origins);
+  const Pack<T, 2> halves = narrow<T>(Floats<2>{0.5F, 0.5F});
 
   const int group = own_group();
   ProductSums products = {};
   Floats<kPackSize> totals{};
   for (int step = 0; step < steps; ++step) {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-    each_pack(step, [&](uint32_t place, int, bool present) {
-      if (!present) return;
-      auto* own = static_cast<T*>(__cvta_shared_to_generic(place));
-      Floats<kPackSize> values = widen(load_pack<kPackSize>(own));
+    const auto own = [&](int i) {
+      return static_cast<T*>(__cvta_shared_to_generic(places[i] + step % kStages * kStageBytes));
+    };
+    Pack<T, kPackSize> packs[kPacks];
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) values[i] = fmaf(values[i], 0.5F, -origins[i]);
-      const Pack<T, kPackSize> rounded = narrow<T>(values);
-      store_pack(own, rounded);
-      values = widen(rounded);
+    for (int i = 0; i < kPacks; ++i) packs[i] = load_pack<kPackSize>(own(i));
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) totals[i] += values[i];
-    });
+    for (int i = 0; i < kPacks * kPackSize; i += 2) {
+      Pair& pair = reinterpret_cast<Pair&>(packs[i / kPackSize][i % kPackSize]);
+      if (pixel_of(step, i / kPackSize) < end)
+        pair = __hfma2(pair, reinterpret_cast<const Pair&>(halves), reinterpret_cast<const Pair&>(shifts[i % kPackSize]));
+    }
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) store_pack(own(i), packs[i]);
+    if (top == left) {
+#pragma unroll
+      for (int i = 0; i < kPacks * kPackSize; ++i)
+        totals[i % kPackSize] += static_cast<float>(packs[i / kPackSize][i % kPackSize]);
+    }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
     load(step + kStages - 1);
@@ -130,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   auto* of_thread = static_cast<float*>(__cvta_shared_to_generic(start));
   store_pack(of_thread + threadIdx.x * kPackSize, totals);
-  if (blockIdx.y == 0 && first_row == 0 && channel < channels) store_pack(slices.half_origins + channel, origins);
+  if (blockIdx.y == 0 && first_row == 0 && channel < channels) store_pack(slices.shifts + channel, widen(shifts));
   __syncthreads();
   if (threadIdx.x >= min(lanes * kPackSize, channels - top)) return;
   float total = 0;
@@ -166,7 +174,7 @@ __global__ void covariance_kernel(Slices slices, int count, float* means, float*
   const double share = 1.0 / slices.pixels;
   matrix[row * channels + column] = matrix[column * channels + row] =
       static_cast<float>(4 * share * (all.x - all.y * all.z * share));
-  if (row == column) means[row] = static_cast<float>(2 * (slices.half_origins[row] + all.y * share));
+  if (row == column) means[row] = static_cast<float>(2 * (all.y * share - slices.shifts[row]));
 }
 
 }  // namespace
@@ -182,9 +190,9 @@ Covariance measure_covariance(Cuda, const Tensor& x) {
   const int64_t count = blocks * (channels > kTileSide ? 1 : 2);
   const auto floats = [&](Shape shape) { return Tensor::empty(std::move(shape), DType::kFloat32, x.device()); };
   const Tensor sums = floats({count, channels + 1, channels});
-  const Tensor half_origins = floats({channels});
+  const Tensor shifts = floats({channels});
   const Slices slices{static_cast<int>(pixels), static_cast<int>(channels), static_cast<int>(per_slice),
-                      sums.data<float>(), half_origins.data<float>()};
+                      sums.data<float>(), shifts.data<float>()};
   with_half_type(x.dtype(), [&]<class T>(T) {
     auto* kernel = slice_covariance_kernel<T>;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),

@@ -79,7 +79,8 @@ void send_to_input(ConvTask task, Gradients& gradients) {
   // A strided shortcut's gradient is added here, so its zeros are neither written nor read.
   const Tensor earlier = gradients.earlier(0);
   const auto shortcut = earlier.defined() ? recipe_of<PendingConv>(earlier) : nullptr;
-  if (!shortcut || !is_sparse_gradient(shortcut->task) || earlier.numel() < execution().recompute_from ||
+  // A small one stays in L2, and may have a faster kernel than the streaming one.
+  if (!shortcut || !is_sparse_gradient(shortcut->task) || earlier.numel() < execution().recompute_from / 8 ||
       !can_stream(task))
     return gradients.set(0, later());
   task.sparse_addend = without_its_zeros(*shortcut);

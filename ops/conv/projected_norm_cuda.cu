@@ -31,18 +31,29 @@ struct DeviceProjection {
 // By the whole block: N weighted sums of a matrix's rows. Thread j gets column j of each.
 template <int N, class Element>
 __device__ __forceinline__ Floats<N> weigh_rows(const Floats<N>* weights, const Element* matrix, int rows, int width) {
-  __shared__ Floats<4> of_thread[kThreads];
-  const int lanes = width / 4;
+  constexpr int kPack = 16 / sizeof(Element);
+  constexpr int kInFlight = 8;
+  __shared__ Floats<kPack> of_thread[kThreads];
+  const int lanes = width / kPack;
   const int slices = kThreads / lanes;
   const int slice = threadIdx.x / lanes;
-  const Element* own = matrix + threadIdx.x % lanes * 4;
-  Floats<4> sums[N] = {};
-#pragma unroll 8
-  for (int row = slice < slices ? slice : rows; row < rows; row += slices) {
-    const Floats<4> values = widen(load_pack<4>(own + row * width));
-    const Floats<N> by = weights[row];
+  const int rounds = (rows + slices * kInFlight - 1) / (slices * kInFlight);
+  const Element* own = matrix + threadIdx.x % lanes * kPack;
+  Floats<kPack> sums[N] = {};
+  for (int round = 0; round < rounds && slice < slices; ++round) {
+    // Blocks start at different rows, or all would queue for the same lines of L2.
+    const int first = (round + blockIdx.x) % rounds * kInFlight * slices + slice;
+    uint4 words[kInFlight];
 #pragma unroll
-    for (int i = 0; i < 4 * N; ++i) sums[i / 4][i % 4] = fmaf(by[i / 4], values[i % 4], sums[i / 4][i % 4]);
+    for (int k = 0; k < kInFlight; ++k)
+      words[k] = *reinterpret_cast<const uint4*>(own + min(first + k * slices, rows - 1) * width);
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const Floats<kPack> values = widen(load_pack<kPack>(reinterpret_cast<const Element*>(&words[k])));
+      const Floats<N> by = first + k * slices < rows ? weights[first + k * slices] : Floats<N>{};
+#pragma unroll
+      for (int i = 0; i < N * kPack; ++i) sums[i / kPack][i % kPack] += by[i / kPack] * values[i % kPack];
+    }
   }
   Floats<N> totals{};
 #pragma unroll
@@ -50,8 +61,9 @@ __device__ __forceinline__ Floats<N> weigh_rows(const Floats<N>* weights, const 
     __syncthreads();
     of_thread[threadIdx.x] = sums[n];
     __syncthreads();
-    for (int i = 0; i < slices && threadIdx.x < width; ++i)
-      totals[n] += of_thread[i * lanes + threadIdx.x / 4][threadIdx.x % 4];
+#pragma unroll 4
+    for (int i = 0; i < (threadIdx.x < width ? slices : 0); ++i)
+      totals[n] += of_thread[i * lanes + threadIdx.x / kPack][threadIdx.x % kPack];
   }
   return totals;
 }

@@ -23,27 +23,36 @@ constexpr int kSharedBytes = kSwizzleBytes + kBarriersAt + 2 * kMaxStages * 8;
 
 enum class Ending : uint8_t { kMoments, kGate, kNormalize };
 
-// The pixels and channels are those that are written.
+// Where a tap lies in the patch, and in the weight.
+struct Tap {
+  uint8_t across;
+  uint8_t down;
+  uint16_t index;
+};
+constexpr int kMaxTaps = 49;
+
+// An input's gradient at stride 2 is four convolutions, one for each corner of a square of 2x2 pixels, and each has some
+// of the taps. Its rows stand for those squares. Any other pass has one corner, and a row for each pixel that it writes.
 struct Walk {
   CUtensorMap source;
   CUtensorMap more;
   CUtensorMap filters;
-  int pixels;
-  int channels;
+  int rows;
+  int channels;  // that are written
+  int width;
+  int height;
   Divisor by_width;
   Divisor by_height;
-  int sparse_width;
-  int sparse_height;
   bool gathers;  // patches, and not plain rows
-  int filter;
   int stride;
   int padding;
-  int dilation;
+  int corners;
+  int first_taps[5];
+  Tap taps[kMaxTaps];
   int chunks;  // of 64 channels that are read
   int own_chunks;
-  int steps;
   int stages;
-  int together;  // blocks that share each load of the filters
+  bool keeps_filters;
   int across;
   int parts;
 };
@@ -64,17 +73,18 @@ struct Problem : Walk {
 
 // This block's tiles and its shared memory.
 struct Share {
-  __device__ Share(const Walk& of, bool descends) : start(start_of_tiles()), rank(blockIdx.x % of.together) {
-    const int cluster = blockIdx.x / of.together;
-    const int down = ((of.pixels + kSide - 1) / kSide + of.together - 1) / of.together * of.together;
-    first_channel = cluster % of.across * kSide;
-    part = cluster / of.across * of.together + rank;
-    tiles = (down - part + of.parts - 1) / of.parts;
+  __device__ Share(const Walk& walk, bool descends)
+      : start(start_of_tiles()), first_channel(blockIdx.x % walk.across * kSide), part(blockIdx.x / walk.across) {
+    const int down = (walk.rows + kSide - 1) / kSide;
+    tiles = (down - part + walk.parts - 1) / walk.parts * walk.corners;
     first_top = (descends ? down - 1 - part : part) * kSide;
-    pitch = (descends ? -of.parts : of.parts) * kSide;
+    pitch = (descends ? -walk.parts : walk.parts) * kSide;
+    shift = walk.corners / 2;
   }
 
-  __device__ int top_of(int tile) const { return first_top + tile * pitch; }
+  __device__ int round_of(int tile) const { return tile >> shift; }
+  __device__ int corner_of(int tile) const { return tile - (round_of(tile) << shift); }
+  __device__ int top_of(int tile) const { return first_top + round_of(tile) * pitch; }
   __device__ uint32_t stage(int index) const { return start + index * kStageBytes; }
   __device__ Barrier filled(int index) const { return {start + kBarriersAt + index * 8}; }
   __device__ Barrier emptied(int index) const { return filled(kMaxStages + index); }
@@ -83,25 +93,27 @@ struct Share {
   }
 
   uint32_t start;
-  int rank;
   int first_channel;
   int part;
   int tiles;
   int first_top;
   int pitch;
+  int shift;
 };
 
 template <bool kTransposed>
 __device__ void load_tiles(const Walk& walk, const Share& share) {
-  const bool keeps_filters = walk.together == 1 && walk.stages % walk.steps == 0;
-  const int taps = walk.filter * walk.filter;
   bool has_filters = false;
   for (int tile = 0, index = 0, parity = 1; tile < share.tiles; ++tile) {
     const int top = share.top_of(tile);
+    const int corner = share.corner_of(tile);
     int image = top;
     const int left = walk.by_width.split(image) * walk.stride - walk.padding;
     const int upper = walk.by_height.split(image) * walk.stride - walk.padding;
-    for (int tap = 0, r = 0, s = 0; tap < taps; ++tap) {
+#pragma unroll 1
+    for (int i = walk.first_taps[corner]; i < walk.first_taps[corner + 1]; ++i) {
+      const Tap tap = walk.taps[i];
+#pragma unroll 1
       for (int chunk = 0; chunk < walk.chunks; ++chunk) {
         share.emptied(index).await(parity);
         const Barrier filled = share.filled(index);
@@ -112,22 +124,22 @@ __device__ void load_tiles(const Walk& walk, const Share& share) {
               "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
               "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(stage),
               "l"(&walk.source), "r"(chunk * kTileSide), "r"(left), "r"(upper), "r"(image), "r"(filled.address),
-              "h"(static_cast<uint16_t>(s * walk.dilation)), "h"(static_cast<uint16_t>(r * walk.dilation))
+              "h"(uint16_t{tap.across}), "h"(uint16_t{tap.down})
               : "memory");
         } else if (chunk < walk.own_chunks) {
           copy_tile(stage, walk.source, top, chunk * kTileSide, filled);
         } else {
           copy_tile(stage, walk.more, top, (chunk - walk.own_chunks) * kTileSide, filled);
         }
-        for (int half = share.rank; half < 2 && !has_filters; half += walk.together) {
+        // Forward, one copy takes the filters of all 128 channels.
+        for (int half = 0; half < (kTransposed ? 2 : 1) && !has_filters; ++half) {
           const int channel = share.first_channel + half * kTileSide;
           copy_tile(stage + (2 + half) * kTileBytes, walk.filters, kTransposed ? chunk * kTileSide : channel,
-                    kTransposed ? (taps - 1 - tap) * walk.channels + channel : (tap * walk.chunks + chunk) * kTileSide,
-                    filled, walk.together == 2);
+                    kTransposed ? tap.index * walk.channels + channel : (tap.index * walk.chunks + chunk) * kTileSide,
+                    filled);
         }
-        if (++index == walk.stages) index = 0, parity ^= 1, has_filters = keeps_filters;
+        if (++index == walk.stages) index = 0, parity ^= 1, has_filters = walk.keeps_filters;
       }
-      if (++s == walk.filter) s = 0, ++r;
     }
   }
 }
@@ -135,21 +147,25 @@ __device__ void load_tiles(const Walk& walk, const Share& share) {
 template <class T, bool kTransposed>
 __device__ __forceinline__ void multiply_tile(const Walk& walk, const Share& share, int tile, ProductSums& upper,
                                               ProductSums& lower) {
-  const int lane = threadIdx.x % kWarpSize;
   const auto release = [&](int index) {
-    if (lane < walk.together) share.emptied(index).arrive_in(lane);
+    if (threadIdx.x % kWarpSize == 0) share.emptied(index).arrive_in(0);
   };
-  if (tile > 0) await_turn(tile % 2);
-  int index = tile * walk.steps % walk.stages;
-  int parity = tile * walk.steps / walk.stages & 1;
+  const int* first_tap = walk.first_taps + share.corner_of(tile);
+  const int steps = (first_tap[1] - first_tap[0]) * walk.chunks;
+  const int steps_before = (share.round_of(tile) * walk.first_taps[walk.corners] + first_tap[0]) * walk.chunks;
+  int index = steps_before % walk.stages;
+  int parity = steps_before / walk.stages & 1;
   int previous = 0;
-  for (int step = 0; step < walk.steps; ++step) {
+  pin(upper);
+  pin(lower);
+  if (tile > 0) await_turn(tile % 2);
+  for (int step = 0; step < steps; ++step) {
     share.filled(index).await(parity);
     const uint32_t stage = share.stage(index);
     const SharedOperand<kTransposed> filters{stage + 2 * kTileBytes};
     begin_products();
-    start_product<T>(upper, SharedOperand<false>{stage}, filters, step > 0);
-    start_product<T>(lower, SharedOperand<false>{stage + kTileBytes}, filters, step > 0);
+    start_product<T>(upper, SharedOperand<false>{stage}, filters);
+    start_product<T>(lower, SharedOperand<false>{stage + kTileBytes}, filters);
     end_products();
     finish_products<1>();
     if (step > 0) release(previous);
@@ -175,19 +191,23 @@ class TileEnds {
   __device__ __forceinline__ TileEnds(const Problem<T>& problem, const Share& share)
       : problem_(problem), share_(share), channel_(share.first_channel + threadIdx.x % 16 * kPackSize) {}
 
-  // Before the tile's products.
-  __device__ __forceinline__ void begin(int top) {
-    top_ = top + thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 16;
+  // Before the tile's products. Each lane locates one of the warp's rows.
+  __device__ __forceinline__ void begin(int tile) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int row = share_.top_of(tile) + lane / 16 * kTileSide + thread_in_group() / kWarpSize * 16 + lane % 16;
+    const int2 pixels = pixels_of(row, share_.corner_of(tile));
+    row_start_ = row < problem_.rows ? pixels.x * problem_.channels : -1;
+    other_start_ = row < problem_.rows && problem_.gate.other != nullptr ? pixels.y * problem_.channels : -1;
     if constexpr (kEnding == Ending::kMoments) return;
     fetch(0);
-    const int pixel = top + thread_in_group();
-    const int other = pixel_of_other(pixel);
-    for (int channel = share_.first_channel; channel < min(share_.first_channel + kSide, problem_.channels);
-         channel += kTileSide) {
-      if (pixel >= problem_.pixels) break;
-      if (problem_.gate.x != nullptr) prefetch_line(problem_.gate.x + (pixel * problem_.channels + channel));
-      if (problem_.gate.mask != nullptr) prefetch_line(problem_.gate.mask + (pixel * problem_.channels + channel) / 8);
-      if (other >= 0) prefetch_line(problem_.gate.other + (other * problem_.channels + channel));
+    const DeviceGate<T>& gate = problem_.gate;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int channel = share_.first_channel + half * kTileSide;
+      if (channel >= problem_.channels || row_start_ < 0) break;
+      if (gate.x != nullptr) prefetch_line(gate.x + (row_start_ + channel));
+      if (gate.mask != nullptr && half == 0) prefetch_line(gate.mask + (row_start_ + channel) / kPackSize);
+      if (other_start_ >= 0) prefetch_line(gate.other + (other_start_ + channel));
     }
   }
 
@@ -242,8 +262,8 @@ class TileEnds {
       if (kEnding != Ending::kMoments && round + 1 < kRounds) fetch(round + 1);
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        if (const int pixel = pixel_of(round, k); is_inside(pixel))
-          end(as_pack(products[k]), now[k], norm, pixel * problem_.channels + channel_);
+        if (const int offset = offset_of(row_start_, round, k); offset >= 0)
+          end(load_pack<kPackSize>(reinterpret_cast<const T*>(&products[k])), now[k], norm, offset);
       }
     }
     __syncwarp();
@@ -269,46 +289,41 @@ class TileEnds {
   }
 
  private:
-  // As words, or the compiler would take each load apart at once.
-  struct Fetched {
-    uint4 x;
-    uint4 other;
-    unsigned open;
-  };
+  using Fetched = typename DeviceGate<T>::template Loaded<kPackSize>;
 
-  __device__ __forceinline__ static Pack<T, kPackSize> as_pack(const uint4& words) {
-    return load_pack<kPackSize>(reinterpret_cast<const T*>(&words));
-  }
   __device__ __forceinline__ uint32_t staged() const {
     return share_.start + kWarpsAt + threadIdx.x / kWarpSize * kWarpBytes;
   }
-  __device__ __forceinline__ int pixel_of(int round, int k) const {
-    return top_ + round / 2 * kTileSide + round % 2 * 8 + 2 * k;
+  // Of this thread's pack, from each lane's start of a row. Negative where there is none.
+  __device__ __forceinline__ int offset_of(int starts, int round, int k) const {
+    const int start = __shfl_sync(kFullWarp, starts, (round * kAtOnce + k) * 2 + threadIdx.x % kWarpSize / 16);
+    return start >= 0 && channel_ < problem_.channels ? start + channel_ : -1;
   }
-  __device__ __forceinline__ bool is_inside(int pixel) const {
-    return pixel < problem_.pixels && channel_ < problem_.channels;
-  }
-  // -1 where nothing is added.
-  __device__ __forceinline__ int pixel_of_other(int pixel) const {
-    if (kEnding != Ending::kGate || !problem_.other_is_sparse) return problem_.gate.other != nullptr ? pixel : -1;
-    const int w = problem_.by_width.split(pixel);
-    const int h = problem_.by_height.split(pixel);
-    return ((w | h) & 1) != 0 ? -1 : (pixel * problem_.sparse_height + (h >> 1)) * problem_.sparse_width + (w >> 1);
+  // The pixel that is written, and the one of `other` that is added to it, or -1.
+  __device__ __forceinline__ int2 pixels_of(int row, int corner) const {
+    if constexpr (kEnding != Ending::kGate) return {row, row};
+    int image = row;
+    const int w = problem_.by_width.split(image);
+    const int h = problem_.by_height.split(image);
+    if (problem_.corners > 1) {
+      const int pixel = 4 * row - 2 * w + corner / 2 * 2 * problem_.width + corner % 2;
+      return {pixel, !problem_.other_is_sparse ? pixel : corner == 0 ? row : -1};
+    }
+    const int sparse = (image * ((problem_.height + 1) / 2) + h / 2) * ((problem_.width + 1) / 2) + w / 2;
+    return {row, !problem_.other_is_sparse ? row : (w | h) % 2 == 0 ? sparse : -1};
   }
 
   __device__ __forceinline__ void fetch(int round) {
     const DeviceGate<T>& gate = problem_.gate;
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
-      next_[k] = {.open = ~0U};
-      const int pixel = pixel_of(round, k);
-      if (!is_inside(pixel)) continue;
-      if (const int other = pixel_of_other(pixel); other >= 0)
-        next_[k].other = *reinterpret_cast<const uint4*>(gate.other + (other * problem_.channels + channel_));
+      next_[k] = {};
+      if (const int other = offset_of(other_start_, round, k); other >= 0)
+        next_[k].other = Fetched::words_at(gate.other + other);
       if constexpr (kEnding == Ending::kGate) {
-        const unsigned offset = pixel * problem_.channels + channel_;
-        if (gate.x != nullptr) next_[k].x = *reinterpret_cast<const uint4*>(gate.x + offset);
-        if (gate.mask != nullptr) next_[k].open = gate.mask[offset / kPackSize];
+        const int offset = offset_of(row_start_, round, k);
+        if (offset >= 0 && gate.x != nullptr) next_[k].x = Fetched::words_at(gate.x + offset);
+        if (offset >= 0 && gate.mask != nullptr) next_[k].open = gate.mask[offset >> 3];
       }
     }
   }
@@ -318,10 +333,10 @@ class TileEnds {
     if constexpr (kEnding == Ending::kMoments) {
       sums_.add_moments(widen(pack));
     } else if constexpr (kEnding == Ending::kGate) {
-      pack = problem_.gate.pass(pack, {as_pack(fetched.x), as_pack(fetched.other), fetched.open}, norm, sums_);
+      pack = problem_.gate.pass(pack, fetched, norm, sums_);
     } else {
       Floats<kPackSize> values = widen(pack);
-      add_watched(values, as_pack(fetched.other), problem_.addend_may_mask, problem_.flag);
+      add_watched(values, Fetched::elements_of(fetched.other), problem_.addend_may_mask, problem_.flag);
       if (problem_.mask != nullptr) problem_.mask[offset / kPackSize] = rectify_all(values);
       pack = narrow<T>(values);
     }
@@ -331,7 +346,8 @@ class TileEnds {
   const Problem<T>& problem_;
   const Share& share_;
   int channel_;
-  int top_ = 0;
+  int row_start_ = 0;
+  int other_start_ = 0;
   Fetched next_[kAtOnce] = {};
   SumsPack<kPackSize> sums_;
 };
@@ -349,9 +365,10 @@ __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Shar
     ends.sync_both_groups();
   }
   for (int tile = group; tile < share.tiles; tile += 2) {
-    ProductSums upper;
-    ProductSums lower;
-    ends.begin(share.top_of(tile));
+    ends.begin(tile);
+    // Left unset, they would count as live all round the loop, and leave the ending no registers.
+    ProductSums upper = {};
+    ProductSums lower = {};
     multiply_tile<T, kEnding == Ending::kGate>(problem, share, tile, upper, lower);
     ends.stage(upper, lower);
     ends.finish();
@@ -369,21 +386,19 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   const Share share(problem, kEnding != Ending::kMoments);
   if (threadIdx.x < kMaxStages) {
     share.filled(threadIdx.x).start(1);
-    share.emptied(threadIdx.x).start(4 * problem.together);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    share.emptied(threadIdx.x).start(4);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
-  sync_cluster();
+  if (threadIdx.x == 2 * kGroupThreads)
+    asm volatile("prefetch.tensormap [%0];\nprefetch.tensormap [%1];" ::"l"(&problem.source), "l"(&problem.filters));
+  __syncthreads();
   await_inputs();
-  // No block may end while its partner can still write to it.
   if (const int group = own_group(); group == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (thread_in_group() == 0) load_tiles<kEnding == Ending::kGate>(problem, share);
-    __syncwarp();
-    sync_cluster();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     take_tiles<T, kEnding>(problem, share, group);
-    sync_cluster();
   }
 #endif
 }
@@ -394,9 +409,11 @@ CUtensorMap patches_of(const Tensor& image, const Walk& walk) {
   const Shape& shape = image.shape();
   const std::vector<cuuint64_t> sizes(shape.rbegin(), shape.rend());
   const cuuint64_t bytes[] = {2 * sizes[0], 2 * sizes[0] * sizes[1], 2 * sizes[0] * sizes[1] * sizes[2]};
-  const int beyond = walk.padding - (walk.filter - 1) * walk.dilation;
+  const auto beyond = [&](int count, int64_t length) {
+    return (count - 1) * walk.stride - walk.padding - static_cast<int>(length - 1);
+  };
   const int lower[] = {-walk.padding, -walk.padding};
-  const int upper[] = {beyond, beyond};
+  const int upper[] = {beyond(walk.width, shape[2]), beyond(walk.height, shape[1])};
   const auto stride = static_cast<cuuint32_t>(walk.stride);
   const cuuint32_t steps[] = {1, stride, stride, 1};
   CUtensorMap map;
@@ -412,40 +429,54 @@ CUtensorMap rows_of(const Tensor& tensor, int64_t width, unsigned tile_rows) {
   return tiles_of(tensor.data(), {width, tensor.numel() / width}, {1, width}, tile_rows);
 }
 
-int steps_of(const ConvTask& task) {
-  const auto& [batch, rows, columns, in, out, groups] = task.geometry;
-  const int64_t depth = task.pass == ConvPass::kForward ? in : out + (task.more_dy.defined() ? in : 0);
-  return static_cast<int>(ceil_div(depth, kTileSide) * rows.filter * columns.filter);
+// An input's gradient is a convolution of dy with the filters turned round.
+void list_taps(const ConvAxis& axis, bool transposed, Walk& walk) {
+  const int64_t period = transposed ? axis.stride : 1;
+  walk.corners = static_cast<int>(period * period);
+  walk.stride = static_cast<int>(axis.stride / period);
+  walk.padding = static_cast<int>(transposed ? (axis.reach() - 1 - axis.padding) / period : axis.padding);
+  // In the source's pixels, from the patch's start; negative if that side of the square never meets the tap.
+  const auto place_of = [&](int64_t tap, int side) {
+    if (!transposed) return tap * axis.dilation;
+    const int64_t distance = side + axis.padding - tap * axis.dilation;
+    return distance % period == 0 ? distance / period + walk.padding : -1;
+  };
+  for (int corner = 0, count = 0; corner < walk.corners; walk.first_taps[++corner] = count) {
+    for (uint16_t index = 0; index < axis.filter * axis.filter; ++index) {
+      const int64_t across = place_of(index % axis.filter, corner % 2);
+      const int64_t down = place_of(index / axis.filter, corner / 2);
+      if (across >= 0 && down >= 0)
+        walk.taps[count++] = {static_cast<uint8_t>(across), static_cast<uint8_t>(down), index};
+    }
+  }
 }
 
-// An input's gradient is a convolution of dy with the filters turned round.
-Walk walk_for(const ConvTask& task, int together) {
+Walk walk_for(const ConvTask& task) {
   const bool transposed = task.pass == ConvPass::kInputGradient;
-  const ConvAxis& axis = task.geometry.rows;
   const Tensor& source = transposed ? task.dy : task.x;
   const Shape written = transposed ? task.geometry.x_shape() : task.geometry.y_shape();
-  Walk walk{.filters = rows_of(task.weight, task.geometry.patch_size(), kTileSide),
-            .pixels = static_cast<int>(written[0] * written[1] * written[2]),
+  const int64_t period = transposed ? task.geometry.rows.stride : 1;
+  Walk walk{.filters = rows_of(task.weight, task.geometry.patch_size(), transposed ? kTileSide : kSide),
+            .rows = static_cast<int>(written[0] * written[1] * written[2] / (period * period)),
             .channels = static_cast<int>(written[3]),
-            .by_width = Divisor(written[2]),
-            .by_height = Divisor(written[1]),
-            .sparse_width = static_cast<int>(ceil_div(written[2], 2)),
-            .sparse_height = static_cast<int>(ceil_div(written[1], 2)),
-            .gathers = !task.geometry.is_pointwise(1),
-            .filter = static_cast<int>(axis.filter),
-            .stride = static_cast<int>(axis.stride),
-            .padding = static_cast<int>(transposed ? axis.reach() - 1 - axis.padding : axis.padding),
-            .dilation = static_cast<int>(axis.dilation),
-            .own_chunks = static_cast<int>(ceil_div(source.size(-1), kTileSide)),
-            .steps = steps_of(task),
-            .together = together};
+            .width = static_cast<int>(written[2] / period),
+            .height = static_cast<int>(written[1] / period),
+            .by_width = Divisor(written[2] / period),
+            .by_height = Divisor(written[1] / period),
+            .gathers = !task.geometry.is_pointwise(1)};
+  list_taps(task.geometry.rows, transposed, walk);
   walk.source = walk.gathers ? patches_of(source, walk) : rows_of(source, source.size(-1), kSide);
-  if (task.more_dy.defined()) walk.more = rows_of(task.more_dy, walk.channels, kSide);
-  walk.chunks = walk.steps / (walk.filter * walk.filter);
-  walk.stages = walk.steps <= kMaxStages ? kMaxStages / walk.steps * walk.steps : kMaxStages;
+  walk.chunks = walk.own_chunks = static_cast<int>(ceil_div(source.size(-1), kTileSide));
+  if (task.more_dy.defined()) {
+    walk.more = rows_of(task.more_dy, walk.channels, kSide);
+    walk.chunks += walk.channels / kTileSide;
+  }
+  const int steps = walk.first_taps[walk.corners] * walk.chunks;
+  walk.keeps_filters = steps <= kMaxStages;
+  walk.stages = walk.keeps_filters ? kMaxStages / steps * steps : kMaxStages;
   walk.across = static_cast<int>(ceil_div(walk.channels, kSide));
-  walk.parts = together * static_cast<int>(std::clamp<int64_t>(cuda_context().sm_count / together / walk.across, 1,
-                                                               ceil_div(walk.pixels, kSide * together)));
+  walk.parts =
+      static_cast<int>(std::clamp<int64_t>(cuda_context().sm_count / walk.across, 1, ceil_div(walk.rows, kSide)));
   return walk;
 }
 
@@ -454,14 +485,11 @@ void launch_streaming(const Problem<T>& problem) {
   auto* kernel = streaming_kernel<T, kEnding>;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
              "preparing a kernel");
-  launch(kernel,
-         {static_cast<unsigned>(problem.parts * problem.across), 3 * kGroupThreads, kSharedBytes,
-          static_cast<unsigned>(problem.together)},
-         problem);
+  launch(kernel, {static_cast<unsigned>(problem.parts * problem.across), 3 * kGroupThreads, kSharedBytes}, problem);
 }
 
-WithSums run_streaming(const ConvTask& task, int together) {
-  const Walk walk = walk_for(task, together);
+WithSums run_streaming(const ConvTask& task) {
+  const Walk walk = walk_for(task);
   const WithSums result = task.new_result(walk.parts);
   Gate gate = task.gate;
   if (task.sparse_addend.defined()) gate.other = task.sparse_addend;
@@ -478,9 +506,6 @@ WithSums run_streaming(const ConvTask& task, int together) {
   return result;
 }
 
-// Pairs halve the filters' traffic, where those do not stay.
-int best_guess_together(const ConvTask& task) { return steps_of(task) > kMaxStages ? 2 : 1; }
-
 }  // namespace
 
 bool suits_streaming(Cuda, const ConvTask& task) {
@@ -489,11 +514,13 @@ bool suits_streaming(Cuda, const ConvTask& task) {
   const bool transposed = task.pass == ConvPass::kInputGradient;
   const int64_t of_x = batch * rows.length * columns.length * in;
   const int64_t of_y = geometry.out_pixels() * out;
+  const bool has_squares = rows.length % 2 == 0 && columns.length % 2 == 0 && rows.filter > 1 && rows.dilation == 1;
   // Drivers up to 13.1 describe the patches of under 128 KiB wrongly.
   const bool can_gather = (transposed ? of_y : of_x) >= 1 << 16 && (transposed ? out : in) % kTileSide == 0 &&
                           rows.filter == columns.filter && rows.stride == columns.stride &&
                           rows.padding == columns.padding && rows.dilation == columns.dilation &&
-                          rows.stride <= (transposed ? 1 : 2) && rows.padding < rows.reach() && rows.reach() <= 64;
+                          rows.stride <= (!transposed || has_squares ? 2 : 1) && rows.padding < rows.reach() &&
+                          rows.filter * rows.filter <= kMaxTaps && rows.reach() <= 64;
   return has_warpgroups() && task.pass != ConvPass::kWeightGradient && is_half(task.dtype) && groups == 1 &&
          in % kPackSize == 0 && out % kPackSize == 0 && std::min(in, out) >= kTileSide &&
          (geometry.is_pointwise(1) || can_gather) &&
@@ -502,19 +529,14 @@ bool suits_streaming(Cuda, const ConvTask& task) {
 
 ConvCandidates streaming_candidates(Cuda, const ConvTask& task) {
   if (!suits_streaming(Cuda{}, task) || !(task.with_sums || task.must_stream())) return {};
-  ConvCandidates candidates;
-  for (int together = best_guess_together(task); together > 0; --together) {
-    candidates.push_back({together == 2 ? "Mezzo streaming, in pairs" : "Mezzo streaming",
-                          [together](const ConvTask& of) { return run_streaming(of, together); }});
-  }
-  return candidates;
+  return {{"Mezzo streaming", run_streaming}};
 }
 
 Normalized convolve_and_normalize(Cuda, const ConvTask& task, const Normalization& after) {
   Normalized result{task.new_result().values};
   if (after.relu) result.mask = Tensor::empty({result.values.numel() / kPackSize}, DType::kUInt8, task.device);
   with_half_type(task.dtype, [&]<class T>(T) {
-    launch_streaming<T, Ending::kNormalize>({walk_for(task, best_guess_together(task)), task.coefficients.data<float>(),
+    launch_streaming<T, Ending::kNormalize>({walk_for(task), task.coefficients.data<float>(),
                                              result.values.data<T>(), nullptr, DeviceGate<T>({.other = after.addend}),
                                              false, after.addend_may_mask, data_or_null<uint8_t>(result.mask),
                                              overflow_flag(task.device)});

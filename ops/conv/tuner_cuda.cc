@@ -90,7 +90,9 @@ Choice choose_by_rule(const ConvTask& task) {
 
 Choice choose_by_timing(const ConvTask& task) {
   ConvCandidates candidates = ready_candidates(task);
-  if (!wants_own_kernel(task) || candidates.empty()) {
+  // cuDNN compiles each plan that also sums, which takes long, and beside our kernels for 9.0 gains next to nothing.
+  const bool sums_are_covered = task.with_sums && cuda_context().capability == 90 && candidates.size() > 1;
+  if (candidates.empty() || !(wants_own_kernel(task) || sums_are_covered)) {
     std::ranges::move(cudnn_candidates(Cuda{}, task, kCudnnPlansToTime), std::back_inserter(candidates));
   }
   std::multimap<double, const ConvCandidate*> by_time;

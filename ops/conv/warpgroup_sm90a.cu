@@ -77,6 +77,10 @@ class Group {
     ProductSums sums = {};
     const int chunks = problem_.depth / kTileSide;
     const bool in_turn = problem_.chunks_at_once == chunks;
+    if constexpr (kTransposed && kWithSums) {
+      if (const int pixel = problem_.positions.pixel_at(first + thread_in_group() / kAcross); pixel >= 0)
+        problem_.gate.prefetch(pixel * problem_.channels + first_channel_ + thread_in_group() % kAcross * kTileSide);
+    }
     for (int chunk = 0; chunk < chunks; chunk += problem_.chunks_at_once) {
       const int count = min(problem_.chunks_at_once, chunks - chunk);
       load(first, chunk, count);

@@ -139,6 +139,19 @@ TEST_F(ConvKernelsOnGpu, DeepThreeByThree) {
 TEST_F(ConvKernelsOnGpu, DeepAndStrided) {
   for (const int64_t filter : {1, 3}) check_every_pass(geometry(5, 14, 64, 136, filter, 2), Precision::kFp16, device);
 }
+TEST_F(ConvKernelsOnGpu, StridedOverWholeSquares) {
+  for (const auto [filter, padding] : {std::pair{3, 1}, {2, 0}, {4, 1}, {3, 0}}) {
+    const ConvGeometry shape{9, {16, filter, 2, padding, 1}, {20, filter, 2, padding, 1}, 72, 128, 1};
+    check_every_pass(shape, Precision::kFp16, device);
+  }
+}
+TEST_F(ConvKernelsOnGpu, Dilated) {
+  check_every_pass({5, {14, 3, 1, 1, 2}, {20, 3, 1, 1, 2}, 64, 64, 1}, Precision::kFp16, device);
+}
+TEST_F(ConvKernelsOnGpu, NarrowThreeByThree) {
+  check_every_pass(geometry(40, 13, 32, 96, 3, 1), Precision::kBf16, device);
+  check_every_pass(geometry(70, 45, 16, 16, 3, 1), Precision::kFp16, device);
+}
 TEST_F(ConvKernelsOnGpu, ManyTilesForEachBlock) {
   for (const int64_t in : {64, 448}) check_every_pass(geometry(6, 30, in, 1096, 1, 1), Precision::kFp16, device);
 }

@@ -109,7 +109,7 @@ std::vector<std::vector<float>> run_blocks(const Expression& blocks, const Execu
   const ExecutionScope execution(options);
   const PrecisionScope precision(Precision::kFp16);
   Parts parts{device};
-  const Tensor y = blocks(parts, parts.keep(random_normal({4, 47, 45, 64}).to(DType::kFloat16)));
+  const Tensor y = blocks(parts, parts.keep(random_normal({4, 48, 46, 64}).to(DType::kFloat16)));
   std::vector<float> seed = random_normal(y.shape(), 0.1F).values();
   seed.back() *= in_seed;
   backward(y, Tensor::from_values(seed, y.shape(), y.dtype(), device));
@@ -124,7 +124,12 @@ TEST_F(ProjectedNormOnGpu, AgreesWithTheSeparateOpsWhateverFollowsIt) {
       [](Parts& parts, const Tensor& x) { return bottleneck(parts, bottleneck(parts, x, 64, 128), 64, 256, 2); },
       // These shortcuts store their products, and their gradients are still added without the zeros.
       [](Parts& parts, const Tensor& x) { return bottleneck(parts, bottleneck(parts, x, 64, 128), 64, 192, 2); },
-      [](Parts& parts, const Tensor& x) { return bottleneck(parts, x, 64, 128, 2); },
+      [](Parts& parts, const Tensor& x) { return bottleneck(parts, slice(x, 2, 0, 45), 64, 128, 2); },
+      [](Parts& parts, const Tensor& x) {
+        const Tensor y = relu(conv_and_norm(parts, x, 64));
+        const Tensor branch = conv_and_norm(parts, y, 128, 3, 2);
+        return relu(branch + conv_and_norm(parts, y, 128, 1, 2));
+      },
       [](Parts& parts, const Tensor& x) { return conv_and_norm(parts, x, 128, 1, 2); },
       [](Parts& parts, const Tensor& x) { return relu(conv_and_norm(parts, x, 128)); },
       [](Parts& parts, const Tensor& x) { return silu(conv_and_norm(parts, x, 128)); },
