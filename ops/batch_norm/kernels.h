@@ -48,6 +48,7 @@ struct Normalized {
   Tensor values;
   Tensor mask;  // where a ReLU after an addend is open, in the back end's own layout
 };
+// On a GPU, a kernel of ours must have been queued since x was, as finish_statistics() does.
 Normalized normalize(Cpu, const Normalization& normalization);
 Normalized normalize(Cuda, const Normalization& normalization);
 
@@ -77,6 +78,7 @@ struct GradientSums {
 void finish_gradient_sums(Cpu, const GradientSums& sums);
 void finish_gradient_sums(Cuda, const GradientSums& sums);
 
+// Likewise since g and x, as finish_gradient_sums() does.
 Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop);
 Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop);
 

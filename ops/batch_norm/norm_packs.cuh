@@ -9,6 +9,29 @@ namespace mezzo {
 // Batch norm's arithmetic on N neighbouring channels, for every kernel that takes part of it in. All is FP32, and
 // rounds to T just where the separate ops would store, so that fusing changes neither values nor overflows.
 
+// A pack as words, or the compiler would wait for each load to take it apart.
+template <class T, int N>
+struct Fetched {
+  using Word = std::conditional_t<N * sizeof(T) == 2, uint16_t, uint32_t>;
+  static constexpr int kWords = N * sizeof(T) / sizeof(Word);
+
+  __device__ __forceinline__ void load(const T* address) {
+    words = load_pack<kWords>(reinterpret_cast<const Word*>(address));
+  }
+  // For halves, before await_inputs(), when L1 may still hold what lay there earlier.
+  __device__ __forceinline__ void load_early(const T* address) {
+    if constexpr (sizeof(T) == 2) {
+      using Whole = mezzo::Word<sizeof words>;
+      reinterpret_cast<Whole&>(words) = __ldcg(reinterpret_cast<const Whole*>(address));
+    } else {
+      load(address);
+    }
+  }
+  __device__ __forceinline__ Pack<T, N> pack() const { return load_pack<N>(reinterpret_cast<const T*>(&words)); }
+
+  Pack<Word, kWords> words;
+};
+
 template <int N>
 struct NormPack {
   NormPack() = default;
@@ -131,21 +154,10 @@ struct DeviceGate {
         relu_from_x(gate.relu_from_x),
         activation(gate.activation.value_or(Op::kRelu)) {}
 
-  // As words, or the compiler would wait for each load to take it apart.
   template <int N>
   struct Loaded {
-    using Word = std::conditional_t<N * sizeof(T) == 2, uint16_t, uint32_t>;
-    static constexpr int kWords = N * sizeof(T) / sizeof(Word);
-
-    __device__ __forceinline__ static Pack<Word, kWords> words_at(const T* address) {
-      return load_pack<kWords>(reinterpret_cast<const Word*>(address));
-    }
-    __device__ __forceinline__ static Pack<T, N> elements_of(const Pack<Word, kWords>& words) {
-      return load_pack<N>(reinterpret_cast<const T*>(&words));
-    }
-
-    Pack<Word, kWords> x{};
-    Pack<Word, kWords> other{};
+    Fetched<T, N> x{};
+    Fetched<T, N> other{};
     unsigned open = ~0U;
     unsigned first_bit = 0;
   };
@@ -160,8 +172,8 @@ struct DeviceGate {
   template <int N>
   __device__ __forceinline__ void load(Loaded<N>& into, int64_t offset) const {
     into = {};
-    if (x != nullptr) into.x = into.words_at(x + offset);
-    if (other != nullptr) into.other = into.words_at(other + offset);
+    if (x != nullptr) into.x.load(x + offset);
+    if (other != nullptr) into.other.load(other + offset);
     if (mask != nullptr) into.open = mask[N == 1 ? offset : offset >> 3];
     if constexpr (N == 4) into.first_bit = offset & 4;
   }
@@ -170,13 +182,13 @@ struct DeviceGate {
   template <bool kActivates = false, int N>
   __device__ __forceinline__ Pack<T, N> pass(const Pack<T, N>& dy, const Loaded<N>& loaded, const NormPack<N>& norm,
                                              SumsPack<N>& sums) const {
-    const Pack<T, N> input = loaded.elements_of(loaded.x);
+    const Pack<T, N> input = loaded.x.pack();
     Pack<T, N> result;
     if constexpr (sizeof(T) == 2 && N > 1 && !kActivates) {
       result = gate_in_pairs(dy, loaded, norm);
     } else {
       Floats<N> g = widen(dy);
-      if (other != nullptr) add_rounded<T>(g, widen(loaded.elements_of(loaded.other)));
+      if (other != nullptr) add_rounded<T>(g, widen(loaded.other.pack()));
       if constexpr (kActivates) {
         norm.take_slope(activation, g, input);
       } else if (relu_from_x) {
@@ -201,7 +213,7 @@ struct DeviceGate {
     const auto pair_of = [](uint32_t word) { return reinterpret_cast<const Pair&>(word); };
     Pair slopes[N / 2];
     if (relu_from_x) {
-      const Pack<T, N> output = norm.rounded(loaded.elements_of(loaded.x));
+      const Pack<T, N> output = norm.rounded(loaded.x.pack());
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) slopes[i] = __hgtu2(reinterpret_cast<const Pair&>(output[2 * i]), pair_of(0));
     } else {
@@ -214,7 +226,7 @@ struct DeviceGate {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       Pair& own = reinterpret_cast<Pair&>(g[2 * i]);
-      own = __hmul2_rn(__hadd2_rn(own, pair_of(loaded.other[i])), slopes[i]);
+      own = __hmul2_rn(__hadd2_rn(own, pair_of(loaded.other.words[i])), slopes[i]);
     }
     return g;
   }

@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4) moments_kernel(RowWalk walk,
 
 template <class T, int N>
 struct TwoPacks {
-  Pack<T, N> x;
-  Pack<T, N> other;
+  Fetched<T, N> x;
+  Fetched<T, N> other;
 };
 
 // A SampleDrop on a tensor of fewer than 2^31 elements.
@@ -81,33 +81,35 @@ __global__ void __launch_bounds__(kBlockThreads)
     normalize_kernel(RowWalk walk, const T* x, const float* coefficients, const T* addend,
                      const float* addend_coefficients, bool relu, T* out, uint8_t* mask, bool addend_may_mask,
                      DeviceDrop drop, Op activation, OverflowFlag flag) {
-  await_inputs();
-  if (walk.channel() >= walk.channels) return;
+  const bool takes_part = walk.channel() < walk.channels;
+  TwoPacks<T, N> slots[RowWalk::kRowsInFlight];
+  // x is older than the coefficients, whose kernel lets this one start only once x is there.
+  if constexpr (sizeof(T) > 2) await_inputs();
+  if (takes_part) walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) { slot.x.load_early(x + offset); });
+  if constexpr (sizeof(T) == 2) await_inputs();
+  if (!takes_part) return;
+  if constexpr (kAddend != Addend::kNone)
+    walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) { slot.other.load(addend + offset); });
   const NormPack<N> norm(coefficients, walk.channels, walk.channel());
   NormPack<N> addend_norm;
   if constexpr (kAddend == Addend::kNormalized) addend_norm = {addend_coefficients, walk.channels, walk.channel()};
-  walk.each<TwoPacks<T, N>>(
-      [&](auto& slot, int64_t offset) {
-        slot.x = load_pack<N>(x + offset);
-        if constexpr (kAddend != Addend::kNone) slot.other = load_pack<N>(addend + offset);
-      },
-      [&](auto& slot, int64_t offset) {
-        Floats<N> values = norm.apply(slot.x);
-        if constexpr (kDrops) drop.apply<T>(values, offset);
-        if constexpr (kAddend == Addend::kPlain) add_watched(values, slot.other, addend_may_mask, flag);
-        if constexpr (kAddend == Addend::kNormalized) add_rounded<T>(values, addend_norm.apply(slot.other));
-        if constexpr (kAddend != Addend::kPlain) flag.raise_if(!are_finite(values));
-        if constexpr (kActivates) {
-          with_norm_activation(activation, [&](auto function) {
+  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+    Floats<N> values = norm.apply(slot.x.pack());
+    if constexpr (kDrops) drop.apply<T>(values, offset);
+    if constexpr (kAddend == Addend::kPlain) add_watched(values, slot.other.pack(), addend_may_mask, flag);
+    if constexpr (kAddend == Addend::kNormalized) add_rounded<T>(values, addend_norm.apply(slot.other.pack()));
+    if constexpr (kAddend != Addend::kPlain) flag.raise_if(!are_finite(values));
+    if constexpr (kActivates) {
+      with_norm_activation(activation, [&](auto function) {
 #pragma unroll
-            for (int i = 0; i < N; ++i) function(values[i]);
-          });
-        } else if (relu) {
-          [[maybe_unused]] const unsigned open = rectify_all(values);
-          if constexpr (kAddend != Addend::kNone) mask[static_cast<uint64_t>(offset) / N] = open;
-        }
-        store_pack(out + offset, narrow<T>(values));
+        for (int i = 0; i < N; ++i) function(values[i]);
       });
+    } else if (relu) {
+      [[maybe_unused]] const unsigned open = rectify_all(values);
+      if constexpr (kAddend != Addend::kNone) mask[static_cast<uint64_t>(offset) / N] = open;
+    }
+    store_pack(out + offset, narrow<T>(values));
+  });
 }
 
 template <class T, int N, bool kActivates>
@@ -150,13 +152,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
         [&](Slot& slot, int64_t offset) {
           slot.dropped = drop.factor(offset) == 0;
           if (!slot.dropped) return;
-          slot.x = load_pack<N>(gate.x + offset);
-          slot.other = load_pack<N>(g + offset);
+          slot.x.load(gate.x + offset);
+          slot.other.load(g + offset);
         },
         [&](Slot& slot, int64_t) {
           if (!slot.dropped) return;
-          const Floats<N> x = widen(slot.x);
-          const Floats<N> gradient = widen(slot.other);
+          const Floats<N> x = widen(slot.x.pack());
+          const Floats<N> gradient = widen(slot.other.pack());
 #pragma unroll
           for (int i = 0; i < N; ++i) sums.add(i, -gradient[i], x[i] - norm.mean[i]);
         });
@@ -181,25 +183,30 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 template <class T, int N, bool kDrops, bool kActivates = false>
 __global__ void __launch_bounds__(kBlockThreads) input_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate,
                                                                        const float* terms, DeviceDrop drop, T* dx) {
-  await_inputs();
-  if (walk.channel() >= walk.channels) return;
+  const bool takes_part = walk.channel() < walk.channels;
+  TwoPacks<T, N> slots[RowWalk::kRowsInFlight];
+  // Likewise, both are older than the terms.
+  if constexpr (sizeof(T) > 2) await_inputs();
+  if (takes_part) {
+    walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+      slot.x.load_early(gate.x + offset);
+      slot.other.load_early(given + offset);
+    });
+  }
+  if constexpr (sizeof(T) == 2) await_inputs();
+  if (!takes_part) return;
   const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
   const TermsPack<N> through(terms, walk.channels, walk.channel());
-  walk.each<TwoPacks<T, N>>(
-      [&](auto& slot, int64_t offset) {
-        slot.x = load_pack<N>(gate.x + offset);
-        slot.other = load_pack<N>(given + offset);
-      },
-      [&](auto& slot, int64_t offset) {
-        Floats<N> g = widen(slot.other);
-        if constexpr (kActivates) {
-          norm.take_slope(gate.activation, g, slot.x);
-        } else if (gate.relu_from_x) {
-          norm.shut(g, slot.x);
-        }
-        if constexpr (kDrops) drop.apply<T>(g, offset);
-        store_pack(dx + offset, through.input_gradient_of(g, slot.x, norm));
-      });
+  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+    Floats<N> g = widen(slot.other.pack());
+    if constexpr (kActivates) {
+      norm.take_slope(gate.activation, g, slot.x.pack());
+    } else if (gate.relu_from_x) {
+      norm.shut(g, slot.x.pack());
+    }
+    if constexpr (kDrops) drop.apply<T>(g, offset);
+    store_pack(dx + offset, through.input_gradient_of(g, slot.x.pack(), norm));
+  });
 }
 
 template <class T, int N, bool kDrops>

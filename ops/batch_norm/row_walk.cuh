@@ -36,19 +36,21 @@ class RowWalk {
   // For each band, calls load(slot, offset) for all of this thread's packs, and then use(slot, offset).
   template <class Slot, class Load, class Use>
   __device__ __forceinline__ void each(Load load, Use use) const {
-    const int64_t step = blockDim.y * channels;
-    for (int64_t i = part(); i < bands_; i += parts) {
-      const int64_t row = (descending_ ? bands_ - 1 - i : i) * kRowsInFlight * blockDim.y + threadIdx.y;
-      const int64_t offset = row * channels + channel();
+    for (int64_t band = part(); band < bands_; band += parts) {
       Slot slots[kRowsInFlight];
+      in_band(band, slots, load);
+      in_band(band, slots, use);
+    }
+  }
+
+  // Calls work(slot, offset) for this thread's packs of one band.
+  template <class Slot, class Work>
+  __device__ __forceinline__ void in_band(int64_t band, Slot (&slots)[kRowsInFlight], Work work) const {
+    const int64_t row = (descending_ ? bands_ - 1 - band : band) * kRowsInFlight * blockDim.y + threadIdx.y;
+    const int64_t offset = row * channels + channel();
 #pragma unroll
-      for (int k = 0; k < kRowsInFlight; ++k) {
-        if (row + k * blockDim.y < rows_) load(slots[k], offset + k * step);
-      }
-#pragma unroll
-      for (int k = 0; k < kRowsInFlight; ++k) {
-        if (row + k * blockDim.y < rows_) use(slots[k], offset + k * step);
-      }
+    for (int k = 0; k < kRowsInFlight; ++k) {
+      if (row + k * blockDim.y < rows_) work(slots[k], offset + k * blockDim.y * channels);
     }
   }
 

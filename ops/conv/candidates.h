@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <functional>
 #include <optional>
 #include <string>
@@ -27,6 +26,7 @@ ConvCandidates streaming_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates slab_gradient_candidates(Cuda, const ConvTask& task);
+ConvCandidates band_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates depthwise_candidates(Cuda, const ConvTask& task);
 ConvCandidates patch_candidates(Cuda, const ConvTask& task);
@@ -38,10 +38,10 @@ ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
   if (task.must_stream()) return streaming_candidates(cuda, task);
   if (task.geometry.groups > 1) return depthwise_candidates(cuda, task);
   const auto lists = task.pass == ConvPass::kWeightGradient
-                         ? std::array{stem_gradient_candidates(cuda, task), slab_gradient_candidates(cuda, task),
-                                      weight_gradient_candidates(cuda, task)}
-                         : std::array{warpgroup_candidates(cuda, task), gather_candidates(cuda, task),
-                                      streaming_candidates(cuda, task)};
+                         ? std::vector{stem_gradient_candidates(cuda, task), band_gradient_candidates(cuda, task),
+                                       slab_gradient_candidates(cuda, task), weight_gradient_candidates(cuda, task)}
+                         : std::vector{warpgroup_candidates(cuda, task), gather_candidates(cuda, task),
+                                       streaming_candidates(cuda, task)};
   ConvCandidates candidates;
   for (const ConvCandidates& list : lists) candidates.insert(candidates.end(), list.begin(), list.end());
   return candidates;

@@ -17,30 +17,48 @@
 namespace mezzo {
 namespace {
 
-// `task` has the weight, and either x or, in `recipe_of_x`, the way to get it back.
-void run_backward(ConvTask task, const Deferred* recipe_of_x, Gradients& gradients) {
+// The task has x, or `recipe_of_x` is the way to get it back.
+Tensor weight_gradient(ConvTask task, const Deferred* recipe_of_x) {
+  task.pass = ConvPass::kWeightGradient;
+  if (recipe_of_x != nullptr) {
+    const auto label = recipe_of_x->as_its_op();
+    task.x = recipe_of_x->compute();
+  }
+  return run_conv(task).values;
+}
+
+// It starts behind the input's gradient, and so runs beside the passes of the batch norm that reads that one.
+struct WeightGradientAside final : Deferred {
+  Tensor compute() const override {
+    Tensor result;
+    run_on_side_branch(task.device, [&] { result = weight_gradient(task, recipe_of_x.get()); });
+    return result;
+  }
+  bool awaits_stand_in() const override { return true; }
+
+  ConvTask task{};
+  std::shared_ptr<const Deferred> recipe_of_x;
+};
+
+void run_backward(ConvTask task, const std::shared_ptr<const Deferred>& recipe_of_x, Gradients& gradients) {
   task.dy = gradients.of_output();
   materialize(task.dy);
-  const auto weight_gradient = [&] {
-    ConvTask pass = task;
-    pass.pass = ConvPass::kWeightGradient;
-    if (recipe_of_x != nullptr) {
-      const auto label = recipe_of_x->as_its_op();
-      pass.x = recipe_of_x->compute();
-    }
-    gradients.set(1, run_conv(pass).values);
-  };
-  // A large product fills the GPU by itself, and beside others only spoils their use of L2.
-  constexpr int64_t kMaxSideElements = 1 << 21;
-  if (gradients.is_leaf(1) && task.dy.numel() <= kMaxSideElements) {
-    run_on_side_branch(task.device, weight_gradient);
+  // A larger product gains little from the gaps that it fills, and its operands would be held for longer.
+  constexpr int64_t kMaxSideElements = 1 << 25;
+  Tensor aside;
+  if (gradients.is_leaf(1) && task.device.is_cuda() &&
+      std::max(task.dy.numel(), task.geometry.in_elements()) <= kMaxSideElements) {
+    const auto recipe = std::make_shared<WeightGradientAside>();
+    recipe->task = task;
+    recipe->recipe_of_x = recipe_of_x;
+    gradients.set(1, aside = defer_like(task.weight, recipe));
   } else if (gradients.wanted(1)) {
-    weight_gradient();
+    gradients.set(1, weight_gradient(task, recipe_of_x.get()));
   }
   if (!gradients.wanted(0)) return;
   task.pass = ConvPass::kInputGradient;
   task.x = {};
-  send_to_input(std::move(task), gradients);
+  send_to_input(std::move(task), gradients, aside);
 }
 
 Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry, bool tf32) {
@@ -57,7 +75,7 @@ Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometr
   const Tensor product = defer(geometry.y_shape(), task.dtype, task.device, recipe);
   if (recipe_of_x || !is_recording(weight)) task.x = {};
   Tensor y = record(name_of(Op::kConv2d), Sight::kSpreads, product, {x, weight},
-                    [task, recipe_of_x](Gradients& gradients) { run_backward(task, recipe_of_x.get(), gradients); });
+                    [task, recipe_of_x](Gradients& gradients) { run_backward(task, recipe_of_x, gradients); });
   recipe->node = y.impl().node;
   return y;
 }

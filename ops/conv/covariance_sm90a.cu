@@ -96,7 +96,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int i = 0; i < kPacks * kPackSize; i += 2) {
       Pair& pair = reinterpret_cast<Pair&>(packs[i / kPackSize][i % kPackSize]);
       if (pixel_of(step, i / kPackSize) < end)
-        pair = __hfma2(pair, reinterpret_cast<const Pair&>(halves), reinterpret_cast<const Pair&>(shifts[i % kPackSize]));
+        pair =
+            __hfma2(pair, reinterpret_cast<const Pair&>(halves), reinterpret_cast<const Pair&>(shifts[i % kPackSize]));
     }
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) store_pack(own(i), packs[i]);

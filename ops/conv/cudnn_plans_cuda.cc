@@ -28,8 +28,7 @@ namespace {
 int64_t workspace_limit(const ConvTask& task) {
   constexpr int64_t kUsualBytes = 256 << 20;
   if (task.dtype != DType::kFloat32 || task.tf32) return kUsualBytes;
-  const auto& [batch, rows, columns, in, out, groups] = task.geometry;
-  const int64_t elements = batch * rows.length * columns.length * in + task.geometry.out_pixels() * out;
+  const int64_t elements = task.geometry.in_elements() + task.geometry.out_pixels() * task.geometry.out_channels;
   return kUsualBytes + elements * size_of(task.dtype);
 }
 

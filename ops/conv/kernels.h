@@ -33,6 +33,7 @@ struct ConvGeometry {
   Shape x_shape() const { return {batch, rows.length, columns.length, in_channels}; }
   Shape weight_shape() const { return {out_channels, rows.filter, columns.filter, in_channels / groups}; }
   Shape y_shape() const { return {batch, rows.out_length(), columns.out_length(), out_channels}; }
+  int64_t in_elements() const { return batch * rows.length * columns.length * in_channels; }
   int64_t out_pixels() const { return batch * rows.out_length() * columns.out_length(); }
   // How many inputs one output reads.
   int64_t patch_size() const { return rows.filter * columns.filter * in_channels / groups; }

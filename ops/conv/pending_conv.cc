@@ -12,11 +12,17 @@ bool is_sparse_gradient(const ConvTask& task) {
   return task.pass == ConvPass::kInputGradient && task.geometry.is_pointwise(2);
 }
 
+WithSums run_and_follow(const PendingConv& conv, const ConvTask& task) {
+  WithSums result = run_conv(task);
+  if (conv.follower.defined()) materialize(conv.follower);
+  return result;
+}
+
 Tensor without_its_zeros(const PendingConv& sparse) {
   const auto label = sparse.as_its_op();
   ConvTask task = sparse.task;
   task.geometry = task.geometry.dense();
-  return run_conv(task).values;
+  return run_and_follow(sparse, task).values;
 }
 
 WithSums run_with_sums(const PendingConv& conv, const Gate& gate) {
@@ -24,7 +30,7 @@ WithSums run_with_sums(const PendingConv& conv, const Gate& gate) {
   ConvTask task = conv.task;
   task.with_sums = true;
   task.gate = gate;
-  return run_conv(task);
+  return run_and_follow(conv, task);
 }
 
 }  // namespace
@@ -45,7 +51,7 @@ Layout pixels_read_by(const ConvGeometry& geometry) {
 }
 
 Tensor PendingConv::compute() const {
-  if (!task.must_stream() || !is_sparse_gradient(task)) return run_conv(task).values;
+  if (!task.must_stream() || !is_sparse_gradient(task)) return run_and_follow(*this, task).values;
   const Tensor dense = without_its_zeros(*this);
   Tensor whole = Tensor::zeros(task.geometry.x_shape(), task.dtype, task.device);
   copy_strided(dense.shape(), dense, {strides_of(dense.shape())}, whole, pixels_read_by(task.geometry));
@@ -72,9 +78,11 @@ Tensor PendingConv::absorb_norm(const Statistics& statistics, const Epilogue& ep
   return project_norm(*this, statistics, epilogue);
 }
 
-void send_to_input(ConvTask task, Gradients& gradients) {
+void send_to_input(ConvTask task, Gradients& gradients, const Tensor& follower) {
   const auto later = [&] {
-    return defer(task.geometry.x_shape(), task.dtype, task.device, std::make_shared<PendingConv>(task));
+    const auto recipe = std::make_shared<PendingConv>(task);
+    recipe->follower = follower;
+    return defer(task.geometry.x_shape(), task.dtype, task.device, recipe);
   };
   // A strided shortcut's gradient is added here, so its zeros are neither written nor read.
   const Tensor earlier = gradients.earlier(0);

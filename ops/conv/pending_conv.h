@@ -23,10 +23,12 @@ struct PendingConv final : NormProducer {
   Tensor x;
   Tensor weight;
   std::weak_ptr<Node> node;
+  // Of an input's gradient: a deferred tensor that is computed right behind it.
+  Tensor follower;
 };
 
 // Sets input 0's gradient to that pass, put off.
-void send_to_input(ConvTask task, Gradients& gradients);
+void send_to_input(ConvTask task, Gradients& gradients, const Tensor& follower = {});
 
 // Where a pointwise convolution's input has the pixels that it reads.
 Layout pixels_read_by(const ConvGeometry& geometry);

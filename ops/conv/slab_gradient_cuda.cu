@@ -1,6 +1,6 @@
-// Our kernel for the gradient of narrow 3x3 filters at stride 1. A block brings a slab of pixels of x and dy into shared
-// memory once, where a warp for each tap reads it at that tap's offset. A second kernel adds the blocks' sums, so there are
-// no atomics. They are FP32 until that one stores them.
+// Our kernel for the gradient of narrow 3x3 filters at stride 1. A block brings a slab of pixels of x and dy into
+// shared memory once, where a warp for each tap reads it at that tap's offset. A second kernel adds the blocks' sums,
+// so there are no atomics. They are FP32 until that one stores them.
 
 #include <cuda_pipeline.h>
 

@@ -31,8 +31,9 @@ struct Tap {
 };
 constexpr int kMaxTaps = 49;
 
-// An input's gradient at stride 2 is four convolutions, one for each corner of a square of 2x2 pixels, and each has some
-// of the taps. Its rows stand for those squares. Any other pass has one corner, and a row for each pixel that it writes.
+// An input's gradient at stride 2 is four convolutions, one for each corner of a square of 2x2 pixels, and each has
+// some of the taps. Its rows stand for those squares. Any other pass has one corner, and a row for each pixel that it
+// writes.
 struct Walk {
   CUtensorMap source;
   CUtensorMap more;
@@ -181,15 +182,19 @@ __device__ __forceinline__ void multiply_tile(const Walk& walk, const Share& sha
 
 __device__ __forceinline__ int staged_place(int row, int piece) { return row * kSide * 2 + (piece ^ (row & 7)) * 16; }
 
-// This thread's 16 packs of each tile, all of the same channels, four at a time.
+// This thread's 16 packs of each tile, all of the same channels. Where half of the channels are missing, it has 8.
 template <class T, Ending kEnding>
 class TileEnds {
-  static constexpr int kAtOnce = 4;
-  static constexpr int kRounds = 4;
+  static constexpr int kAtOnce = 8;
 
  public:
   __device__ __forceinline__ TileEnds(const Problem<T>& problem, const Share& share)
-      : problem_(problem), share_(share), channel_(share.first_channel + threadIdx.x % 16 * kPackSize) {}
+      : problem_(problem),
+        share_(share),
+        rounds_(problem.channels - share.first_channel > kTileSide ? 2 : 1),
+        piece_(threadIdx.x % (8 * rounds_)),
+        first_row_(threadIdx.x % kWarpSize / (8 * rounds_)),
+        channel_(share.first_channel + piece_ * kPackSize) {}
 
   // Before the tile's products. Each lane locates one of the warp's rows.
   __device__ __forceinline__ void begin(int tile) {
@@ -199,7 +204,6 @@ class TileEnds {
     row_start_ = row < problem_.rows ? pixels.x * problem_.channels : -1;
     other_start_ = row < problem_.rows && problem_.gate.other != nullptr ? pixels.y * problem_.channels : -1;
     if constexpr (kEnding == Ending::kMoments) return;
-    fetch(0);
     const DeviceGate<T>& gate = problem_.gate;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -212,6 +216,7 @@ class TileEnds {
   }
 
   // The sums round here, once.
+  template <bool kNormalizes>
   __device__ __forceinline__ void stage(const ProductSums& upper, const ProductSums& lower) const {
     const int lane = threadIdx.x % kWarpSize;
     const float* table = share_.floats_at(kTableAt) + lane % 4 * 2;
@@ -222,15 +227,14 @@ class TileEnds {
 #pragma unroll
       for (int eighth = 0; eighth < 2; ++eighth) {
         NormPack<2> norm;
-        if constexpr (kEnding != Ending::kMoments) norm = {table, kSide, square * 16 + eighth * 8};
+        if constexpr (kNormalizes) norm = {table, kSide, square * 16 + eighth * 8};
 #pragma unroll
         for (int k = 0; k < 8; ++k) {
           const int i = eighth * 4 + k % 4;
           const float sum = (k < 4 ? upper : lower)[square * kPackSize + i];
           largest = fmaxf(largest, fabsf(sum));
-          values[k / 4][i] = kEnding == Ending::kMoments
-                                 ? sum
-                                 : normalized(sum, norm.mean[i % 2], norm.scale[i % 2], norm.shift[i % 2]);
+          values[k / 4][i] =
+              kNormalizes ? normalized(sum, norm.mean[i % 2], norm.scale[i % 2], norm.shift[i % 2]) : sum;
         }
       }
 #pragma unroll
@@ -249,22 +253,20 @@ class TileEnds {
     NormPack<kPackSize> norm{};
     if (kEnding == Ending::kGate && problem_.gate.x != nullptr && channel_ < problem_.channels)
       norm = {problem_.gate.coefficients, problem_.channels, channel_};
+    Loaded now[kAtOnce];
+    Loaded next[kAtOnce];
+    fetch(0, now);
+    if (rounds_ > 1) fetch(1, next);
 #pragma unroll 1
-    for (int round = 0; round < kRounds; ++round) {
-      Fetched now[kAtOnce];
-      uint4 products[kAtOnce];
+    for (int round = 0; round < rounds_; ++round) {
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        products[k] = load_shared(
-            staged() + staged_place((round * kAtOnce + k) * 2 + threadIdx.x % kWarpSize / 16, threadIdx.x % 16));
-        now[k] = next_[k];
-      }
-      if (kEnding != Ending::kMoments && round + 1 < kRounds) fetch(round + 1);
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
+        const uint4 product = load_shared(staged() + staged_place(row_of(round, k), piece_));
         if (const int offset = offset_of(row_start_, round, k); offset >= 0)
-          end(load_pack<kPackSize>(reinterpret_cast<const T*>(&products[k])), now[k], norm, offset);
+          end(load_pack<kPackSize>(reinterpret_cast<const T*>(&product)), now[k], norm, offset);
       }
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) now[k] = next[k];
     }
     __syncwarp();
   }
@@ -278,8 +280,11 @@ class TileEnds {
     const int which = threadIdx.x / kSide;
     const int channel = threadIdx.x % kSide;
     float total = 0;
-    for (int i = 0; i < 16; ++i)
-      total += share_.floats_at(kWarpsAt + i / 2 * kWarpBytes)[(2 * which + i % 2) * kSide + channel];
+    for (int first = 0; first < 2 * kSide && channel < rounds_ * kTileSide; first += rounds_ * kTileSide) {
+#pragma unroll
+      for (int warp = 0; warp < 8; ++warp)
+        total += share_.floats_at(kWarpsAt + warp * kWarpBytes)[2 * which * kSide + first + channel];
+    }
     if (share_.first_channel + channel < problem_.channels)
       problem_.partial_sums[(share_.part * 2 + which) * problem_.channels + share_.first_channel + channel] = total;
   }
@@ -289,14 +294,17 @@ class TileEnds {
   }
 
  private:
-  using Fetched = typename DeviceGate<T>::template Loaded<kPackSize>;
+  using Loaded = typename DeviceGate<T>::template Loaded<kPackSize>;
 
   __device__ __forceinline__ uint32_t staged() const {
     return share_.start + kWarpsAt + threadIdx.x / kWarpSize * kWarpBytes;
   }
+  __device__ __forceinline__ int row_of(int round, int k) const {
+    return first_row_ + (round * kAtOnce + k) * (rounds_ > 1 ? 2 : 4);
+  }
   // Of this thread's pack, from each lane's start of a row. Negative where there is none.
   __device__ __forceinline__ int offset_of(int starts, int round, int k) const {
-    const int start = __shfl_sync(kFullWarp, starts, (round * kAtOnce + k) * 2 + threadIdx.x % kWarpSize / 16);
+    const int start = __shfl_sync(kFullWarp, starts, row_of(round, k));
     return start >= 0 && channel_ < problem_.channels ? start + channel_ : -1;
   }
   // The pixel that is written, and the one of `other` that is added to it, or -1.
@@ -313,30 +321,32 @@ class TileEnds {
     return {row, !problem_.other_is_sparse ? row : (w | h) % 2 == 0 ? sparse : -1};
   }
 
-  __device__ __forceinline__ void fetch(int round) {
+  __device__ __forceinline__ void fetch(int round, Loaded (&into)[kAtOnce]) const {
     const DeviceGate<T>& gate = problem_.gate;
+    const auto each_pack = [&](const void* tensor, int starts, auto load) {
+      if (tensor == nullptr) return;
 #pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) {
-      next_[k] = {};
-      if (const int other = offset_of(other_start_, round, k); other >= 0)
-        next_[k].other = Fetched::words_at(gate.other + other);
-      if constexpr (kEnding == Ending::kGate) {
-        const int offset = offset_of(row_start_, round, k);
-        if (offset >= 0 && gate.x != nullptr) next_[k].x = Fetched::words_at(gate.x + offset);
-        if (offset >= 0 && gate.mask != nullptr) next_[k].open = gate.mask[offset >> 3];
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (const int offset = offset_of(starts, round, k); offset >= 0) load(into[k], offset);
       }
+    };
+    if (kEnding != Ending::kMoments)
+      each_pack(gate.other, other_start_, [&](Loaded& to, int offset) { to.other.load(gate.other + offset); });
+    if constexpr (kEnding == Ending::kGate) {
+      each_pack(gate.x, row_start_, [&](Loaded& to, int offset) { to.x.load(gate.x + offset); });
+      each_pack(gate.mask, row_start_, [&](Loaded& to, int offset) { to.open = gate.mask[offset >> 3]; });
     }
   }
 
-  __device__ __forceinline__ void end(Pack<T, kPackSize> pack, const Fetched& fetched, const NormPack<kPackSize>& norm,
+  __device__ __forceinline__ void end(Pack<T, kPackSize> pack, const Loaded& loaded, const NormPack<kPackSize>& norm,
                                       unsigned offset) {
     if constexpr (kEnding == Ending::kMoments) {
       sums_.add_moments(widen(pack));
     } else if constexpr (kEnding == Ending::kGate) {
-      pack = problem_.gate.pass(pack, fetched, norm, sums_);
+      pack = problem_.gate.pass(pack, loaded, norm, sums_);
     } else {
       Floats<kPackSize> values = widen(pack);
-      add_watched(values, Fetched::elements_of(fetched.other), problem_.addend_may_mask, problem_.flag);
+      add_watched(values, loaded.other.pack(), problem_.addend_may_mask, problem_.flag);
       if (problem_.mask != nullptr) problem_.mask[offset / kPackSize] = rectify_all(values);
       pack = narrow<T>(values);
     }
@@ -345,22 +355,24 @@ class TileEnds {
 
   const Problem<T>& problem_;
   const Share& share_;
+  int rounds_;
+  int piece_;
+  int first_row_;
   int channel_;
   int row_start_ = 0;
   int other_start_ = 0;
-  Fetched next_[kAtOnce] = {};
   SumsPack<kPackSize> sums_;
 };
 
 template <class T, Ending kEnding>
 __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Share& share, int group) {
   TileEnds<T, kEnding> ends(problem, share);
-  if constexpr (kEnding != Ending::kMoments) {
+  const bool normalizes =
+      kEnding == Ending::kNormalize || (kEnding == Ending::kGate && problem.coefficients != nullptr);
+  if (normalizes) {
     for (int i = threadIdx.x; i < kInverseDeviation * kSide; i += 2 * kGroupThreads) {
       const int channel = min(share.first_channel + i % kSide, problem.channels - 1);
-      share.floats_at(kTableAt)[i] = problem.coefficients != nullptr
-                                         ? problem.coefficients[i / kSide * problem.channels + channel]
-                                         : static_cast<float>(i / kSide == kScale);
+      share.floats_at(kTableAt)[i] = problem.coefficients[i / kSide * problem.channels + channel];
     }
     ends.sync_both_groups();
   }
@@ -370,7 +382,7 @@ __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Shar
     ProductSums upper = {};
     ProductSums lower = {};
     multiply_tile<T, kEnding == Ending::kGate>(problem, share, tile, upper, lower);
-    ends.stage(upper, lower);
+    normalizes ? ends.template stage<true>(upper, lower) : ends.template stage<false>(upper, lower);
     ends.finish();
   }
   if (kEnding != Ending::kNormalize && problem.partial_sums != nullptr) ends.store_part();
@@ -512,7 +524,7 @@ bool suits_streaming(Cuda, const ConvTask& task) {
   const ConvGeometry& geometry = task.geometry;
   const auto& [batch, rows, columns, in, out, groups] = geometry;
   const bool transposed = task.pass == ConvPass::kInputGradient;
-  const int64_t of_x = batch * rows.length * columns.length * in;
+  const int64_t of_x = geometry.in_elements();
   const int64_t of_y = geometry.out_pixels() * out;
   const bool has_squares = rows.length % 2 == 0 && columns.length % 2 == 0 && rows.filter > 1 && rows.dilation == 1;
   // Drivers up to 13.1 describe the patches of under 128 KiB wrongly.
@@ -536,9 +548,9 @@ Normalized convolve_and_normalize(Cuda, const ConvTask& task, const Normalizatio
   Normalized result{task.new_result().values};
   if (after.relu) result.mask = Tensor::empty({result.values.numel() / kPackSize}, DType::kUInt8, task.device);
   with_half_type(task.dtype, [&]<class T>(T) {
-    launch_streaming<T, Ending::kNormalize>({walk_for(task), task.coefficients.data<float>(),
-                                             result.values.data<T>(), nullptr, DeviceGate<T>({.other = after.addend}),
-                                             false, after.addend_may_mask, data_or_null<uint8_t>(result.mask),
+    launch_streaming<T, Ending::kNormalize>({walk_for(task), task.coefficients.data<float>(), result.values.data<T>(),
+                                             nullptr, DeviceGate<T>({.other = after.addend}), false,
+                                             after.addend_may_mask, data_or_null<uint8_t>(result.mask),
                                              overflow_flag(task.device)});
   });
   return result;

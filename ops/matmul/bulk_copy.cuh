@@ -17,14 +17,15 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-// Halves of those sizes and strides, the innermost axis first, to be moved in tiles of `tile_rows` by kTileSide. Beyond
-// its edges it reads zeros, and nothing is written.
-inline CUtensorMap tiles_of(void* address, const Shape& sizes, const Shape& strides, unsigned tile_rows = kTileSide) {
+// Halves of those sizes and strides, the innermost axis first, to be moved in tiles of `tile_planes` by `tile_rows` by
+// kTileSide. Beyond its edges it reads zeros, and nothing is written.
+inline CUtensorMap tiles_of(void* address, const Shape& sizes, const Shape& strides, unsigned tile_rows = kTileSide,
+                            unsigned tile_planes = 1) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const std::vector<cuuint64_t> lengths(sizes.begin(), sizes.end());
   std::vector<cuuint64_t> bytes;
   for (size_t axis = 1; axis < strides.size(); ++axis) bytes.push_back(2 * strides[axis]);
-  const cuuint32_t tile[] = {kTileSide, tile_rows, 1, 1};
+  const cuuint32_t tile[] = {kTileSide, tile_rows, tile_planes, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, lengths.size(), address, lengths.data(),
@@ -94,6 +95,15 @@ __device__ __forceinline__ void copy_tile(uint32_t to, const CUtensorMap& from, 
                  : "memory");
   }
 #undef MEZZO_COPY
+}
+
+// Of a tensor with four axes, the innermost first.
+__device__ __forceinline__ void copy_tile(uint32_t to, const CUtensorMap& from, int4 corner, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(to),
+      "l"(&from), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier.address)
+      : "memory");
 }
 
 __device__ __forceinline__ void sync_cluster() {

@@ -50,8 +50,9 @@ void sum_rows(Cuda cuda, const Tensor& x, const Tensor& out, float factor, int64
   const int64_t width = out.numel() / groups;
   const int64_t rows = x.numel() / out.numel();
   const int pack = width % 4 == 0 ? 4 : 1;
-  const auto lanes =
-      static_cast<unsigned>(std::min<uint64_t>(std::bit_ceil<uint64_t>(width / pack), rows > 64 ? 8 : 32));
+  // Many rows of a small result would leave few blocks a long walk each.
+  const int64_t most_lanes = rows <= 64 ? 32 : rows <= 1024 && out.numel() <= 1024 ? 2 : 8;
+  const auto lanes = static_cast<unsigned>(std::min<uint64_t>(std::bit_ceil<uint64_t>(width / pack), most_lanes));
   const dim3 threads(lanes, std::min<uint64_t>(kBlockThreads / lanes, std::bit_ceil<uint64_t>(rows)));
   const int64_t slices = std::min<int64_t>(ceil_div(rows, threads.y * kRowsPerThread), 1024);
   const auto blocks_across = static_cast<unsigned>(ceil_div(width / pack, lanes));

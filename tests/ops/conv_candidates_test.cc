@@ -45,6 +45,7 @@ struct Problem {
     if (sums == Sums::kResidual) {
       task.gate.other = draw(geometry.x_shape());
       const Normalization forward{task.x, task.gate.coefficients, draw(geometry.x_shape()), {}, true};
+      synchronize(device);  // as no statistics come first
       task.gate.mask = dispatch(device, [&](auto backend) { return normalize(backend, forward); }).mask;
     }
     return task;
@@ -151,6 +152,9 @@ TEST_F(ConvKernelsOnGpu, Dilated) {
 TEST_F(ConvKernelsOnGpu, NarrowThreeByThree) {
   check_every_pass(geometry(40, 13, 32, 96, 3, 1), Precision::kBf16, device);
   check_every_pass(geometry(70, 45, 16, 16, 3, 1), Precision::kFp16, device);
+}
+TEST_F(ConvKernelsOnGpu, ManyBandsForEachBlock) {
+  check_candidates({geometry(70, 53, 64, 64, 3, 1), Precision::kFp16, ConvPass::kWeightGradient}, device);
 }
 TEST_F(ConvKernelsOnGpu, ManyTilesForEachBlock) {
   for (const int64_t in : {64, 448}) check_every_pass(geometry(6, 30, in, 1096, 1, 1), Precision::kFp16, device);

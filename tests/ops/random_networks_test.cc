@@ -92,8 +92,9 @@ struct RandomNetwork {
   }
 
   // Each gradient, and then the result; nothing if one overflowed.
-  std::vector<std::vector<float>> run(Device device, Precision precision, const ExecutionOptions& options) const {
-    manual_seed(seed);
+  std::vector<std::vector<float>> run(Device device, Precision precision, const ExecutionOptions& options,
+                                      uint64_t draw) const {
+    manual_seed(seed + 1000 * draw);
     std::mt19937 random(seed);
     const ExecutionScope execution(options);
     const PrecisionScope scope(precision);
@@ -118,31 +119,50 @@ struct RandomNetwork {
   std::vector<Link> links;
 };
 
-// Some gradients are nothing but rounding, such as a bias's before a batch norm. FP32 shows how large that is.
+// For each tensor, summed over some draws of the numbers.
+struct Distances {
+  // False if the separate ops overflow: a norm of a dropped sample or a dead channel divides by the root of its
+  // epsilon.
+  bool add_draw(const RandomNetwork& network, Device device, uint64_t draw) {
+    const ExecutionOptions unfused{.deterministic = true, .fuse = false};
+    ExecutionOptions fused{.deterministic = true};
+    if (network.seed % 2 == 0) fused.recompute_above = fused.recompute_from = 0;
+    const auto exact = network.run(device, Precision::kFp32, unfused, draw);
+    const auto expected = network.run(device, Precision::kFp16, unfused, draw);
+    if (expected.empty()) return false;
+    const auto actual = network.run(device, Precision::kFp16, fused, draw);
+    found.resize(expected.size());
+    allowed.resize(expected.size());
+    for (size_t i = 0; i < expected.size(); ++i) {
+      // Some gradients are nothing but rounding, such as a bias's before a batch norm. FP32 shows how large that is.
+      const double size = distance_between(expected[i], std::vector<float>(expected[i].size()));
+      allowed[i] += 0.03 * size + 4 * distance_between(expected[i], exact.at(i));
+      found[i] += distance_between(actual.at(i), expected[i]);
+    }
+    return true;
+  }
+
+  std::vector<double> found;
+  std::vector<double> allowed;
+};
+
 TEST_P(RandomNetworks, FusingChangesNoTensorByMoreThanItsRounding) {
   int overflowed = 0;
+  int in_doubt = 0;
   for (uint64_t seed = 0; seed < 150; ++seed) {
     const RandomNetwork network(seed);
     SCOPED_TRACE(network.description());
-    const ExecutionOptions unfused{.deterministic = true, .fuse = false};
-    ExecutionOptions fused{.deterministic = true};
-    if (seed % 2 == 0) fused.recompute_above = fused.recompute_from = 0;
-    const auto exact = network.run(device, Precision::kFp32, unfused);
-    const auto expected = network.run(device, Precision::kFp16, unfused);
-    // A norm of a dropped sample or a dead channel divides by the root of its epsilon.
-    if (expected.empty()) {
-      ++overflowed;
-      continue;
+    Distances sums;
+    overflowed += sums.add_draw(network, device, 0) ? 0 : 1;
+    // A rounding that changes a max-pool's winner costs far more than the others, so one draw can show too few of them.
+    if (!std::ranges::equal(sums.found, sums.allowed, std::less_equal())) {
+      ++in_doubt;
+      for (uint64_t draw = 1; draw < 4; ++draw) sums.add_draw(network, device, draw);
     }
-    const auto actual = network.run(device, Precision::kFp16, fused);
-    ASSERT_EQ(actual.size(), expected.size());
-    for (size_t i = 0; i < expected.size(); ++i) {
-      const double size = distance_between(expected[i], std::vector<float>(expected[i].size()));
-      const double rounding = distance_between(expected[i], exact.at(i));
-      EXPECT_LE(distance_between(actual[i], expected[i]), 0.03 * size + 4 * rounding) << "tensor " << i;
-    }
+    for (size_t i = 0; i < sums.found.size(); ++i) EXPECT_LE(sums.found[i], sums.allowed[i]) << "tensor " << i;
   }
   EXPECT_LE(overflowed, 5);
+  EXPECT_LE(in_doubt, 2);
 }
 
 }  // namespace

@@ -1,0 +1,194 @@
+// Our kernel for the gradient of 3x3 filters at stride 1 on compute capability 9.0. One thread streams bands of rows of
+// x and dy into shared memory, with a blank after each row, and a group for each row of the filter reads them in place.
+// A block sums 64 by 64 channels over its bands, and a second kernel adds the blocks' FP32 sums, so there are no
+// atomics.
+
+#include "mezzo/ops/conv/candidates.h"
+#include "mezzo/ops/matmul/bulk_copy.cuh"
+#include "mezzo/ops/reduce/kernels.h"
+
+namespace mezzo {
+namespace {
+
+constexpr int kFilter = 3;
+constexpr int kStages = 3;
+
+struct Bands {
+  // The filter's three columns are three neighbouring pixels, so the last tap reads two beyond the band's own.
+  constexpr int x_bytes() const { return round_up((length() + 2 * pitch + 2) * kRowBytes, kSwizzleBytes); }
+  constexpr int length() const { return round_up(rows * pitch, 16); }
+  constexpr int stage_bytes() const { return length() * kRowBytes + x_bytes(); }
+  constexpr int shared_bytes() const { return kSwizzleBytes + kStages * (stage_bytes() + 16); }
+
+  int pitch;
+  int rows;
+  int in_image;
+  int count;
+  int in;
+  int out;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Starts sums += dy' * x over 16 pixels, where x is three tiles that lie one pixel apart.
+template <class T>
+__device__ __forceinline__ void start_three_taps(float (&sums)[96], uint32_t dy, uint32_t x) {
+  const uint64_t of_dy = SharedOperand<true>{dy}.describe(0);
+  const uint64_t of_x = SharedOperand<true>{x}.describe(0) - ((kTileBytes - kRowBytes) / 16 << 16);
+#define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
+#define MEZZO_WGMMA(type)                                                                                      \
+  asm volatile(                                                                                                \
+      "wgmma.mma_async.sync.aligned.m64n192k16.f32." type "." type                                             \
+      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"   \
+      "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,"   \
+      "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,"   \
+      "%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95}, %96, %97, 1, 1, 1, 1, 1;" \
+      : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48), MEZZO_16(64), MEZZO_16(80)                      \
+      : "l"(of_dy), "l"(of_x))
+  if constexpr (std::is_same_v<T, __half>) {
+    MEZZO_WGMMA("f16");
+  } else {
+    MEZZO_WGMMA("bf16");
+  }
+#undef MEZZO_WGMMA
+#undef MEZZO_16
+#undef MEZZO_4
+}
+
+#endif
+
+// blockIdx.x and y pick the channels of x and of dy, and z the bands.
+template <class T>
+__global__ void __launch_bounds__(kFilter* kGroupThreads + kWarpSize, 1)
+    band_gradient_kernel([[maybe_unused]] const __grid_constant__ CUtensorMap x,
+                         [[maybe_unused]] const __grid_constant__ CUtensorMap dy, [[maybe_unused]] Bands bands,
+                         [[maybe_unused]] float* slices) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const uint32_t start = start_of_tiles();
+  const int stage_bytes = bands.stage_bytes();
+  const int dy_bytes = bands.length() * kRowBytes;
+  const auto filled = [&](int stage) { return Barrier{start + kStages * stage_bytes + stage * 8}; };
+  const auto emptied = [&](int stage) { return filled(kStages + stage); };
+  const auto each_band = [&](auto work) {
+    for (int band = bands.count - 1 - blockIdx.z, stage = 0, parity = 0; band >= 0; band -= gridDim.z) {
+      work(band, stage, parity);
+      if (++stage == kStages) stage = 0, parity ^= 1;
+    }
+  };
+  // No copy writes the ends of a stage's two parts.
+  const int copied = bands.rows * bands.pitch * kRowBytes;
+  const int copied_of_x = copied + 2 * bands.pitch * kRowBytes;
+  for (int stage = 0; stage < kStages; ++stage) {
+    auto* words = static_cast<uint4*>(__cvta_shared_to_generic(start + stage * stage_bytes));
+    for (int i = copied / 16 + threadIdx.x; i < dy_bytes / 16; i += blockDim.x) words[i] = {};
+    for (int i = (dy_bytes + copied_of_x) / 16 + threadIdx.x; i < stage_bytes / 16; i += blockDim.x) words[i] = {};
+  }
+  if (threadIdx.x < kStages) filled(threadIdx.x).start(1), emptied(threadIdx.x).start(4 * kFilter);
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+  await_inputs();
+
+  const int group = own_group();
+  if (group == kFilter) {
+    if (thread_in_group() != 0) return;
+    return each_band([&](int band, int stage, int parity) {
+      const int top = band % bands.in_image * bands.rows;
+      const int image = band / bands.in_image;
+      const uint32_t to = start + stage * stage_bytes;
+      emptied(stage).await(parity ^ 1);
+      filled(stage).arrive_and_announce(copied + copied_of_x);
+      copy_tile(to, dy, {static_cast<int>(blockIdx.y) * kTileSide, 0, top, image}, filled(stage));
+      copy_tile(to + dy_bytes, x, {static_cast<int>(blockIdx.x) * kTileSide, -1, top - 1, image}, filled(stage));
+    });
+  }
+  float sums[96] = {};
+  each_band([&](int, int stage, int parity) {
+    const uint32_t from = start + stage * stage_bytes;
+    filled(stage).await(parity);
+    pin(sums);
+#pragma unroll 1
+    for (int offset = 0; offset < dy_bytes; offset += 16 * kRowBytes) {
+      begin_products();
+      start_three_taps<T>(sums, from + offset, from + dy_bytes + group * bands.pitch * kRowBytes + offset);
+      end_products();
+    }
+    finish_products();
+    pin(sums);
+    if (threadIdx.x % kWarpSize == 0) emptied(stage).arrive_in(0);
+  });
+#pragma unroll
+  for (int i = 0; i < 96; i += 2) {
+    const int filter =
+        blockIdx.y * kTileSide + thread_in_group() / kWarpSize * 16 + i / 2 % 2 * 8 + threadIdx.x % kWarpSize / 4;
+    const int tap = group * kFilter + i / 32;
+    const int channel = blockIdx.x * kTileSide + i % 32 / 4 * 8 + threadIdx.x % 4 * 2;
+    store_pack(slices + ((blockIdx.z * bands.out + filter) * kFilter * kFilter + tap) * bands.in + channel,
+               Floats<2>{sums[i], sums[i + 1]});
+  }
+#endif
+}
+
+// The height that fits and wastes least. With no rows, none fits.
+Bands bands_for(const ConvGeometry& geometry) {
+  const auto& [batch, rows, columns, in, out, groups] = geometry;
+  constexpr int kCostOfBand = 8;  // in pixels
+  const auto cost = [](const Bands& bands) { return bands.in_image * (bands.length() + kCostOfBand); };
+  Bands best{};
+  for (int height = 1; height <= std::min<int64_t>(rows.length, 64); ++height) {
+    const auto in_image = static_cast<int>(ceil_div(rows.length, height));
+    const Bands bands{static_cast<int>(columns.length + 1),
+                      height,
+                      in_image,
+                      static_cast<int>(batch * in_image),
+                      static_cast<int>(in),
+                      static_cast<int>(out)};
+    if (bands.shared_bytes() <= cuda_context().shared_memory_per_block && (best.rows == 0 || cost(bands) <= cost(best)))
+      best = bands;
+  }
+  return best;
+}
+
+CUtensorMap rows_of_images(const Tensor& images, int pitch, int rows) {
+  const Shape& shape = images.shape();
+  return tiles_of(images.data(), {shape[3], shape[2], shape[1], shape[0]},
+                  {1, shape[3], shape[3] * shape[2], shape[3] * shape[2] * shape[1]}, pitch, rows);
+}
+
+WithSums sum_bands(const ConvTask& task, const Bands& bands) {
+  const int across = bands.in / kTileSide;
+  const int down = bands.out / kTileSide;
+  const int count = std::clamp(cuda_context().sm_count / (across * down), 1, bands.count);
+  const WithSums result = task.new_result();
+  const Tensor slices = Tensor::empty({count, result.values.numel()}, DType::kFloat32, task.device);
+  with_half_type(task.dtype, [&]<class T>(T) {
+    auto* kernel = band_gradient_kernel<T>;
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    cuda_context().shared_memory_per_block),
+               "preparing a kernel");
+    launch(kernel,
+           {dim3(across, down, count), kFilter * kGroupThreads + kWarpSize, static_cast<size_t>(bands.shared_bytes())},
+           rows_of_images(task.x, bands.pitch, bands.rows + 2), rows_of_images(task.dy, bands.pitch, bands.rows), bands,
+           slices.data<float>());
+  });
+  sum_rows(Cuda{}, slices, result.values);
+  return result;
+}
+
+}  // namespace
+
+ConvCandidates band_gradient_candidates(Cuda, const ConvTask& task) {
+  const auto& [batch, rows, columns, in, out, groups] = task.geometry;
+  const auto fits = [](const ConvAxis& axis) {
+    return axis.filter == kFilter && axis.padding == 1 && axis.stride == 1 && axis.dilation == 1;
+  };
+  if (!has_warpgroups() || task.pass != ConvPass::kWeightGradient || !is_half(task.dtype) || groups != 1 ||
+      !fits(rows) || !fits(columns) || (in | out) % kTileSide != 0 || std::max({in, out, columns.length}) > 1024 ||
+      batch * rows.length >= 1 << 24)
+    return {};
+  const Bands bands = bands_for(task.geometry);
+  if (bands.rows == 0) return {};
+  return {{"Mezzo bands", [bands](const ConvTask& of) { return sum_bands(of, bands); }}};
+}
+
+}  // namespace mezzo
