@@ -22,13 +22,13 @@ void note_fp8_choice(Site* site, std::string_view why_not) {
                       site->fp8 ? "E4M3, with gradients in E5M2" : site->why_not_fp8});
 }
 
-std::optional<Fp8Site> choose_fp8(Op op, bool gains, std::string_view obstacle) {
+std::optional<Fp8Site> choose_fp8(Op op, std::string_view drawback, std::string_view obstacle) {
   const Context& context = thread_context();
   const auto [precision, reason] = precision_by(context.policy, precision_of(op));
   if (precision != Precision::kFp8 || context.everything_in_fp32) return std::nullopt;
   Site* site = context.work.settled ? nullptr : context.site;
   std::string_view why_not = obstacle;
-  if (why_not.empty() && !gains && reason != SiteReason::kUser) why_not = "it is too small to gain from FP8";
+  if (why_not.empty() && reason != SiteReason::kUser) why_not = drawback;
   if (site != nullptr && site->promoted) why_not = "it was promoted";
   note_fp8_choice(site, why_not);
   if (!why_not.empty()) return std::nullopt;

@@ -43,9 +43,9 @@ class Fp8Watcher {
   virtual void on_cast(const Site& site, Fp8Tensor which, const Tensor& tensor, const Tensor& inverse_scale) = 0;
 };
 
-// For the op that last asked for its types: nothing if it runs in 16 bits or more. Unless it `gains`, only an override
-// chooses FP8, and with an `obstacle` nothing does.
-std::optional<Fp8Site> choose_fp8(Op op, bool gains, std::string_view obstacle);
+// For the op that last asked for its types: nothing if it runs in 16 bits or more. With a `drawback` only an
+// override chooses FP8, and with an `obstacle` nothing does.
+std::optional<Fp8Site> choose_fp8(Op op, std::string_view drawback, std::string_view obstacle);
 
 // Says in the site, and among kernel_choices(), how an op in FP8 mode runs. An empty reason stands for FP8.
 void note_fp8_choice(Site* site, std::string_view why_not);

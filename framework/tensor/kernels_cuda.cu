@@ -6,12 +6,16 @@
 namespace mezzo {
 namespace {
 
+// A thread writes 16 bytes. A whole pack of FP32 would go out as two half sectors, at half the speed.
+template <int N>
 __global__ void fill_kernel(DeviceElements out, int64_t count, float value) {
   await_inputs();
-  for_each_pack(count, [&]<int N>(Int<N>, int64_t offset) {
-    Floats<N> values;
-    for (int i = 0; i < N; ++i) values[i] = value;
-    out.store(offset, values);
+  Floats<N> values;
+  for (int i = 0; i < N; ++i) values[i] = value;
+  for_each_index(ceil_div(count, N), [&](int64_t pack) {
+    if ((pack + 1) * N <= count) return out.store(pack * N, values);
+#pragma unroll 1
+    for (int64_t i = pack * N; i < count; ++i) out.set(i, value);
   });
 }
 
@@ -82,7 +86,9 @@ __global__ void accumulate_kernel(const __grid_constant__ AccumulationBatch batc
 }  // namespace
 
 void fill(Cuda, const Tensor& tensor, float value) {
-  launch(fill_kernel, grid_for_packs(tensor.numel()), DeviceElements(tensor), tensor.numel(), value);
+  const bool is_wide = size_of(tensor.dtype()) == 4;
+  launch(is_wide ? fill_kernel<4> : fill_kernel<kPackSize>, grid_for(ceil_div(tensor.numel(), is_wide ? 4 : kPackSize)),
+         DeviceElements(tensor), tensor.numel(), value);
 }
 
 void convert(Cuda, const Tensor& from, const Tensor& to) {

@@ -133,6 +133,12 @@ Tensor run(const FusedAttention& fused, const FusedTask& task, const FusedAttent
   });
 }
 
+// Mezzo's backward pass finds the scores twice. On an H100, that costs more than cuDNN's atomics from these lengths on.
+bool suits_library(const FusedTask& task, const Tensor& mask) {
+  const int64_t length = std::min(task.inputs[0].shape[2], task.inputs[1].shape[2]);
+  return !mask.defined() && !execution().deterministic && length >= (task.causal ? 4096 : 768);
+}
+
 // An undefined output if no kernel can do it.
 Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_backward) {
   const Device device = given.queries.device();
@@ -151,7 +157,9 @@ Pass attend_fused(const AttentionTask& given, const Tensor& mask, bool with_back
   task.of_output = like(task.inputs[0]);
   for (int i = 0; i < 3; ++i) task.of_gradients[i] = task.is_packed ? task.inputs[i].layout : like(task.inputs[i]);
   std::shared_ptr<const FusedAttention> fused;
-  if_cuda(device, [&](auto cuda) { fused = own_attention(cuda, task, mask); });
+  if (suits_library(task, mask))
+    if_cuda(device, [&](auto cuda) { fused = cudnn_attention(cuda, task, with_backward); });
+  if (!fused) if_cuda(device, [&](auto cuda) { fused = own_attention(cuda, task, mask); });
   const SplitMask split =
       mask.defined() ? split_for(given, mask, given.causal && !fused, kTensorCoreMultiple) : SplitMask();
   task.bias = split.bias;

@@ -73,6 +73,11 @@ Tensor partial_sums_of(const Tensor& dy) {
   return view.is_contiguous() ? view.partial_sums : Tensor();
 }
 
+bool awaits_cast(const Tensor& x) {
+  const auto producer = recipe_of<Producer>(x);
+  return producer && producer->awaits_cast();
+}
+
 // Its place in the epilogue's order.
 int rank_of_last_part(const Epilogue& epilogue) {
   return epilogue.residual.defined() ? 2 : epilogue.gain.defined() ? 1 : 0;
@@ -130,7 +135,7 @@ Tensor activate(Op op, const Tensor& x) {
     return {};
   const auto recipe = std::make_shared<PendingActivation>(op, x.detach());
   const std::optional<WithSums> produced = producer ? producer->compute_with(x, {.activation = op}) : std::nullopt;
-  materialize(x);
+  if (!awaits_cast(x)) materialize(x);
   const Tensor y = produced ? produced->values : op == Op::kRelu ? recipe->compute() : defer_like(x, recipe);
   StandIn stand_in;
   if (op != Op::kRelu && is_recording(x)) stand_in.offer(y, recipe);
@@ -139,7 +144,8 @@ Tensor activate(Op op, const Tensor& x) {
                 [op, stand_in, kept = op == Op::kRelu ? y : recipe->x](Gradients& gradients) {
                   const Gate gate{.x = kept, .activation = op, .activated = stand_in.claim()};
                   const Tensor& dy = gradients.of_output();
-                  const bool can_wait = !gate.activated.defined() && !any_recipe_of(dy) && !is_shared(dy);
+                  const bool can_wait =
+                      !gate.activated.defined() && (!any_recipe_of(dy) || awaits_cast(dy)) && !is_shared(dy);
                   gradients.set(0, can_wait ? defer_like(kept, std::make_shared<PendingActivation>(op, kept, dy))
                                             : with_sums(through_activation(dy, gate)));
                 });

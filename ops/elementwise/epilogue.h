@@ -62,6 +62,8 @@ class Producer : public Deferred {
   virtual std::optional<WithSums> compute_with(const Tensor& /*result*/, const Epilogue&) const { return {}; }
   // With g's sums, and behind a norm those of g * (x - mean).
   virtual std::optional<WithSums> compute_through(const Gate&) const { return {}; }
+  // Whether it takes an activation, or its slope, only together with a cast to FP8 that follows.
+  virtual bool awaits_cast() const { return false; }
 };
 
 // An activation of halves that no producer took or, with dy, its gradient. A cast to FP8 runs it as it loads.

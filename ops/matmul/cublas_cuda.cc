@@ -107,6 +107,10 @@ class Plan {
       CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue,
              sizeof epilogue);
     }
+    if (a.factor.defined() && problem.inner <= kLongestQuickSum) {
+      const int8_t quick = 1;
+      CUBLAS(cublasLtMatmulDescSetAttribute, operation_.get(), CUBLASLT_MATMUL_DESC_FAST_ACCUM, &quick, sizeof quick);
+    }
     point_at(a, b, bias);
     const auto preference = CUBLAS_CREATE(cublasLtMatmulPreference);
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {

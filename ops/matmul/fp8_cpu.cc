@@ -43,9 +43,7 @@ Tensor decoded(const Fp8Rows& rows) {
   return result;
 }
 
-}  // namespace
-
-Tensor cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix) {
+void cast_matrix(const Fp8Cast& cast, const Tensor& matrix) {
   if (cast.measures()) {
     *cast.sighting = over_bands(
         cast, matrix, [](int64_t, const std::vector<float>& values) { return Fp8Sighting{largest_finite(values)}; });
@@ -67,6 +65,12 @@ Tensor cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix) {
     }
     return Fp8Sighting{largest_finite(values), static_cast<float>(clipped), static_cast<float>(values.size())};
   });
+}
+
+}  // namespace
+
+Tensor cast_to_fp8(Cpu, std::span<const Fp8Job> jobs) {
+  for (const Fp8Job& job : jobs) cast_matrix(job.cast, job.matrix);
   return {};
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "mezzo/framework/amp/fp8.h"
+#include <span>
+
+#include "mezzo/ops/elementwise/epilogue.h"
+#include "mezzo/ops/elementwise/fp8_cast.h"
 #include "mezzo/ops/matmul/gemm.h"
 
 namespace mezzo {
-
-// FP8 Tensor Cores take rows of a multiple of this many bytes.
-inline constexpr int64_t kFp8Multiple = 16;
 
 // Bytes [rows, inner], with zeros that pad each row. They stand for their values times the FP32 scalar.
 struct Fp8Rows {
@@ -15,24 +15,24 @@ struct Fp8Rows {
   Fp8Format format;
 };
 
-// Writes an FP16 matrix, times its scale, as it is or transposed or both. It notes what it sees in `sighting`.
-struct Fp8Cast {
-  MEZZO_PORTABLE bool measures() const { return earlier == nullptr || !earlier->is_trusted(); }
-  // Once the matrix has been measured, if it needs that.
-  MEZZO_PORTABLE float scale() const { return format.scale_for(measures() ? sighting->maximum : earlier->maximum); }
-
-  int64_t rows;
-  int64_t columns;
-  Fp8Format format;
-  const Fp8Scale* earlier;
-  Fp8Sighting* sighting;
-  uint8_t* straight;    // [rows, columns], if not null; columns are a multiple already
-  uint8_t* transposed;  // [columns, rows padded], likewise
-  float* inverse_scale;
+struct Fp8Job {
+  Fp8Cast cast;
+  Tensor matrix;
+  bool had_first_turn = false;  // in the kernel that makes the matrix
 };
-// If it ran an activation's backward pass in place of the matrix's recipe, it returns the partial sums of its columns.
-Tensor cast_to_fp8(Cpu, const Fp8Cast& cast, const Tensor& matrix);
-Tensor cast_to_fp8(Cuda, const Fp8Cast& cast, const Tensor& matrix);
+// Up to three casts, which share their launches. If one ran an activation's backward pass in place of its matrix's
+// recipe, this returns the partial sums of that matrix's columns.
+Tensor cast_to_fp8(Cpu, std::span<const Fp8Job> jobs);
+Tensor cast_to_fp8(Cuda, std::span<const Fp8Job> jobs);
+
+// The matrix's recipe, if it is a row norm's that a cast can run.
+inline std::shared_ptr<const RowNormRecipe> norm_behind(const Tensor& matrix, int64_t columns) {
+  auto norm = recipe_of<RowNormRecipe>(matrix);
+  return norm && norm->rows().x.dtype() == DType::kFloat16 && norm->rows().x.size(-1) == columns ? norm : nullptr;
+}
+
+// Tensor Cores add FP8 products with fewer bits than FP32 has. A longer sum moves its parts to FP32 as it goes.
+inline constexpr int64_t kLongestQuickSum = 5120;
 
 // out = a * transpose(b) + bias, in FP16. At most one of them is E5M2.
 void multiply_fp8(Cpu, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias);
@@ -41,5 +41,23 @@ void multiply_fp8(Cuda, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, c
 inline Gemm problem_of(const Fp8Rows& a, const Fp8Rows& b) {
   return {a.bytes.size(0), b.bytes.size(0), a.bytes.size(1), false, true, false};
 }
+
+// Such a product with casts on the way out, of which any may be unwanted.
+// Forward writes it to x, raises the overflow flag unless it is finite, and takes the first turn of `activated`.
+// Backward, where a is E5M2, casts the product times the slope at x, and x's activation too.
+struct ActivatedFp8Product {
+  bool is_backward() const { return !a.format.is_e4m3(); }
+
+  Fp8Rows a;
+  Fp8Rows b;
+  Tensor bias;
+  Op activation;
+  Tensor x;
+  Fp8Cast activated;  // straight in forward, and transposed in backward
+  Fp8Cast gated;
+};
+// Mezzo's own kernel, for compute capability 9.0. Backward returns the partial sums of what it gated.
+bool has_activating_fp8_kernel(Cuda, const Gemm& problem);
+Tensor multiply_and_activate(Cuda, const ActivatedFp8Product& task);
 
 }  // namespace mezzo

@@ -6,6 +6,7 @@
 #include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/elementwise/fp8_cast.h"
 #include "mezzo/ops/matmul/fp8_product.h"
 #include "mezzo/ops/matmul/onnx_form.h"
 #include "mezzo/ops/matmul/product.h"
@@ -56,7 +57,8 @@ struct Affine {
       materialize(dy);
     }
     const auto [dx8, dw8, partial_sums] =
-        fp8 ? fp8->backward(dy, shape_of_x, gradients.wanted(0), gradients.wanted(1)) : Fp8Product::Backward();
+        fp8 ? fp8->backward(dy, gradients.wanted(1) ? x : Tensor(), gradients.wanted(0) ? w : Tensor(), shape_of_x)
+            : Fp8Product::Backward();
     if (cast_comes_first) send_to_bias(partial_sums.defined() ? with_sums({dy, partial_sums}) : dy);
     if (gradients.wanted(0)) gradients.set(0, fp8 ? dx8 : input_gradient(dy));
     if (!gradients.wanted(1)) return;
@@ -79,7 +81,6 @@ struct Affine {
   LinearShape sizes;
   bool transposed;
   Shape shape_of_x;
-  // Either these two, or their FP8 copies.
   Tensor x;
   Tensor w;
   std::optional<Fp8Product> fp8;
@@ -116,15 +117,15 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   int64_t& length = affine.sizes.out;
   if (transposed) length = padded_length(outputs, kFp8Multiple);
   affine.fp8 = Fp8Product::choose(op, affine.sizes);
-  if (!affine.fp8 || !recipe_of<PendingActivation>(x)) materialize(x);
+  if (!affine.fp8) materialize(x);
   materialize(w);
   if (!affine.fp8)
     length = transposed && is_half(x.dtype()) && may_defer(x) ? padded_length(outputs, kTensorCoreMultiple) : outputs;
   Gemm forward = affine.sizes.forward();
   forward.transpose_b = transposed;
   const auto compute = [&](const Shape& shape, const Tensor& shifts) {
-    if (!affine.fp8) return product_of(forward, x, affine.w, shape, shifts);
-    return affine.fp8->forward(x, std::exchange(affine.w, {}), shifts, shape, is_recording(x), is_recording(w));
+    return affine.fp8 ? affine.fp8->forward(x, affine.w, shifts, shape)
+                      : product_of(forward, x, affine.w, shape, shifts);
   };
   Tensor y;
   if (length != outputs) {
@@ -135,7 +136,7 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
     const bool defers = !affine.fp8 && (may_defer(x) || may_defer(w));
     y = defers ? deferred_product(forward, x, w, result, bias) : compute(result, bias);
   }
-  if (is_recording(w) && !affine.fp8) affine.x = stand_in_for(x);
+  if (is_recording(w)) affine.x = affine.fp8 ? affine.fp8->kept_of(x) : stand_in_for(x);
   return record(name_of(op), Sight::kSpreads, y, {x, w, bias},
                 [affine](Gradients& gradients) { affine.send_back(gradients); });
 }
@@ -152,7 +153,7 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
     result.insert(result.end(), {left.size(-2), right.size(-1)});
     return record_constant(name_of(Op::kMatmul), result, types.output, {left, right});
   }
-  choose_fp8(Op::kMatmul, false, "a batch of products has no FP8 form");
+  choose_fp8(Op::kMatmul, "", "a batch of products has no FP8 form");
   const auto whole = [&](const Tensor& x) {
     Shape shape = *batch;
     shape.insert(shape.end(), {x.size(-2), x.size(-1)});

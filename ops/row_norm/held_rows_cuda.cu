@@ -1,6 +1,7 @@
 // Rows that a few threads hold in registers, so that each direction takes one pass.
 
 #include "mezzo/ops/elementwise/epilogue.cuh"
+#include "mezzo/ops/elementwise/fp8_cast.cuh"
 #include "mezzo/ops/row_norm/kernels.h"
 
 namespace mezzo {
@@ -73,10 +74,16 @@ struct DeviceNorm {
   RowScale* scales;
 };
 
-template <int kPacks>
-__global__ void __launch_bounds__(kThreads, kPacks < 4 ? 6 : 4)
+constexpr int resident_forward_blocks(int packs, bool casts) {
+  if (packs == 4) return 4;
+  return casts ? 7 : 6;
+}
+
+// With kCasts, it takes the first turn of that cast in place of writing `out`.
+template <int kPacks, bool kCasts>
+__global__ void __launch_bounds__(kThreads, resident_forward_blocks(kPacks, kCasts))
     held_norm_kernel(const __grid_constant__ DeviceNorm norm, const __grid_constant__ DeviceEpilogue before,
-                     DeviceElements out) {
+                     DeviceElements out, const __grid_constant__ Fp8Cast cast) {
   const HeldRows& rows = norm.rows;
   const int64_t row = int64_t{blockIdx.x} * rows.in_block() + threadIdx.x / rows.lanes;
   const auto each_pack = [&](auto work) {
@@ -91,7 +98,10 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 6 : 4)
   await_inputs();
   each_pack([&](int pack, int, int64_t offset) {
     before.x ? before.fetch<true>(loaded[pack], offset) : norm.x.fetch(loaded[pack].x, offset);
+    if constexpr (kCasts) loaded[pack].x.high = loaded[pack].residual.high = {};  // halves need no registers there
   });
+  const Fp8Cast none{};
+  [[maybe_unused]] Fp8Encoder<true> encoder(kCasts ? cast : none, false);
   each_pack([&](int pack, int column, int64_t offset) {
     values[pack] = before.x ? before.apply<true>(loaded[pack], offset, column) : norm.x.unpack(loaded[pack].x);
   });
@@ -109,8 +119,15 @@ __global__ void __launch_bounds__(kThreads, kPacks < 4 ? 6 : 4)
   each_pack([&](int pack, int column, int64_t offset) {
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) values[pack][i] = scale.normalized(values[pack][i]);
-    out.put(offset, norm.result_of(values[pack], norm.weights_at(column), column));
+    const Eight result = norm.result_of(values[pack], norm.weights_at(column), column);
+    if constexpr (kCasts) {
+      const uint2 codes = encoder.encode(narrow<__half>(result), true);
+      if (encoder.writes()) *reinterpret_cast<uint2*>(cast.straight + offset) = codes;
+    } else {
+      out.put(offset, result);
+    }
   });
+  if constexpr (kCasts) encoder.report(blockIdx.x == 0 && threadIdx.x == 0);
 }
 
 // X is the input's type, and Y the result's.
@@ -240,14 +257,18 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
 
 }  // namespace
 
-void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out) {
+void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out,
+                         const Fp8Cast& cast) {
   const DeviceNorm on_device(norm);
   const HeldRows& rows = on_device.rows;
-  launch(rows.packs() <= 2   ? held_norm_kernel<2>
-         : rows.packs() == 3 ? held_norm_kernel<3>
-                             : held_norm_kernel<4>,
+  const auto kernel = [&]<bool kCasts>(std::bool_constant<kCasts>) {
+    return rows.packs() <= 2   ? held_norm_kernel<2, kCasts>
+           : rows.packs() == 3 ? held_norm_kernel<3, kCasts>
+                               : held_norm_kernel<4, kCasts>;
+  };
+  launch(out.defined() ? kernel(std::false_type()) : kernel(std::true_type()),
          {static_cast<unsigned>(ceil_div(rows.count, rows.in_block())), kThreads}, on_device,
-         DeviceEpilogue(before, out.device()), DeviceElements(out));
+         DeviceEpilogue(before, norm.x.device()), DeviceElements(out), cast);
 }
 
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients) {

@@ -7,21 +7,9 @@
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/ops/elementwise/epilogue_kernels.h"
+#include "mezzo/ops/elementwise/fp8_cast.h"
 
 namespace mezzo {
-
-// What forward keeps of a row. Its values are measured from the first, so that a constant row is exactly 0, and shrunk
-// if their squares would overflow.
-struct RowScale {
-  MEZZO_PORTABLE float centred(float x) const { return (x * shrink - origin) - mean; }
-  MEZZO_PORTABLE float normalized(float x) const { return centred(x) * inverse; }
-
-  float shrink;
-  float origin;
-  float mean;
-  float inverse;
-  float share;  // of one element in the divisor's sum; 0 where epsilon is the divisor
-};
 
 struct RowSlopes {
   MEZZO_PORTABLE float at(float g, float normalized) const {
@@ -93,8 +81,8 @@ void row_norm_weight_parts(Cuda, const RowNorm& norm, const Tensor& dy, const Te
 
 // All that in one pass each way, for rows that fit in registers.
 constexpr bool can_hold_rows(int64_t width) { return width % 8 == 0 && width <= 4096; }
-// If `before` has an x, its result is the norm's input.
-void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out);
+// If `before` has an x, its result is the norm's input. With no `out`, it takes the first turn of `cast`.
+void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out, const Fp8Cast& cast);
 
 struct RowGradients {
   Tensor dy;       // of x's type, unless that is FP32

@@ -1,5 +1,6 @@
 #include "mezzo/ops/row_norm/row_norm.h"
 
+#include "mezzo/framework/amp/layer_sites.h"
 #include "mezzo/framework/autograd/pending_sum.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/replay_check.h"
@@ -15,44 +16,36 @@ namespace {
 
 bool holds_rows(const Tensor& x) { return x.device().is_cuda() && can_hold_rows(x.size(-1)); }
 
-// It runs an epilogue that is pending on its input.
-Tensor run_norm(RowNorm norm, DType dtype) {
+// It runs an epilogue that is pending on its input. Held rows may have a cast in place of `out`.
+void run_norm(RowNorm norm, const Tensor& out, const Fp8Cast& cast = {}) {
   const Tensor x = norm.x;
-  Tensor out = Tensor::empty(x.shape(), dtype, x.device());
-  if (!holds_rows(x)) {
-    dispatch(x.device(), [&](auto backend) { normalize_rows(backend, norm, out); });
-    return out;
-  }
+  if (!holds_rows(x)) return dispatch(x.device(), [&](auto backend) { normalize_rows(backend, norm, out); });
   EpiloguePass before;
   if (const auto pending = recipe_of<PendingEpilogue>(x))
     before = {pending->x, pending->epilogue, norm.x = empty_like(x)};
   const WorkScope scope(x.device());
-  if_cuda(x.device(), [&](auto cuda) { normalize_held_rows(cuda, norm, before, out); });
+  if_cuda(x.device(), [&](auto cuda) { normalize_held_rows(cuda, norm, before, out, cast); });
   if (before.x.defined()) fulfil(x, before.out);
-  return out;
 }
-
-struct NormAgain final : Deferred {
-  NormAgain(RowNorm of, DType in) : norm(std::move(of)), dtype(in) {}
-  Tensor compute() const override { return run_norm(norm, dtype); }
-
-  RowNorm norm;
-  DType dtype;
-};
 
 // What both directions share.
 struct NormState {
-  Tensor run(DType dtype) {
+  void run_into(const Tensor& out, const Fp8Cast& cast = {}) {
     const auto pending = on_tape ? recipe_of<PendingEpilogue>(norm.x) : nullptr;
     if (pending && pending->epilogue.gain.defined() && !pending->epilogue.shift.defined())
       branch = {pending->x, pending->epilogue.gain};
-    Tensor out = run_norm(norm, dtype);
-    if (!std::exchange(has_run, true) && on_tape) stand_in.offer(out, std::make_shared<NormAgain>(norm, dtype));
+    run_norm(norm, out, cast);
+    has_run = true;
+  }
+
+  Tensor run(DType dtype) {
+    Tensor out = Tensor::empty(norm.x.shape(), dtype, norm.x.device());
+    run_into(out);
     return out;
   }
 
   void send_back(Gradients& gradients) {
-    if (!has_run) run_norm(norm, norm.x.dtype());
+    if (!has_run) run_norm(norm, empty_like(norm.x));
     const RowGradients work{before_widening(gradients.of_output()), gradients.earlier(0), empty_like(norm.x),
                             stand_in.claim()};
     gradients.set_total(0, holds_rows(norm.x) ? in_one_pass(work, gradients) : in_steps(work, gradients));
@@ -98,22 +91,47 @@ struct NormState {
   ThroughGain branch;
 };
 
-// An FP32 norm that waits to see whether its reader wants fewer bits. Its result is unchecked in either type.
-class PendingRowNorm final : public Deferred {
+// A norm that waits to see whether its reader wants fewer bits, or that stands in for its result. That is unchecked in
+// any type.
+class PendingRowNorm final : public RowNormRecipe {
  public:
-  explicit PendingRowNorm(std::shared_ptr<NormState> state) : state_(std::move(state)) {}
+  PendingRowNorm(std::shared_ptr<NormState> state, DType dtype) : state_(std::move(state)), dtype_(dtype) {}
 
-  Tensor compute() const override { return state_->run(DType::kFloat32); }
+  static void offer_stand_in(const std::shared_ptr<NormState>& state, const Tensor& result) {
+    if (state->on_tape) state->stand_in.offer(result, std::make_shared<PendingRowNorm>(state, result.dtype()));
+  }
+
+  Tensor compute() const override { return state_->run(dtype_); }
   Tensor compute_as(const Tensor&, DType dtype) const override {
+    if (dtype_ != DType::kFloat32) return {};
     const auto label = as_its_op();
-    if (!narrow_.defined() || narrow_.dtype() != dtype) narrow_ = state_->run(dtype);
+    const bool is_first = !narrow_.defined();
+    if (is_first || narrow_.dtype() != dtype) narrow_ = state_->run(dtype);
+    // Beside an FP32 stream, L2 has no room to hide backward's extra write. So that pays only for larger results.
+    if (is_first && narrow_.numel() >= execution().recompute_from / 2) offer_stand_in(state_, narrow_);
     return narrow_;
+  }
+
+  NormalizedRows rows() const override {
+    const RowNorm& norm = state_->norm;
+    return {norm.x, norm.weight, norm.bias, norm.scales};
+  }
+  bool take_first_turn(const Fp8Cast& cast) const override {
+    if (state_->has_run) return false;
+    state_->run_into({}, cast);
+    return true;
   }
 
  private:
   std::shared_ptr<NormState> state_;
+  DType dtype_;
   mutable Tensor narrow_;  // for a second reader
 };
+
+bool may_be_cast_to_fp8(const Tensor& x) {
+  return x.dtype() == DType::kFloat16 && holds_rows(x) &&
+         precision_by(thread_context().policy, precision_of(Op::kLinear)).first == Precision::kFp8;
+}
 
 void check(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias, float epsilon) {
   const Device device = input.device();
@@ -144,8 +162,10 @@ Tensor normalize(Op op, const Tensor& input, const Tensor& weight, const Tensor&
                  bias,
                  Tensor::empty({input.numel() / width, sizeof(RowScale)}, DType::kUInt8, device)},
                 is_recording(x) || is_recording(weight)});
-  const bool waits = x.dtype() == DType::kFloat32 && may_defer(x);
-  const Tensor out = waits ? defer_like(x, std::make_shared<PendingRowNorm>(state)) : state->run(x.dtype());
+  const bool is_wide = x.dtype() == DType::kFloat32;
+  const bool waits = (is_wide || may_be_cast_to_fp8(x)) && may_defer(x);
+  const Tensor out = waits ? defer_like(x, std::make_shared<PendingRowNorm>(state, x.dtype())) : state->run(x.dtype());
+  if (!(waits && is_wide)) PendingRowNorm::offer_stand_in(state, out);
   return record(name_of(op), Sight::kSpreads, out, {x, weight, bias},
                 [state](Gradients& gradients) { state->send_back(gradients); });
 }

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "mezzo/framework/module/model_state.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
@@ -101,6 +102,40 @@ TEST_P(Fp8Training, AClippedGradientChangesNothingAndNanIsNotClipped) {
   EXPECT_EQ(step(100, x), Overflow::kNone);
 }
 
+// With trusted scales, the kernels that make a tensor write it in FP8 themselves.
+TEST_P(Fp8Training, FusingHidesNoClipping) {
+  const auto observe = [&](bool fuse, float jump) {
+    const ExecutionScope execution({.deterministic = true, .fuse = fuse});
+    manual_seed(4);
+    Sequential model(Linear(16, 32), LayerNorm(32), Linear(32, 144), Lambda(gelu), Linear(144, 16));
+    model.to(device);
+    model.set_precision(Op::kLinear, Precision::kFp8);
+    Sgd optimizer(model, {.lr = 0, .loss_scale = LossScaleOptions::fixed(256)});
+    const Tensor x = random_normal({131, 16}).to(device);
+    for (int i = 0; i < 2; ++i) {
+      optimizer.backward(mse_loss(model(x), x));
+      optimizer.step();
+    }
+    model.layer("1").parameters()[0].tensor.fill(jump);
+    optimizer.backward(mse_loss(model(x), x) * (jump * jump));
+    std::vector<std::vector<float>> seen = {model.store()->fp8->sightings.values()};
+    for (const NamedTensor& parameter : model.parameters()) seen.push_back(grad(parameter.tensor).values());
+    return seen;
+  };
+  for (const float jump : {1.0F, 8.0F}) {
+    const auto fused = observe(true, jump);
+    const auto plain = observe(false, jump);
+    int clipped_tensors = 0;
+    for (size_t i = 0; i < plain[0].size(); ++i) {
+      EXPECT_NEAR(fused[0][i], plain[0][i], i % 3 == 2 ? 0 : 0.01 * plain[0][i]) << i;
+      if (i % 3 == 1 && plain[0][i] > 0) ++clipped_tensors;
+    }
+    // The norm's result, the activation, and the gradients of at least the last two products.
+    EXPECT_TRUE(jump == 1 ? clipped_tensors == 0 : clipped_tensors >= 4) << clipped_tensors;
+    for (size_t i = 1; i < plain.size(); ++i) EXPECT_TRUE(is_close_overall(fused[i], plain[i], 0.01)) << i;
+  }
+}
+
 TEST_P(Fp8Training, ASiteThatKeepsFailingGoesBackToFp16AndCanWidenFurther) {
   const auto spiky = [](int64_t step) { return step == 50 ? 1.2e4F : step % 8 == 0 ? 100.0F : 1; };
   Sequential model = network();
@@ -177,7 +212,8 @@ TEST_P(Fp8Training, TheReportShowsWhatEachFormatLoses) {
 }
 
 TEST_P(Fp8Training, SitesSayWhatStaysIn16Bits) {
-  Sequential model(Conv2d(1, 1024, 1), Linear(1024, 1024), Linear(1024, 16), Linear(16, 10));
+  Sequential model(Conv2d(1, 1024, 1), Linear(1024, 1024), Linear(1024, 16), Linear(16, 10), Linear(10, 240),
+                   Linear(240, 4400));
   model.to(device, Precision::kFp8);
   model.layer("3").set_precision(Precision::kFp8);
   const NoGrad no_grad;
@@ -188,7 +224,8 @@ TEST_P(Fp8Training, SitesSayWhatStaysIn16Bits) {
   }
   EXPECT_THAT(reasons, testing::ElementsAre(testing::Pair("0", HasSubstr("only linear")), testing::Pair("1", "fp8"),
                                             testing::Pair("2", HasSubstr("too small")),
-                                            testing::Pair("3", HasSubstr("multiples of 16"))));
+                                            testing::Pair("3", HasSubstr("multiples of 16")), testing::_,
+                                            testing::Pair("5", HasSubstr("outputs are so many"))));
 }
 
 }  // namespace

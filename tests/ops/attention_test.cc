@@ -83,6 +83,7 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
                                                      {64, 64, false, false},
                                                      {257, 64, false, false},
                                                      {700, 64, false, true},
+                                                     {777, 64, false, false},
                                                      {65, 64, false, true},
                                                      {301, 64, true, false},
                                                      {301, 64, true, true},
@@ -107,7 +108,7 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
     const size_t earlier = kernel_choices().size();
     const auto fused = run(true, false);
     // Neither cuDNN nor a plain product is asked where Mezzo's kernels run.
-    if (width == 64 && describe_gpu(device).capability == 90) {
+    if (width == 64 && length < 768 && describe_gpu(device).capability == 90) {
       EXPECT_EQ(kernel_choices().size(), earlier);
     } else {
       EXPECT_EQ(kernel_choices().at(earlier).kernel, "cuDNN's fused attention") << kernel_choices().at(earlier).reason;

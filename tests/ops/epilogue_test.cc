@@ -2,79 +2,22 @@
 
 #include <cmath>
 
-#include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/ops/matmul/product.h"
-#include "mezzo/tests/support/parts.h"
+#include "mezzo/tests/support/fusion_trial.h"
 
 namespace mezzo {
 namespace {
 
 MEZZO_DEVICE_SUITE(Epilogues);
 
-struct Trial {
-  struct Outcome {
-    std::vector<std::vector<float>> tensors;  // the result, and each gradient
-    bool overflowed;
-
-    bool is_finite(size_t i) const { return is_finite_throughout(tensors[i]); }
-  };
-
-  Outcome run(const Expression& expression, const ExecutionOptions& options) const {
-    manual_seed(5);
-    const ExecutionScope execution(options);
-    const PrecisionScope scope(precision);
-    const OverflowScope overflows(device);
-    const auto draw = [&](const Shape& sizes, DType dtype, float last) {
-      std::vector<float> values = random_normal(sizes).values();
-      values.back() = last;
-      return Tensor::from_values(values, sizes, dtype, device);
-    };
-    Parts parts{device};
-    // A product is the first op, as in a network.
-    const Tensor x = parts.keep(draw(shape, DType::kFloat32, in_input));
-    const Tensor y = expression(parts, parts.linear(x, shape.back()));
-    if (y.numel() > 1) check_if_unchecked(y);
-    backward(y, draw(y.shape(), y.dtype(), in_seed));
-    Outcome outcome{{y.values()}, overflows.reader()()};
-    std::ranges::move(parts.gradients(), std::back_inserter(outcome.tensors));
-    return outcome;
-  }
-
-  Device device;
-  Precision precision;
-  Shape shape;
-  float in_input = 1;
-  float in_seed = 1;
-};
-
 void check_fused(const Expression& expression, Device device, const Shape& shape = {3, 47, 24}) {
-  const ExecutionOptions unfused{.deterministic = true, .fuse = false};
   const ExecutionOptions variants[] = {{.deterministic = true, .recompute_above = 0, .recompute_from = 0},
                                        {.deterministic = true, .matmul_unit = MatmulUnit::kCudaCores}};
   for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16, Precision::kFp32})) {
-    const Trial clean{device, precision, shape};
-    const Trial::Outcome expected = clean.run(expression, unfused);
-    for (const ExecutionOptions& fused : variants) {
-      SCOPED_TRACE(testing::Message() << name_of(precision) << ", variant " << &fused - variants);
-      const Trial::Outcome actual = clean.run(expression, fused);
-      EXPECT_FALSE(actual.overflowed);
-      // On the CPU only the order of FP32 sums differs.
-      const double tolerance = device.is_cuda() ? 2 * tolerance_of(precision) : tolerance_of(Precision::kFp32);
-      for (size_t i = 0; i < expected.tensors.size(); ++i)
-        EXPECT_TRUE(is_close_overall(actual.tensors.at(i), expected.tensors[i], tolerance)) << "tensor " << i;
-      if (precision != Precision::kFp16) continue;
-
-      for (const float bad : {kNan, kInf, -kInf}) {
-        for (const Trial& trial : {Trial{device, precision, shape, bad}, Trial{device, precision, shape, 1, bad}}) {
-          const Trial::Outcome plain = trial.run(expression, unfused);
-          const Trial::Outcome joined = trial.run(expression, fused);
-          EXPECT_TRUE(joined.overflowed || std::isfinite(trial.in_input));
-          for (size_t i = 0; i < plain.tensors.size(); ++i)
-            EXPECT_EQ(joined.is_finite(i), plain.is_finite(i)) << "tensor " << i << " with " << bad;
-        }
-      }
-    }
+    // On the CPU only the order of FP32 sums differs.
+    const double tolerance = device.is_cuda() ? 2 * tolerance_of(precision) : tolerance_of(Precision::kFp32);
+    FusionTrial{device, precision, shape}.check(expression, variants, tolerance);
   }
 }
 

@@ -1,9 +1,8 @@
 #include <gmock/gmock.h>
 
 #include "mezzo/ops/matmul/fp8_kernels.h"
-#include "mezzo/tests/support/compare.h"
-#include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/every_number.h"
+#include "mezzo/tests/support/fusion_trial.h"
 
 namespace mezzo {
 namespace {
@@ -56,10 +55,10 @@ TEST_P(Fp8Ops, EveryFp16ValueRoundsToTheNearestEvenAndSaturates) {
     const Tensor inverse_scale = Tensor::zeros({}, DType::kFloat32, device);
     const Tensor both = Tensor::empty({2, 256, 256}, DType::kUInt8, device);
     dispatch(device, [&](auto backend) {
-      cast_to_fp8(backend,
-                  {256, 256, format, earlier.data<Fp8Scale>(), seen.data<Fp8Sighting>(), both.data<uint8_t>(),
-                   both.data<uint8_t>() + values.size(), inverse_scale.data<float>()},
-                  matrix);
+      const Fp8Job job{{256, 256, format, earlier.data<Fp8Scale>(), seen.data<Fp8Sighting>(), both.data<uint8_t>(),
+                        both.data<uint8_t>() + values.size(), inverse_scale.data<float>()},
+                       matrix};
+      cast_to_fp8(backend, {&job, 1});
     });
     std::vector<uint8_t> codes(both.numel());
     both.read_bytes(codes.data());
@@ -126,37 +125,63 @@ TEST_P(Fp8Ops, AllThreeProductsAreThoseOfTheRoundedOperands) {
   }
 }
 
-TEST_P(Fp8Ops, ACastTakesInAnActivationAndItsSlope) {
+void check_fused_in_fp8(const Expression& expression, Device device, const Shape& shape) {
+  const ExecutionOptions variants[] = {{.deterministic = true},
+                                       {.deterministic = true, .recompute_above = 0, .recompute_from = 0}};
+  // The GPU's two forms of an activation differ in the last of 16 bits, which now and then moves one of 8.
+  FusionTrial{device, Precision::kFp8, shape}.check(expression, variants, device.is_cuda() ? 0.01 : 1e-5);
+}
+
+// On compute capability 9.0, a product of 128 rows or more does the casts itself.
+TEST_P(Fp8Ops, CastsTakeInANormAnActivationAndItsSlope) {
   for (const auto activation : {gelu, gelu_tanh, silu, relu}) {
-    const auto run = [&](bool fuse) {
-      manual_seed(4);
-      const ExecutionScope execution({.fuse = fuse});
-      const PrecisionScope fp8({.mode = Precision::kFp8, .every_op = true});
-      const OverflowScope overflows(device);
-      std::vector<Tensor> leaves;
-      for (const Shape& shape : {Shape{3, 91, 32}, {208, 32}, {208}, {48, 208}})
-        leaves.push_back(require_grad(random_normal(shape, 0.5F).to(device)));
-      const Tensor y = linear(activation(linear(leaves[0], leaves[1], leaves[2])), leaves[3]);
-      backward(y, random_normal(y.shape()).to(y.dtype()).to(device));
-      std::vector<std::vector<float>> all = {y.values()};
-      for (const Tensor& leaf : leaves) all.push_back(grad(leaf).values());
-      return std::pair(all, overflows.reader()());
+    const Expression layers = [=](Parts& parts, const Tensor& x) {
+      return parts.linear(activation(parts.linear(parts.layer_norm(x), 208)), 48);
     };
-    const auto [actual, overflowed] = run(true);
-    const auto expected = run(false).first;
-    EXPECT_FALSE(overflowed);
-    // The GPU's two forms of an activation differ in the last of 16 bits, which now and then moves one of 8.
-    for (size_t i = 0; i < actual.size(); ++i)
-      EXPECT_TRUE(is_close_overall(actual[i], expected[i], device.is_cuda() ? 0.01 : 1e-5)) << i;
+    check_fused_in_fp8(layers, device, {3, 7, 32});
+    if (device.is_cuda()) check_fused_in_fp8(layers, device, {3, 91, 32});
+  }
+}
+
+TEST_P(Fp8Ops, EachBlockTakesManyTiles) {
+  if (!device.is_cuda()) GTEST_SKIP() << "the CPU has no tiles";
+  const Expression layers = [](Parts& parts, const Tensor& x) {
+    return parts.linear(gelu(parts.linear(parts.layer_norm(x), 1552)), 144);
+  };
+  check_fused_in_fp8(layers, device, {4001, 144});
+}
+
+TEST_P(Fp8Ops, ResultsMayHaveOtherReadersAndTypes) {
+  const Expression expressions[] = {
+      [](Parts& parts, const Tensor& x) {
+        const Tensor normed = rms_norm(x + parts.linear(x, 32), parts.leaf({32}));
+        return parts.linear(normed, 32) + matmul(normed, parts.leaf({32, 32}, 0.2F)) + normed;
+      },
+      [](Parts& parts, const Tensor& x) {
+        const Tensor hidden = parts.linear(x, 32);
+        const Tensor activated = silu(hidden);
+        return matmul(activated, parts.leaf({32, 32}, 0.2F)) + activated + hidden;
+      },
+      [](Parts& parts, const Tensor& x) { return parts.mlp(x * parts.leaf({32}), gelu); },
+      [](Parts& parts, const Tensor& x) { return parts.linear(reshape(parts.layer_norm(x), {-1, 64}), 16); },
+      [](Parts& parts, const Tensor& x) { return tanh(parts.linear(x, 48)); },
+      // One of the two products stays in 16 bits.
+      [](Parts& parts, const Tensor& x) { return parts.linear(gelu(parts.linear(parts.layer_norm(x), 48)), 8); },
+      [](Parts& parts, const Tensor& x) {
+        return parts.linear(gelu(parts.linear(parts.linear(parts.layer_norm(x), 24), 48)), 16);
+      }};
+  for (const Expression& expression : expressions) {
+    SCOPED_TRACE(&expression - expressions);
+    check_fused_in_fp8(expression, device, {device.is_cuda() ? 70 : 5, 2, 32});
   }
 }
 
 TEST_P(Fp8Ops, ACastWatchesTheInputOfItsActivation) {
   const PrecisionScope fp8({.mode = Precision::kFp8, .every_op = true});
-  for (const float value : {8192.0F, 1.0F}) {
+  for (const auto& [rows, value] : {std::pair{2, 8192.0F}, {2, 1.0F}, {130, 8192.0F}, {130, 1.0F}}) {
     const OverflowScope overflows(device);
     const Tensor weight = require_grad(Tensor::full({16, 16}, -1, DType::kFloat32, device));
-    linear(silu(linear(Tensor::full({2, 16}, value, DType::kFloat16, device), weight)), weight).values();
+    linear(silu(linear(Tensor::full({rows, 16}, value, DType::kFloat16, device), weight)), weight).values();
     EXPECT_EQ(overflows.reader()(), value > 1);
   }
 }

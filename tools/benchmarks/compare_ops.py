@@ -53,7 +53,7 @@ def lstm_ms(row: Row) -> float:
     dtype = torch.float32 if row["precision"] == "fp32" else torch.float16
     layer = torch.nn.LSTM(row["hidden"], row["hidden"], batch_first=True, device="cuda", dtype=dtype)
     x, seed = (draw(row["batch"], row["steps"], row["hidden"], dtype=dtype) for _ in range(2))
-    return milliseconds(lambda: layer(x)[0].backward(seed.detach()))
+    return milliseconds(lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], seed.detach()))
 
 
 def attention_ms(row: Row) -> float:
@@ -62,19 +62,23 @@ def attention_ms(row: Row) -> float:
     if row["mask"] == "both":
         mask = q.new_full((row["batch"], 1, row["length"], row["length"]), -torch.inf).triu(1)
     attend = torch.nn.functional.scaled_dot_product_attention
-    return milliseconds(lambda: attend(q, k, v, mask, is_causal=row["mask"] == "causal").backward(seed.detach()))
+    causal = row["mask"] == "causal"
+    return milliseconds(lambda: torch.autograd.grad(attend(q, k, v, mask, is_causal=causal), [q, k, v], seed.detach()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mezzo", default="mezzo", help="the program to time")
-    mezzo = parser.parse_args().mezzo
+    parser.add_argument("--only", choices=["gemm", "lstm", "attention"])
+    args = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     torch.cuda.set_stream(torch.cuda.Stream())
 
     def ours(benchmark: str) -> list[Row]:
+        if args.only not in (None, benchmark):
+            return []
         with tempfile.TemporaryDirectory() as cache:
-            command = [mezzo, "bench", benchmark, "--json", "--device=cuda"]
+            command = [args.mezzo, "bench", benchmark, "--json", "--device=cuda"]
             output = subprocess.run(command, env=environment(cache), stdout=subprocess.PIPE, check=True).stdout
         return [row for row in map(json.loads, output.splitlines()) if row["event"] == benchmark]
 

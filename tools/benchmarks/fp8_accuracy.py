@@ -10,11 +10,13 @@ import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 
 MAX_LOSS_RATIO = 1.01
@@ -42,20 +44,31 @@ def train(command: list[str], folder: Path) -> tuple[Run, str]:
     return Run([json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]), output
 
 
-def train_gpt2(args: argparse.Namespace, in_fp8: bool, folder: Path) -> list[Run]:
+def train_gpt2(args: argparse.Namespace, in_fp8: bool, _seed: int, folder: Path) -> Run:
     words = [args.file, str(folder), str(args.steps), *filter(None, [args.weights])]
     run, output = train([args.program, *["--fp8"] * in_fp8, *words], folder)
     if in_fp8 and not re.search("^products in FP8: [1-9]", output, re.MULTILINE):
         sys.exit("no product of this model is large enough for FP8; give it wider --weights")
-    return [run]
+    return run
 
 
-def train_vit(args: argparse.Namespace, in_fp8: bool, folder: Path) -> list[Run]:
+def train_vit(args: argparse.Namespace, in_fp8: bool, seed: int, folder: Path) -> Run:
     # So narrow a model would otherwise stay in 16 bits.
     precision = ["--precision=fp8", "--op-precision=linear=fp8"] if in_fp8 else ["--precision=fp16"]
     command = [args.program, "train", *VIT_RECIPE, *precision, f"--data={args.data}", f"--epochs={args.epochs}"]
-    folders = [folder / str(seed) for seed in range(args.seeds)]
-    return [train([*command, f"--seed={seed}", f"--out={out}"], out)[0] for seed, out in enumerate(folders)]
+    return train([*command, f"--seed={seed}", f"--out={folder}"], folder)[0]
+
+
+def train_side_by_side(args: argparse.Namespace) -> dict[str, list[Run]]:
+    trainer, seeds = (train_gpt2, 1) if args.model == "gpt2" else (train_vit, args.seeds)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
+        started = {
+            name: [
+                pool.submit(trainer, args, name == "FP8", seed, Path(folder, name, str(seed))) for seed in range(seeds)
+            ]
+            for name in COLORS
+        }
+        return {name: [run.result() for run in of_seeds] for name, of_seeds in started.items()}
 
 
 def draw(runs: dict[str, list[Run]], event: str, key: str, label: str, file: str) -> None:
@@ -65,7 +78,8 @@ def draw(runs: dict[str, list[Run]], event: str, key: str, label: str, file: str
         for seed, run in enumerate(of_seeds):
             axes.plot(*run.curve(event, key), color=COLORS[name], linewidth=1, label=name if seed == 0 else None)
     axes.legend()
-    figure.savefig(file)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(file, metadata={"Date": None, "Creator": None} if file.endswith(".svg") else None)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -82,15 +96,14 @@ def parse_arguments() -> argparse.Namespace:
     vit.add_argument("--seeds", type=int, default=3)
     for model in (gpt2, vit):
         model.add_argument("--curves", default="curves.svg", help="the picture to write")
+        model.add_argument("--jobs", type=int, default=1, help="how many trainings run at once")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
     is_gpt2 = args.model == "gpt2"
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = train_gpt2 if is_gpt2 else train_vit
-        runs = {name: trainer(args, name == "FP8", Path(folder, name)) for name in COLORS}
+    runs = train_side_by_side(args)
     key = "validation_loss" if is_gpt2 else "top1"
     ends = {name: mean(run.last(key) for run in of_seeds) for name, of_seeds in runs.items()}
     skipped = {name: max(run.last("skipped_steps") / run.last("steps") for run in runs[name]) for name in runs}

@@ -18,7 +18,8 @@ def multiply_in_fp8(net: torch.nn.Module) -> None:
     from torchao.float8 import convert_to_float8_training
 
     def gains(layer: torch.nn.Linear, _name: str) -> bool:
-        return bool(layer.weight.numel() >= 2**20 and layer.in_features % 16 == layer.out_features % 16 == 0)
+        inputs, outputs = layer.in_features, layer.out_features
+        return bool(inputs * outputs >= 2**20 and outputs <= 16 * inputs and inputs % 16 == outputs % 16 == 0)
 
     convert_to_float8_training(net, module_filter_fn=gains)
 

@@ -1,7 +1,14 @@
+#include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/tools/cli/bench/table.h"
 
 namespace mezzo {
 namespace {
+
+// As inside a network, where the next op reads each gradient where it lies.
+struct Unadded final : LeafSink {
+  void expect(const Node&) override {}
+  void deliver(const Node&, const Tensor&) override {}
+};
 
 // Forward alone, and then with backward.
 Record times_of(const Bench& bench, const std::function<Tensor()>& forward, const Tensor& seed) {
@@ -9,7 +16,8 @@ Record times_of(const Bench& bench, const std::function<Tensor()>& forward, cons
     const NoGrad no_grad;
     forward();
   });
-  return {{"forward_ms", alone / 1e3}, {"ms", bench.microseconds([&] { backward(forward(), seed); }) / 1e3}};
+  Unadded sink;
+  return {{"forward_ms", alone / 1e3}, {"ms", bench.microseconds([&] { backward_into(sink, forward(), seed); }) / 1e3}};
 }
 
 Record joined(Record first, const Record& second) {
