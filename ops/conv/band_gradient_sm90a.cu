@@ -11,14 +11,14 @@ namespace mezzo {
 namespace {
 
 constexpr int kFilter = 3;
-constexpr int kStages = 3;
+constexpr int kBandStages = 3;
 
 struct Bands {
   // The filter's three columns are three neighbouring pixels, so the last tap reads two beyond the band's own.
   constexpr int x_bytes() const { return round_up((length() + 2 * pitch + 2) * kRowBytes, kSwizzleBytes); }
   constexpr int length() const { return round_up(rows * pitch, 16); }
   constexpr int stage_bytes() const { return length() * kRowBytes + x_bytes(); }
-  constexpr int shared_bytes() const { return kSwizzleBytes + kStages * (stage_bytes() + 16); }
+  constexpr int shared_bytes() const { return kSwizzleBytes + kBandStages * (stage_bytes() + 16); }
 
   int pitch;
   int rows;
@@ -68,23 +68,23 @@ __global__ void __launch_bounds__(kFilter* kGroupThreads + kWarpSize, 1)
   const uint32_t start = start_of_tiles();
   const int stage_bytes = bands.stage_bytes();
   const int dy_bytes = bands.length() * kRowBytes;
-  const auto filled = [&](int stage) { return Barrier{start + kStages * stage_bytes + stage * 8}; };
-  const auto emptied = [&](int stage) { return filled(kStages + stage); };
+  const auto filled = [&](int stage) { return Barrier{start + kBandStages * stage_bytes + stage * 8}; };
+  const auto emptied = [&](int stage) { return filled(kBandStages + stage); };
   const auto each_band = [&](auto work) {
     for (int band = bands.count - 1 - blockIdx.z, stage = 0, parity = 0; band >= 0; band -= gridDim.z) {
       work(band, stage, parity);
-      if (++stage == kStages) stage = 0, parity ^= 1;
+      if (++stage == kBandStages) stage = 0, parity ^= 1;
     }
   };
   // No copy writes the ends of a stage's two parts.
   const int copied = bands.rows * bands.pitch * kRowBytes;
   const int copied_of_x = copied + 2 * bands.pitch * kRowBytes;
-  for (int stage = 0; stage < kStages; ++stage) {
+  for (int stage = 0; stage < kBandStages; ++stage) {
     auto* words = static_cast<uint4*>(__cvta_shared_to_generic(start + stage * stage_bytes));
     for (int i = copied / 16 + threadIdx.x; i < dy_bytes / 16; i += blockDim.x) words[i] = {};
     for (int i = (dy_bytes + copied_of_x) / 16 + threadIdx.x; i < stage_bytes / 16; i += blockDim.x) words[i] = {};
   }
-  if (threadIdx.x < kStages) filled(threadIdx.x).start(1), emptied(threadIdx.x).start(4 * kFilter);
+  if (threadIdx.x < kBandStages) filled(threadIdx.x).start(1), emptied(threadIdx.x).start(4 * kFilter);
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
   await_inputs();

@@ -8,12 +8,12 @@
 namespace mezzo {
 namespace {
 
-constexpr int kSide = 2 * kTileSide;
-constexpr int kThreads = 2 * kGroupThreads;
-constexpr int kStages = 6;
-constexpr int kStageBytes = 4 * kTileBytes;
+constexpr int kGramSide = 2 * kTileSide;
+constexpr int kGramThreads = 2 * kGroupThreads;
+constexpr int kGramStages = 6;
+constexpr int kGramStageBytes = 4 * kTileBytes;
 // A product is two tiles wide, even where the second is not wanted.
-constexpr int kSharedBytes = kSwizzleBytes + kStages * kStageBytes + kTileBytes;
+constexpr int kGramSharedBytes = kSwizzleBytes + kGramStages * kGramStageBytes + kTileBytes;
 
 struct Slices {
   int pixels;
@@ -30,22 +30,22 @@ struct Slices {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kGramThreads, 1)
     slice_covariance_kernel([[maybe_unused]] Slices slices, [[maybe_unused]] const T* x) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-  constexpr int kPacks = kStageBytes / 16 / kThreads;
+  constexpr int kPacks = kGramStageBytes / 16 / kGramThreads;
   const int channels = slices.channels;
   int square = blockIdx.x;
   int left = 0;
-  for (; square * kSide > left; left += kSide) square -= left / kSide + 1;
-  const int top = square * kSide;
+  for (; square * kGramSide > left; left += kGramSide) square -= left / kGramSide + 1;
+  const int top = square * kGramSide;
   // A stage holds the square's channels, `across` tiles of them, for as many pixels as fit. A thread keeps to one pack.
   const int across = top != left ? 4 : channels > kTileSide ? 2 : 1;
   const int lanes = across * 8;
   const int lane = threadIdx.x % lanes;
   const int first_row = threadIdx.x / lanes;
-  const int row_step = kThreads / lanes;
+  const int row_step = kGramThreads / lanes;
   const int channel = (lane < 16 ? top : left) + lane % 16 * kPackSize;
   const int first = blockIdx.y * slices.pixels_per_slice;
   const int end = channel < channels ? min(first + slices.pixels_per_slice, slices.pixels) : 0;
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int i = 0; i < kPacks && step < steps; ++i) {
       const int pixel = pixel_of(step, i);
-      copy_piece(places[i] + step % kStages * kStageBytes, x + (pixel < end ? pixel * channels + channel : 0),
+      copy_piece(places[i] + step % kGramStages * kGramStageBytes, x + (pixel < end ? pixel * channels + channel : 0),
                  pixel < end);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int pixel = static_cast<int>(int64_t{slices.pixels} * (17 + 31 * i) / 97);
     samples[i] = load_pack<kPackSize>(x + (pixel * channels + min(channel, channels - kPackSize)));
   }
-  for (int step = 0; step < kStages - 1; ++step) load(step);
+  for (int step = 0; step < kGramStages - 1; ++step) load(step);
   Floats<kPackSize> origins;
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) origins[i] = origin_of(samples[0][i], samples[1][i], samples[2][i]) / -2;
@@ -85,9 +85,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   ProductSums products = {};
   Floats<kPackSize> totals{};
   for (int step = 0; step < steps; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(kGramStages - 2) : "memory");
     const auto own = [&](int i) {
-      return static_cast<T*>(__cvta_shared_to_generic(places[i] + step % kStages * kStageBytes));
+      return static_cast<T*>(__cvta_shared_to_generic(places[i] + step % kGramStages * kGramStageBytes));
     };
     Pack<T, kPackSize> packs[kPacks];
 #pragma unroll
@@ -108,9 +108,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
-    load(step + kStages - 1);
+    load(step + kGramStages - 1);
     // With one tile across, the groups take the pixels in turn, and each has its own sums.
-    const uint32_t stage = start + step % kStages * kStageBytes;
+    const uint32_t stage = start + step % kGramStages * kGramStageBytes;
 #pragma unroll 1
     for (int tile = group; tile < (across == 4 ? 2 : 4); tile += 2) {
       const int columns = across == 4 ? 2 : across == 2 ? tile - group : tile;
@@ -183,7 +183,7 @@ __global__ void covariance_kernel(Slices slices, int count, float* means, float*
 Covariance measure_covariance(Cuda, const Tensor& x) {
   const int64_t channels = x.size(-1);
   const int64_t pixels = x.numel() / channels;
-  const int64_t side = ceil_div(channels, kSide);
+  const int64_t side = ceil_div(channels, kGramSide);
   const int64_t squares = side * (side + 1) / 2;
   const int64_t per_slice =
       round_up(ceil_div(pixels, std::max<int64_t>(cuda_context().sm_count / squares, 1)), kTileSide);
@@ -196,9 +196,9 @@ Covariance measure_covariance(Cuda, const Tensor& x) {
                       sums.data<float>(), shifts.data<float>()};
   with_half_type(x.dtype(), [&]<class T>(T) {
     auto* kernel = slice_covariance_kernel<T>;
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kGramSharedBytes),
                "preparing a kernel");
-    launch(kernel, {dim3(squares, blocks), kThreads, kSharedBytes}, slices, x.data<T>());
+    launch(kernel, {dim3(squares, blocks), kGramThreads, kGramSharedBytes}, slices, x.data<T>());
   });
   Covariance result{floats({channels}), floats({channels, channels})};
   launch(covariance_kernel,

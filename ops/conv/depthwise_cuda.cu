@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kStrip = 7;
 constexpr int kStripsInBlock = 4;
-constexpr int kThreads = kStripsInBlock * kWarpSize;
+constexpr int kStripThreads = kStripsInBlock * kWarpSize;
 
 struct Planes {
   int images;
@@ -50,7 +50,7 @@ __device__ __forceinline__ void take_row(Strip<const T, N>& strip, float (&value
 
 // The input's gradient is the same with the filter turned round.
 template <class T, int K>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kStripThreads, 3)
     depthwise_kernel(const __grid_constant__ Planes planes, const T* x, const T* weight, bool turned, T* out) {
   __shared__ float filters[kWarpSize * K * K];
   auto inputs = own_strip<kStrip + K - 1>(x, planes, planes.in, planes.left);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   await_inputs();
   inputs.fetch();
   const int first = blockIdx.x % planes.channel_blocks() * kWarpSize * K * K;
-  for (int i = threadIdx.x; i < kWarpSize * K * K; i += kThreads)
+  for (int i = threadIdx.x; i < kWarpSize * K * K; i += kStripThreads)
     filters[i] = first + i < planes.channels * K * K ? static_cast<float>(weight[first + i]) : 0;
   __syncthreads();
   float taps[K * K];
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 template <class T, int K>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kStripThreads, 3)
     depthwise_weight_kernel(const __grid_constant__ Planes planes, const T* x, const T* dy, float* parts) {
   __shared__ float of_strip[kStripsInBlock][kWarpSize * K * K];
   auto inputs = own_strip<kStrip + K - 1>(x, planes, planes.in, planes.left);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   __syncthreads();
   const int first = blockIdx.x % planes.channel_blocks() * kWarpSize * K * K;
   const int all = planes.channels * K * K;
-  for (int i = threadIdx.x; i < kWarpSize * K * K && first + i < all; i += kThreads) {
+  for (int i = threadIdx.x; i < kWarpSize * K * K && first + i < all; i += kStripThreads) {
     float total = 0;
     for (const auto& strip : of_strip) total += strip[i];
     parts[int64_t{blockIdx.x / planes.channel_blocks()} * all + first + i] = total;
@@ -146,7 +146,7 @@ WithSums run_depthwise(const ConvTask& task) {
                 narrowed(columns.padding)};
   const bool turned = task.pass == ConvPass::kInputGradient;
   if (turned) planes = {planes.images, planes.channels, planes.out, planes.in, K - 1 - planes.top, K - 1 - planes.left};
-  const Grid grid{static_cast<unsigned>(planes.parts() * planes.channel_blocks()), kThreads};
+  const Grid grid{static_cast<unsigned>(planes.parts() * planes.channel_blocks()), kStripThreads};
   const Tensor result = task.new_result().values;
   if (task.pass == ConvPass::kWeightGradient) {
     const Tensor parts = Tensor::empty({planes.parts(), result.numel()}, DType::kFloat32, task.device);

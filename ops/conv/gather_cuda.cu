@@ -21,7 +21,7 @@ enum class Ending : uint8_t { kStore, kMoments, kGate };
 constexpr int most_warps(int tiles, bool gates) { return tiles == 8 && gates ? 8 : kMaxWarps; }
 
 template <class T>
-struct Problem {
+struct GatherProblem {
   Gather gather;
   const T* source;
   const T* weight;
@@ -51,7 +51,7 @@ struct Tiling {
 };
 
 template <class T, int P, int kTiles>
-__device__ __forceinline__ void stage_filters(const Problem<T>& problem, int first_channel, T* filters) {
+__device__ __forceinline__ void stage_filters(const GatherProblem<T>& problem, int first_channel, T* filters) {
   using Tiles = Tiling<kTiles>;
   const Gather& gather = problem.gather;
   const int count = problem.steps * kStep * Tiles::kChannels / P;
@@ -82,7 +82,7 @@ __device__ __forceinline__ void stage_filters(const Problem<T>& problem, int fir
 
 // The products of 32 pixels' patches with the block's filters. A lane holds pixels lane_row() + 8 * row.
 template <class T, int P, int kTiles>
-__device__ __forceinline__ void multiply_patches(const Problem<T>& problem, int first_pixel, const uint4* filters,
+__device__ __forceinline__ void multiply_patches(const GatherProblem<T>& problem, int first_pixel, const uint4* filters,
                                                  const Reach* taps, float (&sums)[2][kTiles][4]) {
   constexpr int kAhead = kTiles == 8 ? 2 : 3;
   const Reach located = problem.gather.pixel(first_pixel + threadIdx.x % kWarpSize);
@@ -131,7 +131,7 @@ __device__ __forceinline__ void multiply_patches(const Problem<T>& problem, int 
 
 // Adds up the lanes' sums in a fixed order, and stores them as this block's part.
 template <class T, int kTiles>
-__device__ __forceinline__ void store_part(const Problem<T>& problem, int first_channel,
+__device__ __forceinline__ void store_part(const GatherProblem<T>& problem, int first_channel,
                                            const SumsPack<Tiling<kTiles>::kPack>* sums) {
   using Tiles = Tiling<kTiles>;
   __shared__ float of_warp[kMaxWarps][2][Tiles::kChannels];
@@ -156,7 +156,7 @@ __device__ __forceinline__ void store_part(const Problem<T>& problem, int first_
 // The product rounds to T before batch norm sees it, as it would if it were stored first.
 template <class T, int P, int kTiles, Ending kEnding>
 __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) * kWarpSize)
-    gather_kernel(const __grid_constant__ Problem<T> problem) {
+    gather_kernel(const __grid_constant__ GatherProblem<T> problem) {
   using Tiles = Tiling<kTiles>;
   constexpr int N = Tiles::kPack;
   extern __shared__ uint4 filters[];
@@ -267,9 +267,9 @@ void add_candidates(const ConvTask& example, const Gather& gather, int channels,
     const auto run = [=](const ConvTask& task) {
       const WithSums result = task.new_result(parts);
       launch(kernel, grid,
-             Problem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
-                        result.values.data<T>(), data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate),
-                        channels, steps, channel_blocks});
+             GatherProblem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
+                              result.values.data<T>(), data_or_null<float>(result.partial_sums),
+                              DeviceGate<T>(task.gate), channels, steps, channel_blocks});
       return result;
     };
     candidates.push_back(

@@ -8,7 +8,7 @@
 namespace mezzo {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kProjectionThreads = 512;
 
 template <class T>
 struct DeviceProjection {
@@ -33,9 +33,9 @@ template <int N, class Element>
 __device__ __forceinline__ Floats<N> weigh_rows(const Floats<N>* weights, const Element* matrix, int rows, int width) {
   constexpr int kPack = 16 / sizeof(Element);
   constexpr int kInFlight = 8;
-  __shared__ Floats<kPack> of_thread[kThreads];
+  __shared__ Floats<kPack> of_thread[kProjectionThreads];
   const int lanes = width / kPack;
-  const int slices = kThreads / lanes;
+  const int slices = kProjectionThreads / lanes;
   const int slice = threadIdx.x / lanes;
   const int rounds = (rows + slices * kInFlight - 1) / (slices * kInFlight);
   const Element* own = matrix + threadIdx.x % lanes * kPack;
@@ -78,7 +78,7 @@ __device__ __forceinline__ Number warp_sum(Number value) {
 constexpr int kFilters = 8;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kProjectionThreads)
     projected_statistics_kernel(DeviceProjection<T> of, const float* covariance, ChannelStatistics rule) {
   __shared__ Floats<kFilters> filters[kMaxProjectionIn];
   __shared__ float filtered[kFilters][kMaxProjectionIn];
@@ -139,9 +139,9 @@ __global__ void projected_filter_gradient_kernel(DeviceProjection<T> of, const f
 // A block takes two input channels. Each channel's weights are scaled into the middle of the type's range, as those for
 // X follow the gradient's size. The offset is made of the rounded weights, so that large means cancel.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kProjectionThreads)
     projected_input_gradient_kernel(DeviceProjection<T> of, const float* terms, T* weights, float* coefficients) {
-  constexpr int kPerThread = kMaxProjectionOut / kThreads;
+  constexpr int kPerThread = kMaxProjectionOut / kProjectionThreads;
   __shared__ Floats<2> through_variance[kMaxProjectionOut];
   const int first = blockIdx.x * 2;
   // This thread's rows, those for g and then one for X, with the mean of what each multiplies.
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kThreads)
   await_inputs();
 #pragma unroll
   for (int k = 0; k < kPerThread; ++k) {
-    const int filter = k * kThreads + threadIdx.x;
+    const int filter = k * kProjectionThreads + threadIdx.x;
     if (filter >= of.out) break;
     const Floats<2> two = widen(load_pack<2>(of.filters + filter * of.in + first));
     const float scale = of.coefficients[kScale * of.out + filter];
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 #pragma unroll
   for (int k = 0; k <= kPerThread; ++k) {
-    const int row = (k < kPerThread ? k * kThreads : of.out) + threadIdx.x;
+    const int row = (k < kPerThread ? k * kProjectionThreads : of.out) + threadIdx.x;
     if (row < of.out + (k < kPerThread ? 0 : of.in)) store_pack(weights + row * of.in + first, narrow<T>(rows[k]));
   }
 }
@@ -194,7 +194,7 @@ void finish_projected_statistics(Cuda, const Projection& projection, const Tenso
                                  const Statistics& statistics) {
   with_half_type(projection.task.dtype, [&]<class T>(T) {
     const DeviceProjection<T> of(projection);
-    launch(projected_statistics_kernel<T>, {static_cast<unsigned>(of.out / kFilters), kThreads}, of,
+    launch(projected_statistics_kernel<T>, {static_cast<unsigned>(of.out / kFilters), kProjectionThreads}, of,
            covariance.data<float>(), ChannelStatistics(statistics, projection.task.coefficients));
   });
 }
@@ -218,8 +218,8 @@ Tensor projected_filter_gradient(Cuda, const Projection& projection, const Tenso
 void prepare_projected_input_gradient(Cuda, const Projection& projection, const Tensor& terms, const ConvTask& task) {
   with_half_type(task.dtype, [&]<class T>(T) {
     const DeviceProjection<T> of(projection);
-    launch(projected_input_gradient_kernel<T>, {static_cast<unsigned>(of.in / 2), kThreads}, of, terms.data<float>(),
-           task.weight.data<T>(), task.coefficients.data<float>());
+    launch(projected_input_gradient_kernel<T>, {static_cast<unsigned>(of.in / 2), kProjectionThreads}, of,
+           terms.data<float>(), task.weight.data<T>(), task.coefficients.data<float>());
   });
 }
 

@@ -13,7 +13,7 @@ namespace {
 constexpr int kDepth = 4;
 constexpr int kMaxProducts = 2;
 
-struct Problem {
+struct StemProblem {
   Gather gather;
   int channels;
   Reach taps[kMaxProducts * kProductColumns / kDepth];
@@ -23,7 +23,7 @@ constexpr int group_bytes(int products) { return (1 + 2 * products) * kTileBytes
 
 template <class T, int kProducts>
 __global__ void __launch_bounds__(kGroupThreads, 3)
-    stem_gradient_kernel([[maybe_unused]] const __grid_constant__ Problem problem, [[maybe_unused]] const T* x,
+    stem_gradient_kernel([[maybe_unused]] const __grid_constant__ StemProblem problem, [[maybe_unused]] const T* x,
                          [[maybe_unused]] const T* dy, [[maybe_unused]] float* slices) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kGroupThreads, 3)
 }
 
 template <class T, int kProducts>
-ConvCandidate candidate(const Problem& problem) {
+ConvCandidate candidate(const StemProblem& problem) {
   auto* kernel = stem_gradient_kernel<T, kProducts>;
   int resident = 0;
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kGroupThreads, group_bytes(kProducts)),
@@ -103,7 +103,7 @@ ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task) {
       geometry.patch_size() > kMaxProducts * kProductColumns) {
     return {};
   }
-  Problem problem{Gather(geometry, false), static_cast<int>(geometry.out_channels)};
+  StemProblem problem{Gather(geometry, false), static_cast<int>(geometry.out_channels)};
   for (int i = 0; i < std::ssize(problem.taps); ++i) problem.taps[i] = problem.gather.tap(i * kDepth);
   ConvCandidates candidates;
   with_half_type(task.dtype, [&]<class T>(T) {

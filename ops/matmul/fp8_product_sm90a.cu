@@ -10,7 +10,7 @@ namespace {
 
 using namespace tile_pipeline;
 
-struct Problem : Operands {
+struct Fp8Problem : Operands {
   CUtensorMap tiles_of_x;
   // Of `activated` and `gated`. Column 8 * a + i of the matrix is row a of plane i, so that a warp's stores to shared
   // memory spread over all banks.
@@ -76,7 +76,7 @@ __device__ __forceinline__ void await_stores() {
 // A tile has two sides of 64 columns, which are staged one after the other. A thread has a square in each.
 class Squares {
  public:
-  __device__ __forceinline__ Squares(const Problem& problem, int2 corner, uint32_t room)
+  __device__ __forceinline__ Squares(const Fp8Problem& problem, int2 corner, uint32_t room)
       : problem_(problem), corner_(corner), room_(room), thread_(thread_in_group()) {
     // Or the compiler would hold every address that follows from it in a register, beside the product's sums.
     asm volatile("" : "+r"(thread_));
@@ -215,7 +215,7 @@ class Squares {
     __syncwarp();
   }
 
-  const Problem& problem_;
+  const Fp8Problem& problem_;
   int2 corner_;
   uint32_t room_;
   unsigned thread_;
@@ -223,7 +223,7 @@ class Squares {
 
 // What the tile's end will read. Backward has no registers for it yet.
 template <bool kBackward>
-__device__ __forceinline__ uint2 prepare_end(const Problem& problem, int2 corner) {
+__device__ __forceinline__ uint2 prepare_end(const Fp8Problem& problem, int2 corner) {
   uint32_t biases[2] = {};
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -238,7 +238,7 @@ __device__ __forceinline__ uint2 prepare_end(const Problem& problem, int2 corner
 }
 
 template <bool kBackward>
-__device__ __forceinline__ void take_tiles(const Problem& problem, const Pipeline& pipeline, int group) {
+__device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const Pipeline& pipeline, int group) {
   const float factor = *problem.inverse_scales[0] * *problem.inverse_scales[1];
   Encoder activated(problem.activated, problem.is_second_turn);
   Encoder gated(problem.gated, problem.is_second_turn);
@@ -280,14 +280,15 @@ __device__ __forceinline__ void take_tiles(const Problem& problem, const Pipelin
 #endif
 
 template <bool kBackward>
-__global__ void __launch_bounds__(kThreads, 1) activated_fp8_product_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads, 1)
+    activated_fp8_product_kernel(const __grid_constant__ Fp8Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (problem.is_second_turn) {
     await_inputs();
     if (!problem.activated.measures() && !problem.gated.measures()) return;
   }
-  run_pipeline<false>(problem,
-                      [&](const Pipeline& pipeline, int group) { take_tiles<kBackward>(problem, pipeline, group); });
+  run_pipeline<false>(
+      problem, [&](const Pipeline& pipeline, int group) { take_fp8_tiles<kBackward>(problem, pipeline, group); });
 #endif
 }
 
@@ -309,7 +310,7 @@ Tensor multiply_and_activate(Cuda, const ActivatedFp8Product& task) {
   gemm.inner /= 2;
   const Operands operands = operands_of(gemm, task.a.bytes, task.b.bytes, true);
   Tensor parts = task.is_backward() ? room_for_sums(operands, task.x.device()) : Tensor();
-  Problem problem{
+  Fp8Problem problem{
       operands,
       tiles_of(task.x.data(), {gemm.columns, gemm.rows, 1}, {1, gemm.columns, gemm.columns * gemm.rows}, kWarpRows),
       {tiles_of_transpose(task.activated), tiles_of_transpose(task.gated)},
