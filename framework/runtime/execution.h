@@ -25,7 +25,8 @@ struct ExecutionOptions {
   bool fuse = true;
   ConvKernels conv_kernels = ConvKernels::kFastest;
   // Once tensors hold `recompute_above` bytes, a normalised one of `recompute_from` elements or more is recomputed for
-  // backward instead of kept. The results are the same.
+  // backward instead of kept, with the same results. A widening 1x1 convolution's result of that size is never stored
+  // for its batch norm, which saves a rounding.
   int64_t recompute_above = int64_t{1} << 30;
   int64_t recompute_from = 24'000'000;
   MatmulUnit matmul_unit = MatmulUnit::kFastest;

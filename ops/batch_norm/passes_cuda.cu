@@ -16,11 +16,12 @@ __device__ void store_part(const RowWalk& walk, const SumsPack<N>& sums, float* 
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   of_thread[0][thread] = sums.first;
   of_thread[1][thread] = sums.second;
-  for (unsigned half = kBlockThreads / 2; half >= blockDim.x; half /= 2) {
+  for (unsigned levels = blockDim.y, kept; levels > 1; levels = kept) {
+    kept = (levels + 1) / 2;
     __syncthreads();
-    if (thread >= half) continue;
+    if (threadIdx.y + kept >= levels) continue;
     for (Floats<N>* sum : {of_thread[0], of_thread[1]}) {
-      const Floats<N> upper = sum[thread + half];
+      const Floats<N> upper = sum[thread + kept * blockDim.x];
       for (int i = 0; i < N; ++i) sum[thread][i] += upper[i];
     }
   }

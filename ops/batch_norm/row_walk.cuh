@@ -1,7 +1,5 @@
 #pragma once
 
-#include <bit>
-
 #include "mezzo/framework/tensor/elements.cuh"
 
 namespace mezzo {
@@ -21,9 +19,12 @@ class RowWalk {
         rows_(x.numel() / channels),
         pack_size_(pack_size),
         descending_(order == Order::kDescending) {
-    lanes_ = static_cast<unsigned>(std::min<uint64_t>(std::bit_ceil<uint64_t>(channels / pack_size), 16));
-    tiles_ = static_cast<unsigned>(ceil_div(channels / pack_size, lanes_));
-    bands_ = ceil_div(rows_, kRowsInFlight * kBlockThreads / lanes_);
+    // Tiles are about equally wide, so that few threads idle, and end on whole sectors of memory.
+    const int64_t packs = channels / pack_size;
+    const int64_t tiles = packs % 16 == 0 ? packs / 16 : ceil_div(packs, kWarpSize);
+    lanes_ = static_cast<unsigned>(tiles == 1 ? packs : round_up(ceil_div(packs, tiles), 2));
+    tiles_ = static_cast<unsigned>(ceil_div(packs, lanes_));
+    bands_ = ceil_div(rows_, kRowsInFlight * (kBlockThreads / lanes_));
     const int64_t blocks = blocks_per_sm > 0 ? blocks_per_sm * cuda_context().sm_count : 1 << 30;
     parts = static_cast<int>(std::clamp<int64_t>(blocks / tiles_, 1, bands_));
   }
