@@ -40,6 +40,12 @@ flags=(-std=c++20 -march=x86-64-v3 --target=x86_64-conda-linux-gnu "--gcc-toolch
   -isystem "$scratch/generated" -isystem "$env/include" -isystem "$env/include/eigen3"
   -isystem "$env/targets/x86_64-linux/include" -isystem "$wheels/include" -isystem "$wheels/nvidia/cu13/include")
 
+# Nearly every file reads these, which takes longer than checking most of them.
+printf '#include <%s>\n' algorithm array chrono cmath filesystem fstream functional iostream map memory mutex numeric \
+  optional random ranges set span string vector fmt/format.h fmt/ranges.h >"$scratch/common.h"
+clang++-22 "${flags[@]}" -x c++-header -fpch-instantiate-templates "$scratch/common.h" -o "$scratch/common.pch"
+flags+=(-include-pch "$scratch/common.pch")
+
 # Kernels (.cu) are held to nvcc's warnings, as errors, when they are built.
 without_cuda=()
 [[ $cuda == 1 ]] || without_cuda=(! -name '*_cuda.cc')
