@@ -25,6 +25,26 @@ Normalized run(const PendingNorm& norm) {
   return dispatch(norm.x.device(), [&](auto backend) { return normalize(backend, work); });
 }
 
+// Without the mask of a ReLU behind an addend.
+Gate gate_of(const PendingNorm& norm) {
+  return {.x = norm.x,
+          .coefficients = norm.coefficients,
+          .relu_from_x = norm.epilogue.relu && !norm.epilogue.residual.defined(),
+          .activation = norm.epilogue.activation};
+}
+
+// False, with nothing done, unless the kernels for samples take the gate. A reshaped tensor has other samples or
+// channels.
+template <class Work>
+bool with_sample_kernels(const Tensor& seen, const Gate& gate, Work work) {
+  const bool activates = (gate.activation || gate.relu_from_x) && !gate.other.defined();
+  if (!activates || !gate.x.device().is_cuda() || !is_half(gate.x.dtype()) || seen.shape() != gate.x.shape())
+    return false;
+  const WorkScope scope(gate.x.device());
+  if_cuda(gate.x.device(), work);
+  return true;
+}
+
 WithSums with_moments(const Tensor& x) {
   if (const auto producer = recipe_of<Producer>(x)) {
     if (std::optional<WithSums> result = producer->compute_with(x, {.moments = true})) return *std::move(result);
@@ -57,6 +77,11 @@ WithSums gated_gradient(Tensor dy, Gate gate) {
   if (const auto producer = recipe_of<Producer>(dy)) {
     if (std::optional<WithSums> result = producer->compute_through(gate)) return *std::move(result);
   }
+  WithSums g;
+  if (const auto scaled = recipe_of<PendingScaling>(dy);
+      scaled && with_sample_kernels(scaled->scaling.x, gate,
+                                    [&](auto cuda) { g = gate_scaled_samples(cuda, scaled->scaling, gate); }))
+    return g;
   return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
 }
 
@@ -93,6 +118,16 @@ std::optional<PendingNorm> bypass(const Tensor& x) {
 
 Tensor PendingNorm::compute() const { return run(*this).values; }
 
+bool PendingNorm::scale_unstored(const SampleScaling& scaling, const Tensor& out) const {
+  const Gate gate = gate_of(*this);
+  return with_sample_kernels(scaling.x, gate, [&](auto cuda) { scale_activated_samples(cuda, gate, scaling, out); });
+}
+
+bool PendingNorm::sum_unstored(const Tensor& result, const Tensor& other, float factor, const Tensor& out) const {
+  const Gate gate = gate_of(*this);
+  return with_sample_kernels(result, gate, [&](auto cuda) { sum_activated_samples(cuda, gate, other, factor, out); });
+}
+
 Tensor submit(PendingNorm norm) {
   const auto label = norm.as_its_op();
   // Or a long stream of residual sums would be computed by one deep recursion.
@@ -101,11 +136,8 @@ Tensor submit(PendingNorm norm) {
   // With both an addend and a ReLU there is nothing left to wait for.
   const bool complete = recipe->epilogue.relu && recipe->epilogue.residual.defined();
   const Normalized result = complete ? run(*recipe) : Normalized{defer_like(recipe->x, recipe)};
-  const Gate gate{.x = recipe->x,
-                  .coefficients = recipe->coefficients,
-                  .mask = result.mask,
-                  .relu_from_x = recipe->epilogue.relu && !complete,
-                  .activation = recipe->epilogue.activation};
+  Gate gate = gate_of(*recipe);
+  gate.mask = result.mask;
   Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
                       {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
                       [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) {

@@ -12,9 +12,11 @@ namespace mezzo {
 // A batch norm whose statistics are known but whose output is not yet written. A drop of samples, an addition and a
 // ReLU that follow it become part of it, or else another activation, so that all take one pass forward and share their
 // passes backward.
-struct PendingNorm final : Producer {
+struct PendingNorm final : SampleSource {
   Tensor compute() const override;
   Tensor absorb(const Tensor& result, const Epilogue& step) const override;
+  bool scale_unstored(const SampleScaling& scaling, const Tensor& out) const override;
+  bool sum_unstored(const Tensor& result, const Tensor& other, float factor, const Tensor& out) const override;
   bool is_simple() const { return !epilogue.residual.defined() && !epilogue.drop.defined(); }
   bool is_linear() const { return is_simple() && !epilogue.relu && !epilogue.activation; }
   double share_of_row() const {

@@ -5,21 +5,12 @@
 #include "mezzo/framework/tensor/deferred.h"
 
 namespace mezzo {
-namespace {
 
-struct PendingScaling final : Deferred {
-  explicit PendingScaling(SampleScaling of) : scaling(std::move(of)) {}
-
-  Tensor compute() const override {
-    Tensor out = empty_like(scaling.x);
-    dispatch(out.device(), [&](auto backend) { scale_samples(backend, scaling, out); });
-    return out;
-  }
-
-  SampleScaling scaling;
-};
-
-}  // namespace
+Tensor PendingScaling::compute() const {
+  Tensor out = empty_like(scaling.x);
+  dispatch(out.device(), [&](auto backend) { scale_samples(backend, scaling, out); });
+  return out;
+}
 
 bool has_packed_samples(const Tensor& x) {
   return x.rank() >= 3 && x.numel() > 0 && x.numel() < int64_t{1} << 31 && x.size(-1) % 8 == 0;
@@ -38,15 +29,16 @@ Tensor multiply_samples(const Tensor& x, const Tensor& gain, const MapWatch& wat
     if (gradients.wanted(0)) gradients.set(0, defer_like(x, std::make_shared<PendingScaling>(SampleScaling{dy, gain})));
     if (!gradients.wanted(1)) return;
     const Tensor sums = Tensor::empty(gain.shape(), DType::kFloat32, x.device());
-    dispatch(x.device(), [&](auto backend) { sum_samples(backend, dy, x, 1, sums); });
+    dispatch(x.device(), [&](auto backend) { sum_samples(backend, x, dy, 1, sums); });
     gradients.set(1, sums);
   });
 }
 
 Tensor with_shift_of_samples(const Tensor& gradient, const Tensor& shift, float share) {
   const auto pending = gradient.defined() ? recipe_of<PendingScaling>(gradient) : nullptr;
-  if (!pending) return {};
-  return PendingScaling({pending->scaling.x, pending->scaling.gain, std::nullopt, shift, share}).compute();
+  if (!pending || pending->scaling.shift.defined()) return {};
+  const SampleScaling shifted{pending->scaling.x, pending->scaling.gain, std::nullopt, shift, share};
+  return defer_like(gradient, std::make_shared<PendingScaling>(shifted));
 }
 
 }  // namespace mezzo

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/elementwise/kernels.h"
 
 namespace mezzo {
@@ -30,5 +31,19 @@ void scale_samples(Cuda, const SampleScaling& scaling, const Tensor& out);
 // `factor` times each sample's and channel's FP32 sum of x or, if there is another, of their rounded products.
 void sum_samples(Cpu, const Tensor& x, const Tensor& other, float factor, const Tensor& out);
 void sum_samples(Cuda, const Tensor& x, const Tensor& other, float factor, const Tensor& out);
+
+struct PendingScaling final : Deferred {
+  explicit PendingScaling(SampleScaling of) : scaling(std::move(of)) {}
+  Tensor compute() const override;
+
+  SampleScaling scaling;
+};
+
+// An x that the GPU's two kernels can make as they load, so that it is never stored. Each is false if it cannot.
+class SampleSource : public Producer {
+ public:
+  virtual bool scale_unstored(const SampleScaling& scaling, const Tensor& out) const = 0;
+  virtual bool sum_unstored(const Tensor& result, const Tensor& other, float factor, const Tensor& out) const = 0;
+};
 
 }  // namespace mezzo

@@ -415,6 +415,9 @@ TEST_P(Seen, AroundABatchNormAndItsPool) {
         overflows(40'000, gain, [&](const Tensor& y) { return conv2d(relu6(y), filter, {.padding = 1, .groups = 8}); }),
         gain != 1);
     EXPECT_EQ(overflows(40'000, gain, relu6), gain != 1);
+    EXPECT_EQ(overflows(40'000, gain, [](const Tensor& y) { return global_avg_pool(relu6(y)); }), gain != 1);
+    const Tensor of_samples = Tensor::full({1, 1, 1, 8}, 1, DType::kFloat16, device);
+    EXPECT_EQ(overflows(-40'000, gain, [&](const Tensor& y) { return relu(y) * of_samples; }), gain != 1);
   }
   const Tensor mask = Tensor::full({1, 2, 2, 8}, -kInf, DType::kFloat16, device);
   EXPECT_FALSE(overflows(40'000, 1, [&](const Tensor& y) { return y + mask; }));

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/tensor/deferred.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/tests/support/parts.h"
 
@@ -161,6 +162,35 @@ TEST_P(Fusion, AnInvertedResidualWithSqueezeAndExcite) {
         },
         device);
   }
+}
+
+// These 272 channels take two blocks across, and each sample two slices.
+TEST_P(Fusion, SqueezeAndExciteOfAnActivationThatIsNeverStored) {
+  for (const auto activation : {silu, hard_swish, relu}) {
+    check_norm_fused(
+        [=](Parts& parts, const Tensor& x) {
+          const Tensor y = activation(parts.batch_norm(conv2d(x, parts.leaf({272, 1, 1, x.size(3)}))));
+          const Tensor result = parts.squeeze_and_excite(y);
+          EXPECT_EQ(any_recipe_of(y) != nullptr, x.device().is_cuda() && execution().fuse);
+          return result;
+        },
+        device);
+  }
+}
+
+TEST_P(Fusion, SqueezeAndExciteOfAViewOrWithASecondMean) {
+  check_norm_fused(
+      [](Parts& parts, const Tensor& x) {
+        return parts.squeeze_and_excite(reshape(silu(unit(parts, x)), {2, 9, 7, 2 * x.size(3)}));
+      },
+      device);
+  check_norm_fused(
+      [](Parts& parts, const Tensor& x) {
+        const Tensor y = silu(unit(parts, x));
+        const Tensor means = reshape(global_avg_pool(y), {4, 1, 1, x.size(3)});
+        return parts.squeeze_and_excite(y) + means;
+      },
+      device);
 }
 
 TEST_P(Fusion, ANormThatIsUsedTwice) {
