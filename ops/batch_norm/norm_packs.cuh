@@ -3,34 +3,12 @@
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/batch_norm/kernels.h"
 #include "mezzo/ops/elementwise/activations.cuh"
+#include "mezzo/ops/elementwise/fetched.cuh"
 
 namespace mezzo {
 
 // Batch norm's arithmetic on N neighbouring channels, for every kernel that takes part of it in. All is FP32, and
 // rounds to T just where the separate ops would store, so that fusing changes neither values nor overflows.
-
-// A pack as words, or the compiler would wait for each load to take it apart.
-template <class T, int N>
-struct Fetched {
-  using Word = std::conditional_t<N * sizeof(T) == 2, uint16_t, uint32_t>;
-  static constexpr int kWords = N * sizeof(T) / sizeof(Word);
-
-  __device__ __forceinline__ void load(const T* address) {
-    words = load_pack<kWords>(reinterpret_cast<const Word*>(address));
-  }
-  // For halves, before await_inputs(), when L1 may still hold what lay there earlier.
-  __device__ __forceinline__ void load_early(const T* address) {
-    if constexpr (sizeof(T) == 2) {
-      using Whole = mezzo::Word<sizeof words>;
-      reinterpret_cast<Whole&>(words) = __ldcg(reinterpret_cast<const Whole*>(address));
-    } else {
-      load(address);
-    }
-  }
-  __device__ __forceinline__ Pack<T, N> pack() const { return load_pack<N>(reinterpret_cast<const T*>(&words)); }
-
-  Pack<Word, kWords> words;
-};
 
 template <int N>
 struct NormPack {

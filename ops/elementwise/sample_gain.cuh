@@ -4,6 +4,7 @@
 #pragma once
 
 #include "mezzo/ops/elementwise/epilogue.cuh"
+#include "mezzo/ops/elementwise/fetched.cuh"
 #include "mezzo/ops/elementwise/sample_gain.h"
 #include "mezzo/ops/reduce/kernels.h"
 
@@ -34,7 +35,7 @@ struct SampleWalk {
   __device__ __forceinline__ void each(Load load, Use use) const {
     for (int top = part() % slices * levels * kInFlight + threadIdx.y; top < rows; top += slices * levels * kInFlight) {
       const int64_t first = (int64_t{sample()} * rows + top) * width + channel();
-      Slot slots[kInFlight];
+      Slot slots[kInFlight] = {};
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         if (top + k * levels < rows) load(slots[k], first + k * levels * width);
@@ -114,18 +115,18 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   if (walk.channel() >= walk.width) return;
   const typename Source::Reader read(source, walk);
   const SampleFactors<T> factors(scaling, walk);
-  walk.each<Pack<T, kPackSize>>([&](auto& slot, int64_t offset) { slot = load_pack<kPackSize>(x + offset); },
-                                [&](auto& slot, int64_t offset) {
-                                  const Eight given = read(slot);
-                                  const Eight values = factors.product(given);
-                                  // A product is finite only if both its factors are.
-                                  if (watches && !are_finite(values)) {
+  walk.each<Fetched<T, kPackSize>>([&](auto& slot, int64_t offset) { slot.load(x + offset); },
+                                   [&](auto& slot, int64_t offset) {
+                                     const Eight given = read(slot.pack());
+                                     const Eight values = factors.product(given);
+                                     // A product is finite only if both its factors are.
+                                     if (watches && !are_finite(values)) {
 #pragma unroll
-                                    for (int i = 0; i < kPackSize; ++i)
-                                      flag.raise_if(watch.sees(given[i], factors.gains[i], values[i]));
-                                  }
-                                  store_pack(out + offset, factors.shifted(values));
-                                });
+                                       for (int i = 0; i < kPackSize; ++i)
+                                         flag.raise_if(watch.sees(given[i], factors.gains[i], values[i]));
+                                     }
+                                     store_pack(out + offset, factors.shifted(values));
+                                   });
 }
 
 // It writes a row of `out` for each slice.
@@ -133,7 +134,7 @@ template <class T, class Source>
 __global__ void __launch_bounds__(kBlockThreads, 3)
     sum_samples_kernel(SampleWalk walk, const T* x, Source source, const T* other, float factor, DeviceElements out) {
   struct Slot {
-    Pack<T, kPackSize> x, other;
+    Fetched<T, kPackSize> x, other;
   };
   Eight sums{};
   await_inputs();
@@ -141,13 +142,13 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
     const typename Source::Reader read(source, walk);
     walk.each<Slot>(
         [&](Slot& slot, int64_t offset) {
-          slot.x = load_pack<kPackSize>(x + offset);
-          if (other != nullptr) slot.other = load_pack<kPackSize>(other + offset);
+          slot.x.load(x + offset);
+          if (other != nullptr) slot.other.load(other + offset);
         },
         [&](Slot& slot, int64_t) {
-          Eight values = read(slot.x);
+          Eight values = read(slot.x.pack());
           if (other != nullptr) {
-            const Eight others = widen(slot.other);
+            const Eight others = widen(slot.other.pack());
 #pragma unroll
             for (int i = 0; i < kPackSize; ++i) values[i] *= others[i];
             values = widen(narrow<T>(values));

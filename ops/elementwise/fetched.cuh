@@ -1,0 +1,30 @@
+#pragma once
+
+#include "mezzo/framework/tensor/elements.cuh"
+
+namespace mezzo {
+
+// A pack as words, or the compiler would wait for each load to take it apart.
+template <class T, int N>
+struct Fetched {
+  using Word = std::conditional_t<N * sizeof(T) == 2, uint16_t, uint32_t>;
+  static constexpr int kWords = N * sizeof(T) / sizeof(Word);
+
+  __device__ __forceinline__ void load(const T* address) {
+    words = load_pack<kWords>(reinterpret_cast<const Word*>(address));
+  }
+  // For halves, before await_inputs(), when L1 may still hold what lay there earlier.
+  __device__ __forceinline__ void load_early(const T* address) {
+    if constexpr (sizeof(T) == 2) {
+      using Whole = mezzo::Word<sizeof words>;
+      reinterpret_cast<Whole&>(words) = __ldcg(reinterpret_cast<const Whole*>(address));
+    } else {
+      load(address);
+    }
+  }
+  __device__ __forceinline__ Pack<T, N> pack() const { return load_pack<N>(reinterpret_cast<const T*>(&words)); }
+
+  Pack<Word, kWords> words;
+};
+
+}  // namespace mezzo
