@@ -42,6 +42,25 @@ struct HeldRows {
     return lanes <= kWarpSize ? __any_sync(kFullWarp, holds) : __syncthreads_or(holds);
   }
 
+  // L2 takes half of a 32-byte sector no faster than a whole one, so two lanes trade halves of their packs first.
+  __device__ __forceinline__ void stream_floats(float* to, const Eight& values, bool is_inside) const {
+    if (lanes == 1 || width % (2 * kPackSize) != 0) {
+      if (is_inside) stream_out(to, values);
+      return;
+    }
+    const bool is_odd = threadIdx.x % 2 == 1;
+    Floats<4> of_even, of_odd;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float traded = __shfl_xor_sync(kFullWarp, is_odd ? values[i] : values[4 + i], 1);
+      of_even[i] = is_odd ? traded : values[i];
+      of_odd[i] = is_odd ? values[4 + i] : traded;
+    }
+    if (!is_inside) return;
+    stream_out(to - 4 * is_odd, of_even);
+    stream_out(to - 4 * is_odd + kPackSize, of_odd);
+  }
+
   int width;
   int64_t count;
   int lanes = 1;
@@ -79,11 +98,12 @@ constexpr int resident_forward_blocks(int packs, bool casts) {
   return casts ? 7 : 6;
 }
 
-// With kCasts, it takes the first turn of that cast in place of writing `out`.
+// With kCasts, it takes the first turn of that cast in place of writing `out`. An FP32 result of `before` goes to
+// `wide_sum`.
 template <int kPacks, bool kCasts>
 __global__ void __launch_bounds__(kThreads, resident_forward_blocks(kPacks, kCasts))
     held_norm_kernel(const __grid_constant__ DeviceNorm norm, const __grid_constant__ DeviceEpilogue before,
-                     DeviceElements out, const __grid_constant__ Fp8Cast cast) {
+                     float* wide_sum, DeviceElements out, const __grid_constant__ Fp8Cast cast) {
   const HeldRows& rows = norm.rows;
   const int64_t row = int64_t{blockIdx.x} * rows.in_block() + threadIdx.x / rows.lanes;
   const auto each_pack = [&](auto work) {
@@ -105,6 +125,13 @@ __global__ void __launch_bounds__(kThreads, resident_forward_blocks(kPacks, kCas
   each_pack([&](int pack, int column, int64_t offset) {
     values[pack] = before.x ? before.apply<true>(loaded[pack], offset, column) : norm.x.unpack(loaded[pack].x);
   });
+  if (!kCasts && wide_sum != nullptr) {
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int column = rows.column_of(pack);
+      rows.stream_floats(wide_sum + row * rows.width + column, values[pack], row < rows.count && column < rows.width);
+    }
+  }
   const auto sum = [&](auto term) {
     float total = 0;
     each_pack([&](int pack, int, int64_t) {
@@ -220,9 +247,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) g[i] += addends[i];
       const Pack<X, kPackSize> stored = narrow<X>(g);
-      if (!is_inside) return;
       // Beside a branch's gradient, the stream's waits for the next norm.
-      kHasBranch ? stream_out(gradients.dx + offset, stored) : store_pack(gradients.dx + offset, stored);
+      if constexpr (kHasBranch) rows.stream_floats(gradients.dx + offset, stored, is_inside);
+      if (!is_inside) return;
+      if constexpr (!kHasBranch) store_pack(gradients.dx + offset, stored);
       g = widen(stored);
       if constexpr (kHasBranch) {
         const Eight x = branch[pack].values();
@@ -266,9 +294,12 @@ void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, 
            : rows.packs() == 3 ? held_norm_kernel<3, kCasts>
                                : held_norm_kernel<4, kCasts>;
   };
+  DeviceEpilogue epilogue(before, norm.x.device());
+  float* wide_sum = before.out.defined() && before.out.dtype() == DType::kFloat32 ? before.out.data<float>() : nullptr;
+  if (wide_sum != nullptr) epilogue.out = DeviceElements(DType::kFloat32);
   launch(out.defined() ? kernel(std::false_type()) : kernel(std::true_type()),
          {static_cast<unsigned>(ceil_div(rows.count, rows.in_block())), kThreads}, on_device,
-         DeviceEpilogue(before, norm.x.device()), DeviceElements(out), cast);
+         epilogue, wide_sum, DeviceElements(out), cast);
 }
 
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients) {
