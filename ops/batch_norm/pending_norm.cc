@@ -85,22 +85,24 @@ WithSums gated_gradient(Tensor dy, Gate gate) {
   return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
 }
 
-GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row) {
-  const auto table = [&](Shape shape) {
-    shape.push_back(gate.x.size(-1));
-    return Tensor::empty(std::move(shape), DType::kFloat32, gate.x.device());
-  };
-  return {g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
+NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
+  WithSums g = gated_gradient(gradients.of_output(), gate);
+  if (drop.defined())
+    g.partial_sums = dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
+  return use_gated_gradient(g, gate, share_of_row, gradients);
 }
 
-void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
-  const GradientSums sums = sums_to_finish(g, gate, share_of_row);
-  dispatch(gate.x.device(), [&](auto backend) {
-    if (!gradients.wanted(0)) return finish_gradient_sums(backend, sums);
-    gradients.set(0, norm_input_gradient(backend, g.values, gate, sums, drop));
-  });
+NormBackward use_gated_gradient(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients) {
+  const Device device = gate.x.device();
+  const auto table = [&](Shape shape) {
+    shape.push_back(gate.x.size(-1));
+    return Tensor::empty(std::move(shape), DType::kFloat32, device);
+  };
+  const GradientSums sums{g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
+  dispatch(device, [&](auto backend) { finish_gradient_sums(backend, sums); });
   gradients.set(1, sums.of_weight);
   gradients.set(2, sums.of_bias);
+  return {g.values, sums.terms};
 }
 
 std::optional<PendingNorm> bypass(const Tensor& x) {
@@ -139,14 +141,15 @@ Tensor submit(PendingNorm norm) {
   Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
                       {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
                       [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) {
-                        WithSums g = gated_gradient(gradients.of_output(), gate);
-                        if (drop.defined())
-                          g.partial_sums = dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
+                        const auto [g, terms] = start_norm_backward(gate, share, gradients, drop);
+                        gradients.set(3, g);
+                        if (!gradients.wanted(0)) return;
                         // Unlike a ReLU's, another slope must be applied just once.
                         Gate rest = gate;
-                        if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
-                        send_through_norm(g, rest, share, gradients, drop);
-                        gradients.set(3, g.values);
+                        if (g.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
+                        dispatch(g.device(), [&](auto backend) {
+                          gradients.set(0, norm_input_gradient(backend, g, rest, terms, drop));
+                        });
                       });
   recipe->node = out.impl().node;
   return out;

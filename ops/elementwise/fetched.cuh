@@ -13,10 +13,11 @@ struct Fetched {
   __device__ __forceinline__ void load(const T* address) {
     words = load_pack<kWords>(reinterpret_cast<const Word*>(address));
   }
-  // Halves may be loaded before await_inputs().
+  // For halves, before await_inputs(), when L1 may still hold what lay there earlier.
   __device__ __forceinline__ void load_early(const T* address) {
     if constexpr (sizeof(T) == 2) {
-      words = load_pack_early<kWords>(reinterpret_cast<const Word*>(address));
+      using Whole = mezzo::Word<sizeof words>;
+      reinterpret_cast<Whole&>(words) = __ldcg(reinterpret_cast<const Whole*>(address));
     } else {
       load(address);
     }
