@@ -298,8 +298,8 @@ void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, 
   float* wide_sum = before.out.defined() && before.out.dtype() == DType::kFloat32 ? before.out.data<float>() : nullptr;
   if (wide_sum != nullptr) epilogue.out = DeviceElements(DType::kFloat32);
   launch(out.defined() ? kernel(std::false_type()) : kernel(std::true_type()),
-         {static_cast<unsigned>(ceil_div(rows.count, rows.in_block())), kThreads}, on_device,
-         epilogue, wide_sum, DeviceElements(out), cast);
+         {static_cast<unsigned>(ceil_div(rows.count, rows.in_block())), kThreads}, on_device, epilogue, wide_sum,
+         DeviceElements(out), cast);
 }
 
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients) {
