@@ -2,7 +2,7 @@
 #   CUDA=0|1   build without or with CUDA; 1 where there is an NVIDIA driver
 #   ARCH=90    compile kernels for these compute capabilities alone (comma-separated); by default for this machine's GPUs,
 #              and in install and package for all
-#   ARGS="..." flags for train, bench and bazel
+#   ARGS="..." flags for train, bench and bazel; `make sanitize ARGS=build` only compiles
 CUDA ?= $(if $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1),1,0)
 PREFIX ?= $(HOME)/.local
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mezzo
@@ -14,7 +14,8 @@ ARCHIVE := dist/mezzo-linux-x86_64-$(if $(filter 1,$(CUDA)),cuda13,cpu).tar.gz
 
 # Batch mode leaves no server behind. conda's `bazel` wrapper breaks quoted arguments, so call the program under it.
 # Its helper programs find their libraries by a relative path, so they must unpack inside the environment.
-BAZEL := MEZZO_ENV=$(ENV) CC=$(ENV)/bin/x86_64-conda-linux-gnu-gcc AR=$(ENV)/bin/x86_64-conda-linux-gnu-ar \
+COMPILER = CC=$(ENV)/bin/x86_64-conda-linux-gnu-gcc
+BAZEL = MEZZO_ENV=$(ENV) $(COMPILER) AR=$(ENV)/bin/x86_64-conda-linux-gnu-ar \
   JAVA_HOME=$(ENV)/lib/jvm PATH=$(ENV)/x86_64-conda-linux-gnu/bin:/usr/bin:/bin </dev/null \
   $(ENV)/bin/bazel-real --batch --output_user_root=$(ENV)/share/bazel --output_base=$(OUTPUT)
 FOUND := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -Ex '7[5-9]|[89].|1..' | paste -sd,)
@@ -39,8 +40,12 @@ ecosystem: environment
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
 	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
 
-sanitize: environment
-	@$(BAZEL) test $(FLAGS) --config=sanitize //...
+# Clang instruments code after it has optimised it. So it compiles sooner than GCC, and the tests run faster.
+ON_GCCS_LIBRARIES = --target=x86_64-conda-linux-gnu:--gcc-toolchain=$(ENV):--sysroot=$(ENV)/x86_64-conda-linux-gnu/sysroot
+sanitize: COMPILER = CC=$(LINTERS)/bin/clang-22 BAZEL_CXXOPTS=$(ON_GCCS_LIBRARIES) BAZEL_LINKOPTS=$(ON_GCCS_LIBRARIES)
+sanitize: OUTPUT := $(OUTPUT)-sanitize
+sanitize: environment linters
+	@$(BAZEL) $(or $(ARGS),test) $(FLAGS) --config=sanitize //...
 
 lint: environment linters
 	@$(BAZEL) build $(FLAGS) //:generated_sources

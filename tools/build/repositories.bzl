@@ -1,8 +1,15 @@
 """Declares Mezzo's conda environment as the repository @mezzo_env. $MEZZO_ENV names one that exists."""
 
+# What Boost's tokenizer and trim() include. Bazel would otherwise read all 16,000 headers at every start.
+_BOOST = """
+algorithm assert assert.hpp concept concept_check.hpp config config.hpp core cstdint.hpp detail exception iterator
+limits.hpp mp11 mpl next_prior.hpp preprocessor range static_assert.hpp throw_exception.hpp token_functions.hpp
+token_iterator.hpp tokenizer.hpp type_traits utility utility.hpp version.hpp
+""".strip().replace("\n", " ").split(" ")
+
 # name: (entries of include/ that it owns, linker flags)
 _LIBRARIES = {
-    "boost": (["boost"], []),
+    "boost": (["boost/" + entry for entry in _BOOST], []),
     "cli11": (["CLI"], []),
     "dlpack": (["dlpack"], []),
     # These are opened at first use: together they would load thirty more libraries at every start.
@@ -35,9 +42,9 @@ cc_library(
 )
 """
 
-def _library(ctx, name, headers, linkopts, folder = None):
+def _library(ctx, name, headers, linkopts, folder = None, inside = ""):
     for header in headers:
-        ctx.symlink(header, "%s/%s" % (folder or name, header.basename))
+        ctx.symlink(header, "%s/%s%s" % (folder or name, inside, header.basename))
     return _LIBRARY.format(name = name, folder = folder or name, linkopts = linkopts)
 
 def _create_environment(ctx):
@@ -63,7 +70,8 @@ def _environment_impl(ctx):
     build = ""
     for name, (headers, flags) in _LIBRARIES.items():
         paths = [root.get_child("include/" + header) for header in headers]
-        build += _library(ctx, name, paths, search + flags + (abseil if name == "protobuf" else []))
+        linkopts = search + flags + (abseil if name == "protobuf" else [])
+        build += _library(ctx, name, paths, linkopts, inside = "boost/" if name == "boost" else "")
 
     with_cuda = root.get_child("bin/nvcc").exists
     wheels = lib.get_child("python3.11/site-packages")
