@@ -40,7 +40,7 @@ ecosystem: environment
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
 	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
 
-# Clang instruments code after it has optimised it. So it compiles sooner than GCC, and the tests run faster.
+# Clang builds and runs the sanitized tests in less time than GCC.
 ON_GCCS_LIBRARIES = --target=x86_64-conda-linux-gnu:--gcc-toolchain=$(ENV):--sysroot=$(ENV)/x86_64-conda-linux-gnu/sysroot
 sanitize: COMPILER = CC=$(LINTERS)/bin/clang-22 BAZEL_CXXOPTS=$(ON_GCCS_LIBRARIES) BAZEL_LINKOPTS=$(ON_GCCS_LIBRARIES)
 sanitize: OUTPUT := $(OUTPUT)-sanitize
