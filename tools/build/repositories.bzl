@@ -9,7 +9,6 @@ token_iterator.hpp tokenizer.hpp type_traits utility utility.hpp version.hpp
 
 # name: (entries of include/ that it owns, linker flags)
 _LIBRARIES = {
-    "boost": (["boost/" + entry for entry in _BOOST], []),
     "cli11": (["CLI"], []),
     "dlpack": (["dlpack"], []),
     # These are opened at first use: together they would load thirty more libraries at every start.
@@ -70,8 +69,8 @@ def _environment_impl(ctx):
     build = ""
     for name, (headers, flags) in _LIBRARIES.items():
         paths = [root.get_child("include/" + header) for header in headers]
-        linkopts = search + flags + (abseil if name == "protobuf" else [])
-        build += _library(ctx, name, paths, linkopts, inside = "boost/" if name == "boost" else "")
+        build += _library(ctx, name, paths, search + flags + (abseil if name == "protobuf" else []))
+    build += _library(ctx, "boost", [root.get_child("include/boost/" + entry) for entry in _BOOST], search, inside = "boost/")
 
     with_cuda = root.get_child("bin/nvcc").exists
     wheels = lib.get_child("python3.11/site-packages")
