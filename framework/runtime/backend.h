@@ -55,6 +55,8 @@ void wait_until_idle(Cuda);
 void wait_quietly(Cuda, int index) noexcept;
 bool is_own_memory(Cuda, const void* memory);
 CUstream_st* current_stream(Cuda);
+// How many of our own kernels this thread has queued on the main stream.
+uint64_t launches_so_far(Cuda);
 // Work goes to `stream` from now on, after all that is queued. Returns the stream that it went to.
 CUstream_st* switch_stream(Cuda, CUstream_st* stream);
 void open_range(Cuda, const std::string& name);

@@ -140,6 +140,8 @@ bool is_own_memory(Cuda, const void* memory) {
          (attributes.type == cudaMemoryTypeDevice && attributes.device == active()->index);
 }
 
+uint64_t launches_so_far(Cuda) { return cuda_context().launches; }
+
 CUstream_st* current_stream(Cuda) { return active()->stream; }
 
 CUstream_st* switch_stream(Cuda, CUstream_st* stream) {

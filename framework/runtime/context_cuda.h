@@ -14,6 +14,8 @@
 
 namespace mezzo {
 
+inline int trial(const char* name) { const char* v = getenv(name); return v != nullptr ? atoi(v) : 0; }
+
 // Throws MachineError, or OutOfMemory.
 void check_cuda(cudaError_t status, const char* action);
 
@@ -49,6 +51,7 @@ struct CudaContext {
   Stream side;
   cudaStream_t main;    // `own`, unless the caller has supplied one
   cudaStream_t stream;  // where work is queued now: `main` or `side`
+  uint64_t launches = 0;  // of our own kernels, on `main`
 };
 
 // The context of the GPU that this thread last activated.

@@ -26,10 +26,12 @@ inline Grid grid_for(int64_t items) {
 }
 
 // From compute capability 9.0 a kernel is launched while the one before it still runs, which hides the launch.
-// So every kernel must call await_inputs() before it touches global memory.
+// So every kernel must call await_inputs() before it touches global memory, except to read, past L1, what was written
+// before an earlier launch().
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
-  const CudaContext& context = cuda_context();
+  CudaContext& context = cuda_context();
+  if (context.stream == context.main) ++context.launches;
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -37,7 +39,7 @@ void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   // Code compiled for an older GPU has no wait in it, even when a newer one runs it.
   constexpr int kCompiledFor[] = {__CUDA_ARCH_LIST__};
-  const bool can_wait = context.capability >= 90 && std::ranges::max(kCompiledFor) >= 900;
+  const bool can_wait = context.capability >= 90 && std::ranges::max(kCompiledFor) >= 900 && !(trial("TRY_SIDE_PLAIN") && context.stream == context.side.get());
   const cudaLaunchConfig_t config{grid.blocks,    grid.threads, grid.shared_bytes,
                                   context.stream, attributes,   grid.cluster > 1 ? 2U : can_wait};
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");

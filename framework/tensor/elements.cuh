@@ -48,6 +48,15 @@ __device__ __forceinline__ Pack<T, N> load_pack(const T* address) {
   return pack;
 }
 
+// One word, for use before await_inputs(), when L1 may still hold what lay there earlier.
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_pack_early(const T* address) {
+  using Whole = Word<N * sizeof(T)>;
+  Pack<T, N> pack;
+  reinterpret_cast<Whole&>(pack) = __ldcg(reinterpret_cast<const Whole*>(address));
+  return pack;
+}
+
 template <class T, int N>
 __device__ __forceinline__ void store_pack(T* address, const Pack<T, N>& pack) {
   copy_words(reinterpret_cast<Pack<T, N>*>(address), &pack);

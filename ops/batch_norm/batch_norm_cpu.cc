@@ -245,15 +245,16 @@ Tensor sums_behind_drop(Cpu cpu, const WithSums& g, const Gate& gate, const Samp
 void finish_gradient_sums(Cpu, const GradientSums& sums) {
   const ChannelGradients rule(sums);
   const std::vector<TwoSums> totals = add_parts(sums.partial_sums);
-  for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], rule.inverse_deviation_of(c), c);
+  for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], rule.inverse_deviations[c], c);
 }
 
-Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop) {
+Tensor norm_input_gradient(Cpu cpu, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop) {
+  finish_gradient_sums(cpu, sums);
   Tensor dx = empty_like(g);
   const Parts parts(gate.x);
   const TiledNorm norm(parts, gate.coefficients);
-  const std::vector<float> through_mean = parts.tiled(terms, kThroughMean);
-  const std::vector<float> through_variance = parts.tiled(terms, kThroughVariance);
+  const std::vector<float> through_mean = parts.tiled(sums.terms, kThroughMean);
+  const std::vector<float> through_variance = parts.tiled(sums.terms, kThroughVariance);
   const Elements input(gate.x);
   const Elements gradient(g);
   const Elements out(dx);

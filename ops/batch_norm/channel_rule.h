@@ -97,26 +97,26 @@ struct ChannelGradients {
   explicit ChannelGradients(const GradientSums& sums)
       : channels(sums.of_weight.numel()),
         share(sums.share),
-        coefficients(sums.coefficients.data<float>()),
+        inverse_deviations(sums.coefficients.data<float>() + kInverseDeviation * channels),
         of_weight(sums.of_weight.data<float>()),
         of_bias(sums.of_bias.data<float>()),
         terms(sums.terms.data<float>()) {}
 
-  MEZZO_PORTABLE float inverse_deviation_of(int64_t channel) const {
-    return coefficients[kInverseDeviation * channels + channel];
-  }
-
   MEZZO_PORTABLE void use(TwoSums sums, double inverse_deviation, int64_t channel) const {
     of_bias[channel] = static_cast<float>(sums.first);
     of_weight[channel] = static_cast<float>(sums.second * inverse_deviation);
-    terms[kThroughMean * channels + channel] = static_cast<float>(sums.first * share);
-    terms[kThroughVariance * channels + channel] =
+    write_terms(sums, inverse_deviation, channel, terms);
+  }
+
+  MEZZO_PORTABLE void write_terms(TwoSums sums, double inverse_deviation, int64_t channel, float* table) const {
+    table[kThroughMean * channels + channel] = static_cast<float>(sums.first * share);
+    table[kThroughVariance * channels + channel] =
         static_cast<float>(sums.second * share * inverse_deviation * inverse_deviation);
   }
 
   int64_t channels;
   double share;
-  const float* coefficients;
+  const float* inverse_deviations;
   float* of_weight;
   float* of_bias;
   float* terms;

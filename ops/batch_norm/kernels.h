@@ -84,9 +84,9 @@ struct GradientSums {
 void finish_gradient_sums(Cpu, const GradientSums& sums);
 void finish_gradient_sums(Cuda, const GradientSums& sums);
 
-// Likewise since g and x, as finish_gradient_sums() does.
-Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop);
-Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop);
+// It finishes the sums too.
+Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop);
+Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop);
 
 MEZZO_PORTABLE float input_gradient(float g, float centred_x, float scale, float through_mean, float through_variance) {
   return scale * (g - fmaf(centred_x, through_variance, through_mean));

@@ -1,5 +1,6 @@
 // The kernels that pass over whole tensors.
 
+#include "mezzo/ops/batch_norm/channel_rule.h"
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
 #include "mezzo/ops/batch_norm/row_walk.cuh"
 #include "mezzo/ops/dropout/kernels.h"
@@ -210,6 +211,69 @@ __global__ void __launch_bounds__(kBlockThreads) input_gradient_kernel(RowWalk w
   });
 }
 
+// A small norm's time is mostly its launches. So each block adds up the partial sums for itself, and no kernel for the
+// totals runs before this one.
+constexpr int kMostSmallChannels = 128;
+
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    small_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate, ChannelGradients rule,
+                          const float* partial_sums, int parts, T* dx) {
+  constexpr int N = kPackSize;
+  constexpr int kInFlight = 8;
+  __shared__ Floats<4> of_thread[kBlockThreads];
+  __shared__ __align__(16) float terms[kTermRows * kMostSmallChannels];
+  const int channels = static_cast<int>(walk.channels);
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int parts_at_once = blockDim.y / 4;
+  const int summing = parts_at_once * channels / 2;
+  if (thread < channels && thread % N == 0) prefetch_line(rule.inverse_deviations + thread);
+  await_inputs();
+  TwoPacks<T, N> slots[RowWalk::kRowsInFlight];
+  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+    slot.x.load(gate.x + offset);
+    slot.other.load(given + offset);
+  });
+  const float inverse_deviation = rule.inverse_deviations[min(thread, channels - 1)];
+  const NormPack<N> norm(gate.coefficients, channels, walk.channel());
+
+  Floats<4> own{};
+  const int count = parts * channels / 2;
+  for (int first = thread; thread < summing && first < count; first += kInFlight * summing) {
+    Floats<4> loaded[kInFlight] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (first + k * summing < count) loaded[k] = load_pack<4>(partial_sums + (first + k * summing) * 4);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight * 4; ++i) own[i % 4] += loaded[i / 4][i % 4];
+  }
+  of_thread[thread] = own;
+  __syncthreads();
+  if (thread < channels) {
+    const float* column = &of_thread[0][0] + thread;
+    TwoSums sums;
+#pragma unroll 8
+    for (int i = 0; i < parts_at_once; ++i, column += 2 * channels)
+      sums = {sums.first + column[0], sums.second + column[channels]};
+    rule.write_terms(sums, inverse_deviation, thread, terms);
+    if (blockIdx.x == 0) rule.use(sums, inverse_deviation, thread);
+  }
+  __syncthreads();
+
+  const TermsPack<N> through(terms, channels, walk.channel());
+  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+    Floats<N> g = widen(slot.other.pack());
+    if (gate.relu_from_x) norm.shut(g, slot.x.pack());
+    store_pack(dx + offset, through.input_gradient_of(g, slot.x.pack(), norm));
+  });
+}
+
+bool suits_small_kernel(const RowWalk& walk, const Tensor& partial_sums) {
+  return walk.channels <= kMostSmallChannels && walk.parts <= 2 * cuda_context().sm_count &&
+         partial_sums.numel() <= trial("TRY_SMALL") * 1024;
+}
+
 template <class T, int N, bool kDrops>
 auto* normalize_kernel_for(const Normalization& normalization) {
   if (normalization.addend_coefficients.defined()) return normalize_kernel<T, N, Addend::kNormalized, kDrops>;
@@ -275,13 +339,20 @@ Tensor sums_behind_drop(Cuda, const WithSums& g, const Gate& gate, const SampleD
   return sums;
 }
 
-Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const Tensor& terms, const SampleDrop& drop) {
+Tensor norm_input_gradient(Cuda cuda, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop) {
   Tensor dx = empty_like(g);
   with_channel_packs(g, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(g, N, kAscending);
+    if constexpr (kCanActivate<T, N>) {
+      if (!drop.defined() && !gate.activation && suits_small_kernel(walk, sums.partial_sums)) {
+        return launch(small_gradient_kernel<T>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), ChannelGradients(sums),
+                      sums.partial_sums.data<float>(), static_cast<int>(sums.partial_sums.size(0)), dx.data<T>());
+      }
+    }
+    finish_gradient_sums(cuda, sums);
     auto* kernel = drop.defined() ? input_gradient_kernel<T, N, true> : input_gradient_kernel<T, N, false>;
     if (gate.activation) kernel = input_gradient_kernel<T, N, false, kCanActivate<T, N>>;
-    launch(kernel, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), terms.data<float>(), DeviceDrop(drop, g),
+    launch(kernel, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), sums.terms.data<float>(), DeviceDrop(drop, g),
            dx.data<T>());
   });
   return dx;

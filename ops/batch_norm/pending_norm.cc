@@ -85,24 +85,22 @@ WithSums gated_gradient(Tensor dy, Gate gate) {
   return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
 }
 
-NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
-  WithSums g = gated_gradient(gradients.of_output(), gate);
-  if (drop.defined())
-    g.partial_sums = dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
-  return use_gated_gradient(g, gate, share_of_row, gradients);
-}
-
-NormBackward use_gated_gradient(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients) {
-  const Device device = gate.x.device();
+GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row) {
   const auto table = [&](Shape shape) {
     shape.push_back(gate.x.size(-1));
-    return Tensor::empty(std::move(shape), DType::kFloat32, device);
+    return Tensor::empty(std::move(shape), DType::kFloat32, gate.x.device());
   };
-  const GradientSums sums{g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
-  dispatch(device, [&](auto backend) { finish_gradient_sums(backend, sums); });
+  return {g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
+}
+
+void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
+  const GradientSums sums = sums_to_finish(g, gate, share_of_row);
+  dispatch(gate.x.device(), [&](auto backend) {
+    if (!gradients.wanted(0)) return finish_gradient_sums(backend, sums);
+    gradients.set(0, norm_input_gradient(backend, g.values, gate, sums, drop));
+  });
   gradients.set(1, sums.of_weight);
   gradients.set(2, sums.of_bias);
-  return {g.values, sums.terms};
 }
 
 std::optional<PendingNorm> bypass(const Tensor& x) {
@@ -141,15 +139,14 @@ Tensor submit(PendingNorm norm) {
   Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
                       {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
                       [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) {
-                        const auto [g, terms] = start_norm_backward(gate, share, gradients, drop);
-                        gradients.set(3, g);
-                        if (!gradients.wanted(0)) return;
+                        WithSums g = gated_gradient(gradients.of_output(), gate);
+                        if (drop.defined())
+                          g.partial_sums = dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
                         // Unlike a ReLU's, another slope must be applied just once.
                         Gate rest = gate;
-                        if (g.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
-                        dispatch(g.device(), [&](auto backend) {
-                          gradients.set(0, norm_input_gradient(backend, g, rest, terms, drop));
-                        });
+                        if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
+                        send_through_norm(g, rest, share, gradients, drop);
+                        gradients.set(3, g.values);
                       });
   recipe->node = out.impl().node;
   return out;

@@ -51,15 +51,9 @@ std::optional<PendingNorm> bypass(const Tensor& x);
 // g and its sums, from the kernel that makes dy if it can.
 WithSums gated_gradient(Tensor dy, Gate gate);
 
-struct NormBackward {
-  Tensor g;
-  Tensor terms;
-};
-// Gates the output's gradient, and sets those of the weight and the bias, which are inputs 1 and 2.
-NormBackward start_norm_backward(const Gate& gate, double share_of_row, Gradients& gradients,
-                                 const SampleDrop& drop = {});
-// The same for a kernel that has gated it already.
-NormBackward use_gated_gradient(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients);
+GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row);
+// Sets the gradients of x, the weight and the bias, which are inputs 0 to 2.
+void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop = {});
 
 // The recipe of x if it is a simple pending norm, which a kernel can apply as it reads. Else null.
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x);

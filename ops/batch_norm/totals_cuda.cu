@@ -54,8 +54,14 @@ __device__ TwoSums add_parts(const float* partial_sums, int parts, int64_t chann
 
 __global__ void __launch_bounds__(kChannels* kLanes)
     batch_statistics_kernel(ChannelStatistics rule, const float* partial_sums, int parts, DeviceElements x) {
-  await_inputs();
   const int64_t channel = own_channel();
+  // These have left L2 since the last step, and can come back while the kernel before this one still runs.
+  if (threadIdx.x == 0 && threadIdx.y == 0) {
+    for (const float* vector : std::initializer_list<const float*>{rule.weight, rule.bias, rule.running_mean, rule.running_variance}) {
+      if (vector != nullptr) prefetch_line(vector + channel);
+    }
+  }
+  await_inputs();
   const ChannelStatistics::Channel own = rule.load(min(channel, rule.channels - 1));
   Moments moments = moments_from(add_parts(partial_sums, parts, rule.channels), rule.rows);
   const bool again = channel < rule.channels && needs_second_look(moments);
@@ -79,8 +85,9 @@ __global__ void running_statistics_kernel(ChannelStatistics rule) {
 
 __global__ void __launch_bounds__(kChannels* kLanes)
     gradient_totals_kernel(ChannelGradients rule, const float* partial_sums, int parts) {
+  if (threadIdx.x == 0 && threadIdx.y == 0) prefetch_line(rule.inverse_deviations + own_channel());
   await_inputs();
-  const float inverse_deviation = rule.inverse_deviation_of(min(own_channel(), rule.channels - 1));
+  const float inverse_deviation = rule.inverse_deviations[min(own_channel(), rule.channels - 1)];
   const TwoSums sums = add_parts(partial_sums, parts, rule.channels);
   if (threadIdx.y == 0 && own_channel() < rule.channels) rule.use(sums, inverse_deviation, own_channel());
 }

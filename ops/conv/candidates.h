@@ -32,6 +32,9 @@ ConvCandidates depthwise_candidates(Cuda, const ConvTask& task);
 ConvCandidates patch_candidates(Cuda, const ConvTask& task);
 ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
 
+// Whether a kernel that is launched now may read the weight, and the gate's coefficients, before await_inputs().
+inline bool has_settled_weight(Cuda cuda, const ConvTask& task) { return launches_so_far(cuda) > task.weight_dates_from; }
+
 // All of ours.
 template <class Backend>
 ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {

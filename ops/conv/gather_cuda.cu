@@ -31,6 +31,8 @@ struct GatherProblem {
   int channels;
   int steps;
   int channel_blocks;
+  bool has_settled_weight;
+  bool looks_ahead;
 };
 
 // Channels are dealt to mma's columns so that each lane ends up with packs of neighbours.
@@ -65,7 +67,7 @@ __device__ __forceinline__ void stage_filters(const GatherProblem<T>& problem, i
       const int filter = gather.by_depth.split(tap);
       if (k < gather.patch_size && first_channel + channel < problem.channels) {
         const int taps = gather.rows.filter * gather.columns.filter;
-        pack = load_pack<P>(problem.weight + (filter * taps + tap) * problem.channels + first_channel + channel);
+        pack = load_pack_early<P>(problem.weight + (filter * taps + tap) * problem.channels + first_channel + channel);
       }
 #pragma unroll
       for (int j = 0; j < P; ++j) filters[Tiles::slot_of(channel + j, k)] = pack[j];
@@ -73,7 +75,7 @@ __device__ __forceinline__ void stage_filters(const GatherProblem<T>& problem, i
       const int channel = i / (kStep / P) % Tiles::kChannels;
       const int k = i / (kStep / P * Tiles::kChannels) * kStep + i % (kStep / P) * P;
       if (k < gather.patch_size && first_channel + channel < problem.channels) {
-        pack = load_pack<P>(problem.weight + (first_channel + channel) * gather.patch_size + k);
+        pack = load_pack_early<P>(problem.weight + (first_channel + channel) * gather.patch_size + k);
       }
       store_pack(filters + Tiles::slot_of(channel, k), pack);
     }
@@ -154,7 +156,7 @@ __device__ __forceinline__ void store_part(const GatherProblem<T>& problem, int 
 }
 
 // The product rounds to T before batch norm sees it, as it would if it were stored first.
-template <class T, int P, int kTiles, Ending kEnding>
+template <class T, int P, int kTiles, Ending kEnding, bool kEarlyGate = false>
 __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) * kWarpSize)
     gather_kernel(const __grid_constant__ GatherProblem<T> problem) {
   using Tiles = Tiling<kTiles>;
@@ -167,30 +169,49 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
   const int first_channel = blockIdx.x % problem.channel_blocks * Tiles::kChannels;
 
   for (int i = threadIdx.x; i < problem.steps * kStep / P; i += blockDim.x) taps[i] = gather.tap(i * P);
-  // The filters have left L2 since the last step, and can come back while the kernel before this one still runs.
+  const int warps = blockDim.x / kWarpSize;
+  const int strips = (gather.pixels + kWarpSize - 1) / kWarpSize;
+  const int first_strip = blockIdx.x / problem.channel_blocks * warps + threadIdx.x / kWarpSize;
+  const int stride = gridDim.x / problem.channel_blocks * warps;
+  // Batch norm wrote dy in ascending order, so its end is still in L2.
+  const auto first_pixel_of = [&](int strip) { return (gather.transposed ? strips - 1 - strip : strip) * kWarpSize; };
+  const auto prefetch_gate = [&](int strip) {
+    if (kEnding != Ending::kGate || strip >= strips) return;
+    const int pixel = min(first_pixel_of(strip) + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1);
+    gate.prefetch(pixel * problem.channels + first_channel);
+  };
+  // These have left L2 since their last use, and can come back while the kernel before this one still runs.
   if (const int first = (blockIdx.x * blockDim.x + threadIdx.x) * (128 / sizeof(T));
       first < problem.channels * gather.patch_size)
     prefetch_line(problem.weight + first);
-  await_inputs();
+  if (problem.looks_ahead) prefetch_gate(first_strip);
+  if (!problem.has_settled_weight) await_inputs();
   if constexpr (kEnding == Ending::kGate) {
     for (int i = threadIdx.x; i < kInverseDeviation * Tiles::kChannels; i += blockDim.x) {
       const int channel = min(first_channel + i % Tiles::kChannels, problem.channels - 1);
-      coefficients[i] = gate.coefficients[i / Tiles::kChannels * problem.channels + channel];
+      coefficients[i] = __ldcg(gate.coefficients + i / Tiles::kChannels * problem.channels + channel);
     }
   }
   stage_filters<T, P, kTiles>(problem, first_channel, reinterpret_cast<T*>(filters));
+  if (problem.has_settled_weight) await_inputs();
   __syncthreads();
 
   SumsPack<N> channel_sums[Tiles::kPacks];
-  const int warps = blockDim.x / kWarpSize;
-  const int strips = (gather.pixels + kWarpSize - 1) / kWarpSize;
-  const int stride = gridDim.x / problem.channel_blocks * warps;
-  for (int i = blockIdx.x / problem.channel_blocks * warps + threadIdx.x / kWarpSize; i < strips; i += stride) {
-    // Batch norm wrote dy in ascending order, so its end is still in L2.
-    const int first_pixel = (gather.transposed ? strips - 1 - i : i) * kWarpSize;
-    if constexpr (kEnding == Ending::kGate) {
-      gate.prefetch(min(first_pixel + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1) * problem.channels +
-                    first_channel);
+  for (int strip = first_strip; strip < strips; strip += stride) {
+    const int first_pixel = first_pixel_of(strip);
+    prefetch_gate(problem.looks_ahead ? strip + stride : strip);
+    const auto each_row = [&](int pack, auto work) {
+      const int channel = first_channel + Tiles::channel_of(pack);
+#pragma unroll
+      for (int row = 0; row < kRowsPerLane; ++row) {
+        const int pixel = first_pixel + lane_row() + 8 * row;
+        if (pixel < gather.pixels) work(row, pixel * problem.channels + channel);
+      }
+    };
+    const auto has_pack = [&](int pack) { return first_channel + Tiles::channel_of(pack) < problem.channels; };
+    [[maybe_unused]] typename DeviceGate<T>::template Loaded<N> loaded[kRowsPerLane];
+    if constexpr (kEarlyGate) {
+      if (has_pack(0)) each_row(0, [&](int row, int offset) { gate.load(loaded[row], offset); });
     }
     float sums[2][kTiles][4] = {};
     multiply_patches<T, P, kTiles>(problem, first_pixel, filters, taps, sums);
@@ -207,24 +228,15 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
     }
 #pragma unroll
     for (int pack = 0; pack < Tiles::kPacks; ++pack) {
-      const int channel = first_channel + Tiles::channel_of(pack);
-      if (channel >= problem.channels) continue;
-      const auto each_row = [&](auto work) {
-#pragma unroll
-        for (int row = 0; row < kRowsPerLane; ++row) {
-          const int pixel = first_pixel + lane_row() + 8 * row;
-          if (pixel < gather.pixels) work(row, pixel * problem.channels + channel);
-        }
-      };
+      if (!has_pack(pack)) continue;
       if constexpr (kEnding == Ending::kGate) {
-        typename DeviceGate<T>::template Loaded<N> loaded[kRowsPerLane];
-        each_row([&](int row, int offset) { gate.load(loaded[row], offset); });
+        if constexpr (!kEarlyGate) each_row(pack, [&](int row, int offset) { gate.load(loaded[row], offset); });
         const NormPack<N> norm(coefficients, Tiles::kChannels, Tiles::channel_of(pack));
-        each_row([&](int row, int offset) {
+        each_row(pack, [&](int row, int offset) {
           store_pack(problem.out + offset, gate.pass(results[pack][row], loaded[row], norm, channel_sums[pack]));
         });
       } else {
-        each_row([&](int row, int offset) {
+        each_row(pack, [&](int row, int offset) {
           store_pack(problem.out + offset, results[pack][row]);
           if constexpr (kEnding == Ending::kMoments) channel_sums[pack].add_moments(widen(results[pack][row]));
         });
@@ -237,6 +249,7 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
 template <class T, int P, int kTiles>
 auto* kernel_for(const ConvTask& task) {
   if constexpr (P == kPackSize) {
+    if (task.with_sums && task.pass == ConvPass::kInputGradient && (trial("TRY_EARLY_GATE") & kTiles)) return gather_kernel<T, P, kTiles, Ending::kGate, kTiles <= 4>;
     if (task.with_sums && task.pass == ConvPass::kInputGradient) return gather_kernel<T, P, kTiles, Ending::kGate>;
   }
   return task.with_sums ? gather_kernel<T, P, kTiles, Ending::kMoments> : gather_kernel<T, P, kTiles, Ending::kStore>;
@@ -269,7 +282,7 @@ void add_candidates(const ConvTask& example, const Gather& gather, int channels,
       launch(kernel, grid,
              GatherProblem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
                               result.values.data<T>(), data_or_null<float>(result.partial_sums),
-                              DeviceGate<T>(task.gate), channels, steps, channel_blocks});
+                              DeviceGate<T>(task.gate), channels, steps, channel_blocks, trial("TRY_SETTLED") && has_settled_weight(Cuda{}, task), trial("TRY_AHEAD") != 0});
       return result;
     };
     candidates.push_back(

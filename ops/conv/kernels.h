@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <utility>
 
 #include "mezzo/ops/batch_norm/kernels.h"
@@ -76,6 +77,9 @@ struct ConvTask {
   Tensor coefficients;
   // Of an input's gradient: it is added at every second pixel of every second row, in place of the gate's `other`.
   Tensor sparse_addend;
+
+  // The count of launches_so_far() once the weight was there. After one more, a kernel may read it ahead of its turn.
+  uint64_t weight_dates_from = std::numeric_limits<uint64_t>::max();
 
   bool must_stream() const { return coefficients.defined() || sparse_addend.defined(); }
 

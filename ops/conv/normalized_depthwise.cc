@@ -60,10 +60,7 @@ Tensor absorb_depthwise(const Tensor& x, const Tensor& weight, const ConvGeometr
         DepthwiseGradients both;
         run_passes(task, 2, [&](auto cuda) { both = send_back_normalized(cuda, task, gradients.of_output()); });
         gradients.set(3, both.of_weight);
-        const Gate gate{task.x, task.coefficients};
-        const auto [g, terms] = use_gated_gradient(both.g, gate, share, gradients);
-        if (!gradients.wanted(0)) return;
-        dispatch(g.device(), [&](auto backend) { gradients.set(0, norm_input_gradient(backend, g, gate, terms, {})); });
+        send_through_norm(both.g, {task.x, task.coefficients}, share, gradients);
       });
 }
 

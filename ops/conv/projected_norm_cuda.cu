@@ -118,7 +118,7 @@ __global__ void projected_filter_gradient_kernel(DeviceProjection<T> of, const f
   const int lane = threadIdx.x % kWarpSize;
   const int first = filter * of.in;
   await_inputs();
-  const double inverse_deviation = rule.inverse_deviation_of(filter);
+  const double inverse_deviation = rule.inverse_deviations[filter];
   const float scale = of.coefficients[kScale * of.out + filter];
   TwoSums sums;
 #pragma unroll 4

@@ -140,7 +140,7 @@ ConvCandidates slab_gradient_candidates(Cuda, const ConvTask& task) {
   ConvCandidates candidates;
   const int sms = cuda_context().sm_count;
   with_half_type(task.dtype, [&]<class T>(T) {
-    for (const int blocks : {sms, 2 * sms}) {
+    for (const int blocks : trial("TRY_SLABS") ? std::vector{trial("TRY_SLABS")} : std::vector{sms, 2 * sms}) {
       if ((in | out) % 32 == 0) candidates.push_back(slab_candidate<T, 32>(task.geometry, blocks));
       candidates.push_back(slab_candidate<T, 16>(task.geometry, blocks));
     }

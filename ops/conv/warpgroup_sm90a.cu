@@ -34,6 +34,7 @@ struct Problem : Layout {
   T* out;
   float* partial_sums;
   DeviceGate<T> gate;
+  bool has_settled_weight;
 };
 
 // A tile is 64 pixels by 128 channels (`across` is 2), or 128 by 64, which is computed transposed.
@@ -68,6 +69,13 @@ class Group {
                              ? ((inner + row) * problem_.taps + problem_.taps - 1 - tap) * problem_.channels + channel
                              : ((channel + row) * problem_.taps + tap) * problem_.depth + inner;
       copy_piece(shared_address(filters_) + swizzled(i / 8, piece), problem_.weight + offset + piece * kPackSize, true);
+    }
+  }
+
+  // Likewise. They have left L2 since the forward pass.
+  __device__ __forceinline__ void prefetch_coefficients() const {
+    if (kTransposed && kWithSums && threadIdx.x < kInverseDeviation * kLanes) {
+      prefetch_line(problem_.gate.coefficients + threadIdx.x / kLanes * problem_.channels + first_channel_ + threadIdx.x % kLanes * kPackSize);
     }
   }
 
@@ -209,8 +217,10 @@ __global__ void __launch_bounds__(kMaxGroups* kGroupThreads)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
   Group<T, kAcross, kTransposed, kWithSums> group(problem, shared);
-  await_inputs();
+  group.prefetch_coefficients();
+  if (!problem.has_settled_weight) await_inputs();
   group.stage_filters();
+  if (problem.has_settled_weight) await_inputs();
   finish_copies();
   __syncthreads();
 
@@ -275,7 +285,7 @@ void add_candidate(const ConvTask& example, ConvCandidates& candidates) {
     const WithSums result = task.new_result(parts);
     launch(kernel, grid,
            Problem<T>{layout, (transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
-                      result.values.data<T>(), data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate)});
+                      result.values.data<T>(), data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate), trial("TRY_SETTLED") && has_settled_weight(Cuda{}, task)});
     return result;
   };
   candidates.push_back({"Mezzo warpgroup, " + std::to_string(kChannels) + " channels", run});

@@ -13,11 +13,10 @@ struct Fetched {
   __device__ __forceinline__ void load(const T* address) {
     words = load_pack<kWords>(reinterpret_cast<const Word*>(address));
   }
-  // For halves, before await_inputs(), when L1 may still hold what lay there earlier.
+  // Halves may be loaded before await_inputs().
   __device__ __forceinline__ void load_early(const T* address) {
     if constexpr (sizeof(T) == 2) {
-      using Whole = mezzo::Word<sizeof words>;
-      reinterpret_cast<Whole&>(words) = __ldcg(reinterpret_cast<const Whole*>(address));
+      words = load_pack_early<kWords>(reinterpret_cast<const Word*>(address));
     } else {
       load(address);
     }

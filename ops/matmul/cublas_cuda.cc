@@ -126,7 +126,7 @@ class Plan {
     }
     // cuBLAS's first guess is not always its best, which matters for a large product.
     constexpr double kLargeFlops = 4e9;
-    kernels_.resize(problem.flops() >= kLargeFlops ? 8 : 1);
+    kernels_.resize(problem.flops() >= kLargeFlops ? (a.factor.defined() ? 16 : 8) : 1);
     int found = 0;
     CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle(), operation_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
            preference.get(), static_cast<int>(kernels_.size()), kernels_.data(), &found);

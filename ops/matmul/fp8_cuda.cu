@@ -135,7 +135,7 @@ class Square {
     const __half* from = matrix + top_ * job_.cast.columns + column_;
 #pragma unroll
     for (int r = 0; r < kSquare; ++r, from += job_.cast.columns)
-      to[r] = r < rows_ ? *reinterpret_cast<const uint4*>(from) : uint4{};
+      to[r] = r < rows_ ? stream_in(reinterpret_cast<const uint4*>(from)) : uint4{};
   }
 
   const Job& job_;
@@ -183,12 +183,29 @@ __global__ void __launch_bounds__(kBlockThreads, 4) plain_cast_kernel(const __gr
   int i = 0;
   while (blockIdx.x >= jobs.at[i].end_tile) ++i;
   const Job& job = jobs.at[i];
+  const unsigned tile = blockIdx.x - job.first_tile;
+  // A lone matrix is mostly a weight, which can come into L2 while the kernel before this one ends. Two lines make a row of the tile.
+  const int64_t row = int64_t{tile / job.across} * kTile + threadIdx.x / 2;
+  const int64_t column = int64_t{tile % job.across} * kTile + threadIdx.x % 2 * (kTile / 2);
+  if (jobs.count == 1 && row < job.cast.rows && column < job.cast.columns)
+    prefetch_line(job.x + row * job.cast.columns + column);
   await_inputs();
-  cast_tile<false>(job, blockIdx.x - job.first_tile, false, {});
+  cast_tile<false>(job, tile, false, {});
+}
+
+// Fp8Cast::measures(), for use before await_inputs().
+__device__ __forceinline__ bool will_measure(const Fp8Cast& cast) {
+  return cast.is_wanted() && (cast.earlier == nullptr || __ldcg(&cast.earlier->trusted) == 0);
 }
 
 __global__ void __launch_bounds__(kBlockThreads, 2)
     cast_kernel(const __grid_constant__ Jobs jobs, bool is_second_turn, OverflowFlag flag) {
+  if (is_second_turn) {
+    // The scales are older than the first turn. One block's wait keeps the kernels after this one behind that turn.
+    bool has_work = false;
+    for (int i = 0; i < jobs.count; ++i) has_work |= will_measure(jobs.at[i].cast);
+    if (!has_work && blockIdx.x > 0) return;
+  }
   await_inputs();
   unsigned tile = blockIdx.x;
   for (int i = 0; i < jobs.count; ++i) {

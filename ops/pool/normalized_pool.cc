@@ -26,10 +26,15 @@ Tensor absorb_max_pool(const Tensor& x, const PoolGeometry& geometry) {
   if_cuda(x.device(), [&](auto cuda) { out = pool_normalized(cuda, pooling); });
   return record(name_of(Op::kMaxPool), Sight::kWatches, out, {norm->x, norm->weight, norm->bias},
                 [pooling, share = norm->share_of_row()](Gradients& gradients) {
-                  const auto [g, terms] = start_norm_backward(pooling.gate, share, gradients);
-                  if (!gradients.wanted(0)) return;
-                  const WorkScope back(g.device());
-                  if_cuda(g.device(), [&](auto cuda) { gradients.set(0, unpool_normalized(cuda, pooling, g, terms)); });
+                  const WithSums g = gated_gradient(gradients.of_output(), pooling.gate);
+                  const GradientSums sums = sums_to_finish(g, pooling.gate, share);
+                  const WorkScope back(g.values.device());
+                  if_cuda(g.values.device(), [&](auto cuda) {
+                    finish_gradient_sums(cuda, sums);
+                    if (gradients.wanted(0)) gradients.set(0, unpool_normalized(cuda, pooling, g.values, sums.terms));
+                  });
+                  gradients.set(1, sums.of_weight);
+                  gradients.set(2, sums.of_bias);
                 });
 }
 
