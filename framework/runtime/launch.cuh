@@ -39,7 +39,7 @@ void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   // Code compiled for an older GPU has no wait in it, even when a newer one runs it.
   constexpr int kCompiledFor[] = {__CUDA_ARCH_LIST__};
-  const bool can_wait = context.capability >= 90 && std::ranges::max(kCompiledFor) >= 900 && !(trial("TRY_SIDE_PLAIN") && context.stream == context.side.get());
+  const bool can_wait = context.capability >= 90 && std::ranges::max(kCompiledFor) >= 900;
   const cudaLaunchConfig_t config{grid.blocks,    grid.threads, grid.shared_bytes,
                                   context.stream, attributes,   grid.cluster > 1 ? 2U : can_wait};
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");

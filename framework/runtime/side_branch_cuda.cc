@@ -37,7 +37,7 @@ void fork_side_branch(Cuda, const std::function<void()>& work) {
   if (context.capability / 10 == 10 || context.capability / 10 == 11) return work();
   std::deque<Job>& jobs = jobs_in_flight();
   Event oldest;
-  while (jobs.size() >= kJobsInFlight && bytes_held_by(jobs) > int64_t{trial("TRY_HELD")} << 20) {
+  while (jobs.size() >= kJobsInFlight + trial("TRY_JOBS") && bytes_held_by(jobs) > int64_t{trial("TRY_HELD")} << 20) {
     oldest = std::move(jobs.front().done);
     jobs.pop_front();
   }

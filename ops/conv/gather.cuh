@@ -96,9 +96,11 @@ class Gather {
         return {first, bits(-first, length - first)};
       }
       const int padded = position + padding;
-      const unsigned in_step = shift == 0 ? ~0U : 0x5555U << (padded & 1);
-      return {padded >> shift, bits(padded - ((length - 1) << shift), padded + 1) & in_step};
+      return {padded >> shift, bits(padded - ((length - 1) << shift), padded + 1) & in_step(position)};
     }
+
+    // The taps that the stride lets reach that position of the input.
+    constexpr unsigned in_step(int position) const { return shift == 0 ? ~0U : 0x5555U << (position + padding) % 2; }
 
     int pixels;
     int length;  // of the tensor that is read

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kMaxWarps = 12;
 constexpr int kStep = 32;  // elements of a patch that a warp takes at a time
+constexpr int kMostSteps = 32;  // a bit for each
 constexpr int kRowsPerLane = 4;
 
 enum class Ending : uint8_t { kStore, kMoments, kGate };
@@ -20,9 +21,55 @@ enum class Ending : uint8_t { kStore, kMoments, kGate };
 // Fewer warps leave each the registers that the widest gate needs.
 constexpr int most_warps(int tiles, bool gates) { return tiles == 8 && gates ? 8 : kMaxWarps; }
 
+// Deals out the pixels, 32 to a strip. Behind a stride of 2, a pixel of the input is reached only by the taps of its own
+// parity, a quarter of them. So there a strip takes one corner from each of 32 squares of 2x2, and skips the other taps.
+class Strips {
+ public:
+  explicit Strips(const Gather& gather)
+      : by_corner_(gather.transposed && gather.rows.shift == 1 && gather.columns.shift == 1 && trial("TRY_CORNERS")),
+        squares_across_(ceil_div(gather.columns.pixels, 2)),
+        squares_down_(ceil_div(gather.rows.pixels, 2)) {
+    const int64_t squares = gather.pixels / (gather.rows.pixels * gather.columns.pixels) *
+                            ceil_div(gather.rows.pixels, 2) * ceil_div(gather.columns.pixels, 2);
+    count = static_cast<int>(by_corner_ ? 4 * ceil_div(squares, kWarpSize) : ceil_div(gather.pixels, kWarpSize));
+    for (int corner = 0; corner < 4; ++corner) {
+      const Reach parity{0, gather.rows.in_step(corner / 2) | gather.columns.in_step(corner % 2) << 16};
+      for (int k = 0; k < gather.patch_size; k += 4) {
+        if (!by_corner_ || parity.has(gather.tap(k))) steps_[corner] |= 1U << k / kStep;
+      }
+    }
+  }
+
+  // A bit for each step that has a tap to take.
+  __device__ unsigned steps_of(int strip) const { return steps_[corner_of(strip)]; }
+
+  // This lane's. It is past the last pixel if the lane has none.
+  __device__ int pixel_of(int strip, const Gather& gather) const {
+    const int lane = threadIdx.x % kWarpSize;
+    if (!by_corner_) return strip * kWarpSize + lane;
+    int image = strip / 4 * kWarpSize + lane;
+    const int column = 2 * squares_across_.split(image) + corner_of(strip) % 2;
+    const int row = 2 * squares_down_.split(image) + corner_of(strip) / 2;
+    if (row >= gather.rows.pixels || column >= gather.columns.pixels) return gather.pixels;
+    return (image * gather.rows.pixels + row) * gather.columns.pixels + column;
+  }
+
+  int count;
+
+ private:
+  // Corners differ in cost, so they are shuffled, or a warp would get the same one every time.
+  __device__ static int corner_of(int strip) { return (strip + __popc(strip / 4)) % 4; }
+
+  bool by_corner_;
+  Divisor squares_across_;
+  Divisor squares_down_;
+  unsigned steps_[4] = {};
+};
+
 template <class T>
 struct GatherProblem {
   Gather gather;
+  Strips strips;
   const T* source;
   const T* weight;
   T* out;
@@ -32,7 +79,6 @@ struct GatherProblem {
   int steps;
   int channel_blocks;
   bool has_settled_weight;
-  bool looks_ahead;
 };
 
 // Channels are dealt to mma's columns so that each lane ends up with packs of neighbours.
@@ -82,39 +128,45 @@ __device__ __forceinline__ void stage_filters(const GatherProblem<T>& problem, i
   }
 }
 
+__device__ __forceinline__ int take_lowest_bit(unsigned& bits) {
+  const int lowest = __ffs(bits) - 1;
+  bits &= bits - 1;
+  return lowest;
+}
+
 // The products of 32 pixels' patches with the block's filters. A lane holds pixels lane_row() + 8 * row.
 template <class T, int P, int kTiles>
-__device__ __forceinline__ void multiply_patches(const GatherProblem<T>& problem, int first_pixel, const uint4* filters,
+__device__ __forceinline__ void multiply_patches(const T* source, Reach located, unsigned steps, const uint4* filters,
                                                  const Reach* taps, float (&sums)[2][kTiles][4]) {
   constexpr int kAhead = kTiles == 8 ? 2 : 3;
-  const Reach located = problem.gather.pixel(first_pixel + threadIdx.x % kWarpSize);
   Reach pixels[kRowsPerLane];
 #pragma unroll
   for (int row = 0; row < kRowsPerLane; ++row) pixels[row] = located.of_lane(lane_row() + 8 * row);
 
   uint32_t patches[kAhead][kRowsPerLane][4];
-  const auto load = [&](int slot, int step) {
+  unsigned to_load = steps;
+  const auto load_next = [&](int slot) {
+    if (to_load == 0) return;
+    const int step = take_lowest_bit(to_load);
 #pragma unroll
     for (int part = 0; part < 8 / P; ++part) {
       const Reach tap = taps[(step * 4 + lane_column()) * (8 / P) + part];
 #pragma unroll
       for (int row = 0; row < kRowsPerLane; ++row) {
-        const Words<P> words = load_tap<P>(problem.source, pixels[row], tap);
+        const Words<P> words = load_tap<P>(source, pixels[row], tap);
 #pragma unroll
         for (int i = 0; i < P / 2; ++i) patches[slot][row][part * P / 2 + i] = words[i];
       }
     }
   };
 #pragma unroll
-  for (int slot = 0; slot < kAhead; ++slot) {
-    if (slot < problem.steps) load(slot, slot);
-  }
+  for (int slot = 0; slot < kAhead; ++slot) load_next(slot);
 #pragma unroll 1
-  for (int first = 0; first < problem.steps; first += kAhead) {
+  while (steps != 0) {
 #pragma unroll
     for (int slot = 0; slot < kAhead; ++slot) {
-      const int step = first + slot;
-      if (step >= problem.steps) break;
+      if (steps == 0) break;
+      const int step = take_lowest_bit(steps);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const uint4 b = filters[(step * kTiles + tile) * kWarpSize + threadIdx.x % kWarpSize];
@@ -126,7 +178,7 @@ __device__ __forceinline__ void multiply_patches(const GatherProblem<T>& problem
           multiply_add<T>(sums[half][tile], {upper[2], lower[2], upper[3], lower[3]}, {b.z, b.w});
         }
       }
-      if (step + kAhead < problem.steps) load(slot, step + kAhead);
+      load_next(slot);
     }
   }
 }
@@ -156,7 +208,7 @@ __device__ __forceinline__ void store_part(const GatherProblem<T>& problem, int 
 }
 
 // The product rounds to T before batch norm sees it, as it would if it were stored first.
-template <class T, int P, int kTiles, Ending kEnding, bool kEarlyGate = false>
+template <class T, int P, int kTiles, Ending kEnding>
 __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) * kWarpSize)
     gather_kernel(const __grid_constant__ GatherProblem<T> problem) {
   using Tiles = Tiling<kTiles>;
@@ -169,22 +221,10 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
   const int first_channel = blockIdx.x % problem.channel_blocks * Tiles::kChannels;
 
   for (int i = threadIdx.x; i < problem.steps * kStep / P; i += blockDim.x) taps[i] = gather.tap(i * P);
-  const int warps = blockDim.x / kWarpSize;
-  const int strips = (gather.pixels + kWarpSize - 1) / kWarpSize;
-  const int first_strip = blockIdx.x / problem.channel_blocks * warps + threadIdx.x / kWarpSize;
-  const int stride = gridDim.x / problem.channel_blocks * warps;
-  // Batch norm wrote dy in ascending order, so its end is still in L2.
-  const auto first_pixel_of = [&](int strip) { return (gather.transposed ? strips - 1 - strip : strip) * kWarpSize; };
-  const auto prefetch_gate = [&](int strip) {
-    if (kEnding != Ending::kGate || strip >= strips) return;
-    const int pixel = min(first_pixel_of(strip) + static_cast<int>(threadIdx.x % kWarpSize), gather.pixels - 1);
-    gate.prefetch(pixel * problem.channels + first_channel);
-  };
-  // These have left L2 since their last use, and can come back while the kernel before this one still runs.
+  // The filters have left L2 since the last step, and can come back while the kernel before this one still runs.
   if (const int first = (blockIdx.x * blockDim.x + threadIdx.x) * (128 / sizeof(T));
       first < problem.channels * gather.patch_size)
     prefetch_line(problem.weight + first);
-  if (problem.looks_ahead) prefetch_gate(first_strip);
   if (!problem.has_settled_weight) await_inputs();
   if constexpr (kEnding == Ending::kGate) {
     for (int i = threadIdx.x; i < kInverseDeviation * Tiles::kChannels; i += blockDim.x) {
@@ -197,24 +237,19 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
   __syncthreads();
 
   SumsPack<N> channel_sums[Tiles::kPacks];
-  for (int strip = first_strip; strip < strips; strip += stride) {
-    const int first_pixel = first_pixel_of(strip);
-    prefetch_gate(problem.looks_ahead ? strip + stride : strip);
-    const auto each_row = [&](int pack, auto work) {
-      const int channel = first_channel + Tiles::channel_of(pack);
-#pragma unroll
-      for (int row = 0; row < kRowsPerLane; ++row) {
-        const int pixel = first_pixel + lane_row() + 8 * row;
-        if (pixel < gather.pixels) work(row, pixel * problem.channels + channel);
-      }
-    };
-    const auto has_pack = [&](int pack) { return first_channel + Tiles::channel_of(pack) < problem.channels; };
-    [[maybe_unused]] typename DeviceGate<T>::template Loaded<N> loaded[kRowsPerLane];
-    if constexpr (kEarlyGate) {
-      if (has_pack(0)) each_row(0, [&](int row, int offset) { gate.load(loaded[row], offset); });
-    }
+  const int warps = blockDim.x / kWarpSize;
+  const Strips& strips = problem.strips;
+  const int stride = gridDim.x / problem.channel_blocks * warps;
+  for (int i = blockIdx.x / problem.channel_blocks * warps + threadIdx.x / kWarpSize; i < strips.count; i += stride) {
+    // Batch norm wrote dy in ascending order, so its end is still in L2.
+    const int strip = gather.transposed ? strips.count - 1 - i : i;
+    const int own_pixel = strips.pixel_of(strip, gather);
+    if constexpr (kEnding == Ending::kGate) gate.prefetch(min(own_pixel, gather.pixels - 1) * problem.channels + first_channel);
     float sums[2][kTiles][4] = {};
-    multiply_patches<T, P, kTiles>(problem, first_pixel, filters, taps, sums);
+    multiply_patches<T, P, kTiles>(problem.source, gather.pixel(own_pixel), strips.steps_of(strip), filters, taps, sums);
+    int pixels[kRowsPerLane];
+#pragma unroll
+    for (int row = 0; row < kRowsPerLane; ++row) pixels[row] = __shfl_sync(kFullWarp, own_pixel, lane_row() + 8 * row);
 
     Pack<T, N> results[Tiles::kPacks][kRowsPerLane];
 #pragma unroll
@@ -228,15 +263,23 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
     }
 #pragma unroll
     for (int pack = 0; pack < Tiles::kPacks; ++pack) {
-      if (!has_pack(pack)) continue;
+      const int channel = first_channel + Tiles::channel_of(pack);
+      if (channel >= problem.channels) continue;
+      const auto each_row = [&](auto work) {
+#pragma unroll
+        for (int row = 0; row < kRowsPerLane; ++row) {
+          if (pixels[row] < gather.pixels) work(row, pixels[row] * problem.channels + channel);
+        }
+      };
       if constexpr (kEnding == Ending::kGate) {
-        if constexpr (!kEarlyGate) each_row(pack, [&](int row, int offset) { gate.load(loaded[row], offset); });
+        typename DeviceGate<T>::template Loaded<N> loaded[kRowsPerLane];
+        each_row([&](int row, int offset) { gate.load(loaded[row], offset); });
         const NormPack<N> norm(coefficients, Tiles::kChannels, Tiles::channel_of(pack));
-        each_row(pack, [&](int row, int offset) {
+        each_row([&](int row, int offset) {
           store_pack(problem.out + offset, gate.pass(results[pack][row], loaded[row], norm, channel_sums[pack]));
         });
       } else {
-        each_row(pack, [&](int row, int offset) {
+        each_row([&](int row, int offset) {
           store_pack(problem.out + offset, results[pack][row]);
           if constexpr (kEnding == Ending::kMoments) channel_sums[pack].add_moments(widen(results[pack][row]));
         });
@@ -249,7 +292,6 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
 template <class T, int P, int kTiles>
 auto* kernel_for(const ConvTask& task) {
   if constexpr (P == kPackSize) {
-    if (task.with_sums && task.pass == ConvPass::kInputGradient && (trial("TRY_EARLY_GATE") & kTiles)) return gather_kernel<T, P, kTiles, Ending::kGate, kTiles <= 4>;
     if (task.with_sums && task.pass == ConvPass::kInputGradient) return gather_kernel<T, P, kTiles, Ending::kGate>;
   }
   return task.with_sums ? gather_kernel<T, P, kTiles, Ending::kMoments> : gather_kernel<T, P, kTiles, Ending::kStore>;
@@ -274,15 +316,15 @@ void add_candidates(const ConvTask& example, const Gather& gather, int channels,
                "preparing a kernel");
     const int channel_blocks = static_cast<int>(ceil_div(channels, kTiles * 8));
     const int64_t parts = std::clamp<int64_t>(resident * context.sm_count / channel_blocks, 1,
-                                              ceil_div(gather.pixels, warps * kWarpSize));
+                                              ceil_div(Strips(gather).count, warps));
     const Grid grid{static_cast<unsigned>(parts * channel_blocks), static_cast<unsigned>(warps * kWarpSize),
                     shared_bytes};
     const auto run = [=](const ConvTask& task) {
       const WithSums result = task.new_result(parts);
       launch(kernel, grid,
-             GatherProblem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
+             GatherProblem<T>{gather, Strips(gather), (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
                               result.values.data<T>(), data_or_null<float>(result.partial_sums),
-                              DeviceGate<T>(task.gate), channels, steps, channel_blocks, trial("TRY_SETTLED") && has_settled_weight(Cuda{}, task), trial("TRY_AHEAD") != 0});
+                              DeviceGate<T>(task.gate), channels, steps, channel_blocks, trial("TRY_SETTLED") && has_settled_weight(Cuda{}, task)});
       return result;
     };
     candidates.push_back(
@@ -297,7 +339,7 @@ ConvCandidates gather_candidates(Cuda, const ConvTask& task) {
   if (task.pass == ConvPass::kWeightGradient || !Gather::supports(task)) return candidates;
   const Gather gather(task.geometry, task.pass == ConvPass::kInputGradient);
   // With longer patches the cost is arithmetic, where cuDNN's kernels are far ahead.
-  if (gather.patch_size > 1024) return candidates;
+  if (gather.patch_size > kMostSteps * kStep) return candidates;
   const auto channels = static_cast<int>(gather.transposed ? task.geometry.in_channels : task.geometry.out_channels);
   for_each_tiling(task.dtype, gather.depth, channels, [&]<class T, int P, int kTiles>(T, Int<P>, Int<kTiles>) {
     add_candidates<T, P, kTiles>(task, gather, channels, candidates);

@@ -1,4 +1,4 @@
-// Our kernel for the gradient of narrow 3x3 filters at stride 1. A block brings a slab of pixels of x and dy into
+// Our kernel for the gradient of narrow 3x3 filters. A block brings a slab of pixels of x and dy into
 // shared memory once, where a warp for each tap reads it at that tap's offset. A second kernel adds the blocks' sums,
 // so there are no atomics. They are FP32 until that one stores them.
 
@@ -17,10 +17,27 @@ namespace {
 constexpr int kTaps = 9;
 constexpr int kSlabBytes = 80 << 10;
 
+// At stride 2, x is staged as four planes of dy's size, one for each corner of its 2x2 squares.
 struct Slabs {
-  Positions positions;
+  constexpr int plane_length() const { return length + 2 * positions.halo; }
+
+  // The row of the staged x that a tap pairs with the first of dy.
+  __device__ int start_of(int r, int s) const {
+    if (planes == 1) return r * positions.pitch + s;
+    return ((r != 1) * 2 + (s != 1)) * plane_length() + (r != 0) * positions.pitch + (s != 0);
+  }
+
+  __device__ int pixel_in_plane(int pixel_of_dy, int plane) const {
+    if (planes == 1) return pixel_of_dy;
+    const int column = by_width.split(pixel_of_dy);
+    return (2 * pixel_of_dy + plane / 2) * 2 * positions.width + 2 * column + plane % 2;
+  }
+
+  Positions positions;  // of dy
+  Divisor by_width;
   int in;
   int out;
+  int planes;
   int length;  // in positions, a multiple of 16
 };
 
@@ -53,20 +70,23 @@ __global__ void __launch_bounds__(kTaps* kWarpSize)
   const Positions& positions = slabs.positions;
   const int tap = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
-  const auto stage = [&](uint4* to, const T* from, int channels, int first, int rows) {
+  const auto stage = [&](uint4* to, int first_row, int first, int rows, auto address_of) {
 #pragma unroll 2
     for (int i = threadIdx.x; i < rows * kPacks; i += blockDim.x) {
       const int pixel = positions.pixel_at(first + i / kPacks);
-      uint4* place = to + place_in_slab<kPacks>(i / kPacks, i % kPacks);
+      uint4* place = to + place_in_slab<kPacks>(first_row + i / kPacks, i % kPacks);
       if (pixel < 0) *place = {};
-      if (pixel >= 0) __pipeline_memcpy_async(place, from + (pixel * channels + i % kPacks * kPackSize), 16);
+      if (pixel >= 0) __pipeline_memcpy_async(place, address_of(pixel) + i % kPacks * kPackSize, 16);
     }
   };
   float sums[kSquares][kPacks][4] = {};
   await_inputs();
   for (int first = blockIdx.x * slabs.length; first < positions.count; first += gridDim.x * slabs.length) {
-    stage(gradients, dy + blockIdx.z * kSide, slabs.out, first, slabs.length);
-    stage(inputs, x + blockIdx.y * kSide, slabs.in, first - positions.halo, slabs.length + 2 * positions.halo);
+    stage(gradients, 0, first, slabs.length, [&](int pixel) { return dy + (pixel * slabs.out + blockIdx.z * kSide); });
+    for (int plane = 0; plane < slabs.planes; ++plane) {
+      stage(inputs, plane * slabs.plane_length(), first - positions.halo, slabs.plane_length(),
+            [&](int pixel) { return x + (slabs.pixel_in_plane(pixel, plane) * slabs.in + blockIdx.y * kSide); });
+    }
     __pipeline_commit();
     __pipeline_wait_prior(0);
     __syncthreads();
@@ -76,7 +96,7 @@ __global__ void __launch_bounds__(kTaps* kWarpSize)
 #pragma unroll
     for (int i = 0; i < kSquares; ++i) {
       of_dy[i] = gradients + place_in_slab<kPacks>(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2);
-      of_x[i] = inputs + place_in_slab<kPacks>(tap / 3 * positions.pitch + tap % 3 + lane % 16, 2 * i + lane / 16);
+      of_x[i] = inputs + place_in_slab<kPacks>(slabs.start_of(tap / 3, tap % 3) + lane % 16, 2 * i + lane / 16);
     }
 #pragma unroll 4
     for (int row = 0; row < slabs.length; row += 16) {
@@ -105,11 +125,13 @@ __global__ void __launch_bounds__(kTaps* kWarpSize)
 }
 
 template <class T, int kSide>
-ConvCandidate slab_candidate(const ConvGeometry& geometry, int blocks) {
-  Slabs slabs{Positions(geometry), static_cast<int>(geometry.in_channels), static_cast<int>(geometry.out_channels)};
+ConvCandidate slab_candidate(ConvGeometry geometry, int blocks) {
+  const auto planes = static_cast<int>(geometry.rows.stride * geometry.columns.stride);
+  for (ConvAxis* axis : {&geometry.rows, &geometry.columns}) axis->length = axis->out_length();
+  Slabs slabs{Positions(geometry), Divisor(geometry.columns.length), static_cast<int>(geometry.in_channels), static_cast<int>(geometry.out_channels), planes};
   constexpr int kRowBytes = kSide * sizeof(T);
   const int tiles = slabs.in / kSide * (slabs.out / kSide);
-  const int longest = (kSlabBytes / kRowBytes / 2 - slabs.positions.halo) / 16 * 16;
+  const int longest = ((trial("TRY_KB") ? trial("TRY_KB") << 10 : kSlabBytes) / kRowBytes - planes * 2 * slabs.positions.halo) / (1 + planes) / 16 * 16;
   const int64_t share = ceil_div(slabs.positions.count, std::max(blocks / tiles, 1));
   slabs.length = static_cast<int>(round_up(ceil_div(share, ceil_div(share, longest)), 16));
   const int64_t count = std::min<int64_t>(ceil_div(slabs.positions.count, slabs.length), std::max(blocks / tiles, 1));
@@ -117,7 +139,7 @@ ConvCandidate slab_candidate(const ConvGeometry& geometry, int blocks) {
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSlabBytes),
              "preparing a kernel");
   const Grid grid{dim3(count, slabs.in / kSide, slabs.out / kSide), kTaps * kWarpSize,
-                  size_t{2} * (slabs.length + slabs.positions.halo) * kRowBytes};
+                  static_cast<size_t>(slabs.length + planes * slabs.plane_length()) * kRowBytes};
   return {"Mezzo slabs, " + std::to_string(kSide) + " channels, " + std::to_string(blocks) + " blocks",
           [=](const ConvTask& task) {
             const WithSums result = task.new_result();
@@ -132,15 +154,15 @@ ConvCandidate slab_candidate(const ConvGeometry& geometry, int blocks) {
 
 ConvCandidates slab_gradient_candidates(Cuda, const ConvTask& task) {
   const auto& [batch, rows, columns, in, out, groups] = task.geometry;
-  const auto fits = [](const ConvAxis& axis) { return axis.filter == 3 && axis.padding == 1 && axis.stride == 1; };
-  if (task.pass != ConvPass::kWeightGradient || !Gather::supports(task) || !fits(rows) || !fits(columns) ||
+  const auto fits = [](const ConvAxis& axis) { return axis.filter == 3 && axis.padding == 1 && axis.length % axis.stride == 0; };
+  if (task.pass != ConvPass::kWeightGradient || !Gather::supports(task) || !fits(rows) || !fits(columns) || rows.stride != columns.stride ||
       (in | out) % 16 != 0 || in * out > 64 * 64 || columns.length > 256 ||
       batch * (rows.length + 1) * (columns.length + 1) * std::max(in, out) >= int64_t{1} << 31)
     return {};
   ConvCandidates candidates;
   const int sms = cuda_context().sm_count;
   with_half_type(task.dtype, [&]<class T>(T) {
-    for (const int blocks : trial("TRY_SLABS") ? std::vector{trial("TRY_SLABS")} : std::vector{sms, 2 * sms}) {
+    for (const int blocks : trial("TRY_LIST") ? std::vector{sms, 2*sms, sms * 3 / 4} : std::vector{sms}) {
       if ((in | out) % 32 == 0) candidates.push_back(slab_candidate<T, 32>(task.geometry, blocks));
       candidates.push_back(slab_candidate<T, 16>(task.geometry, blocks));
     }

@@ -116,7 +116,7 @@ class Plan {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       CUBLAS(cublasLtMatmulPreferenceSetAttribute, preference.get(), attribute, &value, sizeof value);
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{32} << 20);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, trial("TRY_NOWORK") && a.factor.defined() ? 0 : uint64_t{32} << 20);
     // The other schemes add up the pieces of a split product in the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto operand :

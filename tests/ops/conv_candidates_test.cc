@@ -125,6 +125,14 @@ TEST_F(ConvKernelsOnGpu, Stem) { check_every_pass(geometry(3, 18, 4, 64, 7, 2), 
 TEST_F(ConvKernelsOnGpu, SmallStem) { check_every_pass(geometry(9, 70, 4, 128, 3, 1), Precision::kBf16, device); }
 TEST_F(ConvKernelsOnGpu, ThreeByThree) { check_every_pass(geometry(3, 9, 40, 56, 3, 1), Precision::kFp16, device); }
 TEST_F(ConvKernelsOnGpu, Strided) { check_every_pass(geometry(2, 10, 16, 24, 3, 2), Precision::kBf16, device); }
+TEST_F(ConvKernelsOnGpu, StridedOverEvenSides) {
+  check_every_pass({3, {10, 3, 2, 1, 1}, {14, 3, 2, 1, 1}, 32, 64, 1}, Precision::kFp16, device);
+  check_every_pass({5, {40, 3, 2, 1, 1}, {256, 3, 2, 1, 1}, 32, 32, 1}, Precision::kBf16, device);
+}
+TEST_F(ConvKernelsOnGpu, StridedWithOtherFilters) {
+  check_every_pass({3, {9, 5, 2, 2, 1}, {12, 4, 2, 0, 1}, 24, 8, 1}, Precision::kFp16, device);
+  check_every_pass({3, {7, 3, 2, 0, 1}, {6, 3, 1, 1, 1}, 16, 16, 1}, Precision::kFp16, device);
+}
 TEST_F(ConvKernelsOnGpu, Pointwise) { check_every_pass(geometry(5, 7, 136, 64, 1, 1), Precision::kBf16, device); }
 TEST_F(ConvKernelsOnGpu, StridedPointwise) { check_every_pass(geometry(2, 8, 8, 72, 1, 2), Precision::kFp16, device); }
 TEST_F(ConvKernelsOnGpu, WideThreeByThree) {
