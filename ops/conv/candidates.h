@@ -23,6 +23,7 @@ using ConvCandidates = std::vector<ConvCandidate>;
 // Each list is empty if its kernels cannot run the task, and otherwise starts with the best guess.
 ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task);
 ConvCandidates streaming_candidates(Cuda, const ConvTask& task);
+ConvCandidates slab_product_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates slab_gradient_candidates(Cuda, const ConvTask& task);
@@ -43,7 +44,7 @@ ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
   const auto lists = task.pass == ConvPass::kWeightGradient
                          ? std::vector{stem_gradient_candidates(cuda, task), band_gradient_candidates(cuda, task),
                                        slab_gradient_candidates(cuda, task), weight_gradient_candidates(cuda, task)}
-                         : std::vector{warpgroup_candidates(cuda, task), gather_candidates(cuda, task),
+                         : std::vector{warpgroup_candidates(cuda, task), slab_product_candidates(cuda, task), gather_candidates(cuda, task),
                                        streaming_candidates(cuda, task)};
   ConvCandidates candidates;
   for (const ConvCandidates& list : lists) candidates.insert(candidates.end(), list.begin(), list.end());

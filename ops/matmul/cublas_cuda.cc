@@ -116,7 +116,6 @@ class Plan {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       CUBLAS(cublasLtMatmulPreferenceSetAttribute, preference.get(), attribute, &value, sizeof value);
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, trial("TRY_NOWORK") && a.factor.defined() ? 0 : uint64_t{32} << 20);
     // The other schemes add up the pieces of a split product in the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto operand :
@@ -124,21 +123,29 @@ class Plan {
           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
       prefer(operand, uint32_t{16});
     }
+    const auto add_suggestions = [&](int most, uint64_t workspace_bytes) {
+      prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+      std::vector<cublasLtMatmulHeuristicResult_t> suggestions(most);
+      int found = 0;
+      CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle(), operation_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
+             preference.get(), most, suggestions.data(), &found);
+      kernels_.insert(kernels_.end(), suggestions.begin(), suggestions.begin() + found);
+    };
     // cuBLAS's first guess is not always its best, which matters for a large product.
     constexpr double kLargeFlops = 4e9;
-    kernels_.resize(problem.flops() >= kLargeFlops ? (a.factor.defined() ? 16 : 8) : 1);
-    int found = 0;
-    CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle(), operation_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
-           preference.get(), static_cast<int>(kernels_.size()), kernels_.data(), &found);
-    require<MachineError>(found > 0, "cuBLAS has no kernel for a product of {}x{}x{}", problem.rows, problem.inner,
+    const bool is_large = problem.flops() >= kLargeFlops;
+    if (!is_large || trial("TRY_NOWORK") != 1) add_suggestions(is_large ? 8 : 1, 32 << 20);
+    // A kernel that has a workspace clears it first, which costs microseconds.
+    if (is_large && trial("TRY_NOWORK")) add_suggestions(8, 0);
+    require<MachineError>(!kernels_.empty(), "cuBLAS has no kernel for a product of {}x{}x{}", problem.rows, problem.inner,
                           problem.columns);
-    kernels_.resize(found);
   }
 
   void keep_fastest(const std::string& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
     std::vector<std::function<void()>> ways;
     ways.reserve(kernels_.size());
     for (const auto& kernel : kernels_) ways.emplace_back([&] { run_with(kernel, a, b, out); });
+    if (trial("TRY_LIST") && ways.size() > 1) { printf("GEMM %s:", problem.c_str()); for (size_t i = 0; i < ways.size(); ++i) printf(" %.1f/%zu", time_in_microseconds(ways[i]), kernels_[i].workspaceSize); printf("\n"); fflush(stdout); }
     kernels_ = {kernels_[fastest_of(problem, ways)]};
     cublasLtNumericalImplFlags_t flags = 0;
     size_t written = 0;

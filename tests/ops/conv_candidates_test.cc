@@ -161,6 +161,11 @@ TEST_F(ConvKernelsOnGpu, NarrowThreeByThree) {
   check_every_pass(geometry(40, 13, 32, 96, 3, 1), Precision::kBf16, device);
   check_every_pass(geometry(70, 45, 16, 16, 3, 1), Precision::kFp16, device);
 }
+TEST_F(ConvKernelsOnGpu, NarrowWithChannelsLeftOver) {
+  check_every_pass(geometry(3, 5, 32, 40, 3, 1), Precision::kFp16, device);
+  check_every_pass(geometry(1, 2, 24, 16, 3, 1), Precision::kBf16, device);
+  check_every_pass({2, {3, 3, 1, 1, 1}, {256, 3, 1, 1, 1}, 16, 32, 1}, Precision::kFp16, device);
+}
 TEST_F(ConvKernelsOnGpu, ManyBandsForEachBlock) {
   check_candidates({geometry(70, 53, 64, 64, 3, 1), Precision::kFp16, ConvPass::kWeightGradient}, device);
 }
