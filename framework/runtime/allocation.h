@@ -24,7 +24,6 @@ class Allocation : public std::enable_shared_from_this<Allocation> {
 
   // The address, for work about to be queued. Every open UseLog notes it.
   void* use();
-  int64_t bytes() const { return bytes_; }
   // Rises with each allocation; 0 for somebody else's memory.
   uint64_t serial() const { return serial_; }
   static uint64_t next_serial();

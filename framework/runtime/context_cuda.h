@@ -14,8 +14,6 @@
 
 namespace mezzo {
 
-inline int trial(const char* name) { const char* v = getenv(name); return v != nullptr ? atoi(v) : 0; }
-
 // Throws MachineError, or OutOfMemory.
 void check_cuda(cudaError_t status, const char* action);
 
@@ -49,8 +47,8 @@ struct CudaContext {
   // The main stream has the higher priority, so that the side branch fills its gaps and does not hold it up.
   Stream own;
   Stream side;
-  cudaStream_t main;    // `own`, unless the caller has supplied one
-  cudaStream_t stream;  // where work is queued now: `main` or `side`
+  cudaStream_t main;      // `own`, unless the caller has supplied one
+  cudaStream_t stream;    // where work is queued now: `main` or `side`
   uint64_t launches = 0;  // of our own kernels, on `main`
 };
 

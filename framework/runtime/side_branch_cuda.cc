@@ -9,8 +9,7 @@ namespace mezzo {
 namespace {
 
 // A job holds its inputs until the main stream has waited for it, so a longer lag costs memory.
-// A wait costs the main stream a microsecond or so, which tells where the jobs are small.
-constexpr size_t kJobsInFlight = 4;
+constexpr size_t kMaxJobsInFlight = 4;
 
 struct Job {
   UseLog log;
@@ -21,14 +20,6 @@ std::deque<Job>& jobs_in_flight() {
   return thread_context().kept<std::map<int, std::deque<Job>>>()[cuda_context().index];
 }
 
-int64_t bytes_held_by(const std::deque<Job>& jobs) {
-  int64_t bytes = 0;
-  for (const Job& job : jobs) {
-    for (const auto& allocation : job.log.used) bytes += allocation->bytes();
-  }
-  return bytes;
-}
-
 }  // namespace
 
 void fork_side_branch(Cuda, const std::function<void()>& work) {
@@ -36,12 +27,10 @@ void fork_side_branch(Cuda, const std::function<void()>& work) {
   // There cuBLAS can give wrong results while it runs beside other work (NVIDIA's issue 5807900).
   if (context.capability / 10 == 10 || context.capability / 10 == 11) return work();
   std::deque<Job>& jobs = jobs_in_flight();
-  Event oldest;
-  while (jobs.size() >= kJobsInFlight + trial("TRY_JOBS") && bytes_held_by(jobs) > int64_t{trial("TRY_HELD")} << 20) {
-    oldest = std::move(jobs.front().done);
+  if (jobs.size() == kMaxJobsInFlight) {
+    wait_for(context.main, jobs.front().done);
     jobs.pop_front();
   }
-  if (oldest) wait_for(context.main, oldest);
 
   wait_for(context.side.get(), record_event(context.main));
   Job& job = jobs.emplace_back(Job{.log = {.outer = thread_context().use_log}});

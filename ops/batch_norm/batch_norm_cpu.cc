@@ -248,7 +248,8 @@ void finish_gradient_sums(Cpu, const GradientSums& sums) {
   for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], rule.inverse_deviations[c], c);
 }
 
-Tensor norm_input_gradient(Cpu cpu, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop) {
+Tensor norm_input_gradient(Cpu cpu, const Tensor& g, const Gate& gate, const GradientSums& sums,
+                           const SampleDrop& drop) {
   finish_gradient_sums(cpu, sums);
   Tensor dx = empty_like(g);
   const Parts parts(gate.x);

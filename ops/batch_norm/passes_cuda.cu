@@ -214,6 +214,7 @@ __global__ void __launch_bounds__(kBlockThreads) input_gradient_kernel(RowWalk w
 // A small norm's time is mostly its launches. So each block adds up the partial sums for itself, and no kernel for the
 // totals runs before this one.
 constexpr int kMostSmallChannels = 128;
+constexpr int kMostSmallSums = 32 << 10;
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
@@ -271,7 +272,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
 bool suits_small_kernel(const RowWalk& walk, const Tensor& partial_sums) {
   return walk.channels <= kMostSmallChannels && walk.parts <= 2 * cuda_context().sm_count &&
-         partial_sums.numel() <= trial("TRY_SMALL") * 1024;
+         partial_sums.numel() <= kMostSmallSums;
 }
 
 template <class T, int N, bool kDrops>
@@ -339,14 +340,16 @@ Tensor sums_behind_drop(Cuda, const WithSums& g, const Gate& gate, const SampleD
   return sums;
 }
 
-Tensor norm_input_gradient(Cuda cuda, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop) {
+Tensor norm_input_gradient(Cuda cuda, const Tensor& g, const Gate& gate, const GradientSums& sums,
+                           const SampleDrop& drop) {
   Tensor dx = empty_like(g);
   with_channel_packs(g, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(g, N, kAscending);
     if constexpr (kCanActivate<T, N>) {
       if (!drop.defined() && !gate.activation && suits_small_kernel(walk, sums.partial_sums)) {
-        return launch(small_gradient_kernel<T>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), ChannelGradients(sums),
-                      sums.partial_sums.data<float>(), static_cast<int>(sums.partial_sums.size(0)), dx.data<T>());
+        return launch(small_gradient_kernel<T>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate),
+                      ChannelGradients(sums), sums.partial_sums.data<float>(),
+                      static_cast<int>(sums.partial_sums.size(0)), dx.data<T>());
       }
     }
     finish_gradient_sums(cuda, sums);

@@ -93,7 +93,8 @@ GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of
   return {g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
 }
 
-void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop) {
+void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients,
+                       const SampleDrop& drop) {
   const GradientSums sums = sums_to_finish(g, gate, share_of_row);
   dispatch(gate.x.device(), [&](auto backend) {
     if (!gradients.wanted(0)) return finish_gradient_sums(backend, sums);
@@ -141,7 +142,8 @@ Tensor submit(PendingNorm norm) {
                       [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) {
                         WithSums g = gated_gradient(gradients.of_output(), gate);
                         if (drop.defined())
-                          g.partial_sums = dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
+                          g.partial_sums = dispatch(
+                              gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
                         // Unlike a ReLU's, another slope must be applied just once.
                         Gate rest = gate;
                         if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();

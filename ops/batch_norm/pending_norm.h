@@ -53,7 +53,8 @@ WithSums gated_gradient(Tensor dy, Gate gate);
 
 GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row);
 // Sets the gradients of x, the weight and the bias, which are inputs 0 to 2.
-void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients, const SampleDrop& drop = {});
+void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients,
+                       const SampleDrop& drop = {});
 
 // The recipe of x if it is a simple pending norm, which a kernel can apply as it reads. Else null.
 std::shared_ptr<const PendingNorm> simple_norm_of(const Tensor& x);

@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(kChannels* kLanes)
   const int64_t channel = own_channel();
   // These have left L2 since the last step, and can come back while the kernel before this one still runs.
   if (threadIdx.x == 0 && threadIdx.y == 0) {
-    for (const float* vector : std::initializer_list<const float*>{rule.weight, rule.bias, rule.running_mean, rule.running_variance}) {
+    for (const float* vector :
+         std::initializer_list<const float*>{rule.weight, rule.bias, rule.running_mean, rule.running_variance}) {
       if (vector != nullptr) prefetch_line(vector + channel);
     }
   }

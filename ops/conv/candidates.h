@@ -34,7 +34,9 @@ ConvCandidates patch_candidates(Cuda, const ConvTask& task);
 ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
 
 // Whether a kernel that is launched now may read the weight, and the gate's coefficients, before await_inputs().
-inline bool has_settled_weight(Cuda cuda, const ConvTask& task) { return launches_so_far(cuda) > task.weight_dates_from; }
+inline bool has_settled_weight(Cuda cuda, const ConvTask& task) {
+  return launches_so_far(cuda) > task.weight_dates_from;
+}
 
 // All of ours.
 template <class Backend>
@@ -44,8 +46,8 @@ ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
   const auto lists = task.pass == ConvPass::kWeightGradient
                          ? std::vector{stem_gradient_candidates(cuda, task), band_gradient_candidates(cuda, task),
                                        slab_gradient_candidates(cuda, task), weight_gradient_candidates(cuda, task)}
-                         : std::vector{warpgroup_candidates(cuda, task), slab_product_candidates(cuda, task), gather_candidates(cuda, task),
-                                       streaming_candidates(cuda, task)};
+                         : std::vector{warpgroup_candidates(cuda, task), slab_product_candidates(cuda, task),
+                                       gather_candidates(cuda, task), streaming_candidates(cuda, task)};
   ConvCandidates candidates;
   for (const ConvCandidates& list : lists) candidates.insert(candidates.end(), list.begin(), list.end());
   return candidates;

@@ -68,7 +68,12 @@ Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometr
       x.numel() >= execution().recompute_from && memory_use(x.device()).current >= execution().recompute_above;
   const auto recipe_of_x = saves_memory ? simple_norm_of(x) : nullptr;
   materialize(weight);
-  ConvTask task{.pass = ConvPass::kForward, .geometry = geometry, .dtype = x.dtype(), .device = x.device(), .tf32 = tf32, .weight = weight.detach()};
+  ConvTask task{.pass = ConvPass::kForward,
+                .geometry = geometry,
+                .dtype = x.dtype(),
+                .device = x.device(),
+                .tf32 = tf32,
+                .weight = weight.detach()};
   if_cuda(task.device, [&](auto cuda) { task.weight_dates_from = launches_so_far(cuda); });
   materialize(x);
   if (!geometry.rows.reads_all() || !geometry.columns.reads_all()) check_if_unchecked(x);

@@ -14,16 +14,19 @@ constexpr int kMostSteps = 32;
 // Fewer warps leave each the registers that the widest gate needs.
 constexpr int most_warps(int tiles, bool gates) { return tiles == 8 && gates ? 8 : kMaxStripWarps; }
 
-// Behind a stride of 2, a pixel of the input is reached only by the taps of its own parity, a quarter of them. So there a
-// strip takes one corner from each of 32 squares of 2x2, and skips the other taps.
+// Behind a stride of 2, a pixel of the input is reached only by the taps of its own parity, a quarter of them. So there
+// a strip takes one corner from each of 32 squares of 2x2, and skips the other taps.
 class Corners {
  public:
-  static bool suit(const Gather& gather) { return gather.transposed && gather.rows.shift == 1 && gather.columns.shift == 1; }
+  static bool suit(const Gather& gather) {
+    return gather.transposed && gather.rows.shift == 1 && gather.columns.shift == 1;
+  }
 
   explicit Corners(const Gather& gather)
       : squares_across_(ceil_div(gather.columns.pixels, 2)), squares_down_(ceil_div(gather.rows.pixels, 2)) {
     const int64_t images = gather.pixels / (gather.rows.pixels * gather.columns.pixels);
-    strips = 4 * static_cast<int>(ceil_div(images * ceil_div(gather.rows.pixels, 2) * ceil_div(gather.columns.pixels, 2), kWarpSize));
+    strips = 4 * static_cast<int>(ceil_div(
+                     images * ceil_div(gather.rows.pixels, 2) * ceil_div(gather.columns.pixels, 2), kWarpSize));
     for (int corner = 0; corner < 4; ++corner) {
       const Reach parity{0, gather.rows.in_step(corner / 2) | gather.columns.in_step(corner % 2) << 16};
       for (int step = 0; step * kStep < gather.patch_size; ++step) {
@@ -89,7 +92,8 @@ __device__ __forceinline__ void stage_filters(const GatherProblem<T>& problem, i
       const int filter = gather.by_depth.split(tap);
       if (k < gather.patch_size && first_channel + channel < problem.result.channels) {
         const int taps = gather.rows.filter * gather.columns.filter;
-        pack = load_pack_early<P>(problem.weight + (filter * taps + tap) * problem.result.channels + first_channel + channel);
+        pack = load_pack_early<P>(problem.weight + (filter * taps + tap) * problem.result.channels + first_channel +
+                                  channel);
       }
 #pragma unroll
       for (int j = 0; j < P; ++j) filters[slot_of<kTiles>(channel + j, k)] = pack[j];
@@ -106,8 +110,8 @@ __device__ __forceinline__ void stage_filters(const GatherProblem<T>& problem, i
 
 // The products of a strip's patches with the block's filters, over step_at(0) to step_at(count - 1).
 template <class T, int P, int kTiles, class StepAt>
-__device__ __forceinline__ void multiply_patches(const T* source, Reach located, int count, StepAt step_at, const uint4* filters,
-                                                 const Reach* taps, float (&sums)[2][kTiles][4]) {
+__device__ __forceinline__ void multiply_patches(const T* source, Reach located, int count, StepAt step_at,
+                                                 const uint4* filters, const Reach* taps, float (&sums)[2][kTiles][4]) {
   constexpr int kAhead = kTiles == 8 ? 2 : 3;
   Reach pixels[kRowsPerLane];
 #pragma unroll
@@ -177,11 +181,14 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEnding == Ending::kGate) *
   for (int i = result.part() * warps + threadIdx.x / kWarpSize; i < problem.strips; i += result.parts() * warps) {
     // Batch norm wrote dy in ascending order, so its end is still in L2.
     const int strip = gather.transposed ? problem.strips - 1 - i : i;
-    const int own_pixel = kByCorner ? problem.corners.pixel_of(strip, gather) : strip * kWarpSize + threadIdx.x % kWarpSize;
-    if constexpr (kEnding == Ending::kGate) result.gate.prefetch(min(own_pixel, gather.pixels - 1) * result.channels + ending.first_channel);
+    const int own_pixel =
+        kByCorner ? problem.corners.pixel_of(strip, gather) : strip * kWarpSize + threadIdx.x % kWarpSize;
+    if constexpr (kEnding == Ending::kGate)
+      result.gate.prefetch(min(own_pixel, gather.pixels - 1) * result.channels + ending.first_channel);
     const int corner = Corners::of_strip(strip);
     typename End::Sums sums = {};
-    multiply_patches<T, P, kTiles>(problem.source, gather.pixel(own_pixel), kByCorner ? problem.corners.step_count[corner] : problem.steps,
+    multiply_patches<T, P, kTiles>(
+        problem.source, gather.pixel(own_pixel), kByCorner ? problem.corners.step_count[corner] : problem.steps,
         [&](int index) { return kByCorner ? problem.corners.steps[corner][index] : index; }, filters, taps, sums);
 
     typename End::Rows rows;
@@ -208,7 +215,7 @@ auto* kernel_for(const ConvTask& task, bool by_corner) {
     if constexpr (P == kPackSize && ending != Ending::kMoments) {
       return by_corner ? gather_kernel<T, P, kTiles, ending, true> : gather_kernel<T, P, kTiles, ending, false>;
     } else {
-      return gather_kernel<T, P, kTiles, ending == Ending::kStore ? ending : Ending::kMoments, false>;
+      return gather_kernel < T, P, kTiles, ending == Ending::kStore ? ending : Ending::kMoments, false > ;
     }
   });
 }
@@ -233,15 +240,15 @@ void add_candidates(const ConvTask& example, const Gather& gather, int channels,
     check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, warps * kWarpSize, shared_bytes),
                "preparing a kernel");
     const int channel_blocks = static_cast<int>(ceil_div(channels, kTiles * 8));
-    const int64_t parts = std::clamp<int64_t>(resident * context.sm_count / channel_blocks, 1,
-                                              ceil_div(strips, warps));
+    const int64_t parts = std::clamp<int64_t>(resident * context.sm_count / channel_blocks, 1, ceil_div(strips, warps));
     const Grid grid{static_cast<unsigned>(parts * channel_blocks), static_cast<unsigned>(warps * kWarpSize),
                     shared_bytes};
     const auto run = [=](const ConvTask& task) {
       const WithSums result = task.new_result(parts);
       launch(kernel, grid,
              GatherProblem<T>{gather, (gather.transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
-                              StripResult<T>(task, result, channel_blocks), steps, strips, trial("TRY_SETTLED") && has_settled_weight(Cuda{}, task), corners});
+                              StripResult<T>(task, result, channel_blocks), steps, strips,
+                              has_settled_weight(Cuda{}, task), corners});
       return result;
     };
     candidates.push_back(

@@ -60,14 +60,17 @@ __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
   const int pack = threadIdx.x % kPacks;
   const auto each_row = [&](int first, int rows, auto stage) {
 #pragma unroll 2
-    for (int row = threadIdx.x / kPacks; row < rows; row += blockDim.x / kPacks) stage(row, positions.pixel_at(first + row));
+    for (int row = threadIdx.x / kPacks; row < rows; row += blockDim.x / kPacks)
+      stage(row, positions.pixel_at(first + row));
   };
   x += blockIdx.y * kSide + pack * kPackSize;
   dy += blockIdx.z * kSide + pack * kPackSize;
   float sums[kSquares][kPacks][4] = {};
   await_inputs();
   for (int first = blockIdx.x * slabs.length; first < positions.count; first += gridDim.x * slabs.length) {
-    each_row(first, slabs.length, [&](int row, int pixel) { copy_or_clear(gradients + place_in_slab<kPacks>(row, pack), dy, pixel, slabs.out); });
+    each_row(first, slabs.length, [&](int row, int pixel) {
+      copy_or_clear(gradients + place_in_slab<kPacks>(row, pack), dy, pixel, slabs.out);
+    });
     each_row(first - positions.halo, slabs.plane_length(), [&](int row, int pixel) {
       const int corner = kPlanes == 1 ? pixel : slabs.corner_behind(max(pixel, 0));
 #pragma unroll
@@ -85,7 +88,8 @@ __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
 #pragma unroll
     for (int i = 0; i < kSquares; ++i) {
       of_dy[i] = gradients + place_in_slab<kPacks>(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2);
-      of_x[i] = inputs + place_in_slab<kPacks>(slabs.start_of<kPlanes>(tap / 3, tap % 3) + lane % 16, 2 * i + lane / 16);
+      of_x[i] =
+          inputs + place_in_slab<kPacks>(slabs.start_of<kPlanes>(tap / 3, tap % 3) + lane % 16, 2 * i + lane / 16);
     }
 #pragma unroll 4
     for (int row = 0; row < slabs.length; row += 16) {
@@ -117,7 +121,8 @@ template <class T, int kSide>
 ConvCandidate slab_candidate(ConvGeometry geometry, int blocks) {
   const auto planes = static_cast<int>(geometry.rows.stride * geometry.columns.stride);
   for (ConvAxis* axis : {&geometry.rows, &geometry.columns}) axis->length = axis->out_length();
-  Slabs slabs{Positions(geometry), Divisor(geometry.columns.length), static_cast<int>(geometry.in_channels), static_cast<int>(geometry.out_channels)};
+  Slabs slabs{Positions(geometry), Divisor(geometry.columns.length), static_cast<int>(geometry.in_channels),
+              static_cast<int>(geometry.out_channels)};
   constexpr int kRowBytes = kSide * sizeof(T);
   const int tiles = slabs.in / kSide * (slabs.out / kSide);
   const int longest = (kSlabBytes / kRowBytes - planes * 2 * slabs.positions.halo) / (1 + planes) / 16 * 16;

@@ -15,7 +15,8 @@ inline bool fits_slabs(const ConvTask& task) {
     return axis.filter == 3 && axis.padding == 1 && axis.length % axis.stride == 0;
   };
   return Gather::supports(task) && fits(rows) && fits(columns) && rows.stride == columns.stride &&
-         columns.length <= 256 && batch * (rows.length + 1) * (columns.length + 1) * std::max(in, out) < int64_t{1} << 31;
+         columns.length <= 256 &&
+         batch * (rows.length + 1) * (columns.length + 1) * std::max(in, out) < int64_t{1} << 31;
 }
 
 // Starts to copy a pack of that pixel, or zeros for a blank.
@@ -23,9 +24,10 @@ template <class T>
 __device__ __forceinline__ void copy_or_clear([[maybe_unused]] uint4* to, [[maybe_unused]] const T* of_first_pixel,
                                               [[maybe_unused]] int pixel, [[maybe_unused]] int channels) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-               "l"(of_first_pixel + max(pixel, 0) * channels), "r"(pixel < 0 ? 0 : 16)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
+      "l"(of_first_pixel + max(pixel, 0) * channels), "r"(pixel < 0 ? 0 : 16)
+      : "memory");
 #endif
 }
 
@@ -34,10 +36,10 @@ template <bool kTransposed>
 __device__ __forceinline__ uint4 load_squares([[maybe_unused]] const uint4* row) {
   uint4 words{};
 #if __CUDA_ARCH__ >= 800
-#define MEZZO_LDMATRIX(order)                                                        \
+#define MEZZO_LDMATRIX(order)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)          \
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))           \
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)             \
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))              \
                : "memory")
   if constexpr (kTransposed) {
     MEZZO_LDMATRIX(".trans");

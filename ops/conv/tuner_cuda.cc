@@ -17,7 +17,7 @@ namespace mezzo {
 namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
-constexpr int kKernelRevision = 6;
+constexpr int kKernelRevision = 7;
 constexpr size_t kCudnnPlansToTime = 12;
 
 std::string describe(const ConvTask& task) {
@@ -99,7 +99,7 @@ Choice choose_by_timing(const ConvTask& task) {
   std::exception_ptr failure;
   for (const ConvCandidate& candidate : candidates) {
     try {
-      const double to_beat = by_time.empty() || trial("TRY_LIST") ? INFINITY : by_time.begin()->first;
+      const double to_beat = by_time.empty() ? INFINITY : by_time.begin()->first;
       by_time.emplace(time_in_microseconds([&] { candidate.run(task); }, to_beat), &candidate);
     } catch (const MachineError&) {
       failure = std::current_exception();  // another may need less workspace
@@ -107,7 +107,6 @@ Choice choose_by_timing(const ConvTask& task) {
   }
   if (by_time.empty() && failure) std::rethrow_exception(failure);
   if (by_time.empty()) fail_for_lack_of_kernels(task);
-  if (trial("TRY_LIST")) for (auto& [us, c] : by_time) if (c->name.starts_with("Mezzo") || c->name.starts_with("the") || c == by_time.begin()->second) { printf("CAND|%s|%s|%.2f\n", describe(task).c_str(), c->name.c_str(), us); fflush(stdout); }
   const auto& [time, winner] = *by_time.begin();
   std::string reason = fmt::format("{:.1f} us, the fastest of {}", time, by_time.size());
   const auto rival = std::ranges::find_if(

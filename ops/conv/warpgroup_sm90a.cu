@@ -75,7 +75,8 @@ class Group {
   // Likewise. They have left L2 since the forward pass.
   __device__ __forceinline__ void prefetch_coefficients() const {
     if (kTransposed && kWithSums && threadIdx.x < kInverseDeviation * kLanes) {
-      prefetch_line(problem_.gate.coefficients + threadIdx.x / kLanes * problem_.channels + first_channel_ + threadIdx.x % kLanes * kPackSize);
+      prefetch_line(problem_.gate.coefficients + threadIdx.x / kLanes * problem_.channels + first_channel_ +
+                    threadIdx.x % kLanes * kPackSize);
     }
   }
 
@@ -285,7 +286,8 @@ void add_candidate(const ConvTask& example, ConvCandidates& candidates) {
     const WithSums result = task.new_result(parts);
     launch(kernel, grid,
            Problem<T>{layout, (transposed ? task.dy : task.x).template data<T>(), task.weight.data<T>(),
-                      result.values.data<T>(), data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate), trial("TRY_SETTLED") && has_settled_weight(Cuda{}, task)});
+                      result.values.data<T>(), data_or_null<float>(result.partial_sums), DeviceGate<T>(task.gate),
+                      has_settled_weight(Cuda{}, task)});
     return result;
   };
   candidates.push_back({"Mezzo warpgroup, " + std::to_string(kChannels) + " channels", run});

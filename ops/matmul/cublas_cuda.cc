@@ -134,18 +134,17 @@ class Plan {
     // cuBLAS's first guess is not always its best, which matters for a large product.
     constexpr double kLargeFlops = 4e9;
     const bool is_large = problem.flops() >= kLargeFlops;
-    if (!is_large || trial("TRY_NOWORK") != 1) add_suggestions(is_large ? 8 : 1, 32 << 20);
-    // A kernel that has a workspace clears it first, which costs microseconds.
-    if (is_large && trial("TRY_NOWORK")) add_suggestions(8, 0);
-    require<MachineError>(!kernels_.empty(), "cuBLAS has no kernel for a product of {}x{}x{}", problem.rows, problem.inner,
-                          problem.columns);
+    add_suggestions(is_large ? 8 : 1, 32 << 20);
+    // Given a workspace, most kernels clear a counter in it first, which takes two microseconds.
+    if (is_large) add_suggestions(8, 0);
+    require<MachineError>(!kernels_.empty(), "cuBLAS has no kernel for a product of {}x{}x{}", problem.rows,
+                          problem.inner, problem.columns);
   }
 
   void keep_fastest(const std::string& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
     std::vector<std::function<void()>> ways;
     ways.reserve(kernels_.size());
     for (const auto& kernel : kernels_) ways.emplace_back([&] { run_with(kernel, a, b, out); });
-    if (trial("TRY_LIST") && ways.size() > 1) { printf("GEMM %s:", problem.c_str()); for (size_t i = 0; i < ways.size(); ++i) printf(" %.1f/%zu", time_in_microseconds(ways[i]), kernels_[i].workspaceSize); printf("\n"); fflush(stdout); }
     kernels_ = {kernels_[fastest_of(problem, ways)]};
     cublasLtNumericalImplFlags_t flags = 0;
     size_t written = 0;

@@ -184,7 +184,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4) plain_cast_kernel(const __gr
   while (blockIdx.x >= jobs.at[i].end_tile) ++i;
   const Job& job = jobs.at[i];
   const unsigned tile = blockIdx.x - job.first_tile;
-  // A lone matrix is mostly a weight, which can come into L2 while the kernel before this one ends. Two lines make a row of the tile.
+  // A lone matrix is mostly a weight, which can come into L2 while the kernel before this one ends. Two lines make a
+  // row of the tile.
   const int64_t row = int64_t{tile / job.across} * kTile + threadIdx.x / 2;
   const int64_t column = int64_t{tile % job.across} * kTile + threadIdx.x % 2 * (kTile / 2);
   if (jobs.count == 1 && row < job.cast.rows && column < job.cast.columns)
