@@ -61,6 +61,8 @@ double microseconds_of(const std::function<void()>& work) {
 double time_in_microseconds(const std::function<void()>& work, double to_beat) {
   constexpr int kRunsPerGraph = 4;
   constexpr int kTrials = 3;
+  // Short runs are the noisiest, and cheap to repeat.
+  constexpr double kShortRun = 30;
   constexpr double kLongRun = 5000;
   // Outside a graph, a shorter time may be that of the host's work.
   constexpr double kSurelyOnGpu = 150;
@@ -76,7 +78,7 @@ double time_in_microseconds(const std::function<void()>& work, double to_beat) {
   });
 
   double best = std::numeric_limits<double>::max();
-  for (int trial = 0; trial < kTrials; ++trial) {
+  for (int trial = 0; trial < (best < kShortRun ? 3 * kTrials : kTrials); ++trial) {
     best = std::min(best, microseconds_of(launch) / kRunsPerGraph);
     // Noise is nothing beside a long run, or beside a clear loss once the graph has been uploaded.
     if (best > kLongRun || best > 1.15 * to_beat + (trial == 0 ? 5 : 0)) break;

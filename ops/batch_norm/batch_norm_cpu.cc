@@ -154,7 +154,7 @@ Moments measure_again(const Tensor& x, const ChannelStatistics& statistics, int6
     sums.first += value - origin;
     sums.second += (value - origin) * (value - origin);
   }
-  return moments_from(sums, statistics.rows, origin);
+  return statistics.moments_from(sums, origin);
 }
 
 }  // namespace
@@ -174,7 +174,7 @@ Tensor finish_statistics(Cpu, const Statistics& statistics) {
   }
   const std::vector<TwoSums> sums = add_parts(statistics.x.partial_sums);
   for (int64_t c = 0; c < rule.channels; ++c) {
-    const Moments moments = moments_from(sums[c], rule.rows);
+    const Moments moments = rule.moments_from(sums[c]);
     rule.use_batch(needs_second_look(moments) ? measure_again(statistics.x.values, rule, c, moments.mean) : moments,
                    rule.load(c));
   }

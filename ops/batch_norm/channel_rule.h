@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "mezzo/ops/batch_norm/kernels.h"
 
 namespace mezzo {
@@ -16,13 +18,6 @@ struct Moments {
   double variance = 0;
 };
 
-// From the sums of x - origin and of its square.
-MEZZO_PORTABLE Moments moments_from(TwoSums sums, int64_t rows, double origin = 0) {
-  const double offset = sums.first / static_cast<double>(rows);
-  const double variance = sums.second / static_cast<double>(rows) - offset * offset;
-  return {origin + offset, variance < 0 ? 0 : variance};
-}
-
 // FP32 sums of squares cancel when the mean is over 16 deviations, and can overflow. Such a channel is measured again,
 // around its mean and in double.
 MEZZO_PORTABLE bool needs_second_look(Moments moments) {
@@ -34,6 +29,8 @@ struct ChannelStatistics {
   ChannelStatistics(const Statistics& of, const Tensor& table)
       : channels(of.weight.numel()),
         rows(of.x.values.numel() / channels),
+        share(1 / static_cast<double>(rows)),
+        unbiasing(static_cast<double>(rows) / static_cast<double>(std::max<int64_t>(rows - 1, 1))),
         weight(of.weight.data<float>()),
         bias(of.bias.data<float>()),
         running_mean(of.running_mean.defined() ? of.running_mean.data<float>() : nullptr),
@@ -42,6 +39,13 @@ struct ChannelStatistics {
         flag(overflow_flag(table.device())),
         momentum(of.momentum),
         epsilon(of.epsilon) {}
+
+  // From the sums of x - origin and of its square. The mean is a quotient, so that a constant channel's is exact.
+  MEZZO_PORTABLE Moments moments_from(TwoSums sums, double origin = 0) const {
+    const double offset = sums.first / static_cast<double>(rows);
+    const double variance = sums.second * share - offset * offset;
+    return {origin + offset, variance < 0 ? 0 : variance};
+  }
 
   // A kernel loads these first, so that it does not wait for each in turn at its end.
   struct Channel {
@@ -64,7 +68,7 @@ struct ChannelStatistics {
   MEZZO_PORTABLE void use_batch(Moments moments, const Channel& channel) const {
     use(moments, channel);
     if (running_mean == nullptr) return;
-    const double unbiased = moments.variance * static_cast<double>(rows) / static_cast<double>(rows - 1);
+    const double unbiased = moments.variance * unbiasing;
     const auto mean = static_cast<float>((1 - momentum) * channel.running_mean + momentum * moments.mean);
     const auto variance = static_cast<float>((1 - momentum) * channel.running_variance + momentum * unbiased);
     if (!(std::isfinite(mean) && std::isfinite(variance))) return flag.raise_if(true);
@@ -83,6 +87,9 @@ struct ChannelStatistics {
 
   int64_t channels;
   int64_t rows;
+  // A small norm would feel a GPU's divisions in double.
+  double share;
+  double unbiasing;
   const float* weight;
   const float* bias;
   float* running_mean;

@@ -21,19 +21,23 @@ __device__ int64_t own_channel() { return int64_t{blockIdx.x} * kChannels + thre
 __device__ TwoSums add_lanes(TwoSums sums) {
   constexpr int kLanesPerWarp = kWarpSize / kChannels;
   __shared__ double2 of_warp[kLanes / kLanesPerWarp][kChannels];
-  for (int step = kChannels; step < kWarpSize; step *= 2) {
-    sums.first += __shfl_xor_sync(kFullWarp, sums.first, step);
-    sums.second += __shfl_xor_sync(kFullWarp, sums.second, step);
-  }
+  const auto add_within_warp = [&] {
+    for (int step = kChannels; step < kWarpSize; step *= 2) {
+      sums.first += __shfl_xor_sync(kFullWarp, sums.first, step);
+      sums.second += __shfl_xor_sync(kFullWarp, sums.second, step);
+    }
+  };
+  add_within_warp();
   if (threadIdx.y % kLanesPerWarp == 0) of_warp[threadIdx.y / kLanesPerWarp][threadIdx.x] = {sums.first, sums.second};
   __syncthreads();
-  TwoSums total;
-#pragma unroll 4  // more would leave no registers
-  for (const auto& warp : of_warp) {
-    total.first += warp[threadIdx.x].x;
-    total.second += warp[threadIdx.x].y;
+  sums = {};
+#pragma unroll
+  for (int warp = 0; warp < kLanes / kLanesPerWarp; warp += kLanesPerWarp) {
+    const double2 part = of_warp[warp + threadIdx.y % kLanesPerWarp][threadIdx.x];
+    sums = {sums.first + part.x, sums.second + part.y};
   }
-  return total;
+  add_within_warp();
+  return sums;
 }
 
 __device__ TwoSums add_parts(const float* partial_sums, int parts, int64_t channels) {
@@ -64,7 +68,7 @@ __global__ void __launch_bounds__(kChannels* kLanes)
   }
   await_inputs();
   const ChannelStatistics::Channel own = rule.load(min(channel, rule.channels - 1));
-  Moments moments = moments_from(add_parts(partial_sums, parts, rule.channels), rule.rows);
+  Moments moments = rule.moments_from(add_parts(partial_sums, parts, rule.channels));
   const bool again = channel < rule.channels && needs_second_look(moments);
   if (__syncthreads_or(again)) {
     TwoSums sums;
@@ -74,7 +78,7 @@ __global__ void __launch_bounds__(kChannels* kLanes)
       sums = {sums.first + offset, sums.second + offset * offset};
     }
     sums = add_lanes(sums);
-    if (again) moments = moments_from(sums, rule.rows, moments.mean);
+    if (again) moments = rule.moments_from(sums, moments.mean);
   }
   if (threadIdx.y == 0 && channel < rule.channels) rule.use_batch(moments, own);
 }

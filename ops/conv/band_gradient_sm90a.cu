@@ -166,8 +166,9 @@ WithSums sum_bands(const ConvTask& task, const Bands& bands) {
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     cuda_context().shared_memory_per_block),
                "preparing a kernel");
-    launch(kernel,
-           {dim3(across, down, count), kFilter * kGroupThreads + kWarpSize, static_cast<size_t>(bands.shared_bytes())},
+    // compute-sanitizer takes the three overlapping tiles of x for separate ones, and so sees reads beyond the last.
+    const size_t shared_bytes = std::min(bands.shared_bytes() + 2 * 16 * kRowBytes, cuda_context().shared_memory_per_block);
+    launch(kernel, {dim3(across, down, count), kFilter * kGroupThreads + kWarpSize, shared_bytes},
            rows_of_images(task.x, bands.pitch, bands.rows + 2), rows_of_images(task.dy, bands.pitch, bands.rows), bands,
            slices.data<float>());
   });

@@ -50,6 +50,7 @@ void run_backward(ConvTask task, const std::shared_ptr<const Deferred>& recipe_o
       std::max(task.dy.numel(), task.geometry.in_elements()) <= kMaxSideElements) {
     const auto recipe = std::make_shared<WeightGradientAside>();
     recipe->task = task;
+    if (!recipe_of_x) if_cuda(task.device, [&](auto cuda) { recipe->task.operands_date_from = launches_so_far(cuda); });
     recipe->recipe_of_x = recipe_of_x;
     gradients.set(1, aside = defer_like(task.weight, recipe));
   } else if (gradients.wanted(1)) {

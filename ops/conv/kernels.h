@@ -80,6 +80,8 @@ struct ConvTask {
 
   // The count of launches_so_far() once the weight was there. After one more, a kernel may read it ahead of its turn.
   uint64_t weight_dates_from = std::numeric_limits<uint64_t>::max();
+  // Likewise for x and dy, of a weight's gradient.
+  uint64_t operands_date_from = std::numeric_limits<uint64_t>::max();
 
   bool must_stream() const { return coefficients.defined() || sparse_addend.defined(); }
 

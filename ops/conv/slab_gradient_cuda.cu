@@ -49,7 +49,7 @@ __device__ __forceinline__ int place_in_slab(int row, int pack) {
 // A block takes kSide channels of each tensor, by blockIdx.y and z.
 template <class T, int kSide, int kPlanes>
 __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
-    slab_gradient_kernel(const __grid_constant__ Slabs slabs, const T* x, const T* dy, float* slices) {
+    slab_gradient_kernel(const __grid_constant__ Slabs slabs, const T* x, const T* dy, int has_settled_operands, float* slices) {
   constexpr int kPacks = kSide / kPackSize;
   constexpr int kSquares = kSide / 16;
   extern __shared__ uint4 gradients[];
@@ -66,7 +66,11 @@ __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
   x += blockIdx.y * kSide + pack * kPackSize;
   dy += blockIdx.z * kSide + pack * kPackSize;
   float sums[kSquares][kPacks][4] = {};
-  await_inputs();
+  // The kernel before this one is mostly the input's gradient, or another weight's, and then need not be waited for yet.
+  if (!has_settled_operands) await_inputs();
+#if __CUDA_ARCH__ >= 900
+  if (has_settled_operands == 2) asm volatile("griddepcontrol.launch_dependents;");
+#endif
   for (int first = blockIdx.x * slabs.length; first < positions.count; first += gridDim.x * slabs.length) {
     each_row(first, slabs.length, [&](int row, int pixel) {
       copy_or_clear(gradients + place_in_slab<kPacks>(row, pack), dy, pixel, slabs.out);
@@ -107,6 +111,7 @@ __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
     }
     __syncthreads();
   }
+  if (has_settled_operands) await_inputs();
 #pragma unroll
   for (int i = 0; i < kSquares * kPacks * 2; ++i) {
     const float* pair = sums[i / (2 * kPacks)][i / 2 % kPacks] + i % 2 * 2;
@@ -138,7 +143,7 @@ ConvCandidate slab_candidate(ConvGeometry geometry, int blocks) {
           [=](const ConvTask& task) {
             const WithSums result = task.new_result();
             const Tensor slices = Tensor::empty({count, result.values.numel()}, DType::kFloat32, task.device);
-            launch(kernel, grid, slabs, task.x.data<T>(), task.dy.data<T>(), slices.data<float>());
+            launch(kernel, grid, slabs, task.x.data<T>(), task.dy.data<T>(), launches_so_far(Cuda{}) > task.operands_date_from ? (getenv("TRY_EARLY") ? atoi(getenv("TRY_EARLY")) : 0) : 0, slices.data<float>());
             sum_rows(Cuda{}, slices, result.values);
             return result;
           }};

@@ -88,7 +88,9 @@ Choice choose_by_rule(const ConvTask& task) {
   return {cudnn.front(), "by rule"};
 }
 
-Choice choose_by_timing(const ConvTask& task) {
+Choice choose_by_timing(ConvTask task) {
+  if ((getenv("TRY_UNSET") ? atoi(getenv("TRY_UNSET")) : 0) & 1) task.weight_dates_from = ~0ULL;
+  if ((getenv("TRY_UNSET") ? atoi(getenv("TRY_UNSET")) : 0) & 2) task.operands_date_from = ~0ULL;
   ConvCandidates candidates = ready_candidates(task);
   // cuDNN compiles each plan that also sums, which takes long, and beside our kernels for 9.0 gains next to nothing.
   const bool sums_are_covered = task.with_sums && cuda_context().capability == 90 && candidates.size() > 1;
