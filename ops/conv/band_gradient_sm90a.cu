@@ -167,7 +167,8 @@ WithSums sum_bands(const ConvTask& task, const Bands& bands) {
                                     cuda_context().shared_memory_per_block),
                "preparing a kernel");
     // compute-sanitizer takes the three overlapping tiles of x for separate ones, and so sees reads beyond the last.
-    const size_t shared_bytes = std::min(bands.shared_bytes() + 2 * 16 * kRowBytes, cuda_context().shared_memory_per_block);
+    const size_t shared_bytes =
+        std::min(bands.shared_bytes() + 2 * 16 * kRowBytes, cuda_context().shared_memory_per_block);
     launch(kernel, {dim3(across, down, count), kFilter * kGroupThreads + kWarpSize, shared_bytes},
            rows_of_images(task.x, bands.pitch, bands.rows + 2), rows_of_images(task.dy, bands.pitch, bands.rows), bands,
            slices.data<float>());

@@ -37,6 +37,10 @@ ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
 inline bool has_settled_weight(Cuda cuda, const ConvTask& task) {
   return launches_so_far(cuda) > task.weight_dates_from;
 }
+// Likewise for x and dy.
+inline bool has_settled_operands(Cuda cuda, const ConvTask& task) {
+  return launches_so_far(cuda) > task.operands_date_from;
+}
 
 // All of ours.
 template <class Backend>

@@ -78,10 +78,11 @@ struct ConvTask {
   // Of an input's gradient: it is added at every second pixel of every second row, in place of the gate's `other`.
   Tensor sparse_addend;
 
+  static constexpr uint64_t kUndated = std::numeric_limits<uint64_t>::max();
   // The count of launches_so_far() once the weight was there. After one more, a kernel may read it ahead of its turn.
-  uint64_t weight_dates_from = std::numeric_limits<uint64_t>::max();
+  uint64_t weight_dates_from = kUndated;
   // Likewise for x and dy, of a weight's gradient.
-  uint64_t operands_date_from = std::numeric_limits<uint64_t>::max();
+  uint64_t operands_date_from = kUndated;
 
   bool must_stream() const { return coefficients.defined() || sparse_addend.defined(); }
 

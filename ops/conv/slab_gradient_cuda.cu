@@ -49,7 +49,8 @@ __device__ __forceinline__ int place_in_slab(int row, int pack) {
 // A block takes kSide channels of each tensor, by blockIdx.y and z.
 template <class T, int kSide, int kPlanes>
 __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
-    slab_gradient_kernel(const __grid_constant__ Slabs slabs, const T* x, const T* dy, int has_settled_operands, float* slices) {
+    slab_gradient_kernel(const __grid_constant__ Slabs slabs, const T* x, const T* dy, bool has_settled_operands,
+                         float* slices) {
   constexpr int kPacks = kSide / kPackSize;
   constexpr int kSquares = kSide / 16;
   extern __shared__ uint4 gradients[];
@@ -66,11 +67,8 @@ __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
   x += blockIdx.y * kSide + pack * kPackSize;
   dy += blockIdx.z * kSide + pack * kPackSize;
   float sums[kSquares][kPacks][4] = {};
-  // The kernel before this one is mostly the input's gradient, or another weight's, and then need not be waited for yet.
+  // On the side branch, the kernel before this one makes neither operand, so only the stores must wait for it.
   if (!has_settled_operands) await_inputs();
-#if __CUDA_ARCH__ >= 900
-  if (has_settled_operands == 2) asm volatile("griddepcontrol.launch_dependents;");
-#endif
   for (int first = blockIdx.x * slabs.length; first < positions.count; first += gridDim.x * slabs.length) {
     each_row(first, slabs.length, [&](int row, int pixel) {
       copy_or_clear(gradients + place_in_slab<kPacks>(row, pack), dy, pixel, slabs.out);
@@ -123,7 +121,7 @@ __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
 }
 
 template <class T, int kSide>
-ConvCandidate slab_candidate(ConvGeometry geometry, int blocks) {
+void add_slab_gradient(ConvGeometry geometry, int blocks_per_sm, ConvCandidates& candidates) {
   const auto planes = static_cast<int>(geometry.rows.stride * geometry.columns.stride);
   for (ConvAxis* axis : {&geometry.rows, &geometry.columns}) axis->length = axis->out_length();
   Slabs slabs{Positions(geometry), Divisor(geometry.columns.length), static_cast<int>(geometry.in_channels),
@@ -131,22 +129,28 @@ ConvCandidate slab_candidate(ConvGeometry geometry, int blocks) {
   constexpr int kRowBytes = kSide * sizeof(T);
   const int tiles = slabs.in / kSide * (slabs.out / kSide);
   const int longest = (kSlabBytes / kRowBytes - planes * 2 * slabs.positions.halo) / (1 + planes) / 16 * 16;
-  const int64_t share = ceil_div(slabs.positions.count, std::max(blocks / tiles, 1));
+  const int64_t parts = std::max(blocks_per_sm * cuda_context().sm_count / tiles, 1);
+  const int64_t share = ceil_div(slabs.positions.count, parts);
+  // A second block loads while the first multiplies. Where one slab would do, it only crowds out the main stream.
+  if (blocks_per_sm > 1 && blocks_per_sm * share <= longest) return;
   slabs.length = static_cast<int>(round_up(ceil_div(share, ceil_div(share, longest)), 16));
-  const int64_t count = std::min<int64_t>(ceil_div(slabs.positions.count, slabs.length), std::max(blocks / tiles, 1));
+  const int64_t count = std::min(ceil_div(slabs.positions.count, slabs.length), parts);
   auto* kernel = planes == 1 ? slab_gradient_kernel<T, kSide, 1> : slab_gradient_kernel<T, kSide, 4>;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSlabBytes),
              "preparing a kernel");
   const Grid grid{dim3(count, slabs.in / kSide, slabs.out / kSide), kSlabTaps * kWarpSize,
                   static_cast<size_t>(slabs.length + planes * slabs.plane_length()) * kRowBytes};
-  return {"Mezzo slabs, " + std::to_string(kSide) + " channels, " + std::to_string(blocks) + " blocks",
-          [=](const ConvTask& task) {
-            const WithSums result = task.new_result();
-            const Tensor slices = Tensor::empty({count, result.values.numel()}, DType::kFloat32, task.device);
-            launch(kernel, grid, slabs, task.x.data<T>(), task.dy.data<T>(), launches_so_far(Cuda{}) > task.operands_date_from ? (getenv("TRY_EARLY") ? atoi(getenv("TRY_EARLY")) : 0) : 0, slices.data<float>());
-            sum_rows(Cuda{}, slices, result.values);
-            return result;
-          }};
+  const auto run = [=](const ConvTask& task) {
+    const WithSums result = task.new_result();
+    const Tensor slices = Tensor::empty({count, result.values.numel()}, DType::kFloat32, task.device);
+    launch(kernel, grid, slabs, task.x.data<T>(), task.dy.data<T>(), has_settled_operands(Cuda{}, task),
+           slices.data<float>());
+    sum_rows(Cuda{}, slices, result.values);
+    return result;
+  };
+  candidates.push_back(
+      {"Mezzo slabs, " + std::to_string(kSide) + " channels, " + std::to_string(blocks_per_sm) + " blocks per SM",
+       run});
 }
 
 }  // namespace
@@ -157,11 +161,10 @@ ConvCandidates slab_gradient_candidates(Cuda, const ConvTask& task) {
   if (task.pass != ConvPass::kWeightGradient || !fits_slabs(task) || (in | out) % 16 != 0 || in * out > 64 * 64)
     return {};
   ConvCandidates candidates;
-  const int sms = cuda_context().sm_count;
   with_half_type(task.dtype, [&]<class T>(T) {
-    for (const int blocks : {sms, 2 * sms}) {
-      if ((in | out) % 32 == 0) candidates.push_back(slab_candidate<T, 32>(task.geometry, blocks));
-      candidates.push_back(slab_candidate<T, 16>(task.geometry, blocks));
+    for (const int blocks_per_sm : {1, 2}) {
+      if ((in | out) % 32 == 0) add_slab_gradient<T, 32>(task.geometry, blocks_per_sm, candidates);
+      add_slab_gradient<T, 16>(task.geometry, blocks_per_sm, candidates);
     }
   });
   return candidates;

@@ -89,8 +89,8 @@ Choice choose_by_rule(const ConvTask& task) {
 }
 
 Choice choose_by_timing(ConvTask task) {
-  if ((getenv("TRY_UNSET") ? atoi(getenv("TRY_UNSET")) : 0) & 1) task.weight_dates_from = ~0ULL;
-  if ((getenv("TRY_UNSET") ? atoi(getenv("TRY_UNSET")) : 0) & 2) task.operands_date_from = ~0ULL;
+  // Or a kernel's early work would hide behind its own last run, which is longer than what precedes it in a step.
+  task.weight_dates_from = task.operands_date_from = ConvTask::kUndated;
   ConvCandidates candidates = ready_candidates(task);
   // cuDNN compiles each plan that also sums, which takes long, and beside our kernels for 9.0 gains next to nothing.
   const bool sums_are_covered = task.with_sums && cuda_context().capability == 90 && candidates.size() > 1;
