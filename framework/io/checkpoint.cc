@@ -32,13 +32,7 @@ bool is_of_a_parameter(std::string_view run_name) {
 
 }  // namespace
 
-struct Checkpoint::Target {
-  bool is_filter() const { return owner.impl().layout == FileLayout::kFilter; }
-
-  std::string name;
-  Tensor tensor;
-  Tensor owner;  // the parameter or buffer whose layout it has
-};
+bool Checkpoint::Target::is_filter() const { return owner.impl().layout == FileLayout::kFilter; }
 
 std::vector<Checkpoint::Target> Checkpoint::targets_of(const Module& model, const Optimizer* optimizer) {
   std::vector<Target> targets;
@@ -66,25 +60,40 @@ std::vector<Checkpoint::Target> Checkpoint::targets_of(const Module& model, cons
   return targets;
 }
 
-Checkpoint::Checkpoint(const Module& model) {
+Checkpoint::Checkpoint(const Module& model) : Checkpoint(model, nullptr, {}, false) {}
+
+Checkpoint::Checkpoint(const Module& model, const Optimizer& optimizer, const Bookmark& bookmark)
+    : Checkpoint(model, &optimizer, bookmark, false) {}
+
+Checkpoint::Checkpoint(const Module& model, const Optimizer* optimizer, const Bookmark& bookmark, bool may_wait) {
   constexpr std::string_view kVariance = "running_var";
-  for (const Target& target : targets_of(model, nullptr)) {
+  // A larger model has epochs beside which the pause is nothing, and may need the room.
+  constexpr int64_t kSmallBytes = 64 << 20;
+  const std::vector<Target> targets = targets_of(model, optimizer);
+  int64_t bytes = 0;
+  for (const Target& target : targets) bytes += target.tensor.bytes();
+  for (const Target& target : targets) {
     const std::string& name = target.name;
-    write(name, target.tensor, target.is_filter());
+    if (may_wait && bytes <= kSmallBytes && target.tensor.device().is_cuda()) {
+      copies_.push_back({name, target.tensor.clone(), target.is_filter()});
+    } else {
+      write(name, target.tensor, target.is_filter());
+    }
     // PyTorch's batch norm has this count, and does not use it when it has a momentum.
-    if (name.ends_with(kVariance))
+    if (name.ends_with(kVariance) && !name.starts_with(kRunPrefix))
       tensors[name.substr(0, name.size() - kVariance.size()) + "num_batches_tracked"] = stored_count(0);
   }
+  if (!copies_.empty()) synchronize(model.device());
   write_promotions(model, *this);
+  if (optimizer == nullptr) return;
+  write_updates(*optimizer, *this);
+  write_fp8_scales(model, *this);
+  write_counters({optimizer->status(), optimizer->scaler(), random_state(), bookmark, model.store()->draws.seed},
+                 *this);
 }
 
-Checkpoint::Checkpoint(const Module& model, const Optimizer& optimizer, const Bookmark& bookmark) : Checkpoint(model) {
-  for (const Target& target : targets_of(model, &optimizer)) {
-    if (target.name.starts_with(kRunPrefix)) write(target.name, target.tensor, target.is_filter());
-  }
-  write_updates(optimizer, *this);
-  write_fp8_scales(model, *this);
-  write_counters({optimizer.status(), optimizer.scaler(), random_state(), bookmark, model.store()->draws.seed}, *this);
+void Checkpoint::fetch_copies() {
+  for (const auto& [name, tensor, as_filter] : std::exchange(copies_, {})) write(name, tensor, as_filter);
 }
 
 // Everything is checked and converted before anything is changed.

@@ -64,9 +64,27 @@ class Checkpoint {
   std::map<std::string, std::string> metadata;
 
  private:
-  struct Target;
+  friend class RunFolder;
+  friend class TrainingRun;
+
+  struct Target {
+    bool is_filter() const;
+
+    std::string name;
+    Tensor tensor;
+    Tensor owner;  // the parameter or buffer whose layout it has
+  };
+  struct Copy {
+    std::string name;
+    Tensor tensor;
+    bool is_filter;
+  };
 
   Checkpoint() = default;
+  // With `may_wait`, a small state is only copied on its GPU, so that training can go on at once. Any thread may then
+  // call fetch_copies(), until which those tensors are missing.
+  Checkpoint(const Module& model, const Optimizer* optimizer, const Bookmark& bookmark, bool may_wait);
+  void fetch_copies();
 
   bool is_filter(const std::string& name) const;
   Tensor read(const std::string& name, bool as_filter) const;
@@ -74,6 +92,7 @@ class Checkpoint {
   static std::vector<Target> targets_of(const Module& model, const Optimizer* optimizer);
   RestoreReport copy_into(const std::vector<Target>& targets, bool with_optimizer, bool strict) const;
 
+  std::vector<Copy> copies_;
   // Those of four axes that lie as they are in the model.
   std::set<std::string> no_filters_;
   bool is_foreign_ = false;  // so it does not say which they are

@@ -34,6 +34,8 @@ struct UpdateRule {
   bool nesterov = false;
   std::function<void(ParameterUpdate&)> compose;
   int least_rank = 0;  // of the parameters that it can take
+  // Whether `compose` touches no tensors but its update's. A GPU then runs it on several small parameters at once.
+  bool is_independent = false;
 };
 
 UpdateRule sgd_rule(float momentum = 0, bool nesterov = false);

@@ -5,6 +5,7 @@
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/deferred.h"
 
 namespace mezzo {
@@ -134,31 +135,49 @@ void Updates::pass(SlotPass::Kind kind, size_t slot, const Tensor& state, const 
   });
 }
 
+void Updates::propose_for(size_t index, const Tensor& state, std::vector<Proposal>& proposals) const {
+  const Slot& slot = model_->parameters[index];
+  const UpdateRule& rule = group_of(index)->rule;
+  const auto scalar = [&] { return Tensor::empty({}, DType::kFloat32, state.device()); };
+  ParameterUpdate update{slot.name,
+                         slot.tensor.clone(),
+                         {},
+                         empty_like(slot.tensor),
+                         scalar(),
+                         scalar(),
+                         plans_[index].fixed.weight_decay};
+  for (int k = 0; k < rule.moments; ++k) update.moments.push_back(slot.part_of(moments[k]).clone());
+  pass(SlotPass::Kind::kUnscale, index, state, slot.part_of(model_->gradients), update.gradient, &update);
+  rule.compose(update);
+
+  require(std::ssize(update.moments) == rule.moments, "{}: it must leave {} moments", rule.name, rule.moments);
+  for (int k = -1; k < rule.moments; ++k) {
+    const Tensor& given = k < 0 ? update.weight : update.moments[k];
+    require(given.defined() && given.shape() == slot.tensor.shape() && given.device() == state.device(),
+            "{}: the weight and moments of {} must stay {} on {}", rule.name, slot.name, slot.tensor.shape(),
+            state.device().name());
+    const Tensor values = converted(given, DType::kFloat32);
+    pass(SlotPass::Kind::kVet, index, state, values, values);
+    proposals.push_back({index, slot.part_of(k < 0 ? model_->masters : moments[k]), values});
+  }
+}
+
 std::vector<Updates::Proposal> Updates::propose(const Tensor& state) const {
+  // A larger one's kernels fill the GPU by themselves, and its temporaries would be held for longer.
+  constexpr int64_t kSmallParameter = 1 << 20;
   const OpInterior interior;
   std::vector<Proposal> proposals;
+  std::vector<std::function<void()>> small_jobs;
   for (size_t i = 0; i < plans_.size(); ++i) {
-    const Slot& slot = model_->parameters[i];
-    if (!plans_[i].owned || plans_[i].fixed.kind != Kind::kComposed || !requires_grad(slot.tensor)) continue;
-    const UpdateRule& rule = group_of(i)->rule;
-    const auto scalar = [&] { return Tensor::empty({}, DType::kFloat32, state.device()); };
-    ParameterUpdate update{slot.name, slot.tensor.clone(),         {}, empty_like(slot.tensor), scalar(),
-                           scalar(),  plans_[i].fixed.weight_decay};
-    for (int k = 0; k < rule.moments; ++k) update.moments.push_back(slot.part_of(moments[k]).clone());
-    pass(SlotPass::Kind::kUnscale, i, state, slot.part_of(model_->gradients), update.gradient, &update);
-    rule.compose(update);
-
-    require(std::ssize(update.moments) == rule.moments, "{}: it must leave {} moments", rule.name, rule.moments);
-    for (int k = -1; k < rule.moments; ++k) {
-      const Tensor& given = k < 0 ? update.weight : update.moments[k];
-      require(given.defined() && given.shape() == slot.tensor.shape() && given.device() == state.device(),
-              "{}: the weight and moments of {} must stay {} on {}", rule.name, slot.name, slot.tensor.shape(),
-              state.device().name());
-      const Tensor values = converted(given, DType::kFloat32);
-      pass(SlotPass::Kind::kVet, i, state, values, values);
-      proposals.push_back({i, slot.part_of(k < 0 ? model_->masters : moments[k]), values});
+    const Tensor& parameter = model_->parameters[i].tensor;
+    if (!plans_[i].owned || plans_[i].fixed.kind != Kind::kComposed || !requires_grad(parameter)) continue;
+    if (group_of(i)->rule.is_independent && parameter.numel() <= kSmallParameter) {
+      small_jobs.emplace_back([&, i] { propose_for(i, state, proposals); });
+    } else {
+      propose_for(i, state, proposals);
     }
   }
+  run_side_by_side(state.device(), small_jobs);
   return proposals;
 }
 

@@ -39,6 +39,7 @@ class Updates {
 
  private:
   void assign(size_t group, const std::vector<size_t>& choice);
+  void propose_for(size_t index, const Tensor& state, std::vector<Proposal>& proposals) const;
   void pass(SlotPass::Kind kind, size_t slot, const Tensor& state, const Tensor& from, const Tensor& to,
             const ParameterUpdate* scalars = nullptr) const;
 

@@ -121,14 +121,15 @@ void RunFolder::save(Checkpoint checkpoint, const Progress& progress) {
   const bool is_best = score > best_score_;
   if (is_best) best_score_ = score;
   checkpoint.metadata[kMetricsBytesKey] = std::to_string(metrics_->bytes());
-  saving_ =
-      std::async(std::launch::async, [this, saved = std::move(checkpoint), is_best, step = progress.status.steps] {
-        write_within([&](const fs::path& folder) {
-          if (is_best) saved.save(folder / kBest);
-          saved.save(folder / kLast);
-        });
-        return step;
-      });
+  saving_ = std::async(std::launch::async,
+                       [this, saved = std::move(checkpoint), is_best, step = progress.status.steps]() mutable {
+                         saved.fetch_copies();
+                         write_within([&](const fs::path& folder) {
+                           if (is_best) saved.save(folder / kBest);
+                           saved.save(folder / kLast);
+                         });
+                         return step;
+                       });
 }
 
 std::string RunFolder::finish_saving() {

@@ -78,7 +78,7 @@ TrainCallbacks TrainingRun::with_saving(TrainCallbacks callbacks, const Module& 
   add_to(callbacks.on_epoch, [this](const Progress& progress) { folder_->note_epoch(progress); });
   add_to(callbacks.on_healing, [this](const Healing& healing) { folder_->note_healing(healing); });
   add_to(callbacks.on_checkpoint, [&, this](const Progress& progress) {
-    Checkpoint checkpoint(model, optimizer, progress.bookmark);
+    Checkpoint checkpoint(model, &optimizer, progress.bookmark, true);
     checkpoint.metadata.insert(metadata.begin(), metadata.end());
     checkpoint.tensors.insert(tensors.begin(), tensors.end());
     if (card) card->attach_to(checkpoint);

@@ -74,5 +74,6 @@ std::function<void()> mark_queue(Cuda);
 std::function<void()> record_graph(Cuda, const std::function<void()>& work);
 void fork_side_branch(Cuda, const std::function<void()>& work);
 void join_side_branch(Cuda);
+void record_side_by_side(Cuda, const std::vector<std::function<void()>>& jobs);
 
 }  // namespace mezzo

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/captured_step.h"
 
 namespace mezzo {
 
@@ -14,6 +16,13 @@ inline void run_on_side_branch(Device device, const std::function<void()>& work)
 
 inline void join_side_branch(Device device) {
   if_cuda(device, [](auto cuda) { join_side_branch(cuda); });
+}
+
+// For chains of small kernels, of which none reads what another writes. A graph runs several of them at once; outside
+// one, the host could not queue them fast enough for that.
+inline void run_side_by_side(Device device, const std::vector<std::function<void()>>& jobs) {
+  if (capturing() && if_cuda(device, [&](auto cuda) { record_side_by_side(cuda, jobs); })) return;
+  for (const auto& job : jobs) job();
 }
 
 }  // namespace mezzo

@@ -1,7 +1,7 @@
 // Our kernel for the gradient of 3x3 filters at stride 1 on compute capability 9.0. One thread streams bands of rows of
 // x and dy into shared memory, with a blank after each row, and a group for each row of the filter reads them in place.
-// A block sums 64 by 64 channels over its bands, and a second kernel adds the blocks' FP32 sums, so there are no
-// atomics.
+// A block sums 64 channels of dy by 64 or 32 of x over its bands, and a second kernel adds the blocks' FP32 sums, so
+// there are no atomics. Channels beyond the last arrive as zeros.
 
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/matmul/bulk_copy.cuh"
@@ -15,7 +15,7 @@ constexpr int kBandStages = 3;
 
 struct Bands {
   // The filter's three columns are three neighbouring pixels, so the last tap reads two beyond the band's own.
-  constexpr int x_bytes() const { return round_up((length() + 2 * pitch + 2) * kRowBytes, kSwizzleBytes); }
+  constexpr int x_bytes() const { return round_up((length() + 2 * pitch + 2) * 2 * side, kSwizzleBytes); }
   constexpr int length() const { return round_up(rows * pitch, 16); }
   constexpr int stage_bytes() const { return length() * kRowBytes + x_bytes(); }
   constexpr int shared_bytes() const { return kSwizzleBytes + kBandStages * (stage_bytes() + 16); }
@@ -26,32 +26,47 @@ struct Bands {
   int count;
   int in;
   int out;
+  int side;  // channels of x to a block
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Starts sums += dy' * x over 16 pixels, where x is three tiles that lie one pixel apart.
-template <class T>
-__device__ __forceinline__ void start_three_taps(float (&sums)[96], uint32_t dy, uint32_t x) {
+// Starts sums += dy' * x over 16 pixels, where x is three tiles of kSide channels that lie one pixel apart.
+template <class T, int kSide>
+__device__ __forceinline__ void start_three_taps(float (&sums)[kFilter * kSide / 2], uint32_t dy, uint32_t x) {
   const uint64_t of_dy = SharedOperand<true>{dy}.describe(0);
-  const uint64_t of_x = SharedOperand<true>{x}.describe(0) - ((kTileBytes - kRowBytes) / 16 << 16);
+  // Its swizzle, and in pieces the strides of eight pixels and of the tiles.
+  constexpr uint64_t kPieces = kSide / kPackSize;
+  const uint64_t of_x = uint64_t{kTileSide / kSide} << 62 | 8 * kPieces << 32 | kPieces << 16 | (x / 16 & 0x3FFF);
 #define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
-#define MEZZO_WGMMA(type)                                                                                      \
-  asm volatile(                                                                                                \
-      "wgmma.mma_async.sync.aligned.m64n192k16.f32." type "." type                                             \
-      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"   \
-      "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,"   \
-      "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,"   \
-      "%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95}, %96, %97, 1, 1, 1, 1, 1;" \
-      : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48), MEZZO_16(64), MEZZO_16(80)                      \
-      : "l"(of_dy), "l"(of_x))
+#define MEZZO_48(i) MEZZO_16(i), MEZZO_16(i + 16), MEZZO_16(i + 32)
+#define MEZZO_FIRST_48                                                                                   \
+  " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26," \
+  "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define MEZZO_WGMMA(type)                                                                                            \
+  if constexpr (kSide == kTileSide) {                                                                                \
+    asm volatile(                                                                                                    \
+        "wgmma.mma_async.sync.aligned.m64n192k16.f32." type "." type MEZZO_FIRST_48                                  \
+        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%" \
+        "74,%75,%76,"                                                                                                \
+        "%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95}, %96, %97, 1, 1, 1, 1, 1;"     \
+        : MEZZO_48(0), MEZZO_48(48)                                                                                  \
+        : "l"(of_dy), "l"(of_x));                                                                                    \
+  } else {                                                                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n96k16.f32." type "." type MEZZO_FIRST_48                          \
+                 "}, %48, %49, 1, 1, 1, 1, 1;"                                                                       \
+                 : MEZZO_48(0)                                                                                       \
+                 : "l"(of_dy), "l"(of_x));                                                                           \
+  }
   if constexpr (std::is_same_v<T, __half>) {
-    MEZZO_WGMMA("f16");
+    MEZZO_WGMMA("f16")
   } else {
-    MEZZO_WGMMA("bf16");
+    MEZZO_WGMMA("bf16")
   }
 #undef MEZZO_WGMMA
+#undef MEZZO_FIRST_48
+#undef MEZZO_48
 #undef MEZZO_16
 #undef MEZZO_4
 }
@@ -59,12 +74,13 @@ __device__ __forceinline__ void start_three_taps(float (&sums)[96], uint32_t dy,
 #endif
 
 // blockIdx.x and y pick the channels of x and of dy, and z the bands.
-template <class T>
+template <class T, int kSide>
 __global__ void __launch_bounds__(kFilter* kGroupThreads + kWarpSize, 1)
     band_gradient_kernel([[maybe_unused]] const __grid_constant__ CUtensorMap x,
                          [[maybe_unused]] const __grid_constant__ CUtensorMap dy, [[maybe_unused]] Bands bands,
                          [[maybe_unused]] float* slices) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kPixelBytes = kSide * sizeof(T);
   const uint32_t start = start_of_tiles();
   const int stage_bytes = bands.stage_bytes();
   const int dy_bytes = bands.length() * kRowBytes;
@@ -78,7 +94,7 @@ __global__ void __launch_bounds__(kFilter* kGroupThreads + kWarpSize, 1)
   };
   // No copy writes the ends of a stage's two parts.
   const int copied = bands.rows * bands.pitch * kRowBytes;
-  const int copied_of_x = copied + 2 * bands.pitch * kRowBytes;
+  const int copied_of_x = (bands.rows + 2) * bands.pitch * kPixelBytes;
   for (int stage = 0; stage < kBandStages; ++stage) {
     auto* words = static_cast<uint4*>(__cvta_shared_to_generic(start + stage * stage_bytes));
     for (int i = copied / 16 + threadIdx.x; i < dy_bytes / 16; i += blockDim.x) words[i] = {};
@@ -99,18 +115,19 @@ __global__ void __launch_bounds__(kFilter* kGroupThreads + kWarpSize, 1)
       emptied(stage).await(parity ^ 1);
       filled(stage).arrive_and_announce(copied + copied_of_x);
       copy_tile(to, dy, {static_cast<int>(blockIdx.y) * kTileSide, 0, top, image}, filled(stage));
-      copy_tile(to + dy_bytes, x, {static_cast<int>(blockIdx.x) * kTileSide, -1, top - 1, image}, filled(stage));
+      copy_tile(to + dy_bytes, x, {static_cast<int>(blockIdx.x) * kSide, -1, top - 1, image}, filled(stage));
     });
   }
-  float sums[96] = {};
+  float sums[kFilter * kSide / 2] = {};
   each_band([&](int, int stage, int parity) {
     const uint32_t from = start + stage * stage_bytes;
     filled(stage).await(parity);
     pin(sums);
 #pragma unroll 1
-    for (int offset = 0; offset < dy_bytes; offset += 16 * kRowBytes) {
+    for (int pixel = 0; pixel < bands.length(); pixel += 16) {
       begin_products();
-      start_three_taps<T>(sums, from + offset, from + dy_bytes + group * bands.pitch * kRowBytes + offset);
+      start_three_taps<T, kSide>(sums, from + pixel * kRowBytes,
+                                 from + dy_bytes + (group * bands.pitch + pixel) * kPixelBytes);
       end_products();
     }
     finish_products();
@@ -118,11 +135,12 @@ __global__ void __launch_bounds__(kFilter* kGroupThreads + kWarpSize, 1)
     if (threadIdx.x % kWarpSize == 0) emptied(stage).arrive_in(0);
   });
 #pragma unroll
-  for (int i = 0; i < 96; i += 2) {
+  for (int i = 0; i < kFilter * kSide / 2; i += 2) {
     const int filter =
         blockIdx.y * kTileSide + thread_in_group() / kWarpSize * 16 + i / 2 % 2 * 8 + threadIdx.x % kWarpSize / 4;
-    const int tap = group * kFilter + i / 32;
-    const int channel = blockIdx.x * kTileSide + i % 32 / 4 * 8 + threadIdx.x % 4 * 2;
+    const int tap = group * kFilter + i / (kSide / 2);
+    const int channel = blockIdx.x * kSide + i % (kSide / 2) / 4 * 8 + threadIdx.x % 4 * 2;
+    if (filter >= bands.out || channel >= bands.in) continue;
     store_pack(slices + ((blockIdx.z * bands.out + filter) * kFilter * kFilter + tap) * bands.in + channel,
                Floats<2>{sums[i], sums[i + 1]});
   }
@@ -134,6 +152,7 @@ Bands bands_for(const ConvGeometry& geometry) {
   const auto& [batch, rows, columns, in, out, groups] = geometry;
   constexpr int kCostOfBand = 8;  // in pixels
   const auto cost = [](const Bands& bands) { return bands.in_image * (bands.length() + kCostOfBand); };
+  const int side = round_up(in, kTileSide / 2) % kTileSide == 0 ? kTileSide : kTileSide / 2;
   Bands best{};
   for (int height = 1; height <= std::min<int64_t>(rows.length, 64); ++height) {
     const auto in_image = static_cast<int>(ceil_div(rows.length, height));
@@ -142,27 +161,29 @@ Bands bands_for(const ConvGeometry& geometry) {
                       in_image,
                       static_cast<int>(batch * in_image),
                       static_cast<int>(in),
-                      static_cast<int>(out)};
+                      static_cast<int>(out),
+                      side};
     if (bands.shared_bytes() <= cuda_context().shared_memory_per_block && (best.rows == 0 || cost(bands) <= cost(best)))
       best = bands;
   }
   return best;
 }
 
-CUtensorMap rows_of_images(const Tensor& images, int pitch, int rows) {
+CUtensorMap rows_of_images(const Tensor& images, int pitch, int rows, int side) {
   const Shape& shape = images.shape();
   return tiles_of(images.data(), {shape[3], shape[2], shape[1], shape[0]},
-                  {1, shape[3], shape[3] * shape[2], shape[3] * shape[2] * shape[1]}, pitch, rows);
+                  {1, shape[3], shape[3] * shape[2], shape[3] * shape[2] * shape[1]}, pitch, rows, side);
 }
 
 WithSums sum_bands(const ConvTask& task, const Bands& bands) {
-  const int across = bands.in / kTileSide;
-  const int down = bands.out / kTileSide;
+  const int across = static_cast<int>(ceil_div(bands.in, bands.side));
+  const int down = static_cast<int>(ceil_div(bands.out, kTileSide));
   const int count = std::clamp(cuda_context().sm_count / (across * down), 1, bands.count);
   const WithSums result = task.new_result();
   const Tensor slices = Tensor::empty({count, result.values.numel()}, DType::kFloat32, task.device);
   with_half_type(task.dtype, [&]<class T>(T) {
-    auto* kernel = band_gradient_kernel<T>;
+    auto* kernel =
+        bands.side == kTileSide ? band_gradient_kernel<T, kTileSide> : band_gradient_kernel<T, kTileSide / 2>;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     cuda_context().shared_memory_per_block),
                "preparing a kernel");
@@ -170,8 +191,8 @@ WithSums sum_bands(const ConvTask& task, const Bands& bands) {
     const size_t shared_bytes =
         std::min(bands.shared_bytes() + 2 * 16 * kRowBytes, cuda_context().shared_memory_per_block);
     launch(kernel, {dim3(across, down, count), kFilter * kGroupThreads + kWarpSize, shared_bytes},
-           rows_of_images(task.x, bands.pitch, bands.rows + 2), rows_of_images(task.dy, bands.pitch, bands.rows), bands,
-           slices.data<float>());
+           rows_of_images(task.x, bands.pitch, bands.rows + 2, bands.side),
+           rows_of_images(task.dy, bands.pitch, bands.rows, kTileSide), bands, slices.data<float>());
   });
   sum_rows(Cuda{}, slices, result.values);
   return result;
@@ -184,10 +205,13 @@ ConvCandidates band_gradient_candidates(Cuda, const ConvTask& task) {
   const auto fits = [](const ConvAxis& axis) {
     return axis.filter == kFilter && axis.padding == 1 && axis.stride == 1 && axis.dilation == 1;
   };
+  constexpr int kLongestTile = 256;
   if (!has_warpgroups() || task.pass != ConvPass::kWeightGradient || !is_half(task.dtype) || groups != 1 ||
-      !fits(rows) || !fits(columns) || (in | out) % kTileSide != 0 || std::max({in, out, columns.length}) > 1024 ||
-      batch * rows.length >= 1 << 24)
+      !fits(rows) || !fits(columns) || (in | out) % kPackSize != 0 || std::max(in, out) > 1024 ||
+      columns.length >= kLongestTile || batch * rows.length >= 1 << 24)
     return {};
+  // Most of each product would be of zeros, and the slabs' kernel is made for those.
+  if (out <= kTileSide / 2) return {};
   const Bands bands = bands_for(task.geometry);
   if (bands.rows == 0) return {};
   return {{"Mezzo bands", [bands](const ConvTask& of) { return sum_bands(of, bands); }}};

@@ -24,6 +24,7 @@ class Corners {
 
   explicit Corners(const Gather& gather)
       : squares_across_(ceil_div(gather.columns.pixels, 2)), squares_down_(ceil_div(gather.rows.pixels, 2)) {
+    if (!suit(gather)) return;
     const int64_t images = gather.pixels / (gather.rows.pixels * gather.columns.pixels);
     strips = 4 * static_cast<int>(ceil_div(
                      images * ceil_div(gather.rows.pixels, 2) * ceil_div(gather.columns.pixels, 2), kWarpSize));
@@ -49,7 +50,7 @@ class Corners {
     return (image * gather.rows.pixels + row) * gather.columns.pixels + column;
   }
 
-  int strips;
+  int strips = 0;
   int step_count[4] = {};
   uint8_t steps[4][kMostSteps] = {};
 
@@ -215,7 +216,8 @@ auto* kernel_for(const ConvTask& task, bool by_corner) {
     if constexpr (P == kPackSize && ending != Ending::kMoments) {
       return by_corner ? gather_kernel<T, P, kTiles, ending, true> : gather_kernel<T, P, kTiles, ending, false>;
     } else {
-      return gather_kernel < T, P, kTiles, ending == Ending::kStore ? ending : Ending::kMoments, false > ;
+      constexpr Ending kForwardEnding = ending == Ending::kStore ? Ending::kStore : Ending::kMoments;
+      return gather_kernel<T, P, kTiles, kForwardEnding, false>;
     }
   });
 }

@@ -71,14 +71,14 @@ __global__ void __launch_bounds__(kSlabTaps* kWarpSize)
   if (!has_settled_operands) await_inputs();
   for (int first = blockIdx.x * slabs.length; first < positions.count; first += gridDim.x * slabs.length) {
     each_row(first, slabs.length, [&](int row, int pixel) {
-      copy_or_clear(gradients + place_in_slab<kPacks>(row, pack), dy, pixel, slabs.out);
+      copy_pixel(gradients + place_in_slab<kPacks>(row, pack), dy, pixel, slabs.out);
     });
     each_row(first - positions.halo, slabs.plane_length(), [&](int row, int pixel) {
       const int corner = kPlanes == 1 ? pixel : slabs.corner_behind(max(pixel, 0));
 #pragma unroll
       for (int plane = 0; plane < kPlanes; ++plane) {
-        copy_or_clear(inputs + place_in_slab<kPacks>(plane * slabs.plane_length() + row, pack), x,
-                      pixel < 0 ? pixel : corner + plane / 2 * 2 * positions.width + plane % 2, slabs.in);
+        copy_pixel(inputs + place_in_slab<kPacks>(plane * slabs.plane_length() + row, pack), x,
+                   pixel < 0 ? pixel : corner + plane / 2 * 2 * positions.width + plane % 2, slabs.in);
       }
     });
     __pipeline_commit();

@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kMaxStripWarps* kWarpSize)
     const int pack = threadIdx.x % kSlabPacks;
     const int rows = first < positions.count ? slab_length + 2 * positions.halo : 0;
     for (int row = threadIdx.x / kSlabPacks; row < rows; row += blockDim.x / kSlabPacks) {
-      copy_or_clear(plane_in(slot, pack) + row, problem.source + pack * kPackSize,
-                    positions.pixel_at(first - positions.halo + row), kSlabDepth);
+      copy_pixel(plane_in(slot, pack) + row, problem.source + pack * kPackSize,
+                 positions.pixel_at(first - positions.halo + row), kSlabDepth);
     }
     __pipeline_commit();
   };

@@ -3,6 +3,7 @@
 // What the kernels share that hold a slab of pixels in shared memory.
 
 #include "mezzo/ops/conv/gather.cuh"
+#include "mezzo/ops/matmul/shared_copy.cuh"
 
 namespace mezzo {
 
@@ -21,14 +22,8 @@ inline bool fits_slabs(const ConvTask& task) {
 
 // Starts to copy a pack of that pixel, or zeros for a blank.
 template <class T>
-__device__ __forceinline__ void copy_or_clear([[maybe_unused]] uint4* to, [[maybe_unused]] const T* of_first_pixel,
-                                              [[maybe_unused]] int pixel, [[maybe_unused]] int channels) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-      "l"(of_first_pixel + max(pixel, 0) * channels), "r"(pixel < 0 ? 0 : 16)
-      : "memory");
-#endif
+__device__ __forceinline__ void copy_pixel(uint4* to, const T* of_first_pixel, int pixel, int channels) {
+  copy_piece(shared_address(to), of_first_pixel + max(pixel, 0) * channels, pixel >= 0);
 }
 
 // 16 positions by 16 channels: four squares of 8, of which each lane addresses one row.
@@ -39,7 +34,7 @@ __device__ __forceinline__ uint4 load_squares([[maybe_unused]] const uint4* row)
 #define MEZZO_LDMATRIX(order)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)             \
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))              \
+               : "r"(shared_address(row))                                               \
                : "memory")
   if constexpr (kTransposed) {
     MEZZO_LDMATRIX(".trans");

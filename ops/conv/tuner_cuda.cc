@@ -17,7 +17,7 @@ namespace mezzo {
 namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
-constexpr int kKernelRevision = 7;
+constexpr int kKernelRevision = 8;
 constexpr size_t kCudnnPlansToTime = 12;
 
 std::string describe(const ConvTask& task) {

@@ -1,7 +1,7 @@
 // Our kernel for 1x1 and 3x3 filters at stride 1 on compute capability 9.0: the forward pass and the input's gradient.
 // A block keeps the filters of 64 or 128 channels in shared memory. Its groups of four warps each take tile after tile
 // of pixels, so that one's loads hide behind another's products. A tile is loaded once, with its halo, and
-// the nine taps read it at nine offsets. Batch norm's work is done on the way out.
+// the nine taps read it at nine offsets. Batch norm's work is done on the way out. Channels beyond the last are zeros.
 
 #include <string>
 
@@ -23,6 +23,7 @@ struct Layout {
   int channel_blocks;
   int filter_bytes;
   int chunk_bytes;  // one chunk of a tile and its halo
+  int chunks;
   int chunks_at_once;
   int group_bytes;
 };
@@ -68,23 +69,24 @@ class Group {
       const int offset = kTransposed
                              ? ((inner + row) * problem_.taps + problem_.taps - 1 - tap) * problem_.channels + channel
                              : ((channel + row) * problem_.taps + tap) * problem_.depth + inner;
-      copy_piece(shared_address(filters_) + swizzled(i / 8, piece), problem_.weight + offset + piece * kPackSize, true);
+      const bool present = inner + (kTransposed ? row : piece * kPackSize) < problem_.depth &&
+                           channel + (kTransposed ? piece * kPackSize : row) < problem_.channels;
+      copy_piece(shared_address(filters_) + swizzled(i / 8, piece),
+                 problem_.weight + (present ? offset + piece * kPackSize : 0), present);
     }
   }
 
   // Likewise. They have left L2 since the forward pass.
   __device__ __forceinline__ void prefetch_coefficients() const {
-    if (kTransposed && kWithSums && threadIdx.x < kInverseDeviation * kLanes) {
-      prefetch_line(problem_.gate.coefficients + threadIdx.x / kLanes * problem_.channels + first_channel_ +
-                    threadIdx.x % kLanes * kPackSize);
-    }
+    if (kTransposed && kWithSums && threadIdx.x < kInverseDeviation * kLanes && own_channel() < problem_.channels)
+      prefetch_line(problem_.gate.coefficients + threadIdx.x / kLanes * problem_.channels + own_channel());
   }
 
   // Left alone, the groups would stay in step, and all load, then all multiply. So where a tile is one load, they
   // multiply in turn. `successor` is the group with the block's next tile, or -1.
   __device__ __forceinline__ void run_tile(int first, bool has_predecessor, int successor) {
     ProductSums sums = {};
-    const int chunks = problem_.depth / kTileSide;
+    const int chunks = problem_.chunks;
     const bool in_turn = problem_.chunks_at_once == chunks;
     if constexpr (kTransposed && kWithSums) {
       if (const int pixel = problem_.positions.pixel_at(first + thread_in_group() / kAcross); pixel >= 0)
@@ -94,11 +96,15 @@ class Group {
       const int count = min(problem_.chunks_at_once, chunks - chunk);
       load(first, chunk, count);
       if (in_turn && has_predecessor) await_turn(own_group());
-      multiply(chunk, count, sums);
+      if (is_shallow()) {
+        multiply<kTileSide / 2>(chunk, count, sums);
+      } else {
+        multiply<kTileSide>(chunk, count, sums);
+      }
     }
     if (in_turn && successor >= 0) give_turn(successor);
     stage_result(sums);
-    write_out(first);
+    if (own_channel() < problem_.channels) write_out(first);
     sync_group();
   }
 
@@ -109,9 +115,9 @@ class Group {
     store_pack(of_thread + threadIdx.x * kPackSize, channel_sums_.first);
     store_pack(of_thread + (blockDim.x + threadIdx.x) * kPackSize, channel_sums_.second);
     __syncthreads();
-    if (threadIdx.x >= 2 * kChannels) return;
     const int which = threadIdx.x / kChannels;
     const int channel = threadIdx.x % kChannels;
+    if (which >= 2 || first_channel_ + channel >= problem_.channels) return;
     float total = 0;
     for (unsigned row = 0; row < blockDim.x / kLanes; ++row)
       total += of_thread[which * blockDim.x * kPackSize + row * kChannels + channel];
@@ -120,21 +126,31 @@ class Group {
   }
 
  private:
+  // Half a chunk holds all that is read.
+  __device__ __forceinline__ bool is_shallow() const { return problem_.depth <= kTileSide / 2; }
+  __device__ __forceinline__ int own_channel() const { return first_channel_ + threadIdx.x % kLanes * kPackSize; }
+
   __device__ __forceinline__ void load(int first, int chunk, int count) const {
     const Positions& positions = problem_.positions;
-    const int piece = thread_in_group() % 8;
+    const int log_of_pieces = is_shallow() ? 2 : 3;
+    const int piece = thread_in_group() & ((1 << log_of_pieces) - 1);
+    const int channel = chunk * kTileSide + piece * kPackSize;
+    const int present_chunks = (problem_.depth - channel + kTileSide - 1) / kTileSide;
 #pragma unroll 4
-    for (int row = thread_in_group() / 8; row < kRows + 2 * positions.halo; row += kGroupThreads / 8) {
+    for (int row = thread_in_group() >> log_of_pieces; row < kRows + 2 * positions.halo;
+         row += kGroupThreads >> log_of_pieces) {
       const int pixel = positions.pixel_at(first - positions.halo + row);
-      const T* from = problem_.source + (max(pixel, 0) * problem_.depth + chunk * kTileSide + piece * kPackSize);
+      const T* from = problem_.source + (max(pixel, 0) * problem_.depth + channel);
       const uint32_t to = shared_address(buffer_) + swizzled(row, piece);
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) copy_piece(to + i * problem_.chunk_bytes, from + i * kTileSide, pixel >= 0);
+      for (int i = 0; i < count; ++i)
+        copy_piece(to + i * problem_.chunk_bytes, from + i * kTileSide, pixel >= 0 && i < present_chunks);
     }
     finish_copies();
     sync_group();
   }
 
+  template <int kInner>
   __device__ __forceinline__ void multiply(int chunk, int count, ProductSums& sums) const {
     uint32_t b = shared_address(filters_) + chunk * problem_.taps * kAcross * kTileBytes;
     pin(sums);
@@ -147,9 +163,9 @@ class Group {
         const SharedOperand<kTransposed> filters{b};
         begin_products();
         if constexpr (kAcross == 2) {
-          start_product<T>(sums, pixels, filters);
+          start_product<T, kInner>(sums, pixels, filters);
         } else {
-          start_product<T>(sums, filters, pixels);
+          start_product<T, kInner>(sums, filters, pixels);
         }
         end_products();
       }
@@ -181,7 +197,7 @@ class Group {
     constexpr bool kGates = kTransposed && kWithSums;
     constexpr int kInFlight = 4;
     const int lane = thread_in_group() % kLanes;
-    const int channel = first_channel_ + lane * kPackSize;
+    const int channel = own_channel();
     NormPack<kPackSize> norm;
     if constexpr (kGates) norm = {problem_.gate.coefficients, problem_.channels, channel};
 #pragma unroll 1
@@ -245,8 +261,10 @@ bool supports(const ConvTask& task) {
       return axis.filter == filter && axis.padding == filter / 2 && axis.stride == 1 && axis.dilation == 1;
     });
   };
+  // Nearly all of each product would be of zeros.
+  if (std::max(in, out) <= kTileSide / 2) return false;
   return has_warpgroups() && task.pass != ConvPass::kWeightGradient && is_half(task.dtype) && groups == 1 &&
-         (is_square(1) || is_square(3)) && in % kTileSide == 0 && out % kTileSide == 0 &&
+         (is_square(1) || is_square(3)) && (in | out) % (is_square(1) ? kTileSide : kPackSize) == 0 &&
          std::max({in, out, columns.length}) <= 4096 &&
          batch * (rows.length + 1) * (columns.length + 1) * std::max(in, out) < int64_t{1} << 31;
 }
@@ -262,15 +280,15 @@ void add_candidate(const ConvTask& example, ConvCandidates& candidates) {
   Layout layout{Positions(geometry), static_cast<int>(transposed ? geometry.out_channels : geometry.in_channels),
                 static_cast<int>(transposed ? geometry.in_channels : geometry.out_channels),
                 static_cast<int>(geometry.rows.filter * geometry.columns.filter)};
-  layout.channel_blocks = layout.channels / kChannels;
-  layout.filter_bytes = layout.taps * layout.depth * kChannels * static_cast<int>(sizeof(T));
+  layout.channel_blocks = static_cast<int>(ceil_div(layout.channels, kChannels));
+  layout.chunks = static_cast<int>(ceil_div(layout.depth, kTileSide));
+  layout.filter_bytes = layout.taps * layout.chunks * kAcross * kTileBytes;
   layout.chunk_bytes = static_cast<int>(round_up((kRows + 2 * layout.positions.halo) * kRowBytes, kSwizzleBytes));
   const int free_bytes = context.shared_memory_per_block - layout.filter_bytes;
-  layout.chunks_at_once =
-      std::clamp(free_bytes / kMaxGroups / layout.chunk_bytes, 1, std::min(layout.depth / kTileSide, 4));
+  layout.chunks_at_once = std::clamp(free_bytes / kMaxGroups / layout.chunk_bytes, 1, std::min(layout.chunks, 4));
   layout.group_bytes = std::max(layout.chunks_at_once * layout.chunk_bytes, 2 * kTileBytes);
   const int groups = std::min(free_bytes / layout.group_bytes, kMaxGroups);
-  if (layout.channels % kChannels != 0 || groups < 2) return;
+  if (round_up(layout.channels, kTileSide) % kChannels != 0 || groups < 2) return;
 
   auto* kernel =
       example.with_sums ? warpgroup_kernel<T, kAcross, false, true> : warpgroup_kernel<T, kAcross, false, false>;

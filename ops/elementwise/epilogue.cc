@@ -83,6 +83,17 @@ int rank_of_last_part(const Epilogue& epilogue) {
   return epilogue.residual.defined() ? 2 : epilogue.gain.defined() ? 1 : 0;
 }
 
+// In one pass with a shift that is pending on x, if backward can do without x.
+std::optional<WithSums> activate_shifted(Op op, const Tensor& x) {
+  const auto earlier = recipe_of<PendingEpilogue>(x);
+  if (!earlier || rank_of_last_part(earlier->epilogue) > 0 || earlier->x.dtype() != x.dtype() ||
+      earlier->x.shape() != x.shape() || (op != Op::kRelu && is_recording(x)))
+    return std::nullopt;
+  const EpiloguePass pass{earlier->x, {.shift = earlier->epilogue.shift, .activation = op}, empty_like(x)};
+  dispatch(x.device(), [&](auto backend) { run_epilogue(backend, pass); });
+  return WithSums{pass.out};
+}
+
 }  // namespace
 
 bool has_packed_rows(const Tensor& x, int64_t width) {
@@ -134,8 +145,9 @@ Tensor activate(Op op, const Tensor& x) {
   if (!may_defer(x) || !is_half(x.dtype()) || x.rank() == 0 || !has_packed_rows(x, x.size(-1)) || !holds_no_mask)
     return {};
   const auto recipe = std::make_shared<PendingActivation>(op, x.detach());
-  const std::optional<WithSums> produced = producer ? producer->compute_with(x, {.activation = op}) : std::nullopt;
-  if (!awaits_cast(x)) materialize(x);
+  const std::optional<WithSums> produced =
+      producer ? producer->compute_with(x, {.activation = op}) : activate_shifted(op, x);
+  if (!produced && !awaits_cast(x)) materialize(x);
   const Tensor y = produced ? produced->values : op == Op::kRelu ? recipe->compute() : defer_like(x, recipe);
   StandIn stand_in;
   if (op != Op::kRelu && is_recording(x)) stand_in.offer(y, recipe);

@@ -12,6 +12,23 @@ namespace mezzo {
 
 using Eight = Floats<kPackSize>;
 
+__device__ __forceinline__ Eight vector_at(const DeviceElements& of, int channel) {
+  RawPack raw;
+  of.fetch(raw, channel);
+  return of.unpack(raw);
+}
+
+// The values of x, whose type the sum keeps.
+__device__ __forceinline__ Eight shifted(const DeviceElements& x, const RawPack& raw, const DeviceElements& shift,
+                                         int channel) {
+  Eight values = x.unpack(raw);
+  if (!shift) return values;
+  const Eight shifts = vector_at(shift, channel);
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) values[i] += shifts[i];
+  return x.rounded(values);
+}
+
 // An EpiloguePass with no activation, or with no x none at all.
 struct DeviceEpilogue {
   DeviceEpilogue(const EpiloguePass& pass, Device device)
@@ -38,20 +55,9 @@ struct DeviceEpilogue {
   // Stores the result, and returns it.
   template <bool kStreams = false>
   __device__ __forceinline__ Eight apply(const Loaded& loaded, int64_t offset, int channel) const {
-    Eight values = x.unpack(loaded.x);
-    const auto vector = [&](const DeviceElements& of) {
-      RawPack raw;
-      of.fetch(raw, channel);
-      return of.unpack(raw);
-    };
-    if (shift) {
-      const Eight shifts = vector(shift);
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) values[i] += shifts[i];
-      values = x.rounded(values);
-    }
+    Eight values = shifted(x, loaded.x, shift, channel);
     if (gain) {
-      const Eight gains = vector(gain);
+      const Eight gains = vector_at(gain, channel);
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) values[i] *= gains[i];
       values = product.rounded(values);

@@ -40,11 +40,12 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
-    activation_kernel(Op op, DeviceElements x, DeviceElements out, int packs, OverflowFlag flag) {
+    activation_kernel(Op op, DeviceElements x, DeviceElements shift, DeviceElements out, int packs, Divisor row,
+                      OverflowFlag flag) {
   for_own_packs<RawPack>(
       packs, [&](RawPack& raw, int64_t offset) { x.fetch(raw, offset); },
-      [&](RawPack& raw, int64_t offset, int) {
-        Eight values = x.unpack(raw);
+      [&](RawPack& raw, int64_t offset, int pack) {
+        Eight values = shifted(x, raw, shift, row.split(pack) * kPackSize);
         flag.raise_if(!are_finite(values));
         with_activation(op, [&](auto function) {
 #pragma unroll
@@ -138,12 +139,12 @@ __global__ void __launch_bounds__(kBlockThreads, 2) gate_kernel(const __grid_con
 void run_epilogue(Cuda, const EpiloguePass& pass) {
   const auto packs = static_cast<int>(pass.x.numel() / kPackSize);
   const Grid grid = grid_for(ceil_div(packs, kDepth));
+  const Divisor row(pass.x.size(-1) / kPackSize);
   if (const std::optional<Op> op = pass.epilogue.activation) {
-    launch(activation_kernel, grid, *op, DeviceElements(pass.x), DeviceElements(pass.out), packs,
-           overflow_flag(pass.x.device()));
+    launch(activation_kernel, grid, *op, DeviceElements(pass.x), DeviceElements(pass.epilogue.shift),
+           DeviceElements(pass.out), packs, row, overflow_flag(pass.x.device()));
   } else {
-    launch(epilogue_kernel, grid, DeviceEpilogue(pass, pass.x.device()), DeviceElements(pass.narrow), packs,
-           Divisor(pass.x.size(-1) / kPackSize));
+    launch(epilogue_kernel, grid, DeviceEpilogue(pass, pass.x.device()), DeviceElements(pass.narrow), packs, row);
   }
 }
 

@@ -5,7 +5,7 @@
 
 namespace mezzo {
 
-// An activation comes alone, and a drop or a last ReLU only in a norm's kernel.
+// An activation comes alone or behind a shift, and a drop or a last ReLU only in a norm's kernel.
 // It raises the overflow flag for any inf or NaN, but for one in a residual that was checked, which is a mask's.
 struct EpiloguePass {
   Tensor x;

@@ -18,18 +18,19 @@ Function* driver_function(const char* name) {
 }
 
 // Halves of those sizes and strides, the innermost axis first, to be moved in tiles of `tile_planes` by `tile_rows` by
-// kTileSide. Beyond its edges it reads zeros, and nothing is written.
+// `tile_side`, which is kTileSide or half of it. Beyond its edges it reads zeros, and nothing is written.
 inline CUtensorMap tiles_of(void* address, const Shape& sizes, const Shape& strides, unsigned tile_rows = kTileSide,
-                            unsigned tile_planes = 1) {
+                            unsigned tile_planes = 1, unsigned tile_side = kTileSide) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const std::vector<cuuint64_t> lengths(sizes.begin(), sizes.end());
   std::vector<cuuint64_t> bytes;
   for (size_t axis = 1; axis < strides.size(); ++axis) bytes.push_back(2 * strides[axis]);
-  const cuuint32_t tile[] = {kTileSide, tile_rows, tile_planes, 1};
+  const cuuint32_t tile[] = {tile_side, tile_rows, tile_planes, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
+  const auto swizzle = tile_side == kTileSide ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, lengths.size(), address, lengths.data(),
-                                 bytes.data(), tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 bytes.data(), tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require<MachineError>(status == CUDA_SUCCESS, "the driver cannot tile sizes {} with strides {}", sizes, strides);
   return map;

@@ -4,6 +4,7 @@
 
 #include "mezzo/framework/runtime/text.h"
 #include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/ops/matmul/shared_copy.cuh"
 
 namespace mezzo {
 
@@ -29,16 +30,7 @@ __device__ __forceinline__ int thread_in_group() { return threadIdx.x % kGroupTh
 
 __device__ __forceinline__ int swizzled(int row, int piece) { return row * kRowBytes + (piece ^ (row & 7)) * 16; }
 
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// Starts copying a piece; zeros unless `present`.
-__device__ __forceinline__ void copy_piece(uint32_t to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-}
-
-// The same for half a piece, through L1.
+// As copy_piece(), for half a piece, through L1.
 __device__ __forceinline__ void copy_half_piece(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(present ? 8 : 0) : "memory");
 }
@@ -80,8 +72,8 @@ using ProductSums = float[64];
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Starts sums += a * b over one tile's 64 inner positions, in FP32. Without `adds`, the sums start anew.
-template <class T, bool kAlongRows, bool kAlongColumns>
+// Starts sums += a * b over the first kInner inner positions of a tile, in FP32. Without `adds`, the sums start anew.
+template <class T, int kInner = kTileSide, bool kAlongRows, bool kAlongColumns>
 __device__ __forceinline__ void start_product(ProductSums& sums, SharedOperand<kAlongRows> a,
                                               SharedOperand<kAlongColumns> b, bool adds = true) {
 #define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
@@ -96,7 +88,7 @@ __device__ __forceinline__ void start_product(ProductSums& sums, SharedOperand<k
                : "l"(a.describe(k)), "l"(b.describe(k)), "n"(int{kAlongRows}), "n"(int{kAlongColumns}),               \
                  "r"(int{adds || k > 0}))
 #pragma unroll
-  for (int k = 0; k < kTileSide; k += 16) {
+  for (int k = 0; k < kInner; k += 16) {
     if constexpr (std::is_same_v<T, __half>) {
       MEZZO_WGMMA("f16");
     } else {

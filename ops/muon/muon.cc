@@ -52,6 +52,7 @@ UpdateRule muon_rule(const MuonOptions& options) {
         update.weight * (1 - update.lr * update.weight_decay) - step.view(direction.shape()) * (update.lr * gain);
   });
   rule.least_rank = 2;
+  rule.is_independent = true;
   return rule;
 }
 

@@ -154,6 +154,24 @@ TEST_P(Groups, MuonCanFixTheNorm) {
   EXPECT_TRUE(is_close(model.weight.values(), std::vector(8, 0.5), 1e-6));
 }
 
+TEST_P(Groups, AnIndependentRuleGivesTheSameBitsSideBySide) {
+  const ExecutionScope execution({.deterministic = true});
+  const Tensor x = random_normal({16, 64}).to(device);
+  const auto trained = [&](bool is_independent) {
+    manual_seed(2);
+    Sequential model;
+    for (int layer = 0; layer < 11; ++layer) model.append(Linear(64, 64, {.bias = false}));
+    model.to(device, Precision::kFp32);
+    UpdateRule rule = muon_rule({.newton_schulz_steps = 2});
+    rule.is_independent = is_independent;
+    Optimizer optimizer(model, {{.rule = rule, .lr = 0.02F}});
+    take_steps(optimizer, [&] { return mse_loss(model(x), x); }, 4);
+    EXPECT_EQ(optimizer.status().updates(), 4);
+    return StateSnapshot(model, optimizer);
+  };
+  EXPECT_EQ(trained(true).differences(trained(false)), std::vector<std::string>());
+}
+
 TEST_P(Groups, AMovingAverageStandsInForTheWeights) {
   ToyModel model({{8}}, device);
   model.set_gradient(0, {1});

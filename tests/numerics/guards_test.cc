@@ -57,6 +57,15 @@ TEST_P(Guards, EitherTermOfAProductsResidualSum) {
   }
 }
 
+TEST_P(Guards, AConvolutionsBiasBeforeAReluThatWouldHideIt) {
+  for (const float bias : {-40'000.0F, -20'000.0F}) {
+    const auto biased = [&] {
+      return conv2d(filled({2, 3, 3, 8}, 5'000), filled({8, 1, 1, 8}, -1), {.bias = filled({8}, bias)});
+    };
+    EXPECT_EQ(overflows([&] { return relu(biased()); }), bias < -30'000);
+  }
+}
+
 TEST_P(Guards, EachPixelThatAMaxPoolReadsOrLeavesOut) {
   const Tensor doubling = Tensor::full({1, 1, 1, 1}, -2, DType::kFloat16, device);
   for (const Pool2dOptions& options : {Pool2dOptions{2}, {1, 3}, {3, 4, 1}}) {

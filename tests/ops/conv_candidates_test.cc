@@ -166,8 +166,18 @@ TEST_F(ConvKernelsOnGpu, NarrowWithChannelsLeftOver) {
   check_every_pass(geometry(1, 2, 24, 16, 3, 1), Precision::kBf16, device);
   check_every_pass({2, {3, 3, 1, 1, 1}, {256, 3, 1, 1, 1}, 16, 32, 1}, Precision::kFp16, device);
 }
+TEST_F(ConvKernelsOnGpu, ChannelsThatFillNoWholeTile) {
+  check_every_pass(geometry(5, 13, 24, 64, 3, 1), Precision::kFp16, device);
+  check_every_pass(geometry(3, 7, 8, 104, 3, 1), Precision::kBf16, device);
+  check_every_pass(geometry(3, 6, 88, 72, 3, 1), Precision::kFp16, device);
+}
+TEST_F(ConvKernelsOnGpu, RowsLongerThanATile) {
+  for (const int64_t width : {255, 256})
+    check_every_pass({1, {3, 3, 1, 1, 1}, {width, 3, 1, 1, 1}, 8, 40, 1}, Precision::kFp16, device);
+}
 TEST_F(ConvKernelsOnGpu, ManyBandsForEachBlock) {
-  check_candidates({geometry(70, 53, 64, 64, 3, 1), Precision::kFp16, ConvPass::kWeightGradient}, device);
+  for (const int64_t in : {24, 64})
+    check_candidates({geometry(70, 53, in, 64, 3, 1), Precision::kFp16, ConvPass::kWeightGradient}, device);
 }
 TEST_F(ConvKernelsOnGpu, ManyTilesForEachBlock) {
   for (const int64_t in : {64, 448}) check_every_pass(geometry(6, 30, in, 1096, 1, 1), Precision::kFp16, device);

@@ -60,6 +60,26 @@ TEST_P(Epilogues, AConvolutionsBiasAndAGainInHalves) {
       device, {2, 9, 8, 16});
 }
 
+TEST_P(Epilogues, AConvolutionsBiasAndAnActivationWhoseInputIsNotKept) {
+  // One rounding can flip a ReLU, so its input is far from 0.
+  const Tensor sides = Tensor::from_values({9, -9, 8, 7, -8, -7, 10, -10}, {8}, DType::kFloat32, device);
+  const auto biased = [](Parts& parts, const Tensor& x, const Tensor& bias) {
+    return conv2d(x, parts.leaf({bias.numel(), 3, 3, 24}, 0.05F), {.padding = 1, .bias = bias});
+  };
+  check_fused([&](Parts& parts, const Tensor& x) { return relu(biased(parts, x, parts.keep(sides.clone()))); }, device,
+              {2, 9, 8, 24});
+  check_fused(
+      [&](Parts&, const Tensor& x) {
+        const Tensor of_frozen_layer = [&] {
+          Parts frozen{device};
+          const NoGrad no_grad;
+          return gelu(biased(frozen, x, frozen.leaf({24})));
+        }();
+        return x + of_frozen_layer;
+      },
+      device, {2, 9, 8, 24});
+}
+
 TEST_P(Epilogues, RowsOfEveryWidth) {
   for (const int64_t width : {8, 96, 100, 520, 1288, 4096, 4104}) {
     SCOPED_TRACE(width);
