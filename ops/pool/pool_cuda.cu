@@ -5,43 +5,92 @@
 namespace mezzo {
 namespace {
 
-template <class T, int N, bool kMaximum>
+// With kSide, every window has that side and lies inside the image, so all its loads can be in flight at once.
+template <class T, int N, bool kMaximum, int kSide>
 __global__ void __launch_bounds__(kBlockThreads) pool_kernel(PoolGeometry geometry, Locator outputs, const T* x,
                                                              uint8_t* winners, T* out, bool checks, OverflowFlag flag) {
   await_inputs();
   const auto& [rows, columns] = geometry;
-  for_each_index(outputs.count, [&](int64_t pack) {
-    const auto [image, p, q, channel] = outputs.of(static_cast<int>(pack));
+  for_each_index(outputs.count, [&](int64_t from_end) {
+    const int pack = outputs.count - 1 - static_cast<int>(from_end);  // the end of x is still in L2
+    const auto [image, p, q, channel] = outputs.of(pack);
+    const T* first = x + image * rows.length * columns.length * outputs.channels + channel;
+    const auto pixel_at = [&](int h, int w) {
+      return load_pack<N>(first + (h * columns.length + w) * outputs.channels);
+    };
+    const int top = rows.begin_of(p);
+    const int left = columns.begin_of(q);
+    const int bottom = rows.end_of(p);
+    const int right = columns.end_of(q);
     Floats<N> result;
-    Pack<uint8_t, N> places;
-    for (int i = 0; i < N; ++i) {
-      result[i] = kMaximum ? -INFINITY : 0;
-      places[i] = geometry.place_in(p, q, rows.begin_of(p), columns.begin_of(q));
-    }
-    const int bottom = checks ? rows.end_of_gap(p) : rows.end_of(p);
-    const int right = checks ? columns.end_of_gap(q) : columns.end_of(q);
+    int places[N];
+    for (int i = 0; i < N; ++i) result[i] = kMaximum ? -INFINITY : 0, places[i] = geometry.place_in(p, q, top, left);
     bool all_are_finite = true;
-    for (int h = rows.begin_of(p); h < bottom; ++h) {
-      const T* row = x + (image * rows.length + h) * columns.length * outputs.channels + channel;
-#pragma unroll 4
-      for (int w = columns.begin_of(q); w < right; ++w) {
-        const Floats<N> values = widen(load_pack<N>(row + w * outputs.channels));
-        all_are_finite &= are_finite(values);
-        if (h >= rows.end_of(p) || w >= columns.end_of(q)) continue;
+    const auto take = [&](const Floats<N>& values, int place) {
+      all_are_finite &= are_finite(values);
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          if (!kMaximum) {
-            result[i] = fmaf(values[i], geometry.share(), result[i]);
-          } else if (displaces(values[i], result[i])) {
-            result[i] = values[i];
-            places[i] = geometry.place_in(p, q, h, w);
-          }
+      for (int i = 0; i < N; ++i) {
+        if (!kMaximum) {
+          result[i] = fmaf(values[i], geometry.share(), result[i]);
+        } else if (displaces(values[i], result[i])) {
+          result[i] = values[i];
+          places[i] = place;
         }
+      }
+    };
+    if constexpr (kSide > 0) {
+      Pack<T, N> window[kSide * kSide];
+#pragma unroll
+      for (int k = 0; k < kSide * kSide; ++k) window[k] = pixel_at(top + k / kSide, left + k % kSide);
+#pragma unroll
+      for (int k = 0; k < kSide * kSide; ++k) take(widen(window[k]), k);
+    } else {
+      for (int h = top; h < bottom; ++h) {
+#pragma unroll 4
+        for (int w = left; w < right; ++w) take(widen(pixel_at(h, w)), geometry.place_in(p, q, h, w));
+      }
+    }
+    if (const int lowest = rows.end_of_gap(p), last = columns.end_of_gap(q);
+        checks && (lowest > bottom || last > right)) {
+      for (int h = top; h < lowest; ++h) {
+#pragma unroll 1
+        for (int w = h < bottom ? right : left; w < last; ++w) all_are_finite &= are_finite(widen(pixel_at(h, w)));
       }
     }
     flag.raise_if(checks && !all_are_finite);
-    if constexpr (kMaximum) store_pack(winners + pack * N, places);
+    Pack<uint8_t, N> bytes;
+    for (int i = 0; i < N; ++i) bytes[i] = places[i];
+    if constexpr (kMaximum) store_pack(winners + pack * N, bytes);
     store_pack(out + pack * N, narrow<T>(result));
+  });
+}
+
+// Of 2x2 windows that lie edge to edge. A thread takes one, or what is left of a square at an odd end.
+template <class T, int N>
+__global__ void __launch_bounds__(kBlockThreads)
+    unpool_squares_kernel(PoolGeometry geometry, Locator squares, const T* dy, const uint8_t* winners, T* dx) {
+  await_inputs();
+  const int height = geometry.rows.length;
+  const int width = geometry.columns.length;
+  for_each_index(squares.count, [&](int64_t pack) {
+    const auto [image, p, q, channel] = squares.of(static_cast<int>(pack));
+    Pack<T, N> gradient{};
+    Pack<uint8_t, N> places{};
+    if (p < height / 2 && q < width / 2) {
+      const int offset = ((image * (height / 2) + p) * (width / 2) + q) * squares.channels + channel;
+      gradient = load_pack<N>(dy + offset);
+      places = load_pack<N>(winners + offset);
+    }
+#pragma unroll
+    for (int place = 0; place < 4; ++place) {
+      const int h = 2 * p + place / 2;
+      const int w = 2 * q + place % 2;
+      Pack<T, N> own;
+#pragma unroll
+      for (int i = 0; i < N; ++i) own[i] = places[i] == place ? gradient[i] : T{};
+      if (h < height && w < width)
+        store_pack(dx + ((image * height + h) * width + w) * squares.channels + channel, own);
+    }
   });
 }
 
@@ -71,6 +120,11 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
+bool is_maximum_of_squares(const PoolGeometry& geometry, const Tensor& winners) {
+  const auto fits = [](const PoolAxis& axis) { return axis.size == 2 && axis.stride == 2 && axis.padding == 0; };
+  return winners.defined() && fits(geometry.rows) && fits(geometry.columns);
+}
+
 }  // namespace
 
 void pool(Cuda cuda, const Pooling& pooling) {
@@ -78,15 +132,22 @@ void pool(Cuda cuda, const Pooling& pooling) {
     return sum_samples(cuda, pooling.x, {}, pooling.geometry.share(), pooling.out);
   with_channel_packs(pooling.x, [&]<class T, int N>(T, Int<N>) {
     const Locator outputs(pooling.out.shape(), N);
-    launch(pooling.winners.defined() ? pool_kernel<T, N, true> : pool_kernel<T, N, false>, grid_for(outputs.count),
-           pooling.geometry, outputs, pooling.x.data<T>(), data_or_null<uint8_t>(pooling.winners),
-           pooling.out.data<T>(), pooling.checks, overflow_flag(pooling.x.device()));
+    auto* kernel = pooling.winners.defined() ? pool_kernel<T, N, true, 0> : pool_kernel<T, N, false, 0>;
+    if (is_maximum_of_squares(pooling.geometry, pooling.winners)) kernel = pool_kernel<T, N, true, 2>;
+    launch(kernel, grid_for(outputs.count), pooling.geometry, outputs, pooling.x.data<T>(),
+           data_or_null<uint8_t>(pooling.winners), pooling.out.data<T>(), pooling.checks,
+           overflow_flag(pooling.x.device()));
   });
 }
 
 void unpool(Cuda, const PoolGeometry& geometry, const Tensor& dy, const Tensor& winners, const Tensor& dx) {
   const auto& [rows, columns] = geometry;
   with_channel_packs(dx, [&]<class T, int N>(T, Int<N>) {
+    if (is_maximum_of_squares(geometry, winners)) {
+      const Locator squares({dx.size(0), ceil_div(rows.length, 2), ceil_div(columns.length, 2), dx.size(3)}, N);
+      return launch(unpool_squares_kernel<T, N>, grid_for(squares.count), geometry, squares, dy.data<T>(),
+                    winners.data<uint8_t>(), dx.data<T>());
+    }
     const Locator inputs(dx.shape(), N);
     launch(unpool_kernel<T, N>, grid_for(inputs.count), geometry, inputs, Divisor(rows.stride), Divisor(columns.stride),
            rows.windows(), columns.windows(), dy.data<T>(), data_or_null<uint8_t>(winners), dx.data<T>());

@@ -22,8 +22,6 @@ struct AxisView {
   constexpr int64_t offset_of(int64_t result, int64_t place) const {
     return (result / width * length + place) * width + result % width;
   }
-  constexpr int64_t result_of(int64_t offset) const { return offset / (length * width) * width + offset % width; }
-  constexpr int64_t place_of(int64_t offset) const { return offset / width % length; }
 
   int64_t groups;
   int64_t length;

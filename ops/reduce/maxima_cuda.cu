@@ -27,10 +27,8 @@ __global__ void find_maxima_kernel(AxisView view, DeviceElements x, DeviceElemen
 __global__ void place_at_maxima_kernel(AxisView view, DeviceElements values, const int32_t* places,
                                        DeviceElements out) {
   await_inputs();
-  for_each_index(view.groups * view.length * view.width, [&](int64_t offset) {
-    const int64_t result = view.result_of(offset);
-    out.set(offset, places[result] == view.place_of(offset) ? values.get(result) : 0);
-  });
+  for_each_index(view.groups * view.width,
+                 [&](int64_t result) { out.set(view.offset_of(result, places[result]), values.get(result)); });
 }
 
 }  // namespace
@@ -43,7 +41,8 @@ void find_maxima(Cuda, const Tensor& x, const Maxima& maxima) {
 }
 
 void place_at_maxima(Cuda, const Maxima& maxima, const Tensor& out) {
-  launch(place_at_maxima_kernel, grid_for(out.numel()), maxima.view, DeviceElements(maxima.values),
+  out.fill(0);
+  launch(place_at_maxima_kernel, grid_for(maxima.places.numel()), maxima.view, DeviceElements(maxima.values),
          maxima.places.data<int32_t>(), DeviceElements(out));
 }
 
