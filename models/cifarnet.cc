@@ -12,16 +12,13 @@
 namespace mezzo {
 namespace {
 
-// The stem's bias lies apart, so that it trains while the stem is frozen.
-class ChannelShift : public Module {
- public:
-  explicit ChannelShift(int64_t channels) : bias_(add_parameter("bias", Tensor::zeros({channels}))) {}
-
- private:
-  Tensor forward(const Tensor& x) override { return x + cast(bias_, x.dtype()); }
-
-  Tensor bias_;
-};
+// Its bias puts most of the whitened values where GELU is nearly straight. It then need not train, and a frozen stem
+// spares backward its largest tensors.
+Conv2d make_cifarnet_stem(int64_t channels) {
+  Conv2d conv(channels, 24, 2);
+  conv.bias.fill(0.75F);
+  return conv;
+}
 
 // Its first filters start as the identity, so the whitened image reaches the last layers at once.
 Conv2d make_passing_conv(int64_t in, int64_t out) {
@@ -53,8 +50,7 @@ std::unique_ptr<Module> build_cifarnet(const ModelCard& card) {
   // Maxima are large and alike, so unscaled they would start the loss high.
   const auto largest = [](const Tensor& x) { return max_along(reshape(x, {x.size(0), -1, x.size(3)}), 1) * 0.125F; };
   return std::make_unique<NamedSequence>(NamedSequence()
-                                             .then("stem", Conv2d(card.format.channels, 24, 2, {.bias = false}))
-                                             .then("shift", ChannelShift(24))
+                                             .then("stem", make_cifarnet_stem(card.format.channels))
                                              .then("act", Lambda(gelu))
                                              .then("groups", std::move(groups))
                                              .then("pool", Lambda(largest))

@@ -41,7 +41,6 @@ void find_maxima(Cuda, const Tensor& x, const Maxima& maxima) {
 }
 
 void place_at_maxima(Cuda, const Maxima& maxima, const Tensor& out) {
-  out.fill(0);
   launch(place_at_maxima_kernel, grid_for(maxima.places.numel()), maxima.view, DeviceElements(maxima.values),
          maxima.places.data<int32_t>(), DeviceElements(out));
 }

@@ -77,7 +77,7 @@ Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
   return record(name_of(Op::kMax), maxima.values, {x},
                 [view = maxima.view, places = maxima.places, shape = x.shape()](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
-                  const Tensor dx = Tensor::empty(shape, dy.dtype(), dy.device());
+                  const Tensor dx = Tensor::zeros(shape, dy.dtype(), dy.device());
                   if (dx.numel() > 0)
                     dispatch(dx.device(), [&](auto backend) { place_at_maxima(backend, {view, dy, places}, dx); });
                   gradients.set(0, dx);
