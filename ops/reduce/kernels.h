@@ -47,8 +47,7 @@ struct Maxima {
 void find_maxima(Cpu, const Tensor& x, const Maxima& maxima);
 void find_maxima(Cuda, const Tensor& x, const Maxima& maxima);
 
-// The way back: `out` has the values at their places, and zeros between.
-// `out` must hold zeros.
+// The way back: `out`, which holds zeros, gets the values at their places.
 void place_at_maxima(Cpu, const Maxima& maxima, const Tensor& out);
 void place_at_maxima(Cuda, const Maxima& maxima, const Tensor& out);
 

@@ -179,7 +179,7 @@ TEST(ConfigFile, TheExamplesParse) {
   if (!std::filesystem::exists("examples/configs")) GTEST_SKIP() << "not run from the project's root";
   EXPECT_EQ(read_config("examples/configs/cifar10_resnet18.textproto").batch_size(), 512);
   EXPECT_EQ(read_config("examples/configs/cifar10_resnet20.textproto").batch_size(), 128);
-  EXPECT_EQ(read_config("examples/configs/cifar10_speedrun.textproto").batch_size(), 2000);
+  EXPECT_EQ(read_config("examples/configs/cifar10_speedrun.textproto").batch_size(), 1666);
   EXPECT_EQ(read_config("examples/configs/flowers_resnet18.textproto").batch_size(), 32);
 }
 

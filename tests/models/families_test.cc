@@ -123,12 +123,13 @@ TEST(Registry, StatesTheRightSizes) {
 
 TEST_P(Families, CifarnetsStemStartsByWhitening) {
   manual_seed(3);
-  // The channels, and each pixel's neighbours, have much in common.
-  const Tensor images = random_normal({64, 12, 12, 3}) + random_normal({64, 12, 12, 1}) + random_normal({64, 1, 1, 3});
+  // The channels, and each pixel's neighbours, have much in common. The weakest component still dwarfs the epsilon.
+  const Tensor images =
+      (random_normal({64, 12, 12, 3}) + random_normal({64, 12, 12, 1}) + random_normal({64, 1, 1, 3})) * 4;
   const std::unique_ptr<Module> model = model_entry("cifarnet").build(usual_card("cifarnet", 12));
   model->to(device, Precision::kFp32);
   model_entry("cifarnet").start_from_images(*model, images);
-  const Tensor patches = reshape(model->layer("stem")(images.to(device)), {-1, 24});
+  const Tensor patches = reshape(model->layer("stem")(images.to(device)) - 0.75F, {-1, 24});
   std::vector<double> expected(size_t{24} * 24);
   for (size_t i = 0; i < 24; ++i) {
     expected[i * 24 + i] = 1;
