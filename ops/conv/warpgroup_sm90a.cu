@@ -115,9 +115,10 @@ class Group {
     store_pack(of_thread + threadIdx.x * kPackSize, channel_sums_.first);
     store_pack(of_thread + (blockDim.x + threadIdx.x) * kPackSize, channel_sums_.second);
     __syncthreads();
+    if (threadIdx.x >= 2 * kChannels) return;
     const int which = threadIdx.x / kChannels;
-    const int channel = threadIdx.x % kChannels;
-    if (which >= 2 || first_channel_ + channel >= problem_.channels) return;
+    // Threads beyond the last channel repeat it.
+    const int channel = min(threadIdx.x % kChannels, problem_.channels - 1 - first_channel_);
     float total = 0;
     for (unsigned row = 0; row < blockDim.x / kLanes; ++row)
       total += of_thread[which * blockDim.x * kPackSize + row * kChannels + channel];
