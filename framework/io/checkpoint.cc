@@ -32,7 +32,13 @@ bool is_of_a_parameter(std::string_view run_name) {
 
 }  // namespace
 
-bool Checkpoint::Target::is_filter() const { return owner.impl().layout == FileLayout::kFilter; }
+struct Checkpoint::Target {
+  bool is_filter() const { return owner.impl().layout == FileLayout::kFilter; }
+
+  std::string name;
+  Tensor tensor;
+  Tensor owner;  // the parameter or buffer whose layout it has
+};
 
 std::vector<Checkpoint::Target> Checkpoint::targets_of(const Module& model, const Optimizer* optimizer) {
   std::vector<Target> targets;

@@ -67,13 +67,7 @@ class Checkpoint {
   friend class RunFolder;
   friend class TrainingRun;
 
-  struct Target {
-    bool is_filter() const;
-
-    std::string name;
-    Tensor tensor;
-    Tensor owner;  // the parameter or buffer whose layout it has
-  };
+  struct Target;
   struct Copy {
     std::string name;
     Tensor tensor;
