@@ -65,7 +65,7 @@ package: products
 	@echo "Wrote $(ARCHIVE)" >&2
 
 check-package: package
-	@tests/packaging/check.sh $(ENV) $(ARCHIVE)
+	@tests/packaging/check.sh $(ENV) $(ARCHIVE) $(BIN)
 
 products: environment
 	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //:libmezzo.so

@@ -25,7 +25,6 @@ dependencies:
   - giflib=6.1.3
   - libheif=1.23.1
   - sdl3=3.4.18  # reads BMP
-  - libboost-headers=1.91.0  # reads CSV
   - libexif=0.6.26
   - lcms2=2.19.1
   - libutf8proc=2.11.3

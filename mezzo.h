@@ -4,6 +4,7 @@
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/data/data_record.h"
 #include "mezzo/framework/data/dataset.h"
 #include "mezzo/framework/data/loader.h"
 #include "mezzo/framework/data/samples.h"

@@ -12,9 +12,12 @@ int main(int argc, char** argv) try {
   const PretrainedWeights pretrained = PretrainedWeights::load(argv[1]);
   const ModelEntry& entry = model_entry(pretrained.card.model);
 
-  // The images are prepared as the weights expect, and the classes are ours.
+  // The images are prepared as the weights expect, and the classes are ours. None that they have trained on is held
+  // out.
   ModelCard card = pretrained.card;
-  const Dataset data = load_dataset(argv[2], {.image_size = card.format.width, .resizing = card.format.resizing});
+  const Dataset data =
+      load_dataset(argv[2], {.image_size = card.format.width, .resizing = card.format.resizing, .record = card.record});
+  card.record = std::make_shared<DataRecord>(data, card.record.get());
   card.classes = data.classes;
   card.format = data.train.format();
   const std::unique_ptr<Module> model = entry.build(card);

@@ -6,7 +6,7 @@ namespace mezzo {
 
 // The weights of a model in the registry, under its own names, wherever they come from.
 struct PretrainedWeights {
-  // A safetensors file; a folder with model.safetensors, as the Hugging Face Hub has them, or a run's; or
+  // A safetensors file; a folder with model.safetensors or its shards, as the Hugging Face Hub has them, or a run's; or
   // "hf:OWNER/NAME", which is downloaded once. Throws InvalidInput for weights of a network that only looks like one of
   // ours.
   static PretrainedWeights load(const std::string& source,

@@ -70,6 +70,11 @@ void rename_vit(Checkpoint& weights) {
                          {"embeddings.position_embeddings", "pos_embed"},
                          {"embeddings.", ""},
                          {"encoder.layer.", "blocks."},
+                         {"layers.", "blocks."},
+                         {"attention.q_proj", "attn.query"},
+                         {"attention.k_proj", "attn.key"},
+                         {"attention.v_proj", "attn.value"},
+                         {"attention.o_proj", "attn.proj"},
                          {"attention.attention.", "attn."},
                          {"attention.output.dense", "attn.proj"},
                          {"intermediate.dense", "mlp.fc1"},
@@ -91,7 +96,7 @@ void rename_vit(Checkpoint& weights) {
 void strip_wrappers(Checkpoint& weights) {
   rename_all(weights, [](std::string name) {
     for (size_t before = 0; std::exchange(before, name.size()) != name.size();) {
-      for (const std::string_view wrapper : {"module.", "model.", "_orig_mod."})
+      for (const std::string_view wrapper : {"module.", "model.", "_orig_mod.", "timm_model."})
         name.erase(0, name.starts_with(wrapper) ? wrapper.size() : 0);
     }
     return name;

@@ -4,6 +4,7 @@
 #include "mezzo/models/blocks.h"
 #include "mezzo/models/initial_values.h"
 #include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
@@ -25,8 +26,12 @@ Vit::Vit(const VitOptions& options)
           add("patch_embed", NamedSequence().then("proj", Conv2d(options.channels, options.width, options.patch_size,
                                                                  {.stride = options.patch_size})))),
       blocks_(add("blocks", Sequential())),
-      norm_(add("norm", LayerNorm(options.width, options.epsilon))),
-      head_(add("head", with_normal_weights(Linear(options.width, options.classes)))) {
+      norm_(add(options.norms_after_pool ? "fc_norm" : "norm", LayerNorm(options.width, options.epsilon))),
+      head_(add("head", with_normal_weights(
+                            Linear(options.width * (options.pool == VitPool::kBoth ? 2 : 1), options.classes)))),
+      pool_(options.pool),
+      // The class token alone gives the same either way, for less work.
+      norms_first_(!options.norms_after_pool && options.pool != VitPool::kToken) {
   BlockStyle style{{"norm1", "norm2"}, {"qkv", "proj"}, {"fc1", "fc2"}, gelu, options.epsilon};
   style.layer_scale = options.layer_scale;
   for (int64_t i = 0; i < options.depth; ++i) {
@@ -43,7 +48,14 @@ Tensor Vit::forward(const Tensor& images) {
           positions_.size(1) - 1, images.shape(), shape[1]);
   const Tensor first = expand(cast(class_token_, grid.dtype()), {shape[0], 1, shape[2]});
   const Tensor tokens = concatenate({first, reshape(grid, shape)}, 1) + cast(positions_, grid.dtype());
-  return head_(norm_(select(blocks_(tokens), 1, 0)));
+  const Tensor last = blocks_(tokens);
+  return head_(norms_first_ ? pooled(norm_(last)) : norm_(pooled(last)));
+}
+
+Tensor Vit::pooled(const Tensor& tokens) const {
+  if (pool_ == VitPool::kToken) return select(tokens, 1, 0);
+  Tensor mean = cast(mean_along(slice(tokens, 1, 1, tokens.size(1)), 1), tokens.dtype());
+  return pool_ == VitPool::kMean ? mean : concatenate({select(tokens, 1, 0), mean}, 1);
 }
 
 }  // namespace mezzo

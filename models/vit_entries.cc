@@ -20,6 +20,10 @@ int64_t patch_size_of(const ModelCard& card) {
   return std::llround(card.option("patch_size", card.small_images ? 4 : 16));
 }
 
+VitPool pool_of(const ModelCard& card) {
+  return static_cast<VitPool>(std::clamp<int64_t>(std::llround(card.option("pool", 0)), 0, 2));
+}
+
 Size2 grid_of(const ModelCard& card) {
   return {card.format.height / patch_size_of(card), card.format.width / patch_size_of(card)};
 }
@@ -34,7 +38,9 @@ std::unique_ptr<Module> build_vit(int64_t width, const ModelCard& card) {
                                           width / 64,
                                           static_cast<float>(card.option("epsilon", 1e-6)),
                                           card.option("layer_scale", 0) != 0,
-                                          drop_path_of(card)});
+                                          drop_path_of(card),
+                                          pool_of(card),
+                                          card.option("fc_norm", 0) != 0});
 }
 
 std::optional<ModelCard> recognize_vit(const ModelEntry& entry, int64_t width, const Checkpoint& weights) {
@@ -46,6 +52,10 @@ std::optional<ModelCard> recognize_vit(const ModelEntry& entry, int64_t width, c
   const int64_t patch = stored_shape(weights, entry.stem).back();
   card.options = {{"patch_size", patch}};
   card.format.height = card.format.width = patch * std::llround(std::sqrt(std::max<int64_t>(positions[1] - 1, 0)));
+  if (weights.tensors.contains("fc_norm.weight"))
+    card.options.insert({{"fc_norm", 1}, {"pool", static_cast<double>(VitPool::kMean)}});
+  if (stored_shape(weights, "head.weight") == Shape{std::ssize(card.classes), 2 * width})
+    card.options["pool"] = static_cast<double>(VitPool::kBoth);
   if (weights.tensors.contains("blocks.0.ls1.gamma")) {
     card.options["layer_scale"] = 1;
   } else {
@@ -99,7 +109,8 @@ Counterpart vit_counterpart(const ModelCard& card) {
     more += ", " + argument;
     differences.push_back(difference);
   };
-  const auto& [height, width, channels, photographs, resizing] = card.format;
+  const int64_t height = card.format.height;
+  const int64_t width = card.format.width;
   const double epsilon = card.option("epsilon", 1e-6);
   note(height != 224 || width != 224, fmt::format("img_size=({}, {})", height, width),
        fmt::format("its images are {}x{}", width, height));
@@ -108,7 +119,18 @@ Counterpart vit_counterpart(const ModelCard& card) {
   note(card.option("layer_scale", 0) != 0, "init_values=1.0", "it has layer scales");
   note(epsilon != 1e-6, fmt::format("norm_layer=lambda width, **_: torch.nn.LayerNorm(width, {})", epsilon),
        fmt::format("its norms' epsilon is {}", epsilon));
+  const bool has_fc_norm = card.option("fc_norm", 0) != 0;
+  note(pool_of(card) == VitPool::kMean, R"(global_pool="avg")", "its head reads the mean of the patches");
+  note(has_fc_norm != (pool_of(card) == VitPool::kMean), has_fc_norm ? "fc_norm=True" : "fc_norm=False",
+       has_fc_norm ? "its last norm follows the pool" : "its last norm comes before the pool");
   Counterpart theirs = timm_counterpart(card.model + "_patch16_224", card, more);
+  if (pool_of(card) == VitPool::kBoth) {
+    theirs.python += fmt::format(
+        "; model.head = torch.nn.Linear(2 * model.embed_dim, {}); model.pool = lambda x, cat=torch.cat: cat([x[:, 0], "
+        "x[:, 1:].mean(1)], 1)",
+        card.classes.size());
+    differences.emplace_back("its head reads the class token and the mean of the patches");
+  }
   theirs.differences.insert(theirs.differences.end(), differences.begin(), differences.end());
   return theirs;
 }

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "mezzo/framework/data/csv.h"
+#include "mezzo/framework/data/data_record.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/train/recovery.h"
 #include "mezzo/vision/config_file.h"
-#include "mezzo/vision/data_record.h"
 #include "mezzo/vision/probabilities.h"
 #include "mezzo/vision/recipe.h"
 #include "mezzo/vision/test_views.h"
@@ -43,6 +43,7 @@ void relabel(Dataset& data, const ModelCard& card, const std::string& source, co
   if (images.is_multi_label()) images.label_sets.classes = std::ssize(card.classes);
 }
 
+// With none left, the training images were asked for on purpose.
 void keep_unseen(ImageSet& images, const DataRecord& record, const Notify& notify) {
   if (const std::string relabelled = record.other_labels_in({&images}); !relabelled.empty())
     notify("Changed since training: " + relabelled);
@@ -50,10 +51,9 @@ void keep_unseen(ImageSet& images, const DataRecord& record, const Notify& notif
   const int64_t held_out =
       std::ranges::count_if(unseen.fingerprints, [&](uint64_t each) { return record.was_held_out(each); });
   const int64_t seen = images.size() - unseen.size();
-  // A few of them were picked on purpose. Most of them, with others, are the run's data in another place.
-  if (seen > 0 && (unseen.size() == 0 || 2 * seen < record.count_trained_on()))
-    return notify(fmt::format("Warning: the model was trained on {} of these {} images, which flatters the accuracy",
-                              seen, images.size()));
+  if (unseen.size() == 0)
+    return notify(
+        fmt::format("Warning: the model was trained on all these {} images, which flatters the accuracy", seen));
   if (seen > 0)
     notify(fmt::format("The model was trained on {} of these images, so only the other {} count", seen, unseen.size()));
   if (held_out > 0 && held_out < unseen.size())
@@ -71,6 +71,7 @@ Verdict verdict_on(std::span<const float> logits, std::vector<int32_t> truth, bo
     const float error = std::abs(probabilities[i] - static_cast<float>(std::ranges::count(truth, i)));
     if (error > furthest) std::tie(furthest, verdict.telling) = std::pair(error, i);
   }
+  verdict.guesses.shrink_to_fit();
   const bool has_nan = std::ranges::any_of(logits, [](float x) { return std::isnan(x); });
   if (!multi_label && !has_nan) verdict.guesses = {verdict.telling};
   std::ranges::sort(truth);
@@ -111,15 +112,19 @@ std::string Assessment::csv() const {
 }
 
 // A checkpoint of format version 1 knows its data by the path alone.
-Dataset TrainedModel::load_unseen() const {
+Dataset TrainedModel::load_unseen(std::optional<DataPart> part) const {
   const config::Run& run = config_.fields().run;
   DatasetOptions options = data_options(run, notice_, card_.format.resizing);
-  options.image_size = 0;
+  options.image_size = options.image_width = 0;
+  options.classes = card_.classes;
+  options.part = part;
   if (run.data().empty()) return sample_dataset(options);
   std::error_code different;
-  if (record_ || !std::filesystem::equivalent(run.data(), trained_on_.value_or(""), different))
+  if (card_.record || part == DataPart::kTest ||
+      !std::filesystem::equivalent(run.data(), trained_on_.value_or(""), different))
     return load_validation(run.data(), options);
   options.notice("The model was trained on this data, so only its validation images count");
+  options.format = card_.format;
   return load_dataset(run.data(), options);
 }
 
@@ -129,17 +134,17 @@ Assessment TrainedModel::assess(const AssessOptions& options) const {
   require_head();
   require(trained_on_ || run.has_data(), "{}",
           wording_ == Wording::kCommandLine ? "eval needs --data PATH" : "assess() needs the config's data");
-  Dataset data = load_unseen();
+  Dataset data = load_unseen(options.part);
   require(data.validation.is_multi_label() == card_.multi_label,
           "{}: its images have several labels, and the model gives one", data_name(run));
   relabel(data, card_, data_name(run), notice_);
-  if (record_) keep_unseen(data.validation, *record_, notice_);
+  if (card_.record) keep_unseen(data.validation, *card_.record, notice_);
 
   Assessment result{
       .data = data_name(run), .skipped = data.skipped, .classes = card_.classes, .images = std::move(data.validation)};
   result.verdicts.resize(result.images.size());
   Loader loader = loader_of(result.images);
-  const LossFunction loss = make_loss(run);
+  const LossFunction loss = make_loss(run, *model_);
   const size_t classes = card_.classes.size();
   const auto note_verdicts = [&](int64_t batch, const std::vector<float>& logits) {
     for (int64_t row = 0; row < loader.rows_in(batch); ++row) {
@@ -149,7 +154,10 @@ Assessment TrainedModel::assess(const AssessOptions& options) const {
                                           result.images.classes_of(image), card_.multi_label);
     }
   };
-  const config::Run::Views views = options.mirrors ? std::max(run.tta(), config::Run::mirror) : run.tta();
+  if (options.mirrors && !card_.mirrors)
+    notice_("The model tells images from their mirror images, so those are left out");
+  const config::Views::Kind views =
+      options.mirrors && card_.mirrors ? std::max(run.tta(), config::Views::mirror) : run.tta();
   result.evaluation = evaluate(*model_, loader, loss, {}, note_verdicts, averaged_over(views));
   if (const std::optional<int64_t> index = result.evaluation.first_bad_batch) {
     loader.seek(*index);

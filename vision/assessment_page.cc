@@ -131,7 +131,8 @@ std::string commonest_confusions(const Assessment& assessment) {
 // The part that the model saw.
 Image thumbnail_of(const ImageSet& images, int64_t image, const ImageFormat& seen) {
   const int64_t width = std::min<int64_t>(seen.width, 160);
-  const ImageFormat small{std::max<int64_t>(seen.height * width / seen.width, 1), width, seen.channels};
+  const ImageFormat small{std::max<int64_t>(seen.height * width / seen.width, 1), width,     seen.channels, false,
+                          {.fit = seen.resizing.fit, .fill = seen.resizing.fill}, seen.range};
   if (images.streams())
     return read_image(images.files[image], small,
                       [&](int64_t rows, int64_t columns) { return centre_box(rows, columns, seen); });

@@ -68,6 +68,14 @@ config::Run parse_config(const std::string& given, const std::string& source) {
 
 config::Run read_config(const fs::path& path) { return parse_config(read_text(path, 1), path.string()); }
 
+config::Run overridden(config::Run run, const config::Run& by) {
+  if (by.has_image_size()) run.clear_image_width();
+  if (by.mean_size() > 0) run.clear_mean();
+  if (by.deviation_size() > 0) run.clear_deviation();
+  run.MergeFrom(by);
+  return run;
+}
+
 config::Run spelled_out(config::Run run) {
   run.clear_out();
   spell_out_defaults(run);
@@ -77,7 +85,8 @@ config::Run spelled_out(config::Run run) {
 std::string config_text(const config::Run& run) {
   std::string text;
   protobuf::TextFormat::Printer printer;
-  const std::string names = run.data() + run.init() + run.freeze();
+  const std::string names = run.data() + run.init() + run.freeze() + run.file_column() + run.label_column() +
+                            run.split_column() + run.group_column();
   // A checkpoint's metadata must be UTF-8, which a path need not be.
   printer.SetUseUtf8StringEscaping(printable(names) == names);
   require<MachineError>(printer.PrintToString(spelled_out(run), &text), "protobuf cannot print the config");

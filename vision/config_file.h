@@ -15,6 +15,9 @@ struct RunConfig::Fields {
 config::Run read_config(const std::filesystem::path& path);
 config::Run parse_config(const std::string& text, const std::string& source);
 
+// With the fields that `by` has. Its overrides, faults and groups are added.
+config::Run overridden(config::Run run, const config::Run& by);
+
 // Without `out`, and with every default written in, so that it means the same whatever later defaults are.
 config::Run spelled_out(config::Run run);
 std::string config_text(const config::Run& run);

@@ -1,10 +1,9 @@
 #include "mezzo/vision/image_run.h"
 
+#include "mezzo/framework/io/run_state.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/softmax/softmax.h"
 #include "mezzo/vision/config_file.h"
-#include "mezzo/vision/data_record.h"
 #include "mezzo/vision/resume.h"
 #include "mezzo/vision/setup.h"
 
@@ -64,22 +63,25 @@ ImageRun::ImageRun(const RunConfig& config, const ImageRunOptions& options)
     plan.statistics = setup.card.statistics;
     plan.group = group;
     const Tensor weights = class_weights_of(fields, setup.data, setup.model->device());
-    parts_->loss = make_loss(fields, weights, setup.model.get());
-    // A weighted mean over classes divides by each batch's own weights.
-    if (weights.defined() && !fields.multi_label() && !plan.augmentation.mixes())
-      plan.batch_weight = [weights](const Tensor& labels) { return counted_share(labels, {}, weights); };
+    parts_->loss = make_loss(fields, *setup.model, weights);
     keep_images_per_step(plan, first_ranks, notify);
     parts_->optimizer = make_optimizer(fields, *setup.model, planned_steps(setup.data, plan));
     check_faults(*setup.model, plan);
-    if (last != nullptr) check_continuation(*last, fields, setup.data, notify, options.wording);
+    if (last != nullptr) {
+      const Counters counters = read_counters(*last);
+      const bool goes_on =
+          !has_finished(counters.status.steps, counters.bookmark, planned_steps(setup.data, plan), plan);
+      const std::string changes = check_continuation(*last, fields, setup.data, options.wording);
+      if (goes_on && !changes.empty()) notify("Changed since the checkpoint: " + changes);
+    }
     if (!options.resume && !fields.out().empty() && group.rank() == 0) keep_another_config(fields, options.wording);
     run.card = setup.card;
     run.metadata = metadata_of(fields, setup.data, first_ranks);
-    run.tensors = DataRecord::tensors_of(setup.data);
     run.config = config_text(fields);
   });
   require_same_config(fields, group);
   run.begin(model(), *parts_->optimizer, parts_->options);
+  if (const std::string& notice = parts_->setup.notice_of_mirroring; !notice.empty()) notify(notice);
 }
 
 ImageRun::~ImageRun() = default;

@@ -13,9 +13,10 @@ namespace mezzo {
 // For one pass over some images, where timing kernels would take longer than they save.
 inline constexpr ExecutionOptions kByRule = {.deterministic = true};
 
-// By the sigmoid where an image may have several classes, and else by the softmax.
+// By the sigmoid where an image may have several classes or there is but one logit, and else by the softmax.
 inline std::vector<float> probabilities_of(std::span<const float> logits, bool multi_label) {
   if (logits.empty()) return {};
+  multi_label = multi_label || logits.size() == 1;
   const float largest = std::ranges::max(logits);
   std::vector<float> all(logits.size());
   std::ranges::transform(logits, all.begin(),

@@ -68,21 +68,9 @@ void check_config(const config::Run& run) {
   make_optimizer(resolved, smallest, 1);
 }
 
-std::string data_name(const config::Run& run) {
-  return run.data().empty() ? "the embedded sample of Fashion-MNIST" : run.data();
-}
-
-DatasetOptions data_options(const config::Run& run, const Notify& notify, const Resizing& resizing) {
-  return {run.image_size(), run.seed(), run.skip_bad_files(), notify, resizing, run.multi_label()};
-}
-
-Dataset load_data(const config::Run& run, const Notify& notify, const Resizing& resizing) {
-  const DatasetOptions options = data_options(run, notify, resizing);
-  return run.data().empty() ? sample_dataset(options) : load_dataset(run.data(), options);
-}
-
 void resolve_config(config::Run& run, const Dataset& data, int ranks) {
-  if (!run.has_model()) run.set_model(default_model(data.train.width <= kSmallImageSize, run.data().empty()));
+  if (!run.has_model()) run.set_model(default_model(is_small(data.train.format()), run.data().empty()));
+  run.set_fit(fit_of(data.train.format()));
   if (std::filesystem::exists(run.data())) run.set_data(std::filesystem::absolute(run.data()).string());
   if (data.train.is_multi_label()) run.set_multi_label(true);
   if (!run.init().empty() && !run.init().starts_with(kHubPrefix))
@@ -95,7 +83,12 @@ void resolve_config(config::Run& run, const Dataset& data, int ranks) {
         planned_steps(data, {.batch_size = run.batch_size(), .accumulate = int64_t{run.accumulate()} * ranks});
     run.set_epochs(run.max_steps() > 0 ? ceil_div(run.max_steps(), per_epoch) : 8);
   }
+  const bool has_own_rate = run.optimizer().has_lr();
   resolve_optimizer(run);
+  // SGD's usual rate suits batches of 128. The gradient of a smaller one now and then blows the weights up.
+  if (!has_own_rate && run.init().empty() && run.optimizer().kind() == config::Optimizer::sgd &&
+      !run.optimizer().has_clip_norm() && int64_t{run.batch_size()} * run.accumulate() * ranks < 128)
+    run.mutable_optimizer()->set_clip_norm(1);
 }
 
 Device device_of(const config::Run& run, const Group& group) {
@@ -103,14 +96,14 @@ Device device_of(const config::Run& run, const Group& group) {
   return is_open && group.device().is_cuda() ? group.device() : Device::parse(run.device());
 }
 
-ModelCard usual_card(const std::string& model, int64_t image_size) {
-  const bool is_small = image_size <= kSmallImageSize;
-  return {model, is_small, numbered_classes(is_small ? 10 : 1000), {image_size, image_size, 3}};
+ModelCard usual_card(const std::string& model, Size2 image_size) {
+  const ImageFormat format{image_size.height, image_size.width, 3};
+  return {model, is_small(format), numbered_classes(is_small(format) ? 10 : 1000), format};
 }
 
 ModelCard card_for(const config::Run& run, const Dataset& data) {
-  return {run.model(),         data.train.width <= kSmallImageSize, data.classes,
-          data.train.format(), measure_pixels(data.train),          data.train.is_multi_label()};
+  return {run.model(),         is_small(data.train.format()), data.classes,
+          data.train.format(), measure_pixels(data.train),    data.train.is_multi_label()};
 }
 
 Precision precision_from(config::Run::Precision value) { return parse_precision(config::Run::Precision_Name(value)); }
@@ -123,9 +116,14 @@ TrainOptions train_options(const config::Run& run) {
   options.min_crop_area = run.min_crop_area();
   options.on_overflow = run.on_overflow() == config::Run::skip ? OnOverflow::kSkip : OnOverflow::kPromote;
   options.checkpoint_every = run.checkpoint_every();
-  options.augmentation = {run.mixup(),          run.cutmix(),
-                          run.randaugment(),    capped(run.max_shift()),
-                          run.reflect_shifts(), run.alternate_mirroring()};
+  options.augmentation = {run.mixup(),
+                          run.cutmix(),
+                          run.randaugment(),
+                          capped(run.max_shift()),
+                          run.reflect_shifts(),
+                          run.alternate_mirroring(),
+                          static_cast<Mirroring>(run.mirror())};
+  options.balances_classes = run.class_weights() == config::Run::balanced;
   options.early_stop = run.early_stop();
   options.validates_average = run.ema() > 0;
   options.validates_each_epoch = run.validate_each_epoch();

@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/train/trainer.h"
 #include "mezzo/models/registry.h"
+#include "mezzo/ops/conv/conv.h"
 #include "mezzo/vision/run_config.pb.h"
 
 namespace mezzo {
@@ -13,8 +14,16 @@ namespace mezzo {
 
 using Notify = std::function<void(const std::string&)>;
 
-// Images up to this wide get the small stem.
+// Images with no more pixels than a square of this side get the small stem.
 inline constexpr int64_t kSmallImageSize = 64;
+constexpr bool is_small(const ImageFormat& format) {
+  return format.height * format.width <= kSmallImageSize * kSmallImageSize;
+}
+
+// Of a config that gives one.
+inline Size2 image_size_of(const config::Run& run) {
+  return {run.image_size(), run.image_width() > 0 ? run.image_width() : run.image_size()};
+}
 
 inline constexpr std::string_view kBackbone = "backbone";
 
@@ -30,7 +39,12 @@ Precision precision_from(config::Run::Precision value);
 void check_config(const config::Run& run);
 std::string data_name(const config::Run& run);
 DatasetOptions data_options(const config::Run& run, const Notify& notify, const Resizing& resizing = {});
-Dataset load_data(const config::Run& run, const Notify& notify, const Resizing& resizing = {});
+Dataset load_data(const config::Run& run, const DatasetOptions& options);
+config::Fit::Kind fit_of(const ImageFormat& format);
+// With the config's mean and deviation, where it has them.
+PixelStatistics with_given_statistics(PixelStatistics statistics, const config::Run& run);
+// Decides from the data, unless the config does, and returns what it decided as a notice, if any.
+std::string resolve_mirroring(config::Run& run, const Dataset& data);
 // Sets the fields whose defaults depend on the data or on other fields.
 void resolve_config(config::Run& run, const Dataset& data, int ranks = 1);
 // Those of them that belong to the optimizer, once the model is set.
@@ -42,7 +56,7 @@ void resolve_fine_tuning(config::Run& run, const ModelCard& pretrained);
 Device device_of(const config::Run& run, const Group& group);
 
 // For colour images of that size, with CIFAR-10's number of classes if they are small and else ImageNet's.
-ModelCard usual_card(const std::string& model, int64_t image_size);
+ModelCard usual_card(const std::string& model, Size2 image_size);
 
 // These take a resolved config.
 ModelCard card_for(const config::Run& run, const Dataset& data);
@@ -51,9 +65,10 @@ TrainOptions train_options(const config::Run& run);
 // A blank one is for weights that are about to be restored.
 std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Device device, bool blank = false);
 Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps);
-// Undefined unless the config asks for them.
+// Undefined unless the config asks for them, and an image may have several classes. Others are balanced by drawing,
+// since a weight does not help the batch norms of a batch that lacks a class.
 Tensor class_weights_of(const config::Run& run, const Dataset& data, Device device);
-// The weights count while `model` is training, so that validation gives the loss that `eval` does.
-LossFunction make_loss(const config::Run& run, const Tensor& class_weights = {}, const Module* model = nullptr);
+// Smoothing and the weights count while `model` is training. Otherwise it is the plain log-loss.
+LossFunction make_loss(const config::Run& run, const Module& model, const Tensor& class_weights = {});
 
 }  // namespace mezzo

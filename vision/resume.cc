@@ -6,10 +6,10 @@
 #include <set>
 
 #include "mezzo/framework/io/run_state.h"
+#include "mezzo/framework/run/stored_record.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/vision/config_file.h"
-#include "mezzo/vision/data_record.h"
 
 namespace mezzo {
 namespace {
@@ -57,7 +57,14 @@ std::map<std::string, std::string> metadata_of(const config::Run& run, const Dat
 
 std::optional<config::Run> config_of(const Checkpoint& checkpoint) {
   if (!checkpoint.metadata.contains(kConfigKey)) return std::nullopt;
-  return parse_config(checkpoint.metadata.at(kConfigKey), checkpoint.source + ", config");
+  config::Run run = parse_config(checkpoint.metadata.at(kConfigKey), checkpoint.source + ", config");
+  // Up to format version 2, every run did this.
+  if (!run.has_fit()) {
+    run.set_fit(config::Fit::crop);
+    run.set_mirror(config::Mirror::on);
+    run.set_group_column(kNoColumn);
+  }
+  return run;
 }
 
 PretrainedWeights load_for_use(const std::string& source, const Notify& notify) {
@@ -94,14 +101,17 @@ config::Run continued_config(const Checkpoint& checkpoint, const config::Run& as
   if (asked.has_precision() && asked.precision() != run.precision()) run.mutable_loss_scale()->clear_mode();
   if (asked.optimizer().has_lr() && run.optimizer().has_head_lr() && run.optimizer().lr() > 0)
     run.mutable_optimizer()->set_head_lr(run.optimizer().head_lr() * (asked.optimizer().lr() / run.optimizer().lr()));
-  run.MergeFrom(asked);
+  run = overridden(run, asked);
+  if (run.fit() == config::Fit::auto_) run.set_fit(stored->fit());
+  if (run.mirror() == config::Mirror::auto_) run.set_mirror(stored->mirror());
   check_config(run);
   return run;
 }
 
-void check_continuation(const Checkpoint& checkpoint, const config::Run& run, const Dataset& data, const Notify& notify,
-                        Wording wording) {
-  static const std::set<std::string> kFixed = {"accumulate", "batch_size", "multi_label", "optimizer.kind", "seed"};
+std::string check_continuation(const Checkpoint& checkpoint, const config::Run& run, const Dataset& data,
+                               Wording wording) {
+  static const std::set<std::string> kFixed = {"accumulate", "batch_size",   "multi_label", "optimizer.kind",
+                                               "seed",       "group_column", "split_column"};
   const std::map<std::string, std::string> before = fields_of(config_of(checkpoint).value());
   std::vector<std::string> changes;
   for (const auto& [name, value] : fields_of(run)) {
@@ -123,10 +133,10 @@ void check_continuation(const Checkpoint& checkpoint, const config::Run& run, co
           data_name(run), data.train.size(), name_of_init(wording));
   if (data.train.size() != images)
     changes.push_back(fmt::format("training images from {} to {}", images, data.train.size()));
-  if (const std::optional<DataRecord> record = DataRecord::stored_in(checkpoint)) {
+  if (const std::shared_ptr<const DataRecord> record = record_in(checkpoint)) {
     for (const std::string& change : record->changes_in(data)) changes.push_back(change);
   }
-  if (!changes.empty()) notify(fmt::format("Changed since the checkpoint: {}", fmt::join(changes, "; ")));
+  return fmt::to_string(fmt::join(changes, "; "));
 }
 
 int ranks_of(const Checkpoint& checkpoint) {

@@ -20,9 +20,9 @@ void require_same_config(const config::Run& run, const Group& group);
 // The checkpoint's config under what is asked for now. Its device and its faults are not inherited.
 config::Run continued_config(const Checkpoint& checkpoint, const config::Run& asked, Wording wording);
 
-// Refuses a change that would lose the place in the data or the optimizer's moments, and reports any other.
-void check_continuation(const Checkpoint& checkpoint, const config::Run& run, const Dataset& data, const Notify& notify,
-                        Wording wording);
+// Refuses a change that would lose the place in the data or the optimizer's moments, and describes any other.
+std::string check_continuation(const Checkpoint& checkpoint, const config::Run& run, const Dataset& data,
+                               Wording wording);
 
 int ranks_of(const Checkpoint& checkpoint);
 // Shares the images of a step that was planned for `first_ranks` out among the options' group.

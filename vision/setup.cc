@@ -6,14 +6,20 @@
 namespace mezzo {
 namespace {
 
-void check_same_task(const Checkpoint& continued, const ModelCard& theirs, const ModelCard& card,
-                     const config::Run& run, Wording wording) {
-  require(card.classes == theirs.classes, "{}: its {} classes are not the {} of {}; to train on other data, use {}",
-          continued.source, theirs.classes.size(), card.classes.size(), data_name(run), name_of_init(wording));
-  require(card.format == theirs.format,
-          "{}: it was trained on images of {}x{}x{}, and these are {}x{}x{} or framed otherwise; use {}",
-          continued.source, theirs.format.width, theirs.format.height, theirs.format.channels, card.format.width,
-          card.format.height, card.format.channels, name_of_init(wording));
+// A resumed run shows its images as it did, and reads its labels as it did.
+DatasetOptions options_to_continue(const Checkpoint& continued, const ModelCard& theirs, const config::Run& run,
+                                   const Notify& notify, Wording wording) {
+  const ImageFormat& format = theirs.format;
+  const Size2 size = run.image_size() > 0 ? image_size_of(run) : Size2{format.height, format.width};
+  require(size.height == format.height && size.width == format.width && run.fit() == fit_of(format),
+          "{}: it was trained on images of {}x{} with the fit {}, not of {}x{} with {}; to change that, use {}",
+          continued.source, format.height, format.width, config::Fit::Kind_Name(fit_of(format)), size.height,
+          size.width, config::Fit::Kind_Name(run.fit()), name_of_init(wording));
+  DatasetOptions options = data_options(run, notify);
+  options.format = format;
+  options.classes = theirs.classes;
+  options.resumes = true;
+  return options;
 }
 
 // About a million pixels, from all over the set.
@@ -40,20 +46,31 @@ Setup set_up(config::Run& run, const Checkpoint* continued, const Notify& notify
   }
   if (first) {
     const bool has_size = first->states_preprocessing || model_entry(theirs.model).adapt;
-    if (run.image_size() == 0 && has_size && theirs.format.height == theirs.format.width)
-      run.set_image_size(theirs.format.width);
+    if (run.image_size() == 0 && has_size) {
+      run.set_image_size(theirs.format.height);
+      if (theirs.format.width != theirs.format.height) run.set_image_width(theirs.format.width);
+    }
     resolve_fine_tuning(run, theirs);
   }
 
   require(!run.has_model() || model_entry(run.model()).context == 0,
           "{} is a language model, and takes no images; examples/gpt2.cc trains one on text", run.model());
-  Setup setup{load_data(run, notify, theirs.format.resizing)};
+  DatasetOptions options = continued != nullptr ? options_to_continue(*continued, theirs, run, notify, wording)
+                                                : data_options(run, notify, theirs.format.resizing);
+  options.record = theirs.record;
+  Setup setup{load_data(run, options)};
   resolve_config(run, setup.data, ranks);
+  setup.notice_of_mirroring = resolve_mirroring(run, setup.data);
   ModelCard& card = setup.card = card_for(run, setup.data);
   if (weights != nullptr) card.small_images = theirs.small_images;
   card.options = theirs.options;
   if (card.format.channels == theirs.format.channels) card.statistics = theirs.statistics;
-  if (continued != nullptr) check_same_task(*continued, theirs, card, run, wording);
+  card.statistics = with_given_statistics(card.statistics, run);
+  card.mirrors = run.mirror() == config::Mirror::on;
+  card.record = theirs.record;
+  if (continued != nullptr)
+    require(card.classes == theirs.classes, "{}: its {} classes are not the {} of {}; to train on other data, use {}",
+            continued->source, theirs.classes.size(), card.classes.size(), data_name(run), name_of_init(wording));
   setup.model = make_model(run, card, device);
   if (const auto& start = model_entry(card.model).start_from_images; start && weights == nullptr)
     start(*setup.model, sample_of(setup.data.train, card.statistics));

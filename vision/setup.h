@@ -9,6 +9,7 @@ struct Setup {
   Dataset data;
   ModelCard card;
   std::unique_ptr<Module> model;
+  std::string notice_of_mirroring;  // for when the run begins
 };
 
 // Reads the data, resolves the config, and builds the model, with the weights of the config's `init` if it has one.

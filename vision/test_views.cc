@@ -36,11 +36,11 @@ Tensor both_ways(Module& model, const Tensor& images, int shift) {
 
 }  // namespace
 
-Answering averaged_over(config::Run::Views views) {
-  if (views == config::Run::single) return {};
+Answering averaged_over(config::Views::Kind views) {
+  if (views == config::Views::single) return {};
   return [views](Module& model, const Tensor& images) {
     Tensor centre = both_ways(model, images, 0);
-    if (views == config::Run::mirror) return centre;
+    if (views == config::Views::mirror) return centre;
     return centre * 0.5F + (both_ways(model, images, -1) + both_ways(model, images, 1)) * 0.25F;
   };
 }

@@ -6,6 +6,6 @@
 namespace mezzo {
 
 // Test-time augmentation: a model's logits, averaged over those views of each image. Empty for a single view.
-Answering averaged_over(config::Run::Views views);
+Answering averaged_over(config::Views::Kind views);
 
 }  // namespace mezzo

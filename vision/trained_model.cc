@@ -5,12 +5,13 @@
 #include <numeric>
 #include <span>
 
+#include "mezzo/framework/data/readers.h"
 #include "mezzo/framework/export/onnx.h"
+#include "mezzo/framework/run/stored_record.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/vision/config_file.h"
-#include "mezzo/vision/data_record.h"
 #include "mezzo/vision/outputs.h"
 #include "mezzo/vision/probabilities.h"
 #include "mezzo/vision/resume.h"
@@ -33,8 +34,6 @@ TrainedModel::TrainedModel(const std::filesystem::path& source, const RunConfig&
   const Device device = Device::parse(asked.device());
   source_ = pretrained.weights.source;
   card_ = pretrained.card;
-  if (std::optional<DataRecord> record = DataRecord::stored_in(pretrained.weights))
-    record_ = std::make_shared<DataRecord>(*std::move(record));
 
   config::Run run;
   const bool has_config_json =
@@ -50,10 +49,19 @@ TrainedModel::TrainedModel(const std::filesystem::path& source, const RunConfig&
   run.set_batch_size(device.is_cuda() ? 128 : 64);
   if (asked.has_precision()) run.clear_override();
   if (asked.has_data()) run.clear_skip_bad_files();
-  run.MergeFrom(asked);
+  // Another table has its labels under the same name, but need have no split.
+  std::error_code different;
+  if (asked.has_data() && !std::filesystem::equivalent(asked.data(), run.data(), different)) {
+    if (run.split_column() != kNoColumn) run.clear_split_column();
+    run.clear_file_column();
+    run.set_group_column(kNoColumn);
+    if (!is_named_as_table(asked.data())) run.clear_label_column();
+  }
+  run = overridden(run, asked);
   require(run.batch_size() >= 1, "batch_size must be 1 or more");
-  require(asked.image_size() <= 4096, "the image size must be at most 4096, not {}", asked.image_size());
-  if (asked.image_size() > 0) card_.format.height = card_.format.width = asked.image_size();
+  const auto [height, width] = image_size_of(asked);
+  require(std::max(height, width) <= 4096, "the image size must be at most 4096, not {}", std::max(height, width));
+  if (height > 0) std::tie(card_.format.height, card_.format.width) = std::pair(height, width);
 
   ModelCard with_head = card_;
   if (card_.classes.empty()) with_head.classes = {""};
@@ -151,10 +159,13 @@ void TrainedModel::export_to(const std::filesystem::path& file) const {
           file.string());
   require_head();
   check_output(file, {source_}, to_onnx ? OutputKind::kOther : OutputKind::kWeights);
+  if (card_.record && card_.record->size() > kMaxImagesInMetadata)
+    notice_(
+        "The file has no room for the fingerprints of so many images, so eval of it would count those it trained on");
   if (to_onnx) {
     const Tensor example = Tensor::zeros({1, card_.format.height, card_.format.width, card_.format.channels},
                                          DType::kFloat32, model_->device());
-    return export_onnx(*model_, example, file, {"images", "logits", true, {{ModelCard::kKey, card_.json()}}});
+    return export_onnx(*model_, example, file, {"images", "logits", true, card_.metadata()});
   }
   Checkpoint weights(*model_);
   card_.attach_to(weights);

@@ -7,8 +7,6 @@
 
 namespace mezzo {
 
-class DataRecord;
-
 struct Classification {
   // The places of the `count` likeliest classes, in that order.
   std::vector<int64_t> top(int64_t count) const;
@@ -31,8 +29,11 @@ struct ClassifyOptions {
 };
 
 struct AssessOptions {
-  // Average the logits of each image and of its mirror image, even if the run's validation did not.
+  // Average the logits of each image and of its mirror image, even if the run's validation did not. A model that
+  // tells the two apart is spared that.
   bool mirrors = false;
+  // As in DatasetOptions.
+  std::optional<DataPart> part;
 };
 
 // A checkpoint of a model in the registry, or another's weights of one, in evaluation mode:
@@ -68,7 +69,7 @@ class TrainedModel {
  private:
   // The images in order, prepared as the model's validation was.
   Loader loader_of(ImageSet images, const decltype(LoaderOptions::on_unreadable)& on_unreadable = {}) const;
-  Dataset load_unseen() const;
+  Dataset load_unseen(std::optional<DataPart> part) const;
   void require_head() const;
 
   std::string source_;
@@ -76,7 +77,6 @@ class TrainedModel {
   Wording wording_;
   std::function<void(const std::string&)> notice_;
   std::optional<std::string> trained_on_;  // the run's `data`, where the file says
-  std::shared_ptr<const DataRecord> record_;
   ModelCard card_;
   std::shared_ptr<Module> model_;
 };

@@ -154,6 +154,7 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
 Tensor cast(const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   require(is_floating(dtype), "cast: {} is not a floating-point type", name_of(dtype));
+  const Scoped<MemoryWatcher*> as_an_op(thread_context().memory_watcher, nullptr);
   const auto keeper = x.impl().storage->keeper.lock();
   const Tensor kept = keeper ? keeper->copy_as(x, dtype) : Tensor();
   const auto recipe = any_recipe_of(x);

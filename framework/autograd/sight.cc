@@ -50,6 +50,7 @@ Tensor Tensor::to(DType target) const {
   if (thread_context().in_kernel || !is_floating(target) || !is_floating(dtype())) {
     return converted(*this, target);
   }
+  const Scoped<MemoryWatcher*> as_an_op(thread_context().memory_watcher, nullptr);
   return record("cast", Sight::kCarries, converted_watching(*this, target), {*this},
                 [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
 }

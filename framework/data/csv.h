@@ -8,8 +8,14 @@ namespace mezzo {
 
 using CsvRow = std::vector<std::string>;
 
-// Every row, empty ones too, with its cells trimmed. The separator is a comma, a semicolon, a tab or a bar.
-std::vector<CsvRow> read_csv(const std::filesystem::path& path);
+struct CsvTable {
+  std::vector<CsvRow> rows;  // empty ones too
+  char separator = ',';
+};
+
+// RFC 4180, as spreadsheets read it: a quote means something only at the start of a cell. Cells are trimmed, and the
+// separator is a comma, a semicolon, a tab or a bar. Throws InvalidInput for a quote that is left open.
+CsvTable read_csv(const std::filesystem::path& path);
 
 // Quoted, and behind an apostrophe where a spreadsheet would take it for a formula.
 std::string csv_text(const std::string& text);

@@ -1,16 +1,15 @@
 #include "mezzo/framework/data/dataset.h"
 
 #include <unistd.h>
-#include <zlib.h>
 
 #include <algorithm>
-#include <map>
+#include <ranges>
 
 #include "mezzo/framework/data/overlap.h"
 #include "mezzo/framework/data/readers.h"
 #include "mezzo/framework/data/remote_sets.h"
+#include "mezzo/framework/data/split.h"
 #include "mezzo/framework/image/framing.h"
-#include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 
@@ -29,56 +28,37 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxImageSize = 4096;
 
-void move_to_validation(Dataset& data, const std::vector<bool>& held_out) {
-  data.validation = subset(data.train, [&](int64_t image) { return held_out[image]; });
-  data.train = subset(data.train, [&](int64_t image) { return !held_out[image]; });
-}
-
-// A file goes by its name, so that adding or removing one does not reshuffle the split.
-uint64_t identity_of(const ImageSet& images, size_t index) {
-  if (!images.streams()) return index;
-  const std::string_view name = std::string_view(images.files[index]).substr(images.files[index].rfind('/') + 1);
-  return crc32_z(0, reinterpret_cast<const Bytef*>(name.data()), name.size());
-}
-
-// A tenth of each class, rounded up, but never its only image. Images with several labels count as one class.
-std::vector<bool> pick_held_out(const ImageSet& set, uint64_t seed) {
-  std::map<int32_t, std::vector<std::pair<uint64_t, size_t>>> members;
-  for (size_t i = 0; i < set.labels.size(); ++i)
-    members[set.is_multi_label() ? 0 : set.labels[i]].emplace_back(random_bits(seed, identity_of(set, i)), i);
-  std::vector<bool> held_out(set.size());
-  for (auto& [label, images] : members) {
-    std::ranges::sort(images);
-    for (int64_t i = 0; i < std::min(ceil_div(std::ssize(images), 10), std::ssize(images) - 1); ++i)
-      held_out[images[i].second] = true;
-  }
-  return held_out;
+Listing listing_of(Dataset data) {
+  Listing listing{std::move(data.train), {}, std::move(data.classes)};
+  ImageSet& images = listing.images;
+  listing.entries.resize(images.size());
+  images.pixels.insert(images.pixels.end(), data.validation.pixels.begin(), data.validation.pixels.end());
+  images.labels.insert(images.labels.end(), data.validation.labels.begin(), data.validation.labels.end());
+  listing.entries.resize(images.size(), {.is_held_out = true});
+  return listing;
 }
 
 void check(const DatasetOptions& options) {
-  require(options.image_size >= 0 && options.image_size <= kMaxImageSize, "the image size must be at most {}, not {}",
-          kMaxImageSize, options.image_size);
-  require(options.resizing.crop_share > 0 && options.resizing.crop_share <= 1,
-          "the crop's share must be above 0 and at most 1, not {}", options.resizing.crop_share);
+  for (const int64_t side : {options.image_size, options.image_width})
+    require(side >= 0 && side <= kMaxImageSize, "the image size must be at most {}, not {}", kMaxImageSize, side);
+  require(options.image_width == 0 || options.image_size > 0, "image_width needs an image_size, as the height");
+  require(options.resizing.crop_share > 0 && options.resizing.crop_share <= kMaxCropShare,
+          "the crop's share must be above 0 and at most {}, not {}", kMaxCropShare, options.resizing.crop_share);
 }
 
 // The last steps of reading any set.
-void finish(Dataset& data, const DatasetOptions& options) {
-  const bool by_content = data.train.size() + data.validation.size() <= kMaxFilesKnownByContent;
-  for (ImageSet* images : {&data.train, &data.validation}) {
-    images->fingerprints = fingerprints_of(*images, by_content);
-    if (options.multi_label && !images->is_multi_label()) {
-      images->label_sets.classes = std::ssize(data.classes);
-      for (int32_t label = 0; label < std::ssize(data.classes); ++label) images->label_sets.sets.push_back({label});
-    }
-    ImageFormat format = images->format();
-    if (options.image_size > 0) format.height = format.width = options.image_size;
-    format.resizing = options.resizing;
-    *images = reformat(std::move(*images), format);
+void finish(Listing& listing, const DatasetOptions& options) {
+  const Survey survey = listing.images.streams() ? inspect_files(listing, options) : Survey{listing.images.format()};
+  ImageSet& images = listing.images;
+  images.fingerprints = fingerprints_of(images, images.size() <= kMaxFilesKnownByContent);
+  if (options.multi_label && !images.is_multi_label()) {
+    images.label_sets.classes = std::ssize(listing.classes);
+    for (int32_t label = 0; label < std::ssize(listing.classes); ++label) images.label_sets.sets.push_back({label});
   }
+  images = reformat(std::move(images), format_for(survey, options));
 }
 
-Dataset read_any(const fs::path& path, bool validation_only, const DatasetOptions& options) {
+Listing read_any(const fs::path& path, bool for_evaluation, const DatasetOptions& options) {
   require(fs::exists(path), "{}: no such folder or table, and it is none of {}", path.string(), remote_set_names());
   if (!fs::is_directory(path)) {
     require(is_named_as_table(path),
@@ -86,24 +66,34 @@ Dataset read_any(const fs::path& path, bool validation_only, const DatasetOption
             path.string());
     return read_label_table(path, options);
   }
+  for (const std::string& name :
+       {options.file_column, options.label_column, options.split_column, options.group_column})
+    require(name.empty() || name == kNoColumn, "{}: it is a folder, and so has no column '{}'", path.string(), name);
   std::optional<Dataset> data = read_idx(path);
   if (!data) data = read_cifar(path);
-  return data ? *std::move(data) : list_image_folder(path, validation_only, options);
+  return data ? listing_of(*std::move(data)) : list_image_folder(path, for_evaluation, options);
 }
 
-Dataset read(const fs::path& given, bool validation_only, const DatasetOptions& options) try {
+Listing read(const fs::path& given, bool for_evaluation, const DatasetOptions& options) try {
   check(options);
   const RemoteSet* remote = fs::exists(given) ? nullptr : find_remote_set(given.native());
   const fs::path path = remote != nullptr ? fetch(*remote, options) : given;
-  Dataset data = read_any(path, validation_only, options);
-  if (validation_only && data.validation.size() == 0) data.validation = std::move(data.train);
-  if (validation_only) data.train = {};
-  if (data.train.streams() || data.validation.streams()) inspect_files(data, options);
-  require((validation_only ? data.validation : data.train).size() > 0, "{}: no image in it can be read", path.string());
-  finish(data, options);
-  return data;
+  Listing listing = read_any(path, for_evaluation, options);
+  const bool has_own_split = std::ranges::any_of(listing.entries, &Listing::Entry::is_held_out);
+  require(has_own_split || options.part != DataPart::kTest, "{}: it has no test part with labels", path.string());
+  if (for_evaluation && has_own_split) listing.keep([&](int64_t image) { return listing.entries[image].is_held_out; });
+  finish(listing, options);
+  require(listing.images.size() > 0, "{}: no image in it can be read", path.string());
+  return listing;
 } catch (const fs::filesystem_error& error) {
   fail("{}: {}", (error.path1().empty() ? given : error.path1()).string(), error.code().message());
+}
+
+void require_labels(const ImageSet& validation, const fs::path& path) {
+  const auto has_labels = [&](int64_t image) { return !validation.classes_of(image).empty(); };
+  require(std::ranges::any_of(std::views::iota(int64_t{0}, validation.size()), has_labels),
+          "{}: none of its {} validation images has a label, so nothing can be measured", path.string(),
+          validation.size());
 }
 
 }  // namespace
@@ -132,29 +122,27 @@ ImageSet reformat(ImageSet images, const ImageFormat& format) {
                   format.photographs,
                   format.resizing,
                   std::move(images.label_sets),
-                  std::move(images.fingerprints)};
+                  std::move(images.fingerprints),
+                  format.range};
   if (result.streams() || result.size() == 0) return result;
 
   require(images.channels % 2 == 1 && format.channels % 2 == 1 && std::max(images.channels, format.channels) <= 3,
           "only sets of 1 or 3 channels can change their format");
   require_room(result.size(), format, "resizing");
   result.pixels.resize(result.size() * result.image_bytes());
-  const Box box = centre_box(images.height, images.width, format);
   parallel_for(result.size(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const auto first = images.pixels.begin() + i * images.image_bytes();
       Image image{images.height, images.width, images.channels, {first, first + images.image_bytes()}};
-      image = with_channels(resample(std::move(image), box, format.height, format.width, format.resizing.interpolation),
-                            format.channels);
-      std::ranges::copy(image.pixels, result.pixels.begin() + i * result.image_bytes());
+      std::ranges::copy(fitted(std::move(image), format).pixels, result.pixels.begin() + i * result.image_bytes());
     }
   });
   return result;
 }
 
 ImageSet subset(const ImageSet& images, const std::function<bool(int64_t)>& keeps) {
-  ImageSet kept{images.height,      images.width,    images.channels,  {}, {}, {},
-                images.photographs, images.resizing, images.label_sets};
+  ImageSet kept{images.height,      images.width,    images.channels,   {}, {},          {},
+                images.photographs, images.resizing, images.label_sets, {}, images.range};
   for (int64_t i = 0; i < images.size(); ++i) {
     if (!keeps(i)) continue;
     kept.labels.push_back(images.labels[i]);
@@ -169,35 +157,48 @@ ImageSet subset(const ImageSet& images, const std::function<bool(int64_t)>& keep
   return kept;
 }
 
+void Listing::keep(const std::function<bool(int64_t)>& keeps) {
+  images = subset(images, keeps);
+  std::vector<Entry> kept;
+  for (int64_t image = 0; image < std::ssize(entries); ++image) {
+    if (keeps(image)) kept.push_back(entries[image]);
+  }
+  entries = std::move(kept);
+}
+
 Dataset load_dataset(const fs::path& path, const DatasetOptions& options) {
-  Dataset data = read(path, false, options);
-  require(data.classes.size() >= 2, "{}: there is only one class, '{}'", path.string(), data.classes.front());
-  if (data.validation.size() > 0) report_untrained_classes(data, options);
-  if (data.validation.size() == 0) move_to_validation(data, pick_held_out(data.train, options.seed));
+  Listing listing = read(path, false, options);
+  require(listing.classes.size() >= 2, "{}: there is only one class, '{}'", path.string(), listing.classes.front());
+  Dataset data = split(std::move(listing), options);
+  require(data.train.size() > 0, "{}: it has no image to train on", path.string());
   require(data.validation.size() > 0, "{}: each class has one image, so none can be held out for validation",
           path.string());
+  require_labels(data.validation, path);
+  report_untrained_classes(data, options);
   report_shared_images(data, options);
   hold_small_files(data);
   return data;
 }
 
-Dataset load_validation(const fs::path& path, const DatasetOptions& options) { return read(path, true, options); }
+Dataset load_validation(const fs::path& path, const DatasetOptions& options) {
+  Listing listing = read(path, true, options);
+  require_labels(listing.images, path);
+  return {{}, std::move(listing.images), std::move(listing.classes), std::move(listing.skipped)};
+}
 
 Dataset sample_dataset(const DatasetOptions& options) {
   constexpr int64_t kTrainingImages = 7000;
   check(options);
   Image column = decode_image({mezzo_sample_begin, mezzo_sample_end}, 1);
-  Dataset data{.train = {column.width, column.width, 1, std::move(column.pixels)},
-               .classes = {"T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag",
-                           "Ankle boot"}};
-  std::vector<bool> held_out;
+  Listing listing{.images = {column.width, column.width, 1, std::move(column.pixels)},
+                  .classes = {"T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker",
+                              "Bag", "Ankle boot"}};
   for (int32_t i = 0; i < column.height / column.width; ++i) {
-    data.train.labels.push_back(i % 10);
-    held_out.push_back(i >= kTrainingImages);
+    listing.images.labels.push_back(i % 10);
+    listing.entries.push_back({.is_held_out = i >= kTrainingImages});
   }
-  move_to_validation(data, held_out);
-  finish(data, options);
-  return data;
+  finish(listing, options);
+  return split(std::move(listing), options);
 }
 
 }  // namespace mezzo

@@ -3,12 +3,16 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "mezzo/framework/image/format.h"
 
 namespace mezzo {
+
+class DataRecord;
 
 // For images with any number of classes each.
 struct LabelSets {
@@ -30,11 +34,12 @@ struct ImageSet {
   LabelSets label_sets;
   // Of each image's content, where the set was read by load_dataset() or load_validation().
   std::vector<uint64_t> fingerprints;
+  ValueRange range;
 
   int64_t size() const { return std::ssize(labels); }
   int64_t image_bytes() const { return height * width * channels; }
   bool streams() const { return !files.empty(); }
-  ImageFormat format() const { return {height, width, channels, photographs, resizing}; }
+  ImageFormat format() const { return {height, width, channels, photographs, resizing, range}; }
   bool is_multi_label() const { return label_sets.classes > 0; }
   std::vector<int32_t> classes_of(int64_t image) const {
     return is_multi_label() ? label_sets.sets[labels[image]] : std::vector{labels[image]};
@@ -47,11 +52,18 @@ struct Dataset {
   std::vector<std::string> classes;
   // For each file that was skipped, its name and the cause.
   std::vector<std::string> skipped;
+  // Whether subjects or copies made the held-out images others than `group_column = "none"` picks.
+  bool is_split_by_groups = false;
 };
 
+enum class DataPart : uint8_t { kTraining, kValidation, kTest };
+
+// In place of a column's name.
+inline constexpr std::string_view kNoColumn = "none";
+
 struct DatasetOptions {
-  // The side of the square that images are brought to. With 0, images that share one size of at most 128 pixels stay as
-  // they are, and others become 224.
+  // The height that images are brought to, and their width unless `image_width` gives it. With 0, images that share one
+  // size of at most 128 pixels stay as they are, long pictures keep their shape, and others become 224.
   int64_t image_size = 0;
   // Picks the tenth that is held out, where the data has no validation part.
   uint64_t seed = 0;
@@ -62,6 +74,28 @@ struct DatasetOptions {
   Resizing resizing;
   // A table's cell may hold several labels, and a file may have several rows.
   bool multi_label = false;
+  int64_t image_width = 0;
+  // Stretching and padding show all of a picture, in training too. Cropping follows `resizing`. By default photographs
+  // are cropped, unless they are long or `resizing` keeps them whole.
+  std::optional<Fit> fit;
+  // In place of all that the size, `resizing`, `fit` and the files' own range of values would settle.
+  std::optional<ImageFormat> format;
+
+  // A table's columns, where their names and content do not tell. Columns of 0 and 1 for the classes have commas
+  // between. The last two may be "none"; for the group, that also holds for folders and for copies of an image.
+  std::string file_column;
+  std::string label_column;
+  std::string split_column;
+  std::string group_column;
+  // For load_validation(); by default the validation part, or else the test part.
+  std::optional<DataPart> part;
+
+  // Of the model that the data is for. A label that spells one of its classes is that class, whatever it looks like.
+  std::vector<std::string> classes;
+  // What that model was trained on is not held out, and its own split is kept where the data has none.
+  std::shared_ptr<const DataRecord> record;
+  // The record's split holds even where the data has another.
+  bool resumes = false;
 
   void notice(const std::string& text) const {
     if (on_notice) on_notice(text);

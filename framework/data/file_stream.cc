@@ -11,9 +11,10 @@
 
 namespace mezzo {
 
-FileStream::FileStream(ImageSet images, const Sampling& sampling, const LoaderOptions& options, Device device)
-    : images_(std::move(images)), sampling_(sampling), options_(options), device_(device) {
-  require_room(std::ssize(slots_) * sampling.batch_size, images_.format(), "four batches ahead");
+FileStream::FileStream(ImageSet images, std::shared_ptr<const Sampling> sampling, const LoaderOptions& options,
+                       Device device)
+    : images_(std::move(images)), sampling_(std::move(sampling)), options_(options), device_(device) {
+  require_room(std::ssize(slots_) * sampling_->batch_size, images_.format(), "four batches ahead");
   const bool on_gpu = if_cuda(device, [&](auto cuda) {
     decodes_on_gpu_ = options.decode_on_gpu && images_.photographs && why_no_jpeg_engines(cuda).empty();
     for (Slot& slot : slots_) {
@@ -32,19 +33,21 @@ FileStream::FileStream(ImageSet images, const Sampling& sampling, const LoaderOp
 FileStream::~FileStream() { abandon(); }
 
 int64_t FileStream::parcel_bytes() const {
-  return sampling_.batch_size * (int64_t{sizeof(Draw) + sizeof(int32_t)} + images_.image_bytes());
+  return sampling_->batch_size * (int64_t{sizeof(Draw) + sizeof(int32_t)} + images_.image_bytes());
 }
 
 FileStream::Parcel FileStream::parcel_at(void* memory) const {
   auto* draws = static_cast<Draw*>(memory);
-  auto* labels = reinterpret_cast<int32_t*>(draws + sampling_.batch_size);
-  return {draws, labels, reinterpret_cast<uint8_t*>(labels + sampling_.batch_size)};
+  auto* labels = reinterpret_cast<int32_t*>(draws + sampling_->batch_size);
+  return {draws, labels, reinterpret_cast<uint8_t*>(labels + sampling_->batch_size)};
 }
 
 Framing FileStream::framing_of(const Draw& draw) const {
   return [this, key = draw.key](int64_t height, int64_t width) {
-    return images_.photographs && sampling_.augment ? random_box(height, width, options_.min_crop_area, key)
-                                                    : centre_box(height, width, images_.format());
+    const double aspect = static_cast<double>(images_.width) / static_cast<double>(images_.height);
+    return images_.photographs && images_.resizing.crops_at_random && sampling_->augment
+               ? random_box(height, width, options_.min_crop_area, key, aspect)
+               : centre_box(height, width, images_.format());
   };
 }
 
@@ -64,9 +67,9 @@ bool FileStream::succeeds(int64_t image, const std::function<void()>& reading) c
 void FileStream::fill(const Slot& slot, int64_t batch) const {
   const Parcel parcel = parcel_at(slot.memory.get());
   const int64_t bytes = images_.image_bytes();
-  std::vector<GpuJpeg> jpegs(sampling_.batch_size);
-  parallel_for(sampling_.batch_size, 1, [&](int64_t place, int64_t) {
-    Draw& draw = parcel.draws[place] = sampling_.draw(batch, place);
+  std::vector<GpuJpeg> jpegs(sampling_->batch_size);
+  parallel_for(sampling_->batch_size, 1, [&](int64_t place, int64_t) {
+    Draw& draw = parcel.draws[place] = sampling_->draw(batch, place);
     if (draw.image < 0 || abandoning_) return;
     const bool is_read = succeeds(draw.image, [&] {
       if (decodes_on_gpu_) {
@@ -89,7 +92,7 @@ void FileStream::fill(const Slot& slot, int64_t batch) const {
     if (jpeg.image != nullptr) plain.push_back(&jpeg);
   }
   for (const GpuJpeg* refused : slot.stage->decode(plain, images_.channels)) {
-    const Draw draw = sampling_.draw(batch, refused - jpegs.data());
+    const Draw draw = sampling_->draw(batch, refused - jpegs.data());
     if (succeeds(draw.image, [&] { decode_on_cpu(draw, parcel.pixels); }))
       slot.stage->upload(refused->image, parcel.pixels, bytes);
   }
@@ -114,7 +117,7 @@ void FileStream::send(void* to) {
 
   // A set in order is usually read once, so nothing is decoded past its end.
   int64_t end = next_ + std::ssize(slots_) - 1;
-  if (!sampling_.shuffle) end = std::min(end, round_up(next_, sampling_.batches_per_epoch()));
+  if (!sampling_->shuffle) end = std::min(end, round_up(next_, sampling_->batches_per_epoch()));
   while (first_unstarted_ < end) start(first_unstarted_++);
 }
 

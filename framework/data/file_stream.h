@@ -20,7 +20,7 @@ class FileStream {
     uint8_t* pixels;
   };
 
-  FileStream(ImageSet images, const Sampling& sampling, const LoaderOptions& options, Device device);
+  FileStream(ImageSet images, std::shared_ptr<const Sampling> sampling, const LoaderOptions& options, Device device);
   ~FileStream();
   FileStream(const FileStream&) = delete;
   FileStream& operator=(const FileStream&) = delete;
@@ -55,7 +55,7 @@ class FileStream {
   void abandon();
 
   ImageSet images_;
-  Sampling sampling_;
+  std::shared_ptr<const Sampling> sampling_;
   LoaderOptions options_;
   Device device_;
   bool decodes_on_gpu_ = false;

@@ -4,8 +4,11 @@
 #include <ranges>
 
 #include "mezzo/framework/data/folder_walk.h"
+#include "mezzo/framework/data/labels.h"
+#include "mezzo/framework/data/masks.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/data/readers.h"
+#include "mezzo/framework/data/table_columns.h"
 #include "mezzo/framework/image/image.h"
 #include "mezzo/framework/runtime/require.h"
 
@@ -18,6 +21,7 @@ using Words = std::vector<std::string_view>;
 
 const Words kTrainingWords = {"train", "training"};
 const Words kValidationWords = {"val", "valid", "validation", "test", "testing"};
+const Words kTestWords = {"test", "testing"};
 
 // A folder that is named as a split.
 struct Split {
@@ -62,8 +66,8 @@ std::string hint_at_tables(const fs::path& folder) {
 }
 
 // Longer names, such as seg_train, count only in pairs that differ by that word alone.
-Splits splits_of(const fs::path& folder) {
-  const std::vector<Split> held_out = folders_named(folder, kValidationWords);
+Splits splits_of(const fs::path& folder, bool for_tests) {
+  const std::vector<Split> held_out = folders_named(folder, for_tests ? kTestWords : kValidationWords);
   const auto partners = [&](const std::string& affixes) {
     std::vector<Split> found = held_out;
     std::erase_if(found, [&](const Split& split) { return split.affixes != affixes; });
@@ -105,11 +109,11 @@ FilesByClass validation_classes(FolderWalk& walk, const fs::path& split, const D
     options.notice(fmt::format("Passing over {}, whose pictures have no labels", printable(split)));
     return {};
   }
-  const Dataset listed =
+  const Listing listed =
       read_label_table(split / *list, {.skip_bad_files = true, .on_notice = options.on_notice}, true);
   FilesByClass classes;
-  for (int64_t i = 0; i < listed.train.size(); ++i)
-    classes[listed.classes[listed.train.labels[i]]].push_back(listed.train.files[i]);
+  for (int64_t i = 0; i < listed.images.size(); ++i)
+    classes[listed.classes[listed.images.labels[i]]].push_back(listed.images.files[i]);
   return classes;
 }
 
@@ -129,21 +133,32 @@ void report_inner_classes(const fs::path& folder, const DatasetOptions& options)
                     first_few(outer), first_few(*inner.begin())));
 }
 
-ImageSet labelled(FilesByClass files, const std::vector<std::string>& classes) {
-  ImageSet images;
-  for (auto& [name, paths] : files) {
-    std::ranges::move(std::exchange(paths, {}), std::back_inserter(images.files));
-    images.labels.resize(images.files.size(),
-                         static_cast<int32_t>(std::ranges::lower_bound(classes, name) - classes.begin()));
+// The folder within its class's that a picture lies in; empty if there is none.
+std::string inner_folder_of(const std::string& file, const fs::path& split) {
+  const size_t start = file.find('/', (split / "").native().size()) + 1;
+  const size_t end = file.find('/', start);
+  return end != std::string::npos ? file.substr(start, end - start) : "";
+}
+
+// Folders within the classes are the split, as in cat/train, or else subjects. One or two names are neither.
+void read_inner_folders(Listing& listing) {
+  std::set<std::string> names;
+  for (const Listing::Entry& entry : listing.entries) names.insert(entry.subject);
+  const bool are_parts = std::ranges::all_of(names, [](const auto& name) { return part_named(name).has_value(); }) &&
+                         std::ranges::count(names, std::optional(DataPart::kTraining), part_named) > 0;
+  names.erase("");
+  for (Listing::Entry& entry : listing.entries) {
+    if (are_parts) entry.is_held_out = part_named(entry.subject) != DataPart::kTraining;
+    if (are_parts || names.size() < 3) entry.subject.clear();
   }
-  return images;
+  listing.source_of_subjects = "the folders within the classes";
 }
 
 }  // namespace
 
-Dataset list_image_folder(const fs::path& folder, bool validation_only, const DatasetOptions& options) {
-  const Splits splits = splits_of(folder);
-  if (!splits.training && !splits.validation.empty() && !validation_only)
+Listing list_image_folder(const fs::path& folder, bool for_evaluation, const DatasetOptions& options) {
+  const Splits splits = splits_of(folder, options.part == DataPart::kTest);
+  if (!splits.training && !splits.validation.empty() && !for_evaluation)
     fail("{}: it has {}/, but no train/ with class folders", folder.string(),
          splits.validation.front().filename().string());
   FolderWalk walk;
@@ -152,19 +167,38 @@ Dataset list_image_folder(const fs::path& folder, bool validation_only, const Da
     if (validation.empty()) validation = validation_classes(walk, split, options);
   }
   FilesByClass train;
-  if (!validation_only || validation.empty()) {
-    train = required_classes(walk, splits.training.value_or(holds_folders({folder}) ? unwrapped(folder) : folder));
+  const fs::path training = splits.training.value_or(holds_folders({folder}) ? unwrapped(folder) : folder);
+  if (!for_evaluation || validation.empty()) {
+    train = required_classes(walk, training);
     if (!splits.training) report_inner_classes(folder, options);
+    if (options.classes.empty()) require_no_masks_as_class(train, training);
   }
 
-  std::set<std::string> names;
-  for (const FilesByClass* part : {&train, &validation})
-    std::ranges::copy(std::views::keys(*part), std::inserter(names, names.end()));
-  require(validation_only || names.size() >= 2,
+  Spellings spellings;
+  for (FilesByClass* part : {&train, &validation}) {
+    pass_over_masks(*part, options);
+    for (const auto& [name, files] : *part) spellings[name] += std::ssize(files);
+  }
+  const std::map<std::string, std::string> classes = classes_of_spellings(spellings, false, options);
+  const auto all_names = std::views::values(classes);
+  const std::set<std::string> names(all_names.begin(), all_names.end());
+  require(for_evaluation || names.size() >= 2,
           "{}: there is only one class, '{}'; give the folder that holds a folder for each class{}", folder.string(),
           *names.begin(), hint_at_tables(folder));
-  const std::vector classes(names.begin(), names.end());
-  return {labelled(std::move(train), classes), labelled(std::move(validation), classes), classes, walk.report(options)};
+
+  Listing listing{.classes = {names.begin(), names.end()}, .skipped = walk.report(options)};
+  for (FilesByClass* part : {&train, &validation}) {
+    for (auto& [name, files] : *part) {
+      const int64_t label = std::ranges::lower_bound(listing.classes, classes.at(name)) - listing.classes.begin();
+      for (std::string& file : files) {
+        listing.entries.push_back({part == &validation, validation.empty() ? inner_folder_of(file, training) : ""});
+        listing.images.files.push_back(std::move(file));
+        listing.images.labels.push_back(static_cast<int32_t>(label));
+      }
+    }
+  }
+  read_inner_folders(listing);
+  return listing;
 }
 
 }  // namespace mezzo

@@ -1,9 +1,11 @@
 #include "mezzo/framework/data/loader.h"
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "mezzo/framework/data/batch_task.h"
 #include "mezzo/framework/data/file_stream.h"
+#include "mezzo/framework/data/mirroring.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/require.h"
@@ -22,15 +24,30 @@ void check(const ImageSet& images) {
           images.width, images.channels);
 }
 
-Sampling sampling_of(int64_t count, const LoaderOptions& options) {
-  return {count,
-          options.batch_size,
-          options.seed,
-          options.shuffle,
-          options.augment,
-          options.shard,
-          options.augmentation.max_shift,
-          options.augmentation.alternates_mirroring};
+// With the table that its balance points to.
+struct HostSampling : Sampling {
+  void balance_by(const std::vector<int32_t>& labels) {
+    std::map<int32_t, std::vector<int32_t>> classes;
+    for (int32_t image = 0; image < std::ssize(labels); ++image) classes[labels[image]].push_back(image);
+    table = {static_cast<int32_t>(classes.size()) + 1};
+    for (const auto& [label, images] : classes) table.push_back(table.back() + static_cast<int32_t>(images.size()));
+    for (const auto& [label, images] : classes) {
+      table.insert(table.end(), images.begin(), images.end());
+      balance = {balance.classes + 1, std::max(balance.largest, std::ssize(images)), table.data()};
+    }
+  }
+
+  std::vector<int32_t> table;
+};
+
+std::shared_ptr<HostSampling> sampling_of(const ImageSet& images, const LoaderOptions& options) {
+  const Augmentation& augmentation = options.augmentation;
+  auto sampling = std::make_shared<HostSampling>(
+      HostSampling{{images.size(), options.batch_size, options.seed, options.shuffle, options.augment, options.shard,
+                    augmentation.max_shift, augmentation.alternates_mirroring,
+                    options.augment && should_mirror(images, augmentation.mirroring)}});
+  if (options.balances_classes && options.shuffle && !images.is_multi_label()) sampling->balance_by(images.labels);
+  return sampling;
 }
 
 // Device memory that holds the stream's next batch whenever the step runs.
@@ -54,6 +71,10 @@ Tensor table_of(const LabelSets& all, Device device) {
 }
 
 }  // namespace
+
+bool should_mirror(const ImageSet& images, Mirroring mirroring) {
+  return mirroring == Mirroring::kAuto ? !classes_told_by_facing(images) : mirroring == Mirroring::kOn;
+}
 
 void check_augmentation(const Augmentation& augmentation) {
   for (const auto& [name, alpha] : {std::pair{"mixup", augmentation.mixup}, {"cutmix", augmentation.cutmix}})
@@ -91,13 +112,13 @@ PixelStatistics measure_pixels(const ImageSet& images) {
 }
 
 Loader::Loader(const ImageSet& images, Device device, const LoaderOptions& options)
-    : options_(options), format_(images.format()), count_(images.size()) {
+    : options_(options), format_(images.format()) {
   check(images);
   require(options.batch_size >= 1 && options.batch_size < int64_t{1} << 31, "{} is not a batch size",
           options.batch_size);
   require(!options.shuffle || options.batch_size <= images.size(),
           "a batch of {} is larger than the {} training images", options.batch_size, images.size());
-  check_shard(options.shard, count_, options.batch_size, options.shuffle);
+  check_shard(options.shard, images.size(), options.batch_size, options.shuffle);
   require(options.min_crop_area > 0 && options.min_crop_area <= 1,
           "min_crop_area must be above 0 and at most 1, not {}", options.min_crop_area);
   check_augmentation(options.augmentation);
@@ -118,13 +139,16 @@ Loader::Loader(const ImageSet& images, Device device, const LoaderOptions& optio
   table.insert(table.end(), deviation.begin(), deviation.end());
   statistics_ = Tensor::from_values(table, {2, images.channels}, DType::kFloat32, device);
   cursor_ = Tensor::zeros({sizeof(int64_t)}, DType::kUInt8, device);
+  const std::shared_ptr<HostSampling> sampling = sampling_of(images, options);
+  sampling_ = sampling;
   if (images.streams()) {
-    stream_ = std::make_shared<FileStream>(images, sampling_of(count_, options), options, device);
+    stream_ = std::make_shared<FileStream>(images, sampling, options, device);
     return;
   }
   pixels_ = Tensor::empty({images.size(), images.height, images.width, images.channels}, DType::kUInt8, device);
   pixels_.write_bytes(images.pixels.data());
   labels_ = Tensor::from_labels(images.labels, device);
+  if (!sampling->table.empty()) balance_ = Tensor::from_labels(sampling->table, device);
 }
 
 Batch Loader::next() {
@@ -139,7 +163,7 @@ Batch Loader::next() {
   const Tensor retouched = options_.augmentation.randaugment > 0
                                ? Tensor::empty({Retouch::kPerImage * batch.images.numel()}, DType::kUInt8, device)
                                : Tensor();
-  BatchTask task{sampling_of(count_, options_),
+  BatchTask task{*sampling_,
                  options_.augmentation,
                  static_cast<int>(shape[1]),
                  static_cast<int>(shape[2]),
@@ -161,13 +185,14 @@ Batch Loader::next() {
   } else {
     task.pixels = source.data<uint8_t>();
     task.labels = labels_.data<int32_t>();
+    if (balance_.defined()) task.sampling.balance.table = balance_.data<int32_t>();
   }
   dispatch(device, [&](auto backend) { make_batch(backend, task); });
   return batch;
 }
 
 std::optional<int64_t> Loader::rows_in(int64_t batch) const {
-  return std::min(options_.batch_size, count_ - sampling_of(count_, options_).first_place_of(batch));
+  return std::min(options_.batch_size, sampling_->count - sampling_->first_place_of(batch));
 }
 
 void Loader::seek(int64_t batch) {
@@ -178,10 +203,10 @@ void Loader::seek(int64_t batch) {
 
 bool Loader::decodes_on_gpu() const { return stream_ && stream_->decodes_on_gpu(); }
 
-int64_t Loader::batches_per_epoch() const { return sampling_of(count_, options_).batches_per_epoch(); }
+int64_t Loader::batches_per_epoch() const { return sampling_->batches_per_epoch(); }
 
 std::string Loader::name_of_sample(int64_t batch, int64_t row) const {
-  const int64_t image = sampling_of(count_, options_).draw(batch, row).image;
+  const int64_t image = sampling_->draw(batch, row).image;
   return stream_ && image >= 0 ? printable(stream_->file_of(image)) : fmt::format("image {}", image);
 }
 

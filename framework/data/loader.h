@@ -15,6 +15,9 @@ PixelStatistics imagenet_statistics(int64_t channels = 3);
 // A set that streams is not read for this, and gets ImageNet's.
 PixelStatistics measure_pixels(const ImageSet& images);
 
+// kAuto mirrors, unless some classes differ in which way their images face, as left and right arrows do.
+enum class Mirroring : uint8_t { kAuto, kOn, kOff };
+
 struct Augmentation {
   // Each of these is off at 0. The alphas of Mixup and CutMix, which blend the images of a batch in pairs. With both,
   // each gets half the batches.
@@ -29,9 +32,11 @@ struct Augmentation {
   bool reflects_shifts = false;
   // Mirror each image in every other epoch, so that it is seen both ways equally often.
   bool alternates_mirroring = false;
+  Mirroring mirroring = Mirroring::kAuto;
 
   bool mixes() const { return mixup > 0 || cutmix > 0; }
 };
+bool should_mirror(const ImageSet& images, Mirroring mirroring);
 // Throws InvalidInput for a value out of range.
 void check_augmentation(const Augmentation& augmentation);
 
@@ -40,7 +45,8 @@ struct LoaderOptions {
   // Shuffle each epoch, and leave out the images that do not fill a last batch. Otherwise they come in order, and the
   // last batch is filled up with the label -1, which cross_entropy() ignores.
   bool shuffle = true;
-  // Mirror half the images. Take a random crop of a photograph, and shift any other.
+  // Mirror and crop photographs at random, as `augmentation` and their format allow. Others are shifted instead of
+  // cropped.
   bool augment = false;
   uint64_t seed = 0;
   // By default, the set's own.
@@ -56,9 +62,12 @@ struct LoaderOptions {
   int64_t classes = 0;
   // With this, a file that cannot be read gives a row like those that fill up a batch. It is called from other threads.
   std::function<void(int64_t image, const std::string& cause)> on_unreadable;
+  // Draw every class equally often, where batches are shuffled and an image has one class. An epoch keeps its length.
+  bool balances_classes = false;
 };
 
 class FileStream;
+struct Sampling;
 
 // Makes batches on the device. A set in memory is held there; one of files is decoded a few batches ahead. Order and
 // augmentation depend on seed, epoch and image alone.
@@ -79,13 +88,14 @@ class Loader : public BatchSource {
  private:
   LoaderOptions options_;
   ImageFormat format_;
-  int64_t count_;
+  std::shared_ptr<const Sampling> sampling_;
   std::shared_ptr<FileStream> stream_;
   Tensor pixels_;
   Tensor labels_;
   Tensor label_sets_;
   Tensor statistics_;
   Tensor cursor_;
+  Tensor balance_;  // its table
 };
 
 }  // namespace mezzo

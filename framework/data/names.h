@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,14 @@ std::string printable(const std::string& text);
 
 // Printable and in Unicode's composed form, because macOS stores "é" as two characters and Windows as one.
 std::string class_name(const std::string& folder_name);
+
+// As it reads: any run of spaces of any kind is one plain space, the ends have none, and invisible marks are gone.
+std::string tidied(const std::string& text);
+
+// The lower-case words of a name: "isValid_2" has "is", "valid" and "2".
+std::vector<std::string> words_of(const std::string& name);
+using Vocabulary = std::set<std::string_view>;
+bool has_word(const std::string& name, const Vocabulary& vocabulary);
 
 // "a, b, c", or the first twenty and how many more there are.
 std::string first_few(const std::vector<std::string>& names);

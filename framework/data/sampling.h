@@ -37,6 +37,21 @@ struct Draw {
   bool mirrored;
 };
 
+// A set as it would be if each class were repeated up to the size of the largest.
+struct Balance {
+  constexpr int64_t count() const { return classes * largest; }
+  // `key` decides which images fill a class's last, partial round.
+  constexpr int64_t image_at(int64_t place, uint64_t key) const {
+    const int32_t* bounds = table + place % classes;
+    return table[bounds[0] + (place / classes + (key >> 32)) % (bounds[1] - bounds[0])];
+  }
+
+  int64_t classes = 0;  // that have images; 0 for no balancing
+  int64_t largest = 0;
+  // Where in the table each class's images start and the last one's end, and then those images.
+  const int32_t* table = nullptr;
+};
+
 // The order of the images and their augmentation, as a function of seed, epoch and image.
 struct Sampling {
   // Ranks take batches in turn, so together they see what one rank would with all their batches as one.
@@ -53,13 +68,14 @@ struct Sampling {
     const int64_t place = first_place_of(batch) + slot;
     const uint64_t key = random_bits(seed, batch / batches_per_epoch());
     if (place >= count) return {.image = -1};
-    const int64_t image = shuffle ? permuted(place, count, key) : place;
-    const uint64_t bits = random_bits(~key, image);
+    const int64_t drawn = shuffle ? permuted(place, balance.classes > 0 ? balance.count() : count, key) : place;
+    const int64_t image = balance.classes > 0 ? balance.image_at(drawn, key) : drawn;
+    const uint64_t bits = random_bits(~key, drawn);
     if (!augment) return {image, bits};
     const int down = static_cast<int>((bits & 0xFFFFFF) % (2 * max_shift + 1)) - max_shift;
     const int right = static_cast<int>((bits >> 24 & 0xFFFFFF) % (2 * max_shift + 1)) - max_shift;
     const uint64_t turns = alternates_mirroring ? random_bits(~seed, ~image) + batch / batches_per_epoch() : bits >> 63;
-    return {image, bits, down, right, turns % 2 != 0};
+    return {image, bits, down, right, mirrors && turns % 2 != 0};
   }
 
   int64_t count;
@@ -70,6 +86,8 @@ struct Sampling {
   Shard shard;
   int max_shift = 0;
   bool alternates_mirroring = false;
+  bool mirrors = true;
+  Balance balance;
 };
 
 }  // namespace mezzo

@@ -58,7 +58,10 @@ TracedModel trace_once(Module& model, const Tensor& input, const OnnxOptions& op
   trace.bind(input, {options.input, input.rank() == 4 && options.channels_first});
   const Scoped<Trace*> tracing(thread_context().trace, &trace);
   const Scoped<Observer*> observing(thread_context().observer, &trace);
-  const Tensor output = model(input);
+  const Tensor output = [&] {
+    const Scoped<MemoryWatcher*> watching(thread_context().memory_watcher, &trace);
+    return model(input);
+  }();
   const Trace::Name last =
       output.rank() == 4 && options.channels_first ? trace.channels_first(output) : trace.of(output);
   trace.steps.push_back({"Identity", {last}, {options.output}});
@@ -66,6 +69,10 @@ TracedModel trace_once(Module& model, const Tensor& input, const OnnxOptions& op
   drop_unused(trace, options.output);
   for (const Trace::Step& step : trace.steps)
     require(!step.has_no_form, "the op '{}' in {} has no ONNX form", step.op, place_of(step.layer));
+  require(!trace.escaped_in,
+          "{} reads or changes a value outside ops, which a file cannot hold: by data(), values(), item(), view(), "
+          "clone(), copy_from() or fill()",
+          place_of(trace.escaped_in.value_or("")));
   return traced;
 }
 
@@ -110,9 +117,7 @@ class BatchOpener {
       return true;
     };
     require(has_rows && repeats(values) && repeats(others),
-            "{} uses a value that depends on the batch and that no op made: by data(), values(), item(), clone() or "
-            "the batch's size",
-            place_of(own.layer));
+            "{} uses a value that depends on the batch and that no op made, such as its size", place_of(own.layer));
     row[0] = 1;
     const Tensor one = Tensor::from_values(first, row, own.tensor.dtype());
     const auto rows_of = [&](const Tensor& tensor) {

@@ -10,6 +10,7 @@
 namespace mezzo {
 namespace {
 
+using Profile = std::unique_ptr<void, decltype(&cmsCloseProfile)>;
 using Transform = std::shared_ptr<void>;
 
 bool changes_rgb(const Transform& transform) {
@@ -21,7 +22,6 @@ bool changes_rgb(const Transform& transform) {
 
 // Null where there is nothing to do: many cameras attach sRGB itself.
 Transform make_transform(const std::string& icc_profile, int64_t channels) {
-  using Profile = std::unique_ptr<void, decltype(&cmsCloseProfile)>;
   const Profile from(cmsOpenProfileFromMem(icc_profile.data(), icc_profile.size()), cmsCloseProfile);
   const Profile srgb(cmsCreate_sRGBProfile(), cmsCloseProfile);
   if (!from) return nullptr;
@@ -66,6 +66,20 @@ Image to_srgb(Image image, const std::string& icc_profile) {
     rgb.pixels[i] = (inks[i % 3] * inks[3] + 127) / 255;
   }
   return rgb;
+}
+
+Image lab_to_srgb(Image image) {
+  static const Transform kTransform = [] {
+    const Profile lab(cmsCreateLab4Profile(nullptr), cmsCloseProfile);
+    const Profile srgb(cmsCreate_sRGBProfile(), cmsCloseProfile);
+    // Optimised into a table, it would tint white and the greys.
+    return Transform(cmsCreateTransform(lab.get(), TYPE_Lab_8, srgb.get(), TYPE_RGB_8, INTENT_RELATIVE_COLORIMETRIC,
+                                        cmsFLAGS_NOCACHE | cmsFLAGS_NOOPTIMIZE),
+                     cmsDeleteTransform);
+  }();
+  for (size_t at = 0; at < image.pixels.size(); at += image.channels)
+    cmsDoTransform(kTransform.get(), &image.pixels[at], &image.pixels[at], 1);
+  return image;
 }
 
 Image on_white(Image image, bool premultiplied) {

@@ -31,8 +31,8 @@ struct Cutout {
   Interpolation interpolation;
 };
 
-// From the headers alone. Empty unless the file is a whole baseline JPEG, grey or YCbCr, whose colours are sRGB's.
-std::optional<Cutout> cutout_of_plain_jpeg(std::span<const uint8_t> file, const ImageFormat& format,
-                                           const Framing& framing);
+// From the headers alone. Empty unless the file is a whole baseline JPEG, grey or YCbCr, whose colours are sRGB's,
+// and it needs no padding.
+std::optional<Cutout> cutout_of_plain_jpeg(std::span<const uint8_t> file, ImageFormat format, const Framing& framing);
 
 }  // namespace mezzo

@@ -18,6 +18,11 @@ constexpr int64_t kMaxFileBytes = int64_t{1} << 30;
 constexpr int64_t kBytesForFiles = int64_t{1} << 28;
 constexpr int64_t kBytesForPixels = 3 * kBytesForFiles;
 
+Budget& budget_for_files() {
+  static Budget& files = *new Budget(kBytesForFiles);
+  return files;
+}
+
 std::string_view as_text(std::span<const uint8_t> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
@@ -93,20 +98,48 @@ Image upright(Image stored, Orientation orientation) {
   return result;
 }
 
-// A format with no size keeps the picture's.
-Cutout cutout_of(const StoredPicture& picture, ImageFormat format, const Framing& framing) {
+// A format with no size gets the picture's.
+std::pair<Cutout, Inset> cutout_of(const StoredPicture& picture, ImageFormat& format, const Framing& framing) {
   const Orientation orientation = orientation_of(picture);
   const int64_t height = picture.height;
   const int64_t width = picture.width;
-  Box box = orientation.transposes ? framing(width, height) : framing(height, width);
-  if (orientation.transposes) {
-    box = {box.top, box.left, box.height, box.width};
-    std::swap(format.height, format.width);
-  }
+  const auto turned = [&](int64_t rows, int64_t columns) {
+    return orientation.transposes ? std::pair(columns, rows) : std::pair(rows, columns);
+  };
+  const auto [upright_height, upright_width] = turned(height, width);
+  if (format.height == 0) std::tie(format.height, format.width) = turned(height, width);
+  Box box = framing(upright_height, upright_width);
+  const Inset inset = clip(box, upright_height, upright_width, format);
+  if (orientation.transposes) box = {box.top, box.left, box.height, box.width};
   if (orientation.reverses_columns) box.left = static_cast<double>(width) - box.left - box.width;
   if (orientation.reverses_rows) box.top = static_cast<double>(height) - box.top - box.height;
-  if (format.height == 0) format = {height, width};
-  return {height, width, box, format.height, format.width, orientation, format.resizing.interpolation};
+  const auto [rows, columns] = turned(inset.height, inset.width);
+  return {{height, width, box, rows, columns, orientation, format.resizing.interpolation}, inset};
+}
+
+// Turning and colours come last, when the image is small.
+Image image_of(StoredPicture& picture, ImageFormat format, const Framing& framing) {
+  auto [cutout, inset] = cutout_of(picture, format, framing);
+  Box& box = cutout.box;
+  const double reduction =
+      std::min(box.width / static_cast<double>(cutout.width), box.height / static_cast<double>(cutout.height));
+  picture.range = format.range;
+  Image image = picture.read(box, cutout.interpolation == Interpolation::kNearest ? 1 : reduction);
+  image =
+      to_srgb(resample(std::move(image), box, cutout.height, cutout.width, cutout.interpolation), picture.icc_profile);
+  return padded(upright(with_channels(std::move(image), format.channels), cutout.orientation), inset, format);
+}
+
+template <class Use>
+auto with_picture_in(const std::string& path, Use use) {
+  const File file = File::to_read(path);
+  const std::shared_ptr<void> reserved = budget_for_files().take(file.size());
+  const std::vector<uint8_t> bytes = content_of(file, path);
+  try {
+    return use(*open_picture(bytes));
+  } catch (const InvalidInput& error) {
+    fail("{}: {}", path, error.what());
+  }
 }
 
 }  // namespace
@@ -131,24 +164,16 @@ Image decode_image(std::span<const uint8_t> file, int64_t channels) {
   return decode_image(file, {.channels = channels}, whole_box);
 }
 
-// Turning and colours come last, when the image is small.
-Image decode_image(std::span<const uint8_t> file, ImageFormat format, const Framing& framing) {
-  const std::unique_ptr<StoredPicture> picture = open_picture(file);
-  Cutout cutout = cutout_of(*picture, format, framing);
-  Box& box = cutout.box;
-  Image image = picture->read(
-      box, std::min(box.width / static_cast<double>(cutout.width), box.height / static_cast<double>(cutout.height)));
-  image =
-      to_srgb(resample(std::move(image), box, cutout.height, cutout.width, cutout.interpolation), picture->icc_profile);
-  return upright(with_channels(std::move(image), format.channels), cutout.orientation);
+Image decode_image(std::span<const uint8_t> file, const ImageFormat& format, const Framing& framing) {
+  return image_of(*open_picture(file), format, framing);
 }
 
-std::optional<Cutout> cutout_of_plain_jpeg(std::span<const uint8_t> file, const ImageFormat& format,
-                                           const Framing& framing) {
+std::optional<Cutout> cutout_of_plain_jpeg(std::span<const uint8_t> file, ImageFormat format, const Framing& framing) {
   if (!as_text(file).starts_with(kJpegStart) || !as_text(file).ends_with(kJpegEnd)) return std::nullopt;
   try {
     const std::unique_ptr<StoredPicture> picture = open_jpeg(file);
-    if (picture->is_plain()) return cutout_of(*picture, format, framing);
+    const auto [cutout, inset] = cutout_of(*picture, format, framing);
+    if (picture->is_plain() && inset.fills(format)) return cutout;
   } catch (const InvalidInput&) {  // NOLINT(bugprone-empty-catch): decoding it gives the cause
   }
   return std::nullopt;
@@ -157,15 +182,20 @@ std::optional<Cutout> cutout_of_plain_jpeg(std::span<const uint8_t> file, const 
 std::vector<uint8_t> read_image_file(const std::string& path) { return content_of(File::to_read(path), path); }
 
 Image read_image(const std::string& path, const ImageFormat& format, const Framing& framing) {
-  static Budget& files = *new Budget(kBytesForFiles);
-  const File file = File::to_read(path);
-  const std::shared_ptr<void> reserved = files.take(file.size());
-  const std::vector<uint8_t> bytes = content_of(file, path);
-  try {
-    return decode_image(bytes, format, framing);
-  } catch (const InvalidInput& error) {
-    fail("{}: {}", path, error.what());
-  }
+  return with_picture_in(path, [&](StoredPicture& picture) { return image_of(picture, format, framing); });
+}
+
+PictureFacts inspect_image(const std::string& path) {
+  return with_picture_in(path, [](StoredPicture& picture) {
+    PictureFacts facts;
+    picture.spread = &facts.spread;
+    image_of(picture, {1, 1, 3}, [&](int64_t height, int64_t width) {
+      facts.height = height;
+      facts.width = width;
+      return whole_box(height, width);
+    });
+    return facts;
+  });
 }
 
 }  // namespace mezzo

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,10 +36,24 @@ using Framing = std::function<Box(int64_t height, int64_t width)>;
 // These throw InvalidInput with the cause.
 Image decode_image(std::span<const uint8_t> file, int64_t channels);
 // The part that `framing` chooses, scaled to the format. No more of the file is decoded than that takes.
-Image decode_image(std::span<const uint8_t> file, ImageFormat format, const Framing& framing);
+Image decode_image(std::span<const uint8_t> file, const ImageFormat& format, const Framing& framing);
 // Errors name the file.
 Image read_image(const std::string& path, const ImageFormat& format, const Framing& framing);
 std::vector<uint8_t> read_image_file(const std::string& path);
+
+// Of a picture with more than 8 bits a sample.
+struct ValueSpread {
+  ValueRange all;
+  ValueRange bulk;  // without the lowest and the highest thousandth
+};
+
+struct PictureFacts {
+  int64_t height = 0;  // upright
+  int64_t width = 0;
+  std::optional<ValueSpread> spread;
+};
+// It goes through all the compressed data, at a fraction of the cost of the pixels. Errors name the file.
+PictureFacts inspect_image(const std::string& path);
 
 inline constexpr std::string_view kImageFormats = "JPEG, PNG, WebP, BMP, TIFF, GIF, HEIC or AVIF";
 // Whether a file whose first 16 bytes are these is one of them.
@@ -60,6 +75,8 @@ Image with_channels(Image image, int64_t channels);
 
 // Grey, RGB or inverted CMYK, as grey or sRGB. A profile that is empty or does not suit the image is ignored.
 Image to_srgb(Image image, const std::string& icc_profile);
+// CIELAB whose a and b have 128 added. A fourth channel stays as it is.
+Image lab_to_srgb(Image image);
 bool changes_colours(const std::string& icc_profile, int64_t channels);
 
 }  // namespace mezzo

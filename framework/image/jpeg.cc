@@ -96,9 +96,10 @@ class Jpeg final : public StoredPicture {
     const bool lossless = decoder_.Ss != 0 && decoder_.progressive_mode == 0;
     // A file of several scans is held whole, at two bytes a value. Others shrink as they are read.
     const int64_t values = height * width * decoder_.num_components;
-    const int64_t shrinking =
-        lossless || decoder_.data_precision > 8 ? 1 : std::clamp<int64_t>(static_cast<int64_t>(reduction) / 4, 1, 8);
-    reserve(values / shrinking / shrinking + (jpeg_has_multiple_scans(&decoder_) != 0 ? 2 * values : 0));
+    const int64_t shrinking = std::clamp<int64_t>(static_cast<int64_t>(reduction) / 4, 1, 8);
+    const bool is_read_whole = lossless || decoder_.data_precision > 8;
+    reserve((is_read_whole ? values * kDeepBytes : values / shrinking / shrinking) +
+            (jpeg_has_multiple_scans(&decoder_) != 0 ? 2 * values : 0));
     if (decoder_.data_precision > 12) return read_whole<J16SAMPLE>(jpeg16_read_scanlines);
     if (decoder_.data_precision > 8) return read_whole<J12SAMPLE>(jpeg12_read_scanlines);
     return lossless ? read_whole<JSAMPLE>(jpeg_read_scanlines) : read_part(box, reduction);
@@ -120,16 +121,17 @@ class Jpeg final : public StoredPicture {
   template <class Sample, class ReadRows>
   Image read_whole(ReadRows read_rows) {
     jpeg_start_decompress(&decoder_);
-    Image image{height, width, decoder_.output_components};
-    image.pixels.reserve(height * width * image.channels);
-    std::vector<Sample> row(width * image.channels);
-    const int white = (1 << decoder_.data_precision) - 1;
+    const int bits = decoder_.data_precision;
+    DeepImage deep{decoder_.output_components, false, {0, std::exp2(bits) - 1}};
+    deep.values.reserve(height * width * deep.channels);
+    std::vector<Sample> row(width * deep.channels);
     while (decoder_.output_scanline < height) {
       Sample* start = row.data();
       read_rows(&decoder_, &start, 1);
-      for (const Sample sample : row) image.pixels.push_back((sample * 255 + white / 2) / white);
+      deep.values.insert(deep.values.end(), row.begin(), row.end());
     }
-    return image;
+    if (bits <= 8 || deep.channels == 4) keep_range_of_type();
+    return to_levels(deep);
   }
 
   Image read_part(Box& box, double reduction) {
@@ -143,7 +145,7 @@ class Jpeg final : public StoredPicture {
     jpeg_start_decompress(&decoder_);
 
     const auto span_of = [&](double start, double length, double other_length, JDIMENSION limit) {
-      const double margin = 2 + 2 * reduction * std::max(length / other_length, 1.0);  // the wider filter's reach
+      const double margin = 3 + 3 * reduction * std::max(length / other_length, 1.0);  // the widest filter's reach
       return std::pair(static_cast<JDIMENSION>(std::max(start - margin, 0.0)),
                        static_cast<JDIMENSION>(std::min<double>(std::ceil(start + length + margin), limit)));
     };

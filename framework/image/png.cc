@@ -35,7 +35,8 @@ class Png final : public StoredPicture {
     Decoder decoder(file);
     png_read_info(decoder.png, decoder.info);
     set_size(png_get_image_height(decoder.png, decoder.info), png_get_image_width(decoder.png, decoder.info));
-    reserve(height * width * 4);
+    is_deep_ = png_get_bit_depth(decoder.png, decoder.info) == 16;
+    reserve(height * width * 4 * (is_deep_ ? 2 + kDeepBytes : 1));
     read_colour_space(decoder);
     read_pixels(decoder);
     if (!decoder.unread.empty()) png_read_end(decoder.png, decoder.info);
@@ -45,7 +46,16 @@ class Png final : public StoredPicture {
       exif.assign(kExifHeader).append(bytes, bytes + size);
   }
 
-  Image read(Box&, double) override { return std::move(image_); }
+  Image read(Box&, double) override {
+    const bool has_alpha = image_.channels % 2 == 0;
+    if (is_deep_) {
+      DeepImage deep{image_.channels, has_alpha, {0, UINT16_MAX}, std::vector<float>(image_.pixels.size() / 2)};
+      for (size_t i = 0; i < deep.values.size(); ++i)
+        deep.values[i] = static_cast<float>(image_.pixels[2 * i] << 8 | image_.pixels[2 * i + 1]);
+      image_ = to_levels(deep);
+    }
+    return has_alpha ? on_white(std::move(image_)) : std::move(image_);
+  }
 
  private:
   void read_colour_space(const Decoder& decoder) {
@@ -63,17 +73,17 @@ class Png final : public StoredPicture {
 
   void read_pixels(const Decoder& decoder) {
     png_set_expand(decoder.png);
-    png_set_scale_16(decoder.png);
     const int passes = png_set_interlace_handling(decoder.png);
     png_read_update_info(decoder.png, decoder.info);
     image_ = {height, width, png_get_channels(decoder.png, decoder.info)};
-    image_.pixels.resize(height * width * image_.channels);
+    const int64_t row_bytes = width * image_.channels * (is_deep_ ? 2 : 1);
+    image_.pixels.resize(height * row_bytes);
     for (int64_t row = 0; row < passes * height; ++row)
-      png_read_row(decoder.png, &image_.pixels[row % height * width * image_.channels], nullptr);
-    if (image_.channels % 2 == 0) image_ = on_white(std::move(image_));
+      png_read_row(decoder.png, &image_.pixels[row % height * row_bytes], nullptr);
   }
 
-  Image image_;
+  Image image_;  // until read(), with two bytes to a deep sample
+  bool is_deep_ = false;
 };
 
 }  // namespace

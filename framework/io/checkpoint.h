@@ -18,6 +18,8 @@ struct Bookmark {
   // Of the validation's Evaluation::score(), for early stopping.
   double best_score = -std::numeric_limits<double>::max();
   int64_t epochs_without_gain = 0;
+  // The loss has blown up, and has not come back.
+  bool blown_up = false;
 };
 
 // Names of tensors.
@@ -30,7 +32,7 @@ struct RestoreReport {
 // A model's state in host memory, under PyTorch's names and in its layouts. It belongs to no device or precision.
 class Checkpoint {
  public:
-  static constexpr int kFormatVersion = 2;
+  static constexpr int kFormatVersion = 3;
 
   // The FP32 masters and buffers, as PyTorch's load_state_dict() takes them, and the promotions.
   explicit Checkpoint(const Module& model);

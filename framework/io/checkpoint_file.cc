@@ -3,10 +3,9 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "mezzo/framework/io/checkpoint.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/io/json.h"
 
 namespace mezzo {
 namespace {
@@ -36,9 +35,10 @@ void verify(Checkpoint& checkpoint) {
   const std::string& source = checkpoint.source;
   require(metadata.contains(kVersionKey) && metadata.contains(kChecksumsKey),
           "{}: it is damaged: its version or checksums are missing", source);
-  // Version 1 lacks entries of version 2, and each has a default that says what version 1 did.
-  require(metadata[kVersionKey] == "1" || metadata[kVersionKey] == std::to_string(Checkpoint::kFormatVersion),
-          "{}: it has format version {:?}, and this Mezzo reads versions 1 to {}", source, metadata[kVersionKey],
+  // An older version lacks some entries, and each has a default that says what that version did.
+  const std::string& version = metadata[kVersionKey];
+  require(version.size() == 1 && version[0] >= '1' && version[0] <= '0' + Checkpoint::kFormatVersion,
+          "{}: it has format version {:?}, and this Mezzo reads versions 1 to {}", source, version,
           Checkpoint::kFormatVersion);
   const auto stored = nlohmann::json::parse(metadata.extract(kChecksumsKey).mapped(), nullptr, false);
   const nlohmann::json found = checksums_of(checkpoint.tensors, metadata);
@@ -61,7 +61,7 @@ Checkpoint Checkpoint::load(const std::filesystem::path& path) {
   if (!checkpoint.is_foreign_) verify(checkpoint);
   if (auto names = checkpoint.metadata.extract(kNoFiltersKey)) {
     try {
-      nlohmann::json::parse(names.mapped()).get_to(checkpoint.no_filters_);
+      parse_json(names.mapped(), checkpoint.source + ": its metadata").get_to(checkpoint.no_filters_);
     } catch (const nlohmann::json::exception&) {
       fail("{}: its {} is damaged", checkpoint.source, kNoFiltersKey);
     }

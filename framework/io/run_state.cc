@@ -1,10 +1,9 @@
 #include "mezzo/framework/io/run_state.h"
 
-#include <nlohmann/json.hpp>
-
 #include <cstring>
 #include <span>
 
+#include "mezzo/framework/io/json.h"
 #include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/require.h"
 
@@ -40,11 +39,12 @@ void for_each_of_version_1(Counters& counters, Use use) {
 }
 
 template <class Use>
-void for_each_of_version_2(Counters& counters, Use use) {
+void for_each_later_one(Counters& counters, Use use) {
   use("mask_seed", counters.mask_seed);
   use("first_loss", counters.status.first_loss);
   use("best_score", counters.bookmark.best_score);
   use("epochs_without_gain", counters.bookmark.epochs_without_gain);
+  use("blown_up", counters.bookmark.blown_up);
 }
 
 template <class Field>
@@ -70,7 +70,7 @@ void read_scalar(const Checkpoint& checkpoint, std::string_view name, Field& fie
   field = static_cast<Field>(wide);
 }
 
-// Leaves the field as it is for a file of version 1.
+// Leaves the field as it is for a file of an older version.
 template <class Field>
 void read_if_there(const Checkpoint& checkpoint, std::string_view name, Field& field) {
   if (checkpoint.tensors.contains(run_name(name))) read_scalar(checkpoint, name, field);
@@ -83,7 +83,8 @@ std::string text_of(const nlohmann::json& json) {
 template <class Read>
 auto read_json(const Checkpoint& checkpoint, const char* key, Read read) try {
   const auto found = checkpoint.metadata.find(key);
-  return read(found != checkpoint.metadata.end() ? nlohmann::json::parse(found->second) : nlohmann::json());
+  return read(found != checkpoint.metadata.end() ? parse_json(found->second, checkpoint.source + ": its metadata")
+                                                 : nlohmann::json());
 } catch (const nlohmann::json::exception&) {
   fail("{}: its {} is damaged", checkpoint.source, key);
 }
@@ -103,7 +104,6 @@ void for_each_fp8_site(const Module& model, std::span<Fp8Scale> scales, Use use)
 }  // namespace
 
 void write_fp8_scales(const Module& model, Checkpoint& checkpoint) {
-  if (!model.store()->fp8->in_use) return;
   std::vector<Fp8Scale> all = model.store()->fp8->read();
   for_each_fp8_site(model, all, [&](const std::string& name, std::span<const Fp8Scale> scales) {
     std::vector<float> values;
@@ -136,7 +136,7 @@ StoredTensor stored_count(int64_t count) { return scalar(count); }
 void write_counters(Counters counters, Checkpoint& checkpoint) {
   const auto write = [&](std::string_view name, auto value) { checkpoint.tensors[run_name(name)] = scalar(value); };
   for_each_of_version_1(counters, write);
-  for_each_of_version_2(counters, write);
+  for_each_later_one(counters, write);
 }
 
 Counters read_counters(const Checkpoint& checkpoint) {
@@ -144,7 +144,7 @@ Counters read_counters(const Checkpoint& checkpoint) {
   Counters counters;
   for_each_of_version_1(counters, [&](std::string_view name, auto& field) { read_scalar(checkpoint, name, field); });
   counters.mask_seed = counters.random.seed;
-  for_each_of_version_2(counters, [&](std::string_view name, auto& field) { read_if_there(checkpoint, name, field); });
+  for_each_later_one(counters, [&](std::string_view name, auto& field) { read_if_there(checkpoint, name, field); });
   const StepStatus& status = counters.status;
   require(status.skipped_steps >= 0 && status.steps >= status.skipped_steps && std::isnormal(status.loss_scale),
           "{}: its counts of steps or its loss scale are impossible", checkpoint.source);

@@ -2,6 +2,8 @@
 
 #include "mezzo/framework/io/safetensors.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -50,8 +52,10 @@ std::vector<int64_t> sizes_of(const Json& list) {
   return list.get<std::vector<int64_t>>();
 }
 
-Safetensors read(const File& file, const std::filesystem::path& path) {
+Safetensors read(const File& file, const std::filesystem::path& path, bool with_bytes) {
   Json header = read_header(file, path);
+  const int64_t start = lseek(file.descriptor(), 0, SEEK_CUR);
+  const int64_t length = file.size();
   Safetensors content;
   if (const Json metadata = header[kMetadata]; !metadata.is_null()) metadata.get_to(content.metadata);
   header.erase(kMetadata);
@@ -66,13 +70,24 @@ Safetensors read(const File& file, const std::filesystem::path& path) {
     require(place.size() == 2 && place[0] == end && static_cast<double>(place[1] - end) == bytes,
             "the place of {:?} does not match its shape", name);
     end = place[1];
-    require(end <= file.size(), "it is cut short");
+    require(start + end <= length, "it is cut short");
+    if (!with_bytes) continue;
     tensor.bytes.resize(place[1] - place[0]);
     require(file.read(tensor.bytes.data(), tensor.bytes.size()) == tensor.bytes.size(), "it is cut short");
   }
-  char extra = 0;
-  require(file.read(&extra, 1) == 0, "it is longer than its header says");
+  require(length <= start + end, "it is longer than its header says");
   return content;
+}
+
+Safetensors read_naming(const std::filesystem::path& path, bool with_bytes) {
+  const File file = File::to_read(path);
+  try {
+    return read(file, path, with_bytes);
+  } catch (const Json::exception&) {
+    fail("{}: its header is damaged", path.string());
+  } catch (const InvalidInput& error) {
+    fail("{}: {}", path.string(), error.what());
+  }
 }
 
 }  // namespace
@@ -89,16 +104,8 @@ std::string how_to_convert(const std::filesystem::path& pickled) {
                      shell_quoted(converted.replace_extension(".safetensors")));
 }
 
-Safetensors read_safetensors(const std::filesystem::path& path) {
-  const File file = File::to_read(path);
-  try {
-    return read(file, path);
-  } catch (const Json::exception&) {
-    fail("{}: its header is damaged", path.string());
-  } catch (const InvalidInput& error) {
-    fail("{}: {}", path.string(), error.what());
-  }
-}
+Safetensors read_safetensors(const std::filesystem::path& path) { return read_naming(path, true); }
+void check_safetensors(const std::filesystem::path& path) { read_naming(path, false); }
 
 void write_safetensors(const std::filesystem::path& path, const std::map<std::string, StoredTensor>& tensors,
                        const std::map<std::string, std::string>& metadata) {

@@ -23,6 +23,8 @@ struct Safetensors {
 
 // Throws InvalidInput with the file and the cause. It takes no more memory than the file's size.
 Safetensors read_safetensors(const std::filesystem::path& path);
+// The same checks, without reading the tensors.
+void check_safetensors(const std::filesystem::path& path);
 
 // A sentence with the command that makes such a file of one that torch.save() wrote.
 std::string how_to_convert(const std::filesystem::path& pickled);

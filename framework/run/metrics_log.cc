@@ -33,12 +33,17 @@ std::string with_checksum(const std::string& bytes) {
 // Each start has an event file of its own, which TensorBoard reads in the order of their names.
 MetricsLog::MetricsLog(const std::filesystem::path& folder, const StepStatus& status, int64_t kept_bytes)
     : lines_(folder / "metrics.jsonl", kAppend),
-      events_(folder / fmt::format("events.out.tfevents.{:.6f}.mezzo", seconds_since_1970()), kAppend),
-      at_last_point_(status) {
-  if (kept_bytes < bytes()) std::filesystem::resize_file(folder / "metrics.jsonl", kept_bytes);
+      events_(folder / fmt::format("events.out.tfevents.{:.6f}.mezzo", seconds_since_1970()), kAppend) {
   events::Event version;
   version.set_file_version("brain.Event:2");
   write(version);
+  go_back(status, kept_bytes);
+}
+
+// TensorBoard forgets the later steps when it meets a start.
+void MetricsLog::go_back(const StepStatus& status, int64_t kept_bytes) {
+  at_last_point_ = status;
+  if (kept_bytes < bytes()) lines_.truncate(kept_bytes);
   events::Event start;
   start.set_step(status.steps + 1);
   start.mutable_session_log()->set_status(events::SessionLog::start);

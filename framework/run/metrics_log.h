@@ -20,6 +20,9 @@ class MetricsLog {
   void note_epoch(const Progress& progress);
   void note_healing(const Healing& healing) const { lines_.write(json_line(record_of(healing))); }
 
+  // Drops what came after `status`, at which metrics.jsonl had that size.
+  void go_back(const StepStatus& status, int64_t kept_bytes);
+
   int64_t bytes() const { return lines_.size(); }
 
  private:

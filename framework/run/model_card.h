@@ -17,14 +17,20 @@ struct ModelCard {
   bool multi_label = false;
   // What tells this network from others of its name, such as "patch_size".
   std::map<std::string, double> options;
+  // False if it was trained to tell an image from its mirror image.
+  bool mirrors = true;
+  // The images that it has met, for DatasetOptions; null where that is not known.
+  std::shared_ptr<const DataRecord> record;
 
   double option(const std::string& name, double otherwise) const {
     return options.contains(name) ? options.at(name) : otherwise;
   }
-  // How an image is prepared, as a sentence.
+  // Every step from a file to the model's input, as a sentence.
   std::string preprocessing() const;
   std::string json() const;
-  void attach_to(Checkpoint& checkpoint) const { checkpoint.metadata[kKey] = json(); }
+  // json() and the record, under their keys.
+  std::map<std::string, std::string> metadata() const;
+  void attach_to(Checkpoint& checkpoint) const;
   // Nothing if the checkpoint has none.
   static std::optional<ModelCard> stored_in(const Checkpoint& checkpoint);
 

@@ -2,6 +2,7 @@
 
 #include "mezzo/framework/run/run_folder.h"
 #include "mezzo/framework/run/stop_signals.h"
+#include "mezzo/framework/run/stored_record.h"
 #include "mezzo/framework/runtime/require.h"
 
 namespace mezzo {
@@ -26,11 +27,20 @@ TrainingRun::TrainingRun(TrainingRunOptions options) : options_(std::move(option
   group.together([&] {
     if (options_.folder.empty() || group.rank() > 0) return;
     folder_ = std::make_unique<RunFolder>(options_.folder, options_.resume, options_.wording);
-    continued_ = folder_->last_checkpoint();
   });
-  const std::string path = group.gather(continued_ ? continued_->source : "").front();
+  const std::string last = group.gather(folder_ ? folder_->last_checkpoint() : "").front();
+  const std::string sound = group.gather(folder_ ? folder_->sound_checkpoint() : "").front();
   group.together([&] {
-    if (!continued_ && !path.empty()) continued_ = Checkpoint::load(path);
+    if (last.empty()) return;
+    continued_ = Checkpoint::load(last);
+    continued_card_ = ModelCard::stored_in(*continued_);
+    try {
+      if (!sound.empty()) sound_ = Checkpoint::load(sound);
+      if (sound_ && sound_->status().steps > continued_->status().steps) sound_.reset();
+    } catch (const InvalidInput& error) {
+      sound_.reset();
+      notice(fmt::format("{}. Should the run diverge, it goes back no further than where it resumes", error.what()));
+    }
   });
 }
 
@@ -58,7 +68,9 @@ void TrainingRun::begin(Module& model, Optimizer& optimizer, const TrainOptions&
     notice(fmt::format("Resuming {} after step {}", continued_->source, optimizer.status().steps));
   });
   group.together([&] {
-    if (folder_) folder_->begin(config, continued(), [this](const std::string& text) { notice(text); });
+    if (!folder_) return;
+    if (!continued_) return folder_->begin_afresh(config, checkpoint_of(model, optimizer, {}));
+    folder_->begin_after(config, *continued_, sound_ ? &*sound_ : nullptr, [this](const auto& text) { notice(text); });
   });
   continued_.reset();
   has_begun_ = true;
@@ -66,6 +78,14 @@ void TrainingRun::begin(Module& model, Optimizer& optimizer, const TrainOptions&
 
 void TrainingRun::write(const std::string& name, const std::string& content) const {
   if (folder_ && has_begun_) folder_->write(name, content);
+}
+
+Checkpoint TrainingRun::checkpoint_of(const Module& model, const Optimizer& optimizer, const Bookmark& bookmark) const {
+  Checkpoint checkpoint(model, &optimizer, bookmark, true);
+  checkpoint.metadata.insert(metadata.begin(), metadata.end());
+  checkpoint.tensors.insert(tensors.begin(), tensors.end());
+  if (card) checkpoint.metadata[ModelCard::kKey] = card->json();
+  return checkpoint;
 }
 
 TrainCallbacks TrainingRun::with_saving(TrainCallbacks callbacks, const Module& model,
@@ -78,11 +98,7 @@ TrainCallbacks TrainingRun::with_saving(TrainCallbacks callbacks, const Module& 
   add_to(callbacks.on_epoch, [this](const Progress& progress) { folder_->note_epoch(progress); });
   add_to(callbacks.on_healing, [this](const Healing& healing) { folder_->note_healing(healing); });
   add_to(callbacks.on_checkpoint, [&, this](const Progress& progress) {
-    Checkpoint checkpoint(model, &optimizer, progress.bookmark, true);
-    checkpoint.metadata.insert(metadata.begin(), metadata.end());
-    checkpoint.tensors.insert(tensors.begin(), tensors.end());
-    if (card) card->attach_to(checkpoint);
-    folder_->save(std::move(checkpoint), progress);
+    folder_->save(checkpoint_of(model, optimizer, progress.bookmark), progress);
   });
   return callbacks;
 }
@@ -95,11 +111,26 @@ Progress TrainingRun::run(Module& model, Optimizer& optimizer, TrainOptions opti
   options.group = options_.group;
   options.wording = options_.wording;
   options.resume_from = bookmark_;
+  if (sound_) options.restore_sound_state = [&] { return sound_->restore(model, optimizer); };
+  TrainCallbacks all = with_saving(callbacks, model, optimizer);
+  bool has_moved = false;
+  std::optional<Progress::Best> best;
+  add_to(all.on_epoch, [&](const Progress& progress) {
+    has_moved = true;
+    const Evaluation& validation = progress.validation;
+    if (validation.images > 0 && (!best || validation.score() > best->score))
+      best = {validation.score(), progress.status.steps};
+  });
+  add_to(all.on_checkpoint, [this](const Progress& progress) {
+    if (progress.sound_step) sound_.reset();
+  });
   std::optional<StopSignals> signals;
   if (options_.stops_on_signals) signals.emplace();
   try {
-    Progress end = loop(options, with_saving(callbacks, model, optimizer));
-    if (folder_) folder_->finish_saving();
+    Progress end = loop(options, all);
+    if (!has_moved) notice("The run is finished, so nothing is changed. More epochs or steps would take it further");
+    if (folder_) folder_->finish();
+    end.best = folder_ ? folder_->best() : best;
     folder_.reset();
     return end;
   } catch (const std::exception&) {
@@ -108,15 +139,37 @@ Progress TrainingRun::run(Module& model, Optimizer& optimizer, TrainOptions opti
   }
 }
 
+void TrainingRun::describe(const Dataset& data, TrainOptions& options) {
+  const std::optional<ModelCard>& before = continued_card_;
+  if (before && config.empty()) {
+    const ImageFormat now = data.train.format();
+    require(now.resizing == before->format.resizing && now.range == before->format.range,
+            "{}: its run framed or scaled its images otherwise; load them with the `format` of its checkpoint's card",
+            options_.folder.string());
+    require(before->record || !data.is_split_by_groups,
+            R"({}: its run held out single images, and not subjects; load them with .group_column = "none")",
+            options_.folder.string());
+  }
+  if (options.statistics.mean.empty()) options.statistics = measure_pixels(data.train);
+  // The run knows all of a card but the model's name.
+  if (!card) card.emplace();
+  if (card->classes.empty()) {
+    card->classes = data.classes;
+    card->format = data.train.format();
+    card->statistics = options.statistics;
+    card->multi_label = data.train.is_multi_label();
+  }
+  Mirroring& mirroring = options.augmentation.mirroring;
+  card->mirrors = before && mirroring == Mirroring::kAuto ? before->mirrors : should_mirror(data.train, mirroring);
+  mirroring = card->mirrors ? Mirroring::kOn : Mirroring::kOff;
+  card->record = std::make_shared<DataRecord>(data, (before ? before->record : card->record).get());
+  tensors.merge(tensors_of(*card->record));
+}
+
 Progress TrainingRun::train(Module& model, Optimizer& optimizer, const Dataset& data, const LossFunction& loss,
                             const TrainOptions& options, const TrainCallbacks& callbacks) {
   TrainOptions measured = options;
-  if (measured.statistics.mean.empty()) measured.statistics = measure_pixels(data.train);
-  // The run knows all of a card but the model's name.
-  if (!card) card.emplace();
-  if (card->classes.empty())
-    card = {card->model,         card->small_images,          data.classes, data.train.format(),
-            measured.statistics, data.train.is_multi_label(), card->options};
+  describe(data, measured);
   return run(model, optimizer, measured, callbacks,
              [&](const auto&... rest) { return mezzo::train(model, optimizer, data, loss, rest...); });
 }

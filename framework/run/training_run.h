@@ -62,12 +62,17 @@ class TrainingRun {
 
   Progress run(Module& model, Optimizer& optimizer, TrainOptions options, const TrainCallbacks& callbacks,
                const Loop& loop);
+  Checkpoint checkpoint_of(const Module& model, const Optimizer& optimizer, const Bookmark& bookmark) const;
   TrainCallbacks with_saving(TrainCallbacks callbacks, const Module& model, const Optimizer& optimizer) const;
+  // Settles the card, and what the options leave to the data.
+  void describe(const Dataset& data, TrainOptions& options);
   void notice(const std::string& text) const;
 
   TrainingRunOptions options_;
   std::unique_ptr<RunFolder> folder_;  // rank 0's alone
   std::optional<Checkpoint> continued_;
+  std::optional<Checkpoint> sound_;  // from before `continued_`, until the run has a later one
+  std::optional<ModelCard> continued_card_;
   std::optional<Bookmark> bookmark_;
   bool has_begun_ = false;
   bool has_trained_ = false;

@@ -10,6 +10,7 @@
 namespace mezzo {
 
 class Fp8Watcher;
+class MemoryWatcher;
 class ModelState;
 class Observer;
 class PendingWork;
@@ -61,6 +62,7 @@ class Context {
   Observer* observer = nullptr;
   Fp8Watcher* fp8_watcher = nullptr;
   Trace* trace = nullptr;
+  MemoryWatcher* memory_watcher = nullptr;
   std::vector<std::weak_ptr<PendingWork>> pending;
 
   // Rises with each op, so that an overflow can be dated; see overflow_flag.h.

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <utf8proc.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -72,6 +73,10 @@ void File::write(std::string_view bytes) const {
   }
 }
 
+void File::truncate(int64_t bytes) const {
+  if (ftruncate(descriptor_, bytes) != 0) fail_with_errno(name_);
+}
+
 void File::sync() const {
   // Some file systems cannot sync a folder.
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno(name_);
@@ -107,8 +112,11 @@ std::string read_text(const fs::path& path, int64_t max_mebibytes) {
   text.resize(file.read(text.data(), text.size()));
   require(std::max(std::ssize(text), file.size()) <= limit, "{}: it may be at most {} MiB", path.string(),
           max_mebibytes);
-  require(text.find('\0') == std::string::npos,
-          "{}: it is not UTF-8 text; if it is UTF-16 or a workbook, save it as UTF-8", path.string());
+  const bool is_utf8 =
+      utf8proc_decompose(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), nullptr, 0, {}) >= 0;
+  require(is_utf8 && text.find('\0') == std::string::npos,
+          "{}: it is not UTF-8 text; if it is UTF-16, a Windows code page or a workbook, save it as UTF-8",
+          path.string());
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return replaced(replaced(std::move(text), "\r\n", "\n"), "\r", "\n");
 }

@@ -24,6 +24,7 @@ class File {
   // Fewer only at the end of the file.
   size_t read(void* into, size_t bytes) const;
   void write(std::string_view bytes) const;
+  void truncate(int64_t bytes) const;
   // Returns once what was written is on the disk.
   void sync() const;
 
@@ -35,7 +36,7 @@ class File {
 // Replaces the file whole or not at all, even across a power cut. A device or a pipe is written through.
 void write_file(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
 
-// Without a byte-order mark, and with every line ending in a line feed.
+// UTF-8, without a byte-order mark, and with every line ending in a line feed.
 std::string read_text(const std::filesystem::path& path, int64_t max_mebibytes);
 
 // A folder in $MEZZO_CACHE_DIR, or else in the user's cache. Empty if there is neither.

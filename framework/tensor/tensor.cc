@@ -38,6 +38,7 @@ void fill_elements(const Tensor& tensor, float value) {
 template <class Change>
 void change_in_place(const Tensor& tensor, Change change) {
   finish_pending_work();
+  if (MemoryWatcher* watcher = thread_context().memory_watcher) watcher->on_write(tensor);
   tensor.impl().storage->stand_in = {};
   change();
   if (const auto keeper = tensor.impl().storage->keeper.lock()) keeper->on_write(tensor);
@@ -68,6 +69,7 @@ void* own_address(const Tensor& tensor) {
   Allocation& allocation = *impl.storage->allocation;
   void* memory = static_cast<std::byte*>(allocation.use()) + impl.byte_offset;
   if (WorkWatcher* watcher = thread_context().watcher) watcher->touch(memory, tensor.bytes());
+  if (MemoryWatcher* watcher = thread_context().memory_watcher) watcher->on_access(tensor);
   if (ReplayCheck* check = replay_check()) check->touch(allocation.serial(), memory);
   return memory;
 }

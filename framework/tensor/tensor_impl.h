@@ -23,6 +23,14 @@ class StorageKeeper {
   virtual Tensor copy_as(const Tensor& part, DType dtype) const = 0;
 };
 
+// Hears of every use of a tensor's memory.
+class MemoryWatcher {
+ public:
+  virtual ~MemoryWatcher() = default;
+  virtual void on_access(const Tensor& tensor) = 0;
+  virtual void on_write(const Tensor& tensor) = 0;
+};
+
 // Holds either memory, or the recipe for it.
 struct Storage final : PendingWork {
   void finish() override;

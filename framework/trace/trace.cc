@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "mezzo/framework/tensor/tensor_impl.h"
+#include <algorithm>
 
 namespace mezzo {
 
@@ -19,6 +19,7 @@ void Trace::name_constant(const Tensor& tensor, const Name& name) { known_[key_o
 void Trace::bind(const Tensor& tensor, const Value& value) {
   Known& known = known_[key_of(tensor)] = {tensor, "", value};
   known.by_layout[value.channels_first ? 1 : 0] = value.name;
+  varies_[tensor.impl().storage.get()] |= !of_constants_.contains(value.name) && !constants.contains(value.name);
 }
 
 bool Trace::was_made_channels_first(const Tensor& tensor) const {
@@ -34,6 +35,7 @@ Trace::Name Trace::in_layout(const Tensor& tensor, bool channels_first) {
   Name& name = known.by_layout[channels_first ? 1 : 0];
   if (!name.empty()) return name;
   if (!known.made) {
+    if (varies_[tensor.impl().storage.get()]) note_escape();  // view() of a value
     name = known.given.empty() ? new_name("constant") : std::exchange(known.given, "");
     constants[name] = {tensor, channels_first, {}, thread_context().work.layer};
     return name;
@@ -54,6 +56,10 @@ std::vector<Trace::Name> Trace::add_with_outputs(int count, const std::string& o
                                                  const Attributes& attributes) {
   std::vector<Name> outputs(count);
   for (Name& output : outputs) output = new_name(op);
+  const auto is_fixed = [&](const Name& name) {
+    return name.empty() || of_constants_.contains(name) || constants.contains(name);
+  };
+  if (!inputs.empty() && std::ranges::all_of(inputs, is_fixed)) of_constants_.insert(outputs.begin(), outputs.end());
   steps.push_back({op, inputs, outputs, attributes, thread_context().work.layer});
   return outputs;
 }
@@ -63,9 +69,25 @@ Trace::Name Trace::add(const std::string& op, const std::vector<Name>& inputs, c
 }
 
 void Trace::on_forward(std::string_view op, const std::vector<Tensor>& inputs, const Tensor& output) {
-  if (op == "cast" || op == "move") return bind(output, of(inputs.front()));  // all is FP32 in the file
+  // All floating point is FP32 in the file.
+  if (op == "cast" || op == "move")
+    return bind(output,
+                inputs.front().dtype() == DType::kInt32 ? cast(of(inputs.front()), kFloat) : of(inputs.front()));
   bind(output, add(std::string(op), {}));
   steps.back().has_no_form = true;
+}
+
+void Trace::on_access(const Tensor& tensor) {
+  if (const auto known = varies_.find(tensor.impl().storage.get()); known != varies_.end() && known->second)
+    note_escape();
+}
+
+void Trace::on_write(const Tensor& tensor) {
+  if (varies_.contains(tensor.impl().storage.get())) note_escape();
+}
+
+void Trace::note_escape() {
+  if (!escaped_in) escaped_in = thread_context().work.layer;
 }
 
 }  // namespace mezzo

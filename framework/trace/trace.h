@@ -3,17 +3,18 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <tuple>
 #include <variant>
 
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/tensor/tensor.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 
 // One forward pass in ONNX's terms. Each op's folder has an onnx_form.h that says how the op is written here.
-class Trace final : public Observer {
+class Trace final : public Observer, public MemoryWatcher {
  public:
   using Name = std::string;
   using Attributes = std::map<std::string, std::variant<int64_t, float, Shape>>;
@@ -69,7 +70,12 @@ class Trace final : public Observer {
   // It hears only of ops that have no form.
   void on_forward(std::string_view op, const std::vector<Tensor>& inputs, const Tensor& output) override;
   void on_gradient(const Node&, const Tensor&, bool) override {}
+  // What is done to a value outside ops is missing from the trace.
+  void on_access(const Tensor& tensor) override;
+  void on_write(const Tensor& tensor) override;
 
+  // The first layer that did so.
+  std::optional<std::string> escaped_in;
   std::vector<Step> steps;
   std::map<Name, Constant> constants;
 
@@ -85,8 +91,11 @@ class Trace final : public Observer {
   static Key key_of(const Tensor& tensor);
   Name in_layout(const Tensor& tensor, bool channels_first);
   Name new_name(std::string_view kind);
+  void note_escape();
 
   std::map<Key, Known> known_;
+  std::set<Name> of_constants_;            // values that do not depend on the input
+  std::map<const Storage*, bool> varies_;  // for the memory of all that is known, whether it does
   int64_t count_ = 0;
 };
 
@@ -96,6 +105,7 @@ inline bool is_tracing() { return thread_context().trace != nullptr; }
 class [[nodiscard]] Untraced {
   Scoped<Trace*> trace_{thread_context().trace, nullptr};
   Scoped<Observer*> observer_{thread_context().observer, nullptr};
+  Scoped<MemoryWatcher*> watcher_{thread_context().memory_watcher, nullptr};
 };
 
 // For the first line of an op: `if (is_tracing()) return traced(op, its_form, arguments...)`. The form gets the trace,

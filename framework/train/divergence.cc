@@ -16,8 +16,15 @@ constexpr int64_t kLongStreak = 8;
 
 }  // namespace
 
-DivergenceWatch::DivergenceWatch(Module& model, Optimizer& optimizer, const Bookmark& bookmark)
-    : model_(model), optimizer_(optimizer), sound_(snapshot(bookmark)) {}
+DivergenceWatch::DivergenceWatch(Module& model, Optimizer& optimizer, const Bookmark& bookmark,
+                                 std::function<Bookmark()> restore)
+    : model_(model),
+      optimizer_(optimizer),
+      restore_(std::move(restore)),
+      recent_loss_(optimizer.status().loss),
+      is_high_(bookmark.blown_up) {
+  (restore_ ? candidate_ : sound_) = snapshot(bookmark);
+}
 
 // A small state stays on its device, where a copy takes no time. A large one has long epochs, and needs the room.
 DivergenceWatch::Snapshot DivergenceWatch::snapshot(const Bookmark& bookmark) const {
@@ -27,7 +34,7 @@ DivergenceWatch::Snapshot DivergenceWatch::snapshot(const Bookmark& bookmark) co
   for (const Tensor& tensor : tensors) bytes += tensor.bytes();
   for (Tensor& tensor : tensors)
     tensor = bytes > kSmallBytes && tensor.device().is_cuda() ? moved(tensor, Device::cpu()) : tensor.clone();
-  return {std::move(tensors), bookmark, model_.promotions()};
+  return {std::move(tensors), bookmark, model_.promotions(), optimizer_.status().steps};
 }
 
 void DivergenceWatch::offer_state(const Bookmark& bookmark) {
@@ -47,7 +54,8 @@ void DivergenceWatch::note_burst(const StepStatus& before, const StepStatus& now
     recent_loss_ = (now.loss_total - before.loss_total) / static_cast<double>(now.updates() - before.updates());
     weights_failed_ = false;
     is_high_ = recent_loss_ > loss_limit(now) / (is_high_ ? kBlowUpFactor : 1);
-    if (candidate_ && !is_high_ && recent_loss_ <= loss_limit(now) / 5) sound_ = *std::move(candidate_);
+    if (candidate_ && !candidate_->bookmark.blown_up && !is_high_ && recent_loss_ <= loss_limit(now) / 5)
+      sound_ = *std::move(candidate_);
     candidate_.reset();
   }
   // One update can take the weights from a sound loss to one that is never finite.
@@ -58,7 +66,8 @@ void DivergenceWatch::note_burst(const StepStatus& before, const StepStatus& now
 std::string DivergenceWatch::evidence(const StepStatus& status, int64_t steps, bool is_last) const {
   // A run can end before the scaler's patience does, in skips that no smaller scale was going to cure.
   const bool incurable = status.overflow >= Overflow::kForward || status.loss_scale == status.last_loss_scale;
-  if (status.halted || (is_last && incurable && status.skips_in_a_row >= std::min(kLongStreak, steps)))
+  const int64_t long_streak = std::min(kLongStreak, weights_failed_ ? steps / 2 + 1 : steps);
+  if (status.halted || (is_last && incurable && status.skips_in_a_row >= long_streak))
     return fmt::format("after {} skipped in a row", status.skips_in_a_row);
 
   const int64_t window = is_last ? std::min(kWindow, steps) : kWindow;
@@ -72,12 +81,13 @@ std::string DivergenceWatch::evidence(const StepStatus& status, int64_t steps, b
 }
 
 Bookmark DivergenceWatch::go_back() {
+  if (!sound_) return restore_();
   const std::vector<Tensor> live = optimizer_.transaction().tensors();
-  for (size_t i = 0; i < live.size(); ++i) live[i].copy_from(sound_.tensors[i]);
+  for (size_t i = 0; i < live.size(); ++i) live[i].copy_from(sound_->tensors[i]);
   model_.store()->refresh_copies();
   model_.store()->seek_draws(optimizer_.status().steps);
-  apply_promotions(sound_.promotions, model_);
-  return sound_.bookmark;
+  apply_promotions(sound_->promotions, model_);
+  return sound_->bookmark;
 }
 
 }  // namespace mezzo

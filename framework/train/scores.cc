@@ -62,14 +62,37 @@ void Scores::add_label_sets(std::span<const float> outputs, std::span<const floa
   add_others(rows, loss);
   if (outputs.size() != targets.size()) return;
   classes_.resize(targets.size() / rows);
+  rankings_.resize(classes_.size());
   for (size_t i = 0; i < targets.size(); ++i) {
-    const Mark& mark =
-        marks_.emplace_back(std::isnan(outputs[i]) ? -INFINITY : outputs[i], i % classes_.size(), targets[i] > 0.5F);
-    ClassScore& own = classes_[mark.index];
-    own.images += mark.is_member;
-    own.guesses += mark.score > 0 ? 1 : 0;
-    own.right += mark.score > 0 ? mark.is_member : 0;
+    const float score = std::isnan(outputs[i]) ? -INFINITY : outputs[i];
+    const bool is_member = targets[i] > 0.5F;
+    Ranking& ranking = rankings_[i % classes_.size()];
+    (is_member ? ranking.members : ranking.others).push_back(score);
+    ClassScore& own = classes_[i % classes_.size()];
+    own.images += is_member ? 1 : 0;
+    own.guesses += score > 0 ? 1 : 0;
+    own.right += score > 0 && is_member ? 1 : 0;
   }
+}
+
+// The mean, over a class's images, of the precision at each one's score. Equal scores count together.
+double Scores::average_precision(const Ranking& own, const Group& group) {
+  const auto sorted_over_ranks = [&](const std::deque<float>& scores) {
+    std::vector<float> all;
+    for (const std::vector<float>& theirs : of_each_rank(group, std::vector(scores.begin(), scores.end())))
+      all.insert(all.end(), theirs.begin(), theirs.end());
+    std::ranges::sort(all);
+    return all;
+  };
+  const auto count_from = [](const std::vector<float>& scores, float least) {
+    return static_cast<double>(scores.end() - std::ranges::lower_bound(scores, least));
+  };
+  const std::vector<float> members = sorted_over_ranks(own.members);
+  const std::vector<float> others = sorted_over_ranks(own.others);
+  double sum = 0;
+  for (const float score : members)
+    sum += count_from(members, score) / (count_from(members, score) + count_from(others, score));
+  return 100 * sum / static_cast<double>(members.size());
 }
 
 Evaluation Scores::total(const Group& group) const {
@@ -97,21 +120,11 @@ Evaluation Scores::total(const Group& group) const {
     if (classes.size() > 5) result.top5 = 100 * static_cast<double>(all.in_top5) / static_cast<double>(all.images);
   }
 
-  std::vector<std::vector<Mark>> by_class(classes.size());
-  for (const std::vector<Mark>& theirs : of_each_rank(group, marks_)) {
-    for (const Mark& mark : theirs) by_class[mark.index].push_back(mark);
-  }
-  // The mean, over a class's images, of the precision at each one's score. Equal scores count together.
-  for (size_t index = 0; index < classes.size(); ++index) {
-    std::vector<Mark>& marks = by_class[index];
-    std::ranges::sort(marks, std::greater(), &Mark::score);
-    double sum = 0;
-    for (int64_t i = 0, found = 0, counted = 0; i < std::ssize(marks); ++i) {
-      found += marks[i].is_member;
-      if (i + 1 == std::ssize(marks) || marks[i + 1].score != marks[i].score)
-        sum += static_cast<double>((found - std::exchange(counted, found)) * found) / static_cast<double>(i + 1);
-    }
-    if (!marks.empty()) classes[index].average_precision = 100 * sum / static_cast<double>(classes[index].images);
+  // A rank may have had no batch.
+  const bool has_rankings = group.smallest(rankings_.empty() ? 1 : 0) == 0;
+  for (size_t index = 0; has_rankings && index < classes.size(); ++index) {
+    if (classes[index].images > 0)
+      classes[index].average_precision = average_precision(rankings_.empty() ? Ranking() : rankings_[index], group);
   }
   result.mean_ap = mean_over_present(classes, &ClassScore::average_precision);
   return result;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <span>
 
 #include "mezzo/framework/train/evaluate.h"
@@ -27,15 +28,17 @@ class Scores {
     int64_t in_top5 = 0;
     int64_t widened_batches = 0;
   };
-  struct Mark {
-    float score;
-    int32_t index;
-    int32_t is_member;
+  // The scores of a class, where an image may have several. A deque holds no spare room, and never moves them.
+  struct Ranking {
+    std::deque<float> members;
+    std::deque<float> others;
   };
+
+  static double average_precision(const Ranking& own, const Group& group);
 
   Totals totals_;
   std::vector<ClassScore> classes_;
-  std::vector<Mark> marks_;  // for each class of each image that may have several
+  std::vector<Ranking> rankings_;
 };
 
 }  // namespace mezzo

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/portable.h"
@@ -76,7 +77,7 @@ class Trainer {
             model, optimizer,
             {batches_, [this](int64_t step) { return first_batch_of(step - steps_before_run_); }, options.accumulate},
             [this](const Batch& batch) { return loss_(model_(batch.images), batch.labels); }, options.group),
-        watch_(model, optimizer, progress_.bookmark) {
+        watch_(model, optimizer, progress_.bookmark, options.restore_sound_state) {
     recovery_.make_room = [this] { step_.reset(); };
     require(!at_start_.halted, "this optimizer has halted; make a new one");
     require(options.checkpoint_every >= 0 && options.early_stop >= 0,
@@ -85,6 +86,8 @@ class Trainer {
     require(options.early_stop == 0 || options.validates_each_epoch, "early_stop needs each epoch to be validated");
     progress_.total_epochs = ceil_div(progress_.total_steps, steps_per_epoch_);
     progress_.epoch = ceil_div(done(), steps_per_epoch_);
+    // Format version 2 could say otherwise after a promotion at the first step.
+    if (done() == 0) progress_.bookmark.validated = true;
   }
 
   Progress run() {
@@ -93,16 +96,16 @@ class Trainer {
     // The host looks only between bursts, so the device holds the failed step's weights for it.
     optimizer_.pause_after(options_.blame_every_skip ? Overflow::kBackward : Overflow::kForward);
     update_status();
-    if (done() > 0) stop_if_diverged();
-    while (!progress_.bookmark.validated || (done() < progress_.total_steps && !has_stalled())) {
+    while (!has_finished(done(), progress_.bookmark, progress_.total_steps, options_)) {
       try {
+        if (progress_.status.steps == at_start_.steps && done() > 0) stop_if_diverged();
         finish_epoch();
       } catch (const MachineError&) {
         throw;
       } catch (const Error&) {
         optimizer_.transaction().abandon();
         update_status();
-        if (progress_.status.steps > at_start_.steps || has_gone_back_) offer_checkpoint();
+        if (progress_.status.steps > at_start_.steps || progress_.went_back) offer_checkpoint();
         throw;
       }
       if (callbacks_.on_epoch) callbacks_.on_epoch(progress_);
@@ -116,10 +119,6 @@ class Trainer {
  private:
   int64_t done() const { return progress_.status.steps - steps_before_run_; }
 
-  bool has_stalled() const {
-    return options_.early_stop > 0 && progress_.bookmark.epochs_without_gain >= options_.early_stop;
-  }
-
   void finish_epoch() {
     Bookmark& bookmark = progress_.bookmark;
     if (bookmark.validated && done() % steps_per_epoch_ == 0) {
@@ -131,21 +130,58 @@ class Trainer {
     while (done() < end) {
       stop_if_asked();
       const StepStatus before = progress_.status;
+      const bool was_validated = bookmark.validated;
       run_burst(options_.group.smallest(prepare_burst(end)));
       account_for_burst(before);
+      // A step that healed is taken back.
+      if (progress_.status.steps == before.steps) {
+        bookmark.validated = was_validated;
+        continue;
+      }
       if (callbacks_.on_progress) callbacks_.on_progress(progress_);
       if (options_.checkpoint_every > 0 && done() % options_.checkpoint_every == 0 && done() < end) offer_checkpoint();
     }
-    if (options_.validates_each_epoch || done() == progress_.total_steps) validate();
+    const std::optional<Blame> blame =
+        options_.validates_each_epoch || done() == progress_.total_steps ? validate() : std::nullopt;
     bookmark.validated = true;
-    if (progress_.validation.images == 0 || done() % steps_per_epoch_ != 0) return;
-    const bool gains = progress_.validation.score() > bookmark.best_score;
-    if (gains) bookmark.best_score = progress_.validation.score();
-    bookmark.epochs_without_gain = gains ? 0 : bookmark.epochs_without_gain + 1;
+    if (progress_.validation.images > 0 && done() % steps_per_epoch_ == 0) {
+      const bool gains = progress_.validation.score() > bookmark.best_score;
+      if (gains) bookmark.best_score = progress_.validation.score();
+      bookmark.epochs_without_gain = gains ? 0 : bookmark.epochs_without_gain + 1;
+    }
+    if (has_finished(done(), bookmark, progress_.total_steps, options_)) judge_last_weights(blame);
+  }
+
+  // No step follows that would show what the last update did, but validation does.
+  void judge_last_weights(const std::optional<Blame>& blame) {
+    if (const std::string evidence = watch_.evidence(progress_.status, done(), true); !evidence.empty())
+      diverge(evidence);
+    if (progress_.status.updates() == 0) return;
+    const double limit = loss_limit(progress_.status);
+    const bool is_broken = blame && blame->cause != Cause::kBadInput && blame->cause != Cause::kInjected;
+    // Running statistics that lag can raise the validation's loss as far, so a training batch has to agree.
+    const bool is_high = !is_broken && progress_.validation.loss > limit &&
+                         options_.group.smallest(loss_on_last_batch() <= limit ? 1 : 0) == 0;
+    if (!is_broken && !is_high) return;
+    watch_.note_failed_weights();
+    diverge(is_broken ? fmt::format("with a model whose outputs are not finite from {} on",
+                                    layer_and_op(blame->layer, blame->op))
+                      : fmt::format("with a loss that began at {:.3g}, and is {:.3g} in validation",
+                                    progress_.status.first_loss, progress_.validation.loss));
+  }
+
+  float loss_on_last_batch() {
+    const BatchLoss loss = loss_of(batches_, first_batch_of(done() - 1));
+    return beside_graph([&] {
+      const Trial trial(model_, false);
+      const NoGrad no_grad;
+      return loss().item();
+    });
   }
 
   void offer_checkpoint() {
-    if (!has_gone_back_) watch_.offer_state(progress_.bookmark);
+    if (!progress_.went_back) watch_.offer_state(progress_.bookmark);
+    progress_.sound_step = watch_.sound_step();
     if (callbacks_.on_checkpoint) callbacks_.on_checkpoint(progress_);
   }
 
@@ -191,7 +227,7 @@ class Trainer {
 
   // Work outside the graph needs memory of its own. If there is none, the graph gives way and is recorded again.
   template <class Work>
-  auto beside_graph(Work work) {
+  std::invoke_result_t<Work> beside_graph(Work work) {
     try {
       return work();
     } catch (const OutOfMemory&) {
@@ -236,16 +272,19 @@ class Trainer {
   }
 
   void stop_if_diverged() {
+    const std::string evidence = watch_.evidence(progress_.status, done(), done() == progress_.total_steps);
+    if (!evidence.empty()) diverge(evidence);
+  }
+
+  [[noreturn]] void diverge(const std::string& evidence) {
     const StepStatus status = progress_.status;
     const int64_t step = done();
-    const std::string evidence = watch_.evidence(status, step, step == progress_.total_steps);
-    if (evidence.empty()) return;
     const bool was_skipped = status.skips_in_a_row > 0;
     const std::optional<Blame> blame = was_skipped ? recovery_.blame() : std::nullopt;
     std::string advice = blame ? blame->message(options_.wording) : "";
     int64_t kept = std::max<int64_t>(step - status.skips_in_a_row, 0);
     if (watch_.has_blown_up()) {
-      has_gone_back_ = true;
+      progress_.went_back = true;
       const Bookmark bookmark = progress_.bookmark = watch_.go_back();
       update_status();
       progress_.bookmark = bookmark;
@@ -253,7 +292,7 @@ class Trainer {
       progress_.validation = {};
       kept = done();
     }
-    if (advice.empty() && was_skipped && !has_gone_back_)
+    if (advice.empty() && was_skipped && !progress_.went_back)
       advice = "The batch was finite when it ran again op by op. Try a smaller loss scale.";
     if (advice.empty())
       advice = options_.wording == Wording::kCommandLine ? "Lower --lr." : "Lower the optimizer's lr.";
@@ -285,6 +324,7 @@ class Trainer {
       latest_blame_.reset();
     }
     watch_.note_burst(before, status, latest_blame_);
+    progress_.bookmark.blown_up = watch_.is_high();
     stop_if_diverged();
     if (paused) optimizer_.resume();
     if (skips.count > 0 && callbacks_.on_skips) callbacks_.on_skips(skips);
@@ -296,8 +336,9 @@ class Trainer {
       announce({recovery_.cure_underflow(), true});
   }
 
-  void validate() {
-    if (validation_ == nullptr) return;
+  // Returns the blame for a loss that is not finite.
+  std::optional<Blame> validate() {
+    if (validation_ == nullptr) return std::nullopt;
     std::optional<AveragedWeights> averaged;
     if (options_.validates_average) averaged.emplace(optimizer_);
     const LossFunction stoppable = [&](const Tensor& outputs, const Tensor& labels) {
@@ -308,8 +349,7 @@ class Trainer {
         beside_graph([&] { return evaluate(model_, *validation_, stoppable, options_.group, {}, options_.answering); });
     progress_.seconds = seconds_since(started_);
     std::optional<Blame> blame;
-    if (const auto batch = progress_.validation.first_bad_batch;
-        batch && (callbacks_.on_validation_overflow || options_.group.size() > 1)) {
+    if (const auto batch = progress_.validation.first_bad_batch) {
       const EvaluationMode mode(model_);
       const BatchLoss loss = loss_of(*validation_, *batch);
       blame = beside_graph([&] { return find_blame(model_, loss); });
@@ -317,6 +357,7 @@ class Trainer {
     }
     blame = share_blame(options_.group, blame);
     if (blame && callbacks_.on_validation_overflow) callbacks_.on_validation_overflow(*blame);
+    return blame;
   }
 
   Clock::time_point started_ = Clock::now();
@@ -335,7 +376,6 @@ class Trainer {
   Recovery recovery_;
   DivergenceWatch watch_;
   std::optional<Blame> latest_blame_;
-  bool has_gone_back_ = false;
   std::optional<CapturedStep> step_;
   double timed_images_ = 0;
   double timed_seconds_ = 0;
@@ -385,6 +425,11 @@ void check_faults(Module& model, const TrainOptions& options) {
   }
 }
 
+bool has_finished(int64_t steps, const Bookmark& bookmark, int64_t planned_steps, const TrainOptions& options) {
+  const bool has_stalled = options.early_stop > 0 && bookmark.epochs_without_gain >= options.early_stop;
+  return bookmark.validated && (steps >= planned_steps || has_stalled);
+}
+
 int64_t planned_steps(const Dataset& data, const TrainOptions& options) {
   return total_steps(data.train.size(), options);
 }
@@ -398,8 +443,18 @@ Progress train(Module& model, Optimizer& optimizer, const Dataset& data, const L
   require_same_data(data, options.group);
   const PixelStatistics statistics = options.statistics.mean.empty() ? measure_pixels(data.train) : options.statistics;
   Loader batches(data.train, model.device(),
-                 {options.batch_size, true, options.augment, options.seed, statistics, options.min_crop_area, true,
-                  options.group.shard(), options.augmentation, std::ssize(data.classes)});
+                 {options.batch_size,
+                  true,
+                  options.augment,
+                  options.seed,
+                  statistics,
+                  options.min_crop_area,
+                  true,
+                  options.group.shard(),
+                  options.augmentation,
+                  std::ssize(data.classes),
+                  {},
+                  options.balances_classes});
   Loader held_out(
       data.validation, model.device(),
       {.batch_size = options.batch_size, .shuffle = false, .statistics = statistics, .shard = options.group.shard()});

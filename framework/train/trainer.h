@@ -51,6 +51,11 @@ struct TrainOptions {
   bool validates_each_epoch = true;
   // As for evaluate(), in validation.
   Answering answering;
+  // For a resumed run: puts back an earlier state that is known to be sound, should the run diverge before it has
+  // found another. A TrainingRun sets it.
+  std::function<Bookmark()> restore_sound_state;
+  // As for a Loader.
+  bool balances_classes = false;
 };
 
 struct Progress {
@@ -70,6 +75,18 @@ struct Progress {
   // All of the model's, also from before this run.
   std::vector<Promotion> promoted;
   bool stopped_early = false;
+
+  // The optimizer's steps at the latest checkpoint that later steps have shown to be sound, or at the start. Nothing
+  // while that is the state of `restore_sound_state`.
+  std::optional<int64_t> sound_step;
+  bool went_back = false;  // to that state, after diverging
+
+  // At the end of a TrainingRun: the validation with the highest Evaluation::score(), which best.safetensors holds.
+  struct Best {
+    double score;
+    int64_t step;
+  };
+  std::optional<Best> best;
 };
 
 // Steps that were skipped since the last such report.
@@ -97,6 +114,9 @@ struct TrainCallbacks {
 
 // Throws InvalidInput, as train() would, for a fault on a layer or rank that is not there.
 void check_faults(Module& model, const TrainOptions& options);
+
+// Whether a run that is resumed after that many of its steps has nothing left to do.
+bool has_finished(int64_t steps, const Bookmark& bookmark, int64_t planned_steps, const TrainOptions& options);
 
 // How many steps train() will attempt, for the schedule.
 int64_t planned_steps(const Dataset& data, const TrainOptions& options);

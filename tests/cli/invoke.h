@@ -23,6 +23,21 @@ struct Invocation {
   }
 };
 
+// Acts when a text is first written to it.
+class Tripwire : public std::stringbuf {
+ public:
+  Tripwire(std::string text, std::function<void()> action) : text_(std::move(text)), action_(std::move(action)) {}
+
+ private:
+  int sync() override {
+    if (action_ && view().find(text_) != std::string::npos) std::exchange(action_, nullptr)();
+    return 0;
+  }
+
+  std::string text_;
+  std::function<void()> action_;
+};
+
 inline Invocation invoke(const std::vector<std::string>& arguments, std::stringbuf& notices) {
   std::vector<const char*> argv = {"mezzo"};
   for (const std::string& argument : arguments) argv.push_back(argument.c_str());

@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "mezzo/tests/cli/invoke.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
@@ -131,6 +133,50 @@ TEST_P(OverflowCommand, ALayerThatOverflowsHealsAndStaysHealed) {
   EXPECT_THAT(skipping.err, AllOf(HasSubstr("--layer-precision layer2.0.conv2=fp32"), HasSubstr("--precision bf16")));
   EXPECT_EQ(run({"--on-overflow", "skip", "--layer-precision", "layer2.0.conv2=fp32"}).last_json()["skipped_steps"], 0);
   EXPECT_EQ(run({"--on-overflow", "skip", "--precision", "bf16"}).last_json()["skipped_steps"], 0);
+}
+
+TEST_P(OverflowCommand, AStopJustAfterAPromotionChangesNothing) {
+  MEZZO_NEEDS_BF16(device);
+  const ScratchFolder folder;
+  const auto flags = [&, weights = write_loud_weights(folder)](const std::string& out) -> std::vector<std::string> {
+    return {"train",
+            "--init",
+            weights,
+            "--device",
+            device.name(),
+            "--deterministic",
+            "--loss-scale",
+            "64",
+            "--max-steps",
+            "3",
+            "--batch-size",
+            "8",
+            "--early-stop",
+            "1",
+            "--checkpoint-every",
+            "1",
+            "--resume",
+            "--out",
+            folder.path(out)};
+  };
+  Tripwire tripwire("step 1 overflowed", [] { std::raise(SIGINT); });
+  ASSERT_EQ(invoke(flags("broken"), tripwire).code, 128 + SIGINT);
+  EXPECT_THAT(invoke(flags("broken")).err, Not(HasSubstr("epoch 0")));
+  ASSERT_EQ(invoke(flags("whole")).code, 0);
+  for (const std::string file : {"/last.safetensors", "/best.safetensors"})
+    EXPECT_TRUE(Checkpoint::load(folder.path("broken" + file)).tensors ==
+                Checkpoint::load(folder.path("whole" + file)).tensors);
+}
+
+TEST_P(OverflowCommand, ARunThatEndsRuinedExitsWithThree) {
+  for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16})) {
+    for (const char* steps : {"2", "8"}) {
+      const Invocation run =
+          train_briefly({"--device", device.name(), "--optimizer", "adamw", "--lr", "1000", "--max-steps", steps,
+                         "--precision", std::string(name_of(precision)), "--loss-scale", "1"});
+      EXPECT_EQ(run.code, 3) << run.err;
+    }
+  }
 }
 
 TEST_P(OverflowCommand, EvalAndPredictRunAnOverflowedPassAgain) {

@@ -99,9 +99,9 @@ TEST(ConfigGroups, EachParameterGetsTheFirstThatNamesIt) {
 TEST_P(Recipes, TestViewsAreWeighedAsStated) {
   Lambda corner([](const Tensor& x) { return slice(reshape(x, {1, 9}), 1, 0, 1); });
   const Tensor image = Tensor::from_values({1, 2, 4, 8, 16, 32, 64, 128, 256}, {1, 3, 3, 1}, DType::kFloat32, device);
-  EXPECT_EQ(averaged_over(config::Run::mirror)(corner, image).item(), 2.5F);
+  EXPECT_EQ(averaged_over(config::Views::mirror)(corner, image).item(), 2.5F);
   // Each of the four shifted views has the centre in its corner.
-  EXPECT_EQ(averaged_over(config::Run::mirror_and_shift)(corner, image).item(), 2.5F / 2 + 16.0F / 2);
+  EXPECT_EQ(averaged_over(config::Views::mirror_and_shift)(corner, image).item(), 2.5F / 2 + 16.0F / 2);
 }
 
 TEST_P(Recipes, LearnsSeveralLabelsFromATable) {

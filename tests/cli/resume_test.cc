@@ -8,6 +8,7 @@
 #include "mezzo/tests/cli/photos.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
+#include "mezzo/tests/support/pictures.h"
 #include "mezzo/vision/config_file.h"
 
 namespace mezzo {
@@ -15,21 +16,6 @@ namespace {
 
 using testing::AllOf;
 using testing::HasSubstr;
-
-// Acts when a text is first written to it.
-class Tripwire : public std::stringbuf {
- public:
-  Tripwire(std::string text, std::function<void()> action) : text_(std::move(text)), action_(std::move(action)) {}
-
- private:
-  int sync() override {
-    if (action_ && view().find(text_) != std::string::npos) std::exchange(action_, nullptr)();
-    return 0;
-  }
-
-  std::string text_;
-  std::function<void()> action_;
-};
 
 // Three epochs of four steps.
 class Resuming : public OnDevice {
@@ -96,6 +82,7 @@ TEST_P(Resuming, AFinishedRunIsKeptAndCanBeExtended) {
                                            {"--seed", "1", "seed"},
                                            {"--model", "resnet20", "resnet8"},
                                            {"--optimizer", "adamw", "optimizer.kind"},
+                                           {"--fit", "pad", "crop"},
                                            {"--image-size", "9", "8x8"}}) {
     const Invocation changed = run("run", {"--resume", flag, value});
     EXPECT_EQ(changed.code, 2);
@@ -103,8 +90,13 @@ TEST_P(Resuming, AFinishedRunIsKeptAndCanBeExtended) {
   }
   EXPECT_THAT(run("run", {"--resume", "--data", write_photos(folder, "other", {"red", "blue"}, 10)}).err,
               HasSubstr("classes"));
-  const nlohmann::json again = run("run", {"--resume"}).last_json();
-  for (const char* key : {"steps", "loss", "top1", "validation_loss"}) EXPECT_EQ(again[key], first[key]) << key;
+  const std::string config = folder.read("run/config.textproto");
+  const Invocation again = run("run", {"--resume", "--lr", "0.01"});
+  for (const char* key : {"steps", "loss", "top1", "validation_loss", "best_top1", "best_step"})
+    EXPECT_EQ(again.last_json().at(key), first.at(key)) << key;
+  EXPECT_THAT(again.err, AllOf(HasSubstr("The run is finished"), testing::Not(HasSubstr("Changed"))));
+  EXPECT_EQ(folder.read("run/config.textproto"), config);
+  EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(folder.path("run"))), 5);
   EXPECT_EQ(folder.read("run/last.safetensors"), saved);
 
   const Invocation longer =
@@ -122,6 +114,24 @@ TEST_P(Resuming, ADivergedRunGoesOnFromItsLastGoodState) {
   ASSERT_EQ(cured.code, 0) << cured.err;
   EXPECT_EQ(cured.last_json()["skipped_steps"], 16);
   EXPECT_EQ(cured.last_json()["loss_scale"], 1);
+}
+
+TEST_P(Resuming, TheSoundStateOutlastsAStop) {
+  MEZZO_NEEDS_BF16(device);
+  const std::vector<std::string> wild = {"--resume",    "--epochs", "6",    "--precision", "bf16",
+                                         "--optimizer", "adamw",    "--lr", "100"};
+  Tripwire tripwire("epoch 2/6", [] { std::raise(SIGINT); });
+  ASSERT_EQ(invoke(flags("run", wild), tripwire).code, 128 + SIGINT);
+  const Invocation diverged = run("run", wild);
+  EXPECT_EQ(diverged.code, 3);
+  EXPECT_THAT(diverged.err, HasSubstr("the weights are those of step 0"));
+  EXPECT_EQ(folder.read("run/metrics.jsonl"), "");
+
+  std::vector<std::string> tame = wild;
+  tame.back() = "0.003";
+  for (const char* out : {"run", "fresh"}) ASSERT_EQ(run(out, tame).code, 0);
+  EXPECT_TRUE(last("run").tensors == last("fresh").tensors);
+  EXPECT_EQ(epochs_logged("run"), epochs_logged("fresh"));
 }
 
 TEST_P(Resuming, AFullDiskKeepsTheLastCheckpoint) {
@@ -195,6 +205,34 @@ TEST_P(Resuming, ARunThatStoppedEarlyStaysStopped) {
   }
 }
 
+// Long arrows by subject, which every default that came after format version 2 would treat otherwise.
+std::string write_long_arrows(const ScratchFolder& folder) {
+  for (int i = 0; i < 24; ++i)
+    folder.write("arrows/" + std::to_string(i % 2) + "/s" + std::to_string(i % 8) + "/" + std::to_string(i) + ".bmp",
+                 encode_bmp(arrow_picture(40, 130, i % 2 == 0, i)));
+  return folder.path("arrows");
+}
+
+// Each folder holds two steps of a run on those arrows, by the first release of its format.
+TEST_P(Resuming, AStoredRunKeepsItsSplitCropAndMirroring) {
+  for (const auto& [version, fit, mirrors] :
+       {std::tuple{"version2", Fit::kCrop, true}, {"version3", Fit::kStretch, false}}) {
+    std::filesystem::copy(std::string("tests/cli/") + version, folder.path(version));
+    const ModelCard before = *ModelCard::stored_in(last(version));
+    for (const char* steps : {"3", "4"}) {
+      const Invocation more = invoke({"train", "--resume", "--out", folder.path(version), "--data",
+                                      write_long_arrows(folder), "--max-steps", steps, "--device", device.name()});
+      ASSERT_EQ(more.code, 0) << more.err;
+    }
+    const ModelCard after = *ModelCard::stored_in(last(version));
+    EXPECT_EQ(after.format, before.format);
+    EXPECT_EQ(after.format.resizing.fit, fit);
+    EXPECT_EQ(after.mirrors, mirrors);
+    EXPECT_EQ(after.record->held_out, before.record->held_out);
+    EXPECT_EQ(after.record->trained, before.record->trained);
+  }
+}
+
 // tests/cli/version1 was written by the first release of the format, and must open in every later one.
 TEST_P(Resuming, FormatVersionOneStillOpens) {
   std::filesystem::copy("tests/cli/version1", folder.path("run"));
@@ -205,7 +243,7 @@ TEST_P(Resuming, FormatVersionOneStillOpens) {
   const nlohmann::json measured =
       invoke({"eval", "--json", "--checkpoint", old.source, "--precision", "fp32", "--device", device.name()})
           .last_json();
-  EXPECT_NEAR(measured["loss"].get<double>(), 3.710359, 1e-4);
+  EXPECT_NEAR(measured["loss"].get<double>(), 3.431305, 1e-4);
   const Invocation more = invoke(
       {"train", "--json", "--resume", "--out", folder.path("run"), "--max-steps", "22", "--device", device.name()});
   ASSERT_EQ(more.code, 0) << more.err;

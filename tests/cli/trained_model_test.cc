@@ -22,7 +22,8 @@ TEST_P(Trained, EvalPredictAndExportKnowTheClassesByName) {
   const std::string weights = folder.path("model.safetensors");
   ASSERT_EQ(invoke({"export", "--checkpoint", checkpoint, "--out", weights}).code, 0);
   EXPECT_FALSE(Checkpoint::load(weights).has_optimizer());
-  const std::string reds = write_photos(folder, "reds", {"red"}, 7);
+  const std::string reds = folder.path("reds");
+  for (int i = 0; i < 7; ++i) folder.write_image("reds/red/" + std::to_string(i) + ".jpg", 25, 25, (245 - 9 * i) << 16);
   for (const std::string& file : {checkpoint, weights}) {
     const nlohmann::json measured =
         on_device({"eval", "--checkpoint", file, "--data", reds, "--batch-size", "3"}).last_json();
@@ -80,8 +81,9 @@ TEST_P(Trained, ACopyOfTheDataIsKnownAndItsPreprocessingTravels) {
   std::filesystem::copy(photos, folder.path("copy"), std::filesystem::copy_options::recursive);
   EXPECT_EQ(
       on_device({"eval", "--checkpoint", folder.path("run"), "--data", folder.path("copy")}).last_json()["images"], 3);
-  EXPECT_THAT(on_device({"eval", "--checkpoint", checkpoint, "--data", write_photos(folder, "few", {"red"}, 4)}).err,
-              HasSubstr("flatters"));
+  EXPECT_EQ(on_device({"eval", "--checkpoint", checkpoint, "--data", write_photos(folder, "few", {"red"}, 10)})
+                .last_json()["images"],
+            1);
   EXPECT_THAT(on_device({"train", "--init", checkpoint, "--data", photos, "--max-steps", "1"}).err,
               HasSubstr("images of 4x4"));
 }
@@ -90,7 +92,9 @@ TEST_P(Trained, EvalShowsWhichClassesFailAndKeepsNamesAsText) {
   const std::string odd = "=<b>\"x\"";
   std::filesystem::rename(photos + "/blue", photos + "/" + odd);
   learn_colours();
-  std::filesystem::rename(write_photos(folder, "test", {"red", "green"}, 4) + "/green", folder.path("test/" + odd));
+  for (int i = 0; i < 8; ++i)
+    folder.write_image("test/" + (i < 4 ? "red" : odd) + "/" + std::to_string(i % 4) + ".jpg", 25, 25,
+                       (245 - i) << (i < 4 ? 16 : 8));
   for (const char* flag : {"--tta", "--skip-bad-files"}) {
     const Invocation run = on_device({"eval", "--checkpoint", checkpoint, "--data", folder.path("test"), flag, "--html",
                                       folder.path("a.html"), "--csv", folder.path("a.csv")});

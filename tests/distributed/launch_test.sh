@@ -40,6 +40,10 @@ expect_exit 0 launch 2 "${train[@]}" --max-steps 6 --loss-scale 64 --inject inf:
 expect_once '"event":"end".*"skipped_steps":1,.*"ranks":2'
 expect_once 'step 3 skipped.* rank 1, layer2.0.conv1, forward'
 
+echo "== No notice lands in a line of JSON"
+expect_exit 0 launch 2 "${train[@]}" --batch-size 1000 --epochs 8 --numerics-every 12
+! grep -v '^{"event":.*}$' "$work/out" && ! grep '["{}]' "$work/err" || fail "those lines are mixed"
+
 echo "== A checkpoint resumes on other numbers of ranks"
 expect_exit 0 "${train[@]}" --max-steps 8 --out "$work/a" --resume
 expect_once 'Each of 1 now takes 2 batches of 8, which makes 16'

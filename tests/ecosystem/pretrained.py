@@ -87,6 +87,69 @@ def check_other_files():
     check_network(folder / "it's.safetensors", model)
 
 
+def check_answers(source, logits_of, prepare):
+    """From the files to the probabilities, for a model that has just been saved. timm ignores ICC profiles."""
+    plain = [file for file in files if "icc_profile" not in Image.open(file).info]
+    logits = logits_of(torch.stack([prepare(Image.open(file).convert("RGB")) for file in plain]))
+    guesses = mezzo("predict", "--checkpoint", source, "--top-k", 3, *plain)
+    actual = torch.tensor(
+        [[each["probability"] for each in sorted(g["top"], key=lambda t: t["index"])] for g in guesses]
+    )
+    error = float((actual - logits.softmax(1)).abs().max())
+    print(f"{source.name}: probabilities off by {error:.1e}")
+    assert error <= 0.02
+
+
+def check_saved_by_timm():
+    for name, arguments, data in [
+        ("vit_tiny_patch16_224", {"global_pool": "avg", "img_size": (64, 96)}, {}),
+        ("vit_tiny_patch16_224", {"global_pool": "avg", "fc_norm": False}, {"crop_mode": "squash"}),
+        ("resnet18", {"pretrained": True}, {"crop_mode": "border", "crop_pct": 1.0}),
+        ("resnet18", {"pretrained": True}, {"crop_mode": "border", "crop_pct": 0.8, "interpolation": "lanczos"}),
+        ("resnet18", {"pretrained": True}, {"crop_pct": 1.15, "interpolation": "nearest"}),
+    ]:
+        model = timm.create_model(name, num_classes=3, **arguments).eval()
+        torch.nn.init.normal_(model.get_classifier().weight, std=0.1)
+        timm.models._hub.save_for_hf(model, folder / name, safe_serialization=True)
+        config = json.loads((folder / name / "config.json").read_text())
+        config["pretrained_cfg"] |= data
+        (folder / name / "config.json").write_text(json.dumps(config))
+        prepare = timm.data.create_transform(**timm.data.resolve_data_config(config["pretrained_cfg"]))
+        check_answers(folder / name, model, prepare)
+
+
+def check_saved_by_transformers():
+    tiny = {"hidden_size": 192, "num_attention_heads": 3, "num_labels": 3}
+    wrapper = transformers.TimmWrapperConfig.from_pretrained(f"timm/{TIMM[0]}", num_labels=3)
+    for config in (transformers.ViTConfig(intermediate_size=768, **tiny), transformers.Dinov2Config(**tiny), wrapper):
+        model = transformers.AutoModelForImageClassification.from_config(config).eval()
+        for is_original in (True, False):
+            saved = folder / f"{config.model_type}-{is_original}"
+            model.save_pretrained(saved, max_shard_size="10MB", save_original_format=is_original)
+            check_network(saved, lambda x, model=model: model(x).logits)
+
+
+def check_tutorial():
+    """Its lines for onnxruntime, on photographs that are turned, partly clear, or in another colour space."""
+    lines = (Path(__file__).parents[2] / "docs/tutorial.md").read_text().split("```python")[1].split("```")[0]
+    photo = Image.open(files[0])
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo.save(folder / "turned.jpg", exif=exif)
+    Image.merge("RGBA", [*photo.convert("RGB").split(), Image.linear_gradient("L").resize(photo.size)]).save(
+        folder / "clear.png"
+    )
+    source = f"hf:timm/{TIMM[3]}"
+    mezzo("export", "--checkpoint", source, "--out", folder / "flowers.onnx")
+    for file in [folder / "turned.jpg", folder / "clear.png", *files]:
+        names = {}
+        exec(lines.replace("flowers.onnx", str(folder / "flowers.onnx")).replace("photo.jpg", str(file)), names)
+        (guess,) = mezzo("predict", "--checkpoint", source, file)
+        assert abs(torch.tensor(names["logits"]).softmax(0)[guess["top"][0]["index"]] - guess["probability"]) <= 0.03, (
+            file
+        )
+
+
 with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
     folder = Path(scratch)
     torch.manual_seed(0)
@@ -104,3 +167,6 @@ with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
     for name in ("google/vit-base-patch16-224", "facebook/dinov2-small"):
         check_transformers(name, lambda outputs: outputs.last_hidden_state[:, 0])
     check_other_files()
+    check_saved_by_timm()
+    check_saved_by_transformers()
+    check_tutorial()

@@ -115,8 +115,8 @@ TEST(CheckpointFile, NamesWhatItCannotRead) {
       Checkpoint::load(folder.write("file", std::string(reinterpret_cast<const char*>(&size), 8) + header));
     };
   };
-  EXPECT_TRUE(refuses(load_header(R"({"__metadata__":{"mezzo.format_version":"3","mezzo.checksums":"{}"}})"),
-                      {"version \"3\""}));
+  EXPECT_TRUE(refuses(load_header(R"({"__metadata__":{"mezzo.format_version":"4","mezzo.checksums":"{}"}})"),
+                      {"version \"4\""}));
   EXPECT_TRUE(refuses(load_header(R"({"a":{"dtype":"U8","shape":[1099511627776],"data_offsets":[0,1099511627776]}})"),
                       {"cut short"}));
   EXPECT_TRUE(

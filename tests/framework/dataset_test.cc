@@ -43,7 +43,8 @@ TEST(ImageFolder, SplitsClassesAloneBySeed) {
 
 TEST(ImageFolder, BringsMixedSizesToOne) {
   const ScratchFolder folder;
-  for (const std::string name : {"a/1.png", "a/2.png", "b/3.png"}) folder.write_image(name, name[2] - '0', 9, 0x404040);
+  for (const std::string name : {"a/1.png", "a/2.png", "b/3.png"})
+    folder.write_image(name, name[2] - '0' + 6, 9, 0x404040);
   EXPECT_EQ(load_dataset(folder.path()).train.width, 224);
   Loader loader(load_dataset(folder.path(), {.image_size = 5}).validation, Device::cpu(),
                 {.batch_size = 1, .statistics = {{0, 0, 0}, {1, 1, 1}}});

@@ -61,9 +61,19 @@ class Hub : public testing::Test {
     for (const auto& [name, value] : variables) unsetenv(name);
   }
 
-  std::string content() { return folder.read(HubModel("hf:own/net", {}).file("weights").value().string()); }
+  std::string content(const std::string& source = "hf:own/net") {
+    HubModel model(source, [this](const std::string& text) { notices += text; });
+    const std::optional<std::filesystem::path> file = model.file("weights");
+    if (!file) model.require_online("weights");
+    return folder.read(file.value().string());
+  }
+  void set(const char* variable, const std::string& value) {
+    setenv(variable, (variables[variable] = value).c_str(), 1);
+  }
+  void forget() const { std::filesystem::remove_all(folder.path("ours")); }
 
   ScratchFolder folder;
+  std::string notices;
   // One for each request, in turn.
   std::vector<std::string> replies;
   size_t asked = 0;
@@ -90,11 +100,82 @@ TEST_F(Hub, GoesOnWhereAConnectionBroke) {
 TEST_F(Hub, StartsAgainIfTheServerCannotResumeOrTheFileHasChanged) {
   for (const std::string& first :
        {std::string("200 OK\r\n\r\nabc"), "206 Part\r\n" + digest + "Content-Range: bytes 1-2/3\r\n\r\nbc"}) {
-    std::filesystem::remove_all(folder.path("ours"));
+    forget();
     folder.write("ours/hub/own/net/main/weights.part", "x");
     replies = {first, "200 OK\r\n" + digest + "\r\nabc"};
     EXPECT_EQ(content(), "abc");
   }
+}
+
+TEST_F(Hub, NeverJoinsTwoVersions) {
+  for (const auto& [before, after, whole] : {std::tuple{"ETag: \"1\"\r\n", "ETag: \"2\"\r\n", "xyz"},
+                                             {"", "", "xyz"},
+                                             {"ETag: \"1\"\r\n", "ETag: \"1\"\r\n", "ayz"}}) {
+    forget();
+    asked = 0;
+    replies = {"200 OK\r\nContent-Length: 3\r\n" + std::string(before) + "\r\na",
+               "206 Part\r\nContent-Range: bytes 1-2/3\r\n" + std::string(after) + "\r\nyz", "200 OK\r\n\r\nxyz"};
+    EXPECT_EQ(content(), whole);
+  }
+}
+
+TEST_F(Hub, CachesNothingButTheFile) {
+  for (const char* body : {"<html>Log in</html>", "", R"({"error": "log in"})"}) {
+    replies = {std::string("200 OK\r\n\r\n") + body};
+    EXPECT_TRUE(refuses([] { PretrainedWeights::load("hf:own/net"); }, {"config.json", "something else"}));
+    replies = {"404 No\r\n\r\n", replies[0]};
+    asked = 0;
+    EXPECT_TRUE(refuses([] { PretrainedWeights::load("hf:own/net"); }, {"model.safetensors", "something else"}));
+    EXPECT_TRUE(std::filesystem::is_empty(folder.path("ours/hub/own/net/main")));
+  }
+}
+
+TEST_F(Hub, RefusesAConfigBeforeItFetchesWeights) {
+  for (const auto& [config, cause] :
+       {std::pair<std::string, std::string>{R"({"architecture": "swin_tiny"})", "swin_tiny"},
+        {R"({"model_type": "bert"})", "bert"},
+        {"{\"a\": " + std::string(200'000, '[') + std::string(200'000, ']') + "}", "nested"}}) {
+    forget();
+    replies = {"200 OK\r\n\r\n" + config};
+    EXPECT_TRUE(refuses([] { PretrainedWeights::load("hf:own/net"); }, {cause}));
+  }
+  EXPECT_THAT(server.requests(), testing::Each(testing::HasSubstr("config.json")));
+}
+
+TEST_F(Hub, WaitsAsLongAsItIsAskedTo) {
+  replies = {"429 Slow\r\nRetry-After: 1\r\n\r\n", "200 OK\r\n\r\nabc",
+             "429 Slow\r\nRateLimit: \"api\";r=0;t=9999\r\n\r\n"};
+  EXPECT_EQ(content(), "abc");
+  EXPECT_THAT(notices, testing::HasSubstr("trying again in 1 s"));
+  EXPECT_TRUE(refuses<MachineError>([&] { content("hf:own/other"); }, {"in 9999 s"}));
+}
+
+TEST_F(Hub, FollowsTheVariablesOfItsOwnLibrary) {
+  replies = {"200 OK\r\n\r\nabc"};
+  set("HF_TOKEN", "");
+  set("HF_TOKEN_PATH", folder.write("token", "stored\n"));
+  content("hf:own/net@refs/pr/1");
+  set("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+  content();
+  EXPECT_THAT(server.requests(),
+              testing::ElementsAre(testing::AllOf(testing::HasSubstr("/resolve/refs%2Fpr%2F1/weights "),
+                                                  testing::HasSubstr("Bearer stored")),
+                                   testing::Not(testing::HasSubstr("stored"))));
+  set("HF_HUB_OFFLINE", "");
+  set("TRANSFORMERS_OFFLINE", "1");
+  EXPECT_TRUE(refuses([&] { content("hf:own/other"); }, {"TRANSFORMERS_OFFLINE"}));
+  EXPECT_FALSE(HubModel("hf:own/net", {}).file("preprocessor_config.json"));
+}
+
+TEST_F(Hub, ShowsNoPassword) {
+  replies = {"401 No\r\n\r\n"};
+  set("HF_ENDPOINT", "http://me:hunter2@" + server.url.substr(7));
+  try {
+    content();
+  } catch (const InvalidInput& error) {
+    notices += error.what();
+  }
+  EXPECT_THAT(notices, testing::AllOf(testing::HasSubstr("401"), testing::Not(testing::HasSubstr("hunter2"))));
 }
 
 TEST_F(Hub, KeepsTheTokenFromTheHostThatItRedirectsTo) {

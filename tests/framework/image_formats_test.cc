@@ -75,7 +75,7 @@ TEST(Framing, TheMiddleIsTimms) {
   // It resizes 470x940 to 235x470, and crops from (123, 6).
   const Box box = centre_box(470, 940, {224, 224, 3, true, {0.95}});
   EXPECT_EQ((std::array{box.left, box.top, box.width, box.height}), (std::array{246.0, 12.0, 448.0, 448.0}));
-  EXPECT_EQ(centre_box(470, 940, {224, 224, 3, true, {1, Interpolation::kBilinear, true}}).width, 940);
+  EXPECT_EQ(centre_box(470, 940, {224, 224, 3, true, {1, Interpolation::kBilinear, Fit::kStretch}}).width, 940);
 }
 
 TEST(DecodingBudget, IsNeverOverdrawn) {

@@ -1,44 +1,10 @@
-#include <gmock/gmock.h>
-
-#include "mezzo/tests/support/compare.h"
-#include "mezzo/tests/support/scratch_folder.h"
+#include "mezzo/tests/framework/layouts.h"
 
 namespace mezzo {
 namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-class Layouts : public testing::Test {
- protected:
-  // No two are alike.
-  void pictures(const std::vector<std::string>& names) {
-    for (const std::string& name : names) folder.write_image(name, 2, 2, ++colour);
-  }
-  Dataset load(const std::string& name = "", bool multi_label = false) {
-    notices.clear();
-    return load_dataset(folder.path(name), {.on_notice = [this](const std::string& text) { notices += text; },
-                                            .multi_label = multi_label});
-  }
-  // Each image's blue and its classes, as in "1:a 2:a+b".
-  std::string labels_by(const std::string& table, bool multi_label = false) {
-    const Dataset data = load(folder.write("labels.csv", table), multi_label);
-    std::map<int, std::string> all;
-    for (const ImageSet* images : {&data.train, &data.validation}) {
-      for (int64_t i = 0; i < images->size(); ++i) {
-        std::string& names = all[images->pixels[i * 12 + 2]];
-        for (const int32_t label : images->classes_of(i)) names += (names.empty() ? "" : "+") + data.classes[label];
-      }
-    }
-    std::string text;
-    for (const auto& [blue, names] : all) text += (text.empty() ? "" : " ") + std::to_string(blue) + ":" + names;
-    return text;
-  }
-
-  ScratchFolder folder;
-  uint32_t colour = 0;
-  std::string notices;
-};
 
 TEST_F(Layouts, SplitsMayHaveLongerNamesAndBeWrappedInThem) {
   pictures({"seg_train/seg_train/sea/1.png", "seg_train/seg_train/hill/2.png", "seg_test/seg_test/sea/3.png",
@@ -91,55 +57,42 @@ TEST_F(Layouts, EachFolderCountsOnceWhateverLinksToIt) {
   EXPECT_EQ(data.train.size() + data.validation.size(), 2 * kClasses);
 }
 
-using LabelTables = Layouts;
-
-TEST_F(LabelTables, MeanTheSameHoweverTheyWereSaved) {
-  pictures({"photos/01.png", "photos/02.png", "photos/03.png"});
-  for (const char* table :
-       {"file,label\nphotos/01.png,\"a, \"\"b\"\"\"\nphotos/02.png,c\nphotos/03.png,c\n",
-        "\xEF\xBB\xBFid;breed\r\n01;\"a, \"\"b\"\"\"\r\n02;c\r\n03;c",
-        "My dogs, 2024\t\t\n\t\t\n\nName\tKind\t\n01.png\t\"a, \"\"b\"\"\"\t\n\n 02.png \t c\t\n03.png\tc\t\n\t\t\n",
-        (",Label,notes,image\r0,\"a, \"\"b\"\"\",\"two\rlines\",photos\\01.png\r"
-         "1,c,\"\",photos\\02.png\r2,c,,photos\\03.png\r"),
-        "01,\"a, \"\"b\"\"\"\n02,c\n03,c\n03,c\n", "id,c,\"a, \"\"b\"\"\"\n01,0,1\n02,1.0,0.0\n03,TRUE,FALSE\n"})
-    EXPECT_EQ(labels_by(table), "1:a, \"b\" 2:c 3:c") << table;
+TEST_F(Layouts, PicturesAndTheirMasksAreNoClasses) {
+  for (const auto& [first, second] : {std::pair{"images", "masks"}, {"JPEGImages", "SegmentationClass"}, {"x", "gt"}}) {
+    const std::string set = std::string("set_") + second;
+    pictures({set + "/" + first + "/1.png", set + "/" + first + "/2.png", set + "/" + second + "/1_mask.png",
+              set + "/" + second + "/2_mask.png"});
+    EXPECT_TRUE(refuses([&] { load(set); }, {first, second, "segmentation"}));
+  }
+  pictures({"worn/mask/1.png", "worn/mask/2.png", "worn/face/1.png", "worn/face/2.png"});
+  EXPECT_THAT(load("worn").classes, ElementsAre("face", "mask"));
+  pictures({"beside/a/images/1.png", "beside/a/images/2.png", "beside/a/masks/1.png", "beside/a/masks/2.png",
+            "beside/b/1.png", "beside/b/1_mask.png", "beside/b/2.png"});
+  EXPECT_EQ(load("beside").train.size(), 2);
+  EXPECT_THAT(notices, HasSubstr("masks of other pictures: 3"));
 }
 
-TEST_F(LabelTables, MayGiveAnImageSeveralLabels) {
-  pictures({"1.png", "2.png", "3.png"});
-  for (const char* table :
-       {"id,tags\n1,a b\n2,b\n3,\n", "id,tags\n1,b; a\n2,b\n3,\n", "id,tags\n1,\"['a', 'b']\"\n2,['b']\n3,[]\n",
-        "id,tags\n1,a\n2,b\n1,b\n3,\n", "id,a,b\n1,1,1\n2,0,1\n3,0,0\n"})
-    EXPECT_EQ(labels_by(table, true), "1:a+b 2:b 3:") << table;
-  EXPECT_EQ(labels_by("id,a,b\n1,1,1\n2,0,1\n3,0,0\n"), "1:a+b 2:b 3:");
-  EXPECT_EQ(labels_by("id,tags\n1,a;b\n2,b\n3,b\n"), "1:a;b 2:b 3:b");
-  EXPECT_THAT(notices, HasSubstr("--multi-label"));
+TEST_F(Layouts, FoldersThatDifferInCaseAreOneClass) {
+  pictures({"train/Rose/1.png", "train/Rose/2.png", "train/Tulip/3.png", "val/rose/4.png", "val/Tulip /5.png"});
+  const Dataset data = load();
+  EXPECT_THAT(data.classes, ElementsAre("Rose", "Tulip"));
+  EXPECT_THAT(data.validation.labels, testing::UnorderedElementsAre(0, 1));
 }
 
-TEST_F(LabelTables, HonourTheirSplit) {
-  pictures({"1.png", "2.png", "3.png", "4.png"});
-  EXPECT_EQ(labels_by("split,file,kind\ntrain,1,a\nTrain,2,b\nvalid,3,b\ntest,4,a\n"), "1:a 2:b 3:b");
-  EXPECT_THAT(load("labels.csv").validation.labels, ElementsAre(1));
+TEST_F(Layouts, ClassesMayHoldTheSplit) {
+  pictures({"a/train/1.png", "a/train/2.png", "a/val/3.png", "b/train/4.png", "b/val/5.png"});
+  EXPECT_THAT(blues_of(load().validation), ElementsAre(3, 5));
 }
 
-TEST_F(LabelTables, NameWhatIsAmbiguousOrWrong) {
-  pictures({"a/1.png", "a/2.png", "a/3.png"});
-  for (const auto& [table, cause] :
-       std::vector<std::pair<std::string, std::string>>{{"id,kind,age\n1,x,4\n2,y,5\n", "kind, age"},
-                                                        {"id,kind\n1,x\n2,y\n1,y\n", "rows 2 and 4"},
-                                                        {"id,kind\n9,x\n1,x\n2,y\n", "row 2 names"},
-                                                        {"id,kind\nlost,x\n1,x\n2,y\n", "row 2 names"},
-                                                        {"id,a,b\nlost,1,0\n1,1,0\n2,0,1\n", "row 2 names"},
-                                                        {"id,a,b\n1,1,0\n2,0,N/A\n", "row 3 has 'N/A' under b"},
-                                                        {"id,kind\n1,x,y\n2,y\n", "row 2 has more cells"},
-                                                        {"id,kind\n1,12\" pizza\n2,y\n3,y\n", "quote"},
-                                                        {"id,kind,split\n1,x,train\n2,y,later\n", "'later'"},
-                                                        {"id,kind\nx,x\n", "no column of it names pictures"},
-                                                        {"", "a column of files"},
-                                                        {std::string("i\0d\0", 4), "UTF-16"}})
-    EXPECT_TRUE(refuses([&] { labels_by(table); }, {"labels.csv", cause}));
-  pictures({"b/1.png", "b/2.png", "b/3.png"});
-  EXPECT_TRUE(refuses([&] { labels_by("id,kind\n1,x\n2,y\n3,y\n"); }, {"both in"}));
+TEST_F(Layouts, LongPicturesStayWholeAndKeepTheirShape) {
+  for (int i = 0; i < 8; ++i)
+    folder.write_image("long/" + std::to_string(i % 2) + "/" + std::to_string(i) + ".png", 640, 40, i);
+  const Resizing whole{1, Interpolation::kBilinear, Fit::kStretch, false};
+  EXPECT_EQ(load("long").train.format(), (ImageFormat{40, 640, 3, true, whole}));
+  options.image_size = 16;
+  EXPECT_EQ(load("long").train.format(), (ImageFormat{16, 16, 3, true, whole}));
+  options.fit = Fit::kCrop;
+  EXPECT_EQ(load("long").train.format(), (ImageFormat{16, 16, 3, true}));
 }
 
 }  // namespace

@@ -30,6 +30,28 @@ TEST_P(Tracing, ImagesStayChannelsFirstAndWeightsKeepTheirNames) {
   EXPECT_TRUE(model.is_training() && Checkpoint(model).tensors == before.tensors);
 }
 
+TEST(TracingErrors, NothingThatIdsDecideBecomesAConstant) {
+  const auto written = [](const Tensor& y, const Tensor& from) {
+    y.copy_from(from);
+    return y;
+  };
+  const auto floats = [](const Tensor& ids) { return cast(ids, DType::kFloat32); };
+  for (const auto& function : std::vector<std::function<Tensor(const Tensor&)>>{
+           [&](const Tensor& ids) { return floats(ids) * Tensor::from_values(ids.values(), ids.shape()); },
+           [&](const Tensor& ids) { return floats(ids.clone()); },
+           [&](const Tensor& ids) { return floats(ids.view({ids.size(0), 1, 2})); },
+           [&](const Tensor& ids) { return written(Tensor::zeros(ids.shape()), floats(ids)); },
+           [&](const Tensor& ids) { return written(floats(ids) * 2, Tensor::zeros(ids.shape())); }}) {
+    Sequential model(Lambda{function});
+    model.to(Device::cpu());
+    EXPECT_TRUE(
+        refuses([&] { trace_model(model, Tensor::zeros({1, 2}, DType::kInt32), {}); }, {"layer 0", "outside ops"}));
+  }
+  Sequential mask(Lambda([&](const Tensor& ids) { return (floats(ids) > 0) * exp(Tensor::zeros({})).item(); }));
+  mask.to(Device::cpu());
+  EXPECT_EQ(ops_of(trace_model(mask, Tensor::zeros({1, 2}, DType::kInt32), {})), "Cast Less Cast Mul Identity ");
+}
+
 TEST(TracingErrors, WhatCannotBeExportedIsNamedWithItsLayer) {
   const std::vector<std::pair<std::function<Tensor(const Tensor&)>, std::string>> cases = {
       {[](const Tensor& x) { return record("mish", x.clone(), {x}, nullptr); }, "the op 'mish'"},

@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <nlohmann/json.hpp>
+
 #include "mezzo/framework/runtime/text.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/scratch_folder.h"
@@ -65,6 +67,79 @@ TEST_F(Published, BringTheirPreprocessingAndClasses) {
   EXPECT_EQ(ModelCard::stored_in(stored)->format, card.format);
 }
 
+TEST_F(Published, GiveASigmoidForSeveralLabelsOrOneLogit) {
+  const auto probabilities = [&](const std::vector<float>& logits, const std::string& more) {
+    Checkpoint weights = weights_of("resnet18");
+    weights.set("fc.weight", Tensor::zeros({std::ssize(logits), 512}));
+    weights.set("fc.bias", Tensor::from_values(logits, {std::ssize(logits)}));
+    save(weights, R"({"architecture": "resnet18", "input_size": [3, 8, 8])" + more + "}");
+    return TrainedModel(folder.path()).classify(folder.write_image("a.png", 9, 9, 0)).probabilities;
+  };
+  EXPECT_TRUE(is_close(probabilities({3, 3, -3}, R"(, "problem_type": "multi_label_classification")"),
+                       {0.9526, 0.9526, 0.0474}, 1e-3));
+  EXPECT_TRUE(is_close(probabilities({-3}, ""), {0.0474}, 1e-3));
+  EXPECT_TRUE(refuses([&] { probabilities({-3}, R"(, "problem_type": "regression")"); }, {"no classes"}));
+}
+
+TEST_F(Published, ComeInShardsAndInATimmWrapper) {
+  const Checkpoint weights = renamed(weights_of("resnet18"), {{"^", "timm_model."}});
+  std::map<std::string, std::map<std::string, StoredTensor>> shards;
+  nlohmann::json index;
+  for (const auto& [name, tensor] : weights.tensors)
+    shards[index["weight_map"][name] = name < "timm_model.layer3" ? "a.safetensors" : "b.safetensors"][name] = tensor;
+  for (const auto& [name, tensors] : shards) write_safetensors(folder.path(name), tensors, {});
+  folder.write("model.safetensors.index.json", index.dump());
+  folder.write("config.json",
+               R"({"architecture": "resnet18", "model_type": "timm_wrapper", "model_args": {"global_pool": "avg"},
+      "pretrained_cfg": {"crop_mode": "border", "crop_pct": 1, "interpolation": "lanczos", "mean": [0, 0.2, 1]}})");
+  const PretrainedWeights loaded = PretrainedWeights::load(folder.path());
+  EXPECT_EQ(loaded.weights.tensors.size(), weights.tensors.size());
+  EXPECT_EQ(loaded.card.format.resizing, (Resizing{1, Interpolation::kLanczos, Fit::kPad, true, {0, 51, 255}}));
+  std::filesystem::remove(folder.path("b.safetensors"));
+  EXPECT_TRUE(refuses([&] { PretrainedWeights::load(folder.path()); }, {"b.safetensors", "not there"}));
+}
+
+TEST_F(Published, VitsPoolAsTheirHeadsExpect) {
+  // Blocks of zeros pass the positions on: the class token's has a 1 in front, and the one patch's a 1 second.
+  Checkpoint weights = weights_of("vit_tiny", 16);
+  std::vector<float> positions(size_t{2} * 192);
+  positions[0] = positions[193] = 1;
+  weights.set("pos_embed", Tensor::from_values(positions, {1, 2, 192}));
+  const auto largest_features = [&](const Checkpoint& saved) {
+    std::vector<int64_t> places;
+    TrainedModel(save(saved), RunConfig::parse("device: 'cpu'"))
+        .classify({folder.write_image("a.png", 9, 9, 0)},
+                  [&](const Classification& result) {
+                    for (int64_t i = 0; i < std::ssize(result.features); ++i) {
+                      if (result.features[i] > 1) places.push_back(i);
+                    }
+                  },
+                  {.features = true});
+    return places;
+  };
+  EXPECT_THAT(largest_features(weights), testing::ElementsAre(0));
+  EXPECT_THAT(largest_features(renamed(weights, {{"^norm.", "fc_norm."}})), testing::ElementsAre(1));
+  weights.set("head.weight", Tensor::zeros({2, 384}));
+  EXPECT_THAT(largest_features(weights), testing::ElementsAre(0, 193));
+}
+
+TEST_F(Published, ProcessorsHaveTheirOwnDefaultsAndNoStepIsIgnored) {
+  save(weights_of("resnet18"), R"({"model_type": "resnet"})");
+  const auto card_with = [&](const std::string& processor) {
+    folder.write("preprocessor_config.json", processor);
+    return PretrainedWeights::load(folder.path()).card;
+  };
+  const ModelCard card = card_with(R"({"size": {"shortest_edge": 224}})");
+  EXPECT_EQ(card.format.resizing, (Resizing{0.875, Interpolation::kBicubic}));
+  EXPECT_THAT(card.statistics.mean, testing::Each(127.5));
+  for (const auto& [processor, cause] :
+       {std::pair{R"({"do_flip_channel_order": true})", "do_flip_channel_order"},
+        {R"({"resample": 5})", "hamming"},
+        {R"({"image_processor_type": "MobileViTImageProcessor"})", "MobileViT"},
+        {R"({"image_processor_type": "BitImageProcessor", "do_center_crop": false})", "no crop"}})
+    EXPECT_TRUE(refuses([&] { card_with(processor); }, {cause}));
+}
+
 TEST_F(Published, ThatOnlyLookLikeAModelAreRefused) {
   save(weights_of("resnet18"));
   for (const auto& [config, cause] :
@@ -72,6 +147,7 @@ TEST_F(Published, ThatOnlyLookLikeAModelAreRefused) {
         {R"({"architecture": "resnet18", "global_pool": "max"})", "global_pool"},
         {R"({"architecture": "resnet18", "model_args": {"output_stride": 8}})", "output_stride"},
         {R"({"model_type": "resnet", "hidden_act": "silu"})", "hidden_act"},
+        {R"({"architecture": "resnet18", "crop_mode": "corner"})", "crop_mode"},
         {R"({"architecture": 5})", "config"},
         {"{", "config.json"}}) {
     folder.write("config.json", config);

@@ -168,6 +168,8 @@ TEST_P(Fp8Training, ResumesWithItsScalesAndMovesBetweenModes) {
   Checkpoint file = Checkpoint::load(folder.path("file"));
   Sequential resumed = network();
   AdamW of_resumed(resumed, adam);
+  file.restore(resumed, of_resumed);
+  EXPECT_TRUE(Checkpoint(resumed, of_resumed, bookmark).tensors == file.tensors);  // before any step
   EXPECT_EQ(run(resumed, of_resumed, 10, gain, {.resume_from = file.restore(resumed, of_resumed)}).status.skipped_steps,
             1);
   EXPECT_TRUE(Checkpoint(resumed, of_resumed).tensors == Checkpoint(whole, of_whole).tensors);

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Uses the archive and the committed sources as a user would, with the system's compiler.   usage: check.sh ENV ARCHIVE
+# Uses the archive and the committed sources as a user would, with the system's compiler.   usage: check.sh ENV ARCHIVE BAZEL_BIN
 set -euo pipefail
 
 env=$1
@@ -88,6 +88,13 @@ echo "== A host with its own Eigen and protobuf"
 as_user g++ "$source/tests/packaging/host.cc" -o host "${flags[@]}" -isystem "$env/include/eigen3" -isystem "$env/include" \
   "$env/lib/libprotobuf.so" "$env/lib/libstdc++.so.6" -Wl,-rpath,"$env/lib"
 as_user ./host
+
+echo "== An installation, with the libraries that it opens at first use"
+(cd "$source" && tools/build/install.sh "$env" "$3" "$work/installed" "$env/lib")
+read -ra flags < <(PKG_CONFIG_PATH=$work/installed/lib/pkgconfig "$env/bin/pkg-config" --cflags --libs mezzo)
+as_user g++ "$source/tests/packaging/late_libraries.cc" -o late "${flags[@]}"
+shopt -s nullglob
+as_user ./late "$source/tests/framework/pictures" "$env"/lib/lib{nccl,mpi,curl,archive}.so.{[0-9],[0-9][0-9]}
 
 echo "== Bazel"
 cat >embed/WORKSPACE <<END

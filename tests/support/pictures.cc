@@ -1,10 +1,14 @@
 #include "mezzo/tests/support/pictures.h"
 
+#include <arpa/inet.h>
 #include <gtest/gtest.h>
 #include <lcms2.h>
 #include <turbojpeg.h>
+#include <zlib.h>
 
 #include <memory>
+
+#include "mezzo/framework/runtime/portable.h"
 
 namespace mezzo {
 
@@ -47,6 +51,66 @@ std::string encode_jpeg(const Image& image, const JpegOptions& options) {
   if (options.bits == 16) compress(tj3Compress16, uint16_t{});
   const std::unique_ptr<void, decltype(&tj3Free)> release(jpeg, tj3Free);
   return {jpeg, jpeg + size};
+}
+
+std::string bytes_of_number(uint32_t value, size_t bytes) { return {reinterpret_cast<const char*>(&value), bytes}; }
+
+std::string encode_deep_png(int64_t height, int64_t width, const std::vector<uint16_t>& samples) {
+  const auto big = [](uint32_t value) { return bytes_of_number(htonl(value)); };
+  const auto chunk = [&](const std::string& body) {
+    return big(body.size() - 4) + body + big(crc32_z(0, bytes_of(body).data(), body.size()));
+  };
+  std::string rows;
+  for (int64_t i = 0; i < height * width; ++i) rows += (i % width == 0 ? "\0"s : "") + big(samples[i]).substr(2);
+  uLongf size = compressBound(rows.size());
+  std::string packed(size, '\0');
+  compress(reinterpret_cast<Bytef*>(packed.data()), &size, bytes_of(rows).data(), rows.size());
+  return "\x89PNG\r\n\x1A\n" + chunk("IHDR" + big(width) + big(height) + "\x10\0\0\0\0"s) +
+         chunk("IDAT" + packed.substr(0, size)) + chunk("IEND");
+}
+
+std::string encode_bmp(const Image& image) {
+  std::string rows;
+  for (int64_t y = image.height - 1; y >= 0; --y) {
+    for (int64_t i = 0; i < 3 * image.width; ++i)
+      rows += static_cast<char>(image.pixels[(y * image.width + i / 3) * 3 + 2 - i % 3]);
+    rows.append(image.width % 4, '\0');
+  }
+  std::string file = "BM";
+  for (const int64_t field : {54 + std::ssize(rows), 0L, 54L, 40L, image.width, image.height, 24L << 16 | 1})
+    file += bytes_of_number(field);
+  return file + std::string(24, '\0') + rows;
+}
+
+std::string encode_tiff(std::string_view samples, uint32_t bits, uint32_t sample_format, const TiffLayout& layout) {
+  const uint32_t size = samples.size();
+  std::map<uint16_t, uint32_t> tags = layout.more_tags;
+  tags.insert({{256, size * 8 / bits / layout.bands},
+               {257, 1},
+               {258, bits},
+               {262, layout.photometric},
+               {273, 8},
+               {277, layout.bands},
+               {279, size},
+               {339, sample_format}});
+  std::string file = "II*\0"s + bytes_of_number(8 + size) + std::string(samples) + bytes_of_number(tags.size(), 2);
+  for (const auto& [tag, value] : tags)
+    file += bytes_of_number(tag, 2) + bytes_of_number(4, 2) + bytes_of_number(1) + bytes_of_number(value);
+  return file + bytes_of_number(0);
+}
+
+Image arrow_picture(int64_t height, int64_t width, bool points_right, uint64_t key) {
+  const int64_t length = height / 2 + static_cast<int64_t>(random_bits(key, 0) % (height / 4));
+  const auto left = static_cast<int64_t>(random_bits(key, 1) % (width - length));
+  const auto middle = length / 2 + static_cast<int64_t>(random_bits(key, 2) % (height - length));
+  Image image{height, width, 3};
+  for (int64_t i = 0; i < height * width * 3; ++i) {
+    const int64_t from_tip = points_right ? left + length - i / 3 % width : i / 3 % width - left;
+    const bool is_in = from_tip >= 0 && from_tip <= length &&
+                       std::abs(i / 3 / width - middle) <= (2 * from_tip <= length ? from_tip : 0);
+    image.pixels.push_back(is_in ? 255 : random_bits(~key, i) % 64);
+  }
+  return image;
 }
 
 std::string orientation_tag(char value) {

@@ -12,7 +12,24 @@ driver=$(grep --only-matching --max-count=1 -E ' [0-9]{3}\.' /proc/driver/nvidia
 if [[ $cuda == 1 && -n $driver ]] && ((driver < 580)); then
   echo "NVIDIA's driver is version $driver, and the GPU needs 580 or newer (CUDA 13). Until then Mezzo runs on the CPU." >&2
 fi
-[[ -e $prefix/.complete ]] && exit 0
+
+# The libraries that Mezzo opens at first use need the environment's C++ runtime, and a program that has started with an
+# older one cannot load them. So programs look in this folder first, which is empty unless the system's is older.
+offer_runtime() {
+  local ours theirs
+  ours=$(basename "$(realpath "$prefix/lib/libstdc++.so.6")")
+  theirs=$(PATH=$PATH:/sbin:/usr/sbin ldconfig -p | awk '/libstdc\+\+\.so\.6 .*x86-64/ && !seen++ { print $NF }')
+  theirs=$(basename "$(realpath "${theirs:-libstdc++.so.6}")")
+  mkdir -p "$prefix/runtime"
+  for library in libstdc++.so.6 libgcc_s.so.1; do
+    if printf '%s\n' "$ours" "$theirs" | sort --version-sort --check=quiet; then
+      rm -f "$prefix/runtime/$library"
+    else
+      ln -sf "../lib/$library" "$prefix/runtime/$library"
+    fi
+  done
+}
+[[ -e $prefix/.complete ]] && offer_runtime && exit 0
 
 # Builds that start together must not both fill one prefix, or the cache of packages.
 exec 9>"$cache/install.lock"
@@ -45,4 +62,5 @@ quiet=(--quiet)
 [[ ! -t 2 ]] || quiet=()
 "$installer" env create --yes "${quiet[@]}" --prefix "$prefix" --file "$prefix.yml" >&2
 [[ $cuda == 0 ]] || ln -sf python3.11/site-packages/nvidia/cu13/lib/lib{cupti,cublas,cublasLt}.so.13 "$prefix/lib/"
+offer_runtime
 touch "$prefix/.complete"

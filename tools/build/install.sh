@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Copies the program, library, public headers and build files to a prefix, which can then be moved.
 # usage: install.sh ENV BAZEL_BIN PREFIX [FOLDER]
-# NVIDIA's libraries are opened at first use: from $LD_LIBRARY_PATH, then FOLDER, then the system.
+# Some libraries are opened at first use: from $LD_LIBRARY_PATH, then FOLDER, then the system.
 set -euo pipefail
 
 env=$1
@@ -59,6 +59,11 @@ install -D --mode=644 framework/data/sample/LICENSE "$licences/LICENSE.fashion-m
 install_binary "$built/tools/cli/mezzo" "$prefix/bin/mezzo"
 install_binary "$built/$soname" "$prefix/lib/$soname"
 rename_libjpeg "$prefix/bin/mezzo" "$prefix/lib/$soname"
+# Those of FOLDER may need a newer C++ runtime than the system's; see environment.sh.
+rm -rf "$private/runtime" && mkdir "$private/runtime"
+for library in "$env"/runtime/*; do
+  [[ -z ${4:-} || ! -e $library ]] || ln --symbolic "../${library##*/}" "$private/runtime/"
+done
 ln --symbolic --force "$soname" "$prefix/lib/libmezzo.so"
 install_licence_of "$env/lib/libprotobuf.a"
 install_header testing.h

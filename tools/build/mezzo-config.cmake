@@ -7,5 +7,6 @@ if(NOT TARGET mezzo::mezzo)
     IMPORTED_LOCATION "${_mezzo_prefix}/lib/@SONAME@"
     IMPORTED_SONAME "@SONAME@"
     INTERFACE_INCLUDE_DIRECTORIES "${_mezzo_prefix}/include"
+    INTERFACE_LINK_OPTIONS "LINKER:-rpath,${_mezzo_prefix}/lib/mezzo/runtime"
     INTERFACE_COMPILE_FEATURES cxx_std_20)
 endif()

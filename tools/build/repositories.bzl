@@ -1,12 +1,5 @@
 """Declares Mezzo's conda environment as the repository @mezzo_env. $MEZZO_ENV names one that exists."""
 
-# What Boost's tokenizer and trim() include. Bazel would otherwise read all 16,000 headers at every start.
-_BOOST = """
-algorithm assert assert.hpp concept concept_check.hpp config config.hpp core cstdint.hpp detail exception iterator
-limits.hpp mp11 mpl next_prior.hpp preprocessor range static_assert.hpp throw_exception.hpp token_functions.hpp
-token_iterator.hpp tokenizer.hpp type_traits utility utility.hpp version.hpp
-""".strip().replace("\n", " ").split(" ")
-
 # name: (entries of include/ that it owns, linker flags)
 _LIBRARIES = {
     "cli11": (["CLI"], []),
@@ -41,9 +34,9 @@ cc_library(
 )
 """
 
-def _library(ctx, name, headers, linkopts, folder = None, inside = ""):
+def _library(ctx, name, headers, linkopts, folder = None):
     for header in headers:
-        ctx.symlink(header, "%s/%s%s" % (folder or name, inside, header.basename))
+        ctx.symlink(header, "%s/%s" % (folder or name, header.basename))
     return _LIBRARY.format(name = name, folder = folder or name, linkopts = linkopts)
 
 def _create_environment(ctx):
@@ -70,7 +63,6 @@ def _environment_impl(ctx):
     for name, (headers, flags) in _LIBRARIES.items():
         paths = [root.get_child("include/" + header) for header in headers]
         build += _library(ctx, name, paths, search + flags + (abseil if name == "protobuf" else []))
-    build += _library(ctx, "boost", [root.get_child("include/boost/" + entry) for entry in _BOOST], search, inside = "boost/")
 
     with_cuda = root.get_child("bin/nvcc").exists
     wheels = lib.get_child("python3.11/site-packages")

@@ -41,7 +41,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_image_size()
       .with_page("curves, confusions and the worst mistakes")
       .with_csv()
-      .with_tta();
+      .with_measuring();
   add(app, "predict", "Classify images", predict_command)
       .with_checkpoint(true)
       .with_skipping()
@@ -98,11 +98,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
     fail("{}; see mezzo --help", error.what());
   }
 
-  if (!config_file.empty()) {
-    config::Run from_file = read_config(config_file);
-    from_file.MergeFrom(request.run);
-    request.run = from_file;
-  }
+  if (!config_file.empty()) request.run = overridden(read_config(config_file), request.run);
   for (const std::string& output : {request.html, request.csv, request.trace}) {
     if (!output.empty())
       check_output(output, {config_file, request.checkpoint, request.run.init(), request.run.data()});

@@ -55,7 +55,14 @@ class Flags {
   }
 
   Flags& with_image_size() {
-    count("--image-size", "Side of the square images", &Run::set_image_size);
+    text("--image-size", "N|HEIGHTxWIDTH", "Of the images that the model sees", [](Run& run, Text value) {
+      const size_t times = lower_case(value).find('x');
+      const auto height = number<uint32_t>(value.substr(0, times));
+      const auto width = times == std::string::npos ? height : number<uint32_t>(value.substr(times + 1));
+      require(std::min(height, width) >= 1, "it must be 1 or more");
+      run.set_image_size(height);
+      width == height ? run.clear_image_width() : run.set_image_width(width);
+    });
     return *this;
   }
 
@@ -113,6 +120,11 @@ class Flags {
     text("--data", "PATH|NAME",
          "A folder of images, CIFAR batches or IDX files; a CSV table of labels; or " + remote_set_names(),
          [](Run& run, Text path) { run.set_data(path); });
+    text("--file-column", "NAME", "A table's column of files", [](Run& run, Text name) { run.set_file_column(name); });
+    text("--label-column", "NAME", "Its column of labels, or its columns of 0 and 1 with commas between",
+         [](Run& run, Text name) { run.set_label_column(name); });
+    text("--split-column", "NAME|none", "Its column that says train, val or test",
+         [](Run& run, Text name) { run.set_split_column(name); });
     return with_skipping();
   }
 
@@ -127,6 +139,15 @@ class Flags {
     command_.add_flag_callback(
         "--no-augment", [&request = request_] { request.run.set_augment(false); },
         "Do not crop, shift or mirror the images");
+    text("--fit", "KIND", "auto (default), crop, stretch or pad, for pictures of another shape than the model's",
+         [](Run& run, Text name) { run.set_fit(choice<config::Fit>(name, "auto, crop, stretch or pad")); });
+    text("--mirror", "WHEN", "auto (default) decides from the data; on or off",
+         [](Run& run, Text name) { run.set_mirror(choice<config::Mirror>(name, "auto, on or off")); });
+    text("--mean", "R,G,B", "What images are normalised by, from 0 to 1 or to 255",
+         [](Run& run, Text values) { *run.mutable_mean() = numbers(values); });
+    text("--deviation", "R,G,B", "Likewise", [](Run& run, Text values) { *run.mutable_deviation() = numbers(values); });
+    text("--group-column", "NAME|none", "A table's column of subjects, each of which is held out whole or not at all",
+         [](Run& run, Text name) { run.set_group_column(name); });
     command_.add_flag_callback(
         "--multi-label", [&request = request_] { request.run.set_multi_label(true); },
         "An image may have any number of classes");
@@ -203,7 +224,14 @@ class Flags {
     return *this;
   }
 
-  void with_tta() { command_.add_flag("--tta", request_.mirrors, "Average over each image and its mirror image"); }
+  void with_measuring() {
+    command_.add_flag("--tta", request_.assessing.mirrors, "Average over each image and its mirror image");
+    text("--split", "val|test", "The part of the data (default: val, or else test)",
+         [&request = request_](Run&, Text name) {
+           require(name == "val" || name == "test", "'{}' is not a part; use val or test", name);
+           request.assessing.part = name == "val" ? DataPart::kValidation : DataPart::kTest;
+         });
+  }
 
   void with_images() {
     text("--top-k", "N", "How many classes to give for each image (default: 1)",
@@ -241,6 +269,20 @@ class Flags {
     require(error == std::errc() && end == text.data() + text.size(), "'{}' is not a {}", text,
             std::is_integral_v<Number> ? "whole number of 0 or more" : "number");
     return value;
+  }
+
+  static google::protobuf::RepeatedField<float> numbers(Text list) {
+    google::protobuf::RepeatedField<float> all;
+    std::istringstream pieces(replaced(list, ",", " "));
+    for (std::string piece; pieces >> piece;) all.Add(number<float>(piece));
+    return all;
+  }
+
+  template <class Holder>
+  static Holder::Kind choice(Text name, std::string_view names) {
+    typename Holder::Kind kind{};
+    require(Holder::Kind_Parse(name, &kind), "'{}' is none of {}", name, names);
+    return kind;
   }
 
   static Run::Precision precision(Text name) { return static_cast<Run::Precision>(parse_precision(name)); }

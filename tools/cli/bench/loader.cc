@@ -18,7 +18,11 @@ struct Rate {
 
 Rate loader_rate(const ImageSet& set, Device device, int64_t batch_size, bool decode_on_gpu) {
   constexpr int kWarmUpBatches = 8;
-  Loader loader(set, device, {.batch_size = batch_size, .augment = true, .decode_on_gpu = decode_on_gpu});
+  Loader loader(set, device,
+                {.batch_size = batch_size,
+                 .augment = true,
+                 .decode_on_gpu = decode_on_gpu,
+                 .augmentation = {.mirroring = Mirroring::kOn}});
   const auto take_batch = [&] {
     loader.next();
     synchronize(device);
@@ -36,7 +40,7 @@ Rate loader_rate(const ImageSet& set, Device device, int64_t batch_size, bool de
 void bench_loader_command(const Request& request, Console& console) {
   config::Run run = request.run;
   const Device device = Device::parse(run.device());
-  const Dataset data = load_data(run, console.notifier());
+  const Dataset data = load_data(run, data_options(run, console.notifier()));
   resolve_config(run, data);
   const Rate rate = loader_rate(data.train, device, run.batch_size(), true);
   if (rate.on_gpu) {
@@ -54,7 +58,7 @@ void bench_loader_command(const Request& request, Console& console) {
                   {"device", device.name()},
                   {"images_per_s", rate.images_per_second}},
                  fmt::format("{:.0f} images/s of {}x{} from {}{}, with {} threads, to {}", rate.images_per_second,
-                             data.train.width, data.train.height, source, streams ? " by " + rate.decoder() : "",
+                             data.train.height, data.train.width, source, streams ? " by " + rate.decoder() : "",
                              thread_count(), device.name()));
 }
 

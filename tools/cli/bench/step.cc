@@ -58,7 +58,7 @@ void bench_step_command(const Request& request, Console& console) {
   console.result({{"model", workload.run.model()},
                   {"batch", batch_size},
                   {"ranks", int64_t{group.size()}},
-                  {of_tokens ? "length" : "image_size", of_tokens ? workload.length : workload.side},
+                  {of_tokens ? "length" : "image_size", of_tokens ? workload.length : workload.size.height},
                   {"precision", std::string(name_of(workload.model->precision()))},
                   {"device", device.name()},
                   {"ms", milliseconds},

@@ -13,7 +13,7 @@ struct Request {
   std::string html;
   std::string csv;
   std::string features;
-  bool mirrors = false;
+  AssessOptions assessing;
   int64_t top_k = 0;  // 0 if not given
   bool resume = false;
   std::string checkpoint;

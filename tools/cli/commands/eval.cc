@@ -52,7 +52,7 @@ std::string class_table(const Assessment& assessment, const std::vector<std::vec
 
 void eval_command(const Request& request, Console& console) {
   const TrainedModel trained(request.checkpoint, RunConfig({request.run}), Wording::kCommandLine, console.notifier());
-  const Assessment assessment = trained.assess({request.mirrors});
+  const Assessment assessment = trained.assess(request.assessing);
   const Evaluation& result = assessment.evaluation;
   if (assessment.blame) console.notice("The loss is not finite: " + assessment.blame->message(Wording::kCommandLine));
   report_widening(result, console);

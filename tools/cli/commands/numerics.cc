@@ -57,13 +57,14 @@ void numerics_command(Request request, Console& console) {
   const bool keeps_scale = status.steps > 0 && run.loss_scale().mode() == config::LossScale::dynamic;
   const float scale = keeps_scale ? status.loss_scale : make_optimizer(run, model, 1).status().loss_scale;
 
-  const LoaderOptions options{run.batch_size(),   true, run.augment(), run.seed(), setup.card.statistics,
-                              run.min_crop_area()};
+  LoaderOptions options{run.batch_size(), true, run.augment(), run.seed(), setup.card.statistics, run.min_crop_area()};
+  options.augmentation.mirroring = train_options(run).augmentation.mirroring;
+  options.balances_classes = train_options(run).balances_classes;
   const Batch batch = Loader(setup.data.train, model.device(), options).next();
   const int64_t step = status.steps + 1;
   const std::string title = fmt::format("Numerics of {} in {} at step {}, on {} images of {}", run.model(),
                                         name_of(model.precision()), step, run.batch_size(), data_name(run));
-  const LossFunction loss = make_loss(run);
+  const LossFunction loss = make_loss(run, model);
   show(request, model, [&] { return loss(model(batch.images), batch.labels); }, scale, step, title, console);
 }
 

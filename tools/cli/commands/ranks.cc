@@ -9,6 +9,7 @@ namespace mezzo {
 const Group& Ranks::join(const GroupOptions& options, Console& console) {
   group_ = Group::join(options);
   console.quiet = group_.rank() > 0;
+  console.is_forwarded = group_.is_launched();
   return group_;
 }
 

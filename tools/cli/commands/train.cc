@@ -47,10 +47,15 @@ void report_numerics(const config::Run& run, const ImageRun& job, int64_t step, 
 
 void announce(const config::Run& run, const ImageRun& job, int ranks, Console& console) {
   const Dataset& data = job.data();
-  console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}, {} classes{}", data_name(run),
-                             data.train.size(), data.validation.size(), data.train.width, data.train.height,
+  console.notice(fmt::format("Data: {}; {} training and {} validation images of {}x{}{}, {} classes{}", data_name(run),
+                             data.train.size(), data.validation.size(), data.train.height, data.train.width,
+                             data.train.resizing.crops_at_random || !data.train.photographs ? ""
+                             : run.fit() == config::Fit::pad                                ? ", whole and padded"
+                                                                                            : ", whole and stretched",
                              data.classes.size(),
                              data.skipped.empty() ? "" : fmt::format(", {} files skipped", data.skipped.size())));
+  if (const ValueRange& range = data.train.range; range.is_set())
+    console.notice(fmt::format("In files of over 8 bits, {:g} is black and {:g} is white", range.low, range.high));
   console.notice(fmt::format("Training {} ({} parameters) in {} on {}{}", run.model(), job.model().parameter_count(),
                              name_of(job.model().precision()), describe_device(job.model().device(), run.device()),
                              ranks > 1 ? fmt::format(", as the first of {} ranks", ranks) : ""));
@@ -72,8 +77,15 @@ void report_end(const Progress& end, const config::Run& run, const ImageRun& job
                                  {"ranks", int64_t{ranks}},
                                  {"device", job.model().device().name()},
                                  {"precision", std::string(name_of(job.model().precision()))}});
-  console.result(summary, fmt::format("{} after {} steps ({} skipped) in {:.1f} s", describe_accuracy(end.validation),
-                                      end.status.steps, end.status.skipped_steps, seconds_since_start()));
+  std::string best;
+  if (end.best) {
+    summary.insert(summary.end(), {{run.multi_label() ? "best_mean_ap" : "best_top1", end.best->score},
+                                   {"best_step", end.best->step}});
+    best = fmt::format("; the best{} was {:.2f}% after {} steps",
+                       run.out().empty() ? "" : ", which eval and predict take,", end.best->score, end.best->step);
+  }
+  console.result(summary, fmt::format("{} after {} steps ({} skipped) in {:.1f} s{}", describe_accuracy(end.validation),
+                                      end.status.steps, end.status.skipped_steps, seconds_since_start(), best));
 }
 
 }  // namespace

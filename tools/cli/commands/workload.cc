@@ -34,13 +34,13 @@ Workload::Workload(const Request& request, const Group& group) : run(request.run
     require(run.image_size() == 0, "--image-size: {} takes tokens; use --length", entry.name);
     require(length <= entry.context, "--length: {} takes at most {} tokens", entry.name, entry.context);
   } else {
-    side = run.image_size() > 0 ? run.image_size() : entry.benchmark.image_size;
+    size = run.image_size() > 0 ? image_size_of(run) : entry.benchmark.image_size;
     require(request.length == 0, "--length: {} takes images; use --image-size", entry.name);
   }
-  const bool is_enlarged = side > kSmallImageSize && entry.benchmark.image_size <= kSmallImageSize;
+  const ModelCard card = usual_card(entry.name, size);
+  const bool is_enlarged = !card.small_images && entry.benchmark.image_size <= kSmallImageSize;
   if (!run.has_batch_size())
     run.set_batch_size(is_enlarged ? ModelEntry::Benchmark().batch_size : entry.benchmark.batch_size);
-  const ModelCard card = usual_card(entry.name, side);
   const Device device = device_of(run, group);
   model = make_model(run, card, device);
   const Shape rows{run.batch_size(), length};
@@ -77,9 +77,10 @@ void Workload::step(Optimizer& optimizer) const {
 }
 
 std::string Workload::description() const {
-  return fmt::format("{}, {} {}, {} on {}", run.model(), run.batch_size(),
-                     length > 0 ? fmt::format("rows of {} tokens", length) : fmt::format("images of {0}x{0}", side),
-                     name_of(model->precision()), describe_device(model->device(), run.device()));
+  return fmt::format(
+      "{}, {} {}, {} on {}", run.model(), run.batch_size(),
+      length > 0 ? fmt::format("rows of {} tokens", length) : fmt::format("images of {}x{}", size.height, size.width),
+      name_of(model->precision()), describe_device(model->device(), run.device()));
 }
 
 }  // namespace mezzo

@@ -15,7 +15,7 @@ class Workload {
   std::string description() const;
 
   config::Run run;  // with the model and the batch's size set
-  int64_t side = 0;
+  Size2 size = 0;
   int64_t length = 0;  // for a language model
   std::unique_ptr<Module> model;
 

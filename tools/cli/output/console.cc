@@ -1,8 +1,12 @@
 #include "mezzo/tools/cli/output/console.h"
 #include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <ostream>
+#include <thread>
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/text.h"
 
@@ -21,14 +25,32 @@ std::string progress_line(const Progress& progress) {
 
 }  // namespace
 
+// Standard error is a pipe then, which tells what is left in it.
+void Console::write_out(const std::string& lines) {
+  clear_bar();
+  const double patience = seconds_since_start() + 5;
+  for (int unread = 0;
+       is_forwarded && ioctl(STDERR_FILENO, FIONREAD, &unread) == 0 && unread > 0 && seconds_since_start() < patience;)
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  out_ << lines << std::flush;
+  // Standard output is a terminal, which does not. It is read 4 KiB at a time, and gets far longer than that takes.
+  const double now = seconds_since_start();
+  out_drained_at_ = std::min(std::max(out_drained_at_, now + 0.02) + 1e-5 * static_cast<double>(lines.size()), now + 1);
+}
+
+void Console::write_err(const std::string& text) {
+  if (is_forwarded) std::this_thread::sleep_for(std::chrono::duration<double>(out_drained_at_ - seconds_since_start()));
+  err_ << text << std::flush;
+}
+
 void Console::clear_bar() {
-  if (std::exchange(bar_is_showing_, false)) err_ << "\r\33[K" << std::flush;
+  if (std::exchange(bar_is_showing_, false)) write_err("\r\33[K");
 }
 
 void Console::notice(std::string_view text) {
   if (quiet) return;
   clear_bar();
-  err_ << escape_controls(text, "\n") << '\n' << std::flush;
+  write_err(escape_controls(text, "\n") + '\n');
 }
 
 bool Console::has_lost_output() const { return !out_.flush(); }
@@ -47,7 +69,7 @@ void Console::show_progress(const std::string& line, double seconds) {
   constexpr double kSecondsBetweenLines = 10;
   if (redraws_) {
     // Wrapping is off meanwhile, or a narrow terminal would fill with old bars.
-    err_ << "\r\33[?7l" << line << "\33[K\33[?7h" << std::flush;
+    write_err("\r\33[?7l" + line + "\33[K\33[?7h");
     bar_is_showing_ = true;
   } else if (last_printed_at_ == 0 || seconds >= last_printed_at_ + kSecondsBetweenLines) {
     last_printed_at_ = seconds;
@@ -56,16 +78,13 @@ void Console::show_progress(const std::string& line, double seconds) {
 }
 
 void Console::log(const Record& record) {
-  if (!json || quiet) return;
-  clear_bar();
-  out_ << json_line(record) << std::flush;
+  if (json && !quiet) write_out(json_line(record));
 }
 
 void Console::result(const Record& record, std::string_view text) {
   if (quiet) return;
   if (json) return log(record);
-  clear_bar();
-  out_ << escape_controls(text, "\n\t") << '\n' << std::flush;
+  write_out(escape_controls(text, "\n\t") + '\n');
 }
 
 std::string describe_loss(const Progress& progress, int decimals) {

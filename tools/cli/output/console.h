@@ -35,8 +35,13 @@ class Console {
 
   bool json = false;
   bool quiet = false;  // for every rank but the first
+  // mpirun joins what it has read of a line to whatever it reads next, from either stream. So each stream has to be
+  // drained before the other is written.
+  bool is_forwarded = false;
 
  private:
+  void write_out(const std::string& lines);
+  void write_err(const std::string& text);
   void clear_bar();
   void show_progress(const std::string& line, double seconds);
 
@@ -45,6 +50,7 @@ class Console {
   bool redraws_;
   bool bar_is_showing_ = false;
   double last_printed_at_ = 0;
+  double out_drained_at_ = 0;
 };
 
 // A dash while every step of the epoch has been skipped: "nan" would read as a ruined run.
