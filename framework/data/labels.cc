@@ -38,14 +38,14 @@ std::string key_of(const std::string& spelling, bool folds_case) {
   return folded != nullptr ? reinterpret_cast<const char*>(folded) : label;
 }
 
+}  // namespace
+
 std::optional<double> number_in(const std::string& cell) {
   const std::string text = replaced(cell, ",", ".");
   double value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
 }
-
-}  // namespace
 
 bool marks_missing(const std::string& cell) {
   static const Vocabulary kMarks = {"NA",       "N/A",    "n/a",     "N/a",     "<NA>",    "NaN",    "nan",   "NAN",
@@ -115,13 +115,12 @@ std::map<std::string, std::string> classes_of_spellings(const Spellings& spellin
   return classes;
 }
 
-bool is_fraction(const std::string& cell) {
-  const std::optional<double> number = number_in(cell);
-  return number && std::isfinite(*number) && *number != std::floor(*number);
-}
-
 std::string why_no_classes(const Spellings& spellings, bool allows_fractions) {
   constexpr int64_t kMaxSteps = 20;  // of a rating such as 3.5
+  const auto is_fraction = [](const std::string& cell) {
+    const double number = number_in(cell).value_or(0);
+    return std::isfinite(number) && number != std::floor(number);
+  };
   int64_t images = 0;
   for (const int64_t count : std::views::values(spellings)) images += count;
   const auto labels = std::views::keys(spellings);

@@ -25,7 +25,7 @@ std::map<std::string, std::string> classes_of_spellings(const Spellings& spellin
                                                         const DatasetOptions& options);
 
 // Such as 12.37, 12,37 or 1e-3.
-bool is_fraction(const std::string& cell);
+std::optional<double> number_in(const std::string& cell);
 // Why those are measurements or names, and no classes; empty if they are classes.
 std::string why_no_classes(const Spellings& spellings, bool allows_fractions);
 

@@ -158,7 +158,7 @@ std::optional<std::pair<int32_t, int32_t>> classes_told_by_facing(const ImageSet
       const double z = std::sqrt(((a->mean - b->mean).square() / (a->variance + b->variance + 1e-12F)).maxCoeff());
       const double effect = z * std::sqrt(1 / a->images + 1 / b->images) / 2;
       // Half of the features only repeat another's sign.
-      const auto trials = static_cast<double>(tallies.size() * (tallies.size() - 1) / 2 * a->mean.size()) / 2;
+      const auto trials = static_cast<double>(tallies.size() * (tallies.size() - 1) * a->mean.size()) / 4;
       if (z <= strongest || effect < kLeastEffect || trials * std::erfc(z / std::sqrt(2)) > kFalseAlarms) continue;
       strongest = z;
       found = std::minmax(a->label, b->label);

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "mezzo/framework/data/folder_walk.h"
+#include "mezzo/framework/data/labels.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/require.h"
 
@@ -146,8 +147,9 @@ bool names_row_numbers(const std::string& name) {
 }
 
 std::optional<bool> truth_of(const std::string& cell) {
-  static const Vocabulary kTrue = {"1", "1.0", "1,0", "1.00", "1,00", "true", "yes", "y", "t", "wahr", "vrai"};
-  static const Vocabulary kFalse = {"0", "0.0", "0,0", "0.00", "0,00", "false", "no", "n", "f", "falsch", "faux", ""};
+  static const Vocabulary kTrue = {"true", "yes", "y", "t", "wahr", "vrai"};
+  static const Vocabulary kFalse = {"false", "no", "n", "f", "falsch", "faux", ""};
+  if (const std::optional<double> number = number_in(cell); number == 0 || number == 1) return number == 1;
   const std::string word = lower_case(cell);
   return kTrue.contains(word) || kFalse.contains(word) ? std::optional(kTrue.contains(word)) : std::nullopt;
 }

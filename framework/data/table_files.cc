@@ -39,7 +39,8 @@ std::vector<std::string> TableFiles::named(const fs::path& base, const std::stri
   std::vector<std::string> found;
   for (auto [entry, end] = listing->second.equal_range(class_name(path.filename())); entry != end; ++entry)
     found.push_back(path.parent_path() / entry->second);
-  return found;
+  // pandas writes the id 7 as 7.0 where another is missing.
+  return found.empty() && cell.ends_with(".0") ? named(base, cell.substr(0, cell.size() - 2)) : found;
 }
 
 }  // namespace mezzo

@@ -112,8 +112,8 @@ std::string read_text(const fs::path& path, int64_t max_mebibytes) {
   text.resize(file.read(text.data(), text.size()));
   require(std::max(std::ssize(text), file.size()) <= limit, "{}: it may be at most {} MiB", path.string(),
           max_mebibytes);
-  const bool is_utf8 =
-      utf8proc_decompose(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), nullptr, 0, {}) >= 0;
+  const bool is_utf8 = utf8proc_decompose(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), nullptr, 0,
+                                          UTF8PROC_STABLE) >= 0;
   require(is_utf8 && text.find('\0') == std::string::npos,
           "{}: it is not UTF-8 text; if it is UTF-16, a Windows code page or a workbook, save it as UTF-8",
           path.string());

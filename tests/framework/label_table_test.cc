@@ -74,6 +74,7 @@ TEST_F(LabelTables, RowNumbersAreNotTheFiles) {
   for (const std::string first : {"index", "Unnamed: 0", "", "No."})
     EXPECT_EQ(labels_by(first + ",id,kind\n0,3,a\n1,2,a\n2,1,b\n3,0,b\n"), "1:b 2:b 3:a 4:a") << first;
   EXPECT_EQ(labels_by("id,label,Unnamed: 0\n3,0,0\n2,0,1\n1,1,2\n0,1,3\n"), "1:1 2:1 3:0 4:0");
+  EXPECT_EQ(labels_by("id,a,b\n3.0,1.00E+00,0\n2.0,1,0\n1.0,0,1\n0.0,0,1\n"), "1:b 2:b 3:a 4:a");
   options.skip_bad_files = true;
   EXPECT_EQ(labels_by("index,id,label\n0,3,a\n1,2,a\n2,9,b\n3,0,b\n"), "1:b 3:a 4:a");
   options.file_column = "b";
