@@ -71,8 +71,8 @@ products: environment
 	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //:libmezzo.so
 
 bench: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tools/benchmarks:own_transformer
-	@python3 tools/benchmarks/compare.py --mezzo $(BIN)/tools/cli/mezzo --own $(BIN)/tools/benchmarks/own_transformer $(ARGS)
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tools/benchmarks:user_networks
+	@python3 tools/benchmarks/compare.py --mezzo $(BIN)/tools/cli/mezzo --own $(BIN)/tools/benchmarks/user_networks $(ARGS)
 
 bazel: environment
 	@$(BAZEL) $(ARGS)

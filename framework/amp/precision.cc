@@ -83,11 +83,7 @@ Op define_op(std::string_view name, TypeRule input, TypeRule output) {
   const std::scoped_lock lock(mutex);
   require(!name.empty() && (output == input || output == TypeRule::kFloat32),
           "define_op: '{}' needs a name, and an output that follows its input or is FP32", name);
-  // A program may have defined an op of its own before the table had one of that name. Its own then has the name.
-  const auto is_taken = [&](const OpPrecision& row) {
-    return row.name == name && (row.op <= Op::kBinaryCrossEntropy || static_cast<size_t>(row.op) >= kFirstFree);
-  };
-  if (const auto found = std::ranges::find_if(rows, is_taken); found != rows.end()) {
+  if (const auto found = std::ranges::find(rows, name, &OpPrecision::name); found != rows.end()) {
     require(static_cast<size_t>(found->op) >= kFirstFree && found->input == input && found->output == output,
             "define_op: there is another op named '{}'", name);
     return found->op;
@@ -108,8 +104,8 @@ const OpPrecision& precision_of_defined(Op op) {
 Op parse_op(std::string_view name) {
   DefinedOps& ops = defined_ops();
   const std::scoped_lock lock(ops.mutex);
-  const auto newest = std::ranges::find(ops.rows.rbegin(), ops.rows.rend(), name, &OpPrecision::name);
-  if (newest != ops.rows.rend()) return newest->op;
+  if (const auto found = std::ranges::find(ops.rows, name, &OpPrecision::name); found != ops.rows.end())
+    return found->op;
   std::vector<std::string_view> known;
   known.reserve(ops.rows.size());
   for (const OpPrecision& row : ops.rows) known.push_back(row.name);

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "mezzo/framework/kernels/op.h"
 #include "mezzo/framework/runtime/hardware.h"
 #include "mezzo/framework/runtime/scoped.h"
 #include "mezzo/framework/tensor/tensor.h"
@@ -28,59 +29,6 @@ void require_precision(const Gpu& gpu, Precision precision);
 
 std::string_view name_of(Precision precision);
 Precision parse_precision(std::string_view name);
-
-enum class Op : uint8_t {
-  kConv2d,
-  kMatmul,
-  kLinear,
-  kBatchNorm,
-  kMaxPool,
-  kAvgPool,
-  kAdd,
-  kSubtract,
-  kMultiply,
-  kDivide,
-  kScale,
-  kRelu,
-  kGelu,
-  kSilu,
-  kSigmoid,
-  kTanh,
-  kExp,
-  kLog,
-  kSoftmax,
-  kCrossEntropy,
-  kSum,
-  kMean,
-  kLayerNorm,
-  kRmsNorm,
-  kL2Normalize,
-  kAttention,
-  kLstm,
-  kEmbedding,
-  kDropout,
-  kConcatenate,
-  kMse,
-  kBinaryCrossEntropy,
-  kSqrt,
-  kRsqrt,
-  kPow,
-  kAbs,
-  kClamp,
-  kMaximum,
-  kMinimum,
-  kCompare,
-  kWhere,
-  kMax,
-  kLogSoftmax,
-  kGeluTanh,
-  kRelu6,
-  kLeakyRelu,
-  kHardSwish,
-  kHardSigmoid,
-  kGroupNorm,
-  kDropPath,
-};
 
 enum class TypeRule : uint8_t {
   kLow,     // the mode's storage type

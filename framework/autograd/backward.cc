@@ -4,7 +4,7 @@
 
 #include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/framework/autograd/observer.h"
-#include "mezzo/framework/autograd/pending_sum.h"
+#include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -20,23 +20,24 @@ class BackwardPass {
       for_leaves_.push_back({node, gradient});
       return;
     }
-    const auto pending = [&](const Tensor& earlier, const Tensor& later) {
-      if (!earlier.defined() && later.dtype() == node->dtype) return later.detach();
-      return defer(node->shape, node->dtype, later.device(), std::make_shared<PendingSum>(earlier, later, node->dtype));
-    };
-    const Tensor term = pending({}, gradient);
-    const auto [entry, first] = waiting_.try_emplace(node->sequence, node, term);
-    if (first || term.numel() == 0) return;
-    Tensor& sum = entry->second.second;
-    const Tensor earlier = before_widening(sum);
-    materialize(earlier);
-    sum = pending(earlier, before_widening(term));
+    const Tensor term = pending_cast(gradient, node->dtype);
+    Tensor sum = term;
+    if (const Tensor earlier = sent_to(*node); earlier.defined() && term.numel() > 0) {
+      forget(*node);
+      // Only the newest term's kernel can take the sum in.
+      if (!node_of(earlier)) materialize(earlier);
+      sum = pointwise(Op::kAdd, before_widening(earlier), before_widening(term), node->dtype);
+    }
+    waiting_.try_emplace(node->sequence, node, sum);
+    if (!node->is_light && node->senders <= 0) expect_read(sum);
   }
 
   // Newest first, so that a node runs only when every use of its output has sent its share.
   void run_nodes() {
     while (!waiting_.empty()) {
-      auto [node, gradient] = std::move(waiting_.extract(std::prev(waiting_.end())).mapped());
+      const std::shared_ptr<Node> node = waiting_.rbegin()->second.node;
+      Tensor gradient = sent_to(*node);
+      forget(*node);
       node->recompute ? run_again(*node, gradient) : run(*node, std::move(gradient));
     }
     deliver(0);
@@ -44,13 +45,26 @@ class BackwardPass {
 
   Tensor sent_to(const Node& node) const {
     const auto found = waiting_.find(node.sequence);
-    return found != waiting_.end() ? found->second.second : Tensor();
+    return found != waiting_.end() ? found->second.gradient : Tensor();
   }
   void forget(const Node& node) { waiting_.erase(node.sequence); }
 
   const std::vector<Accumulation>& arrived() const { return arrived_; }
 
  private:
+  // The graph counts it as a reader of its gradient.
+  struct Waiting {
+    Waiting(std::shared_ptr<Node> receiver, Tensor sent) : node(std::move(receiver)), gradient(std::move(sent)) {
+      ++gradient.impl().storage->readers;
+    }
+    ~Waiting() { --gradient.impl().storage->readers; }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+
+    std::shared_ptr<Node> node;
+    Tensor gradient;
+  };
+
   struct Delivery {
     std::shared_ptr<Node> leaf;
     Tensor gradient;
@@ -68,6 +82,7 @@ class BackwardPass {
     std::exchange(node.backward, nullptr)(gradients);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Tensor& result = gradients.get(i);
+      if (node.inputs[i]) --node.inputs[i]->senders;
       if (sink_ != nullptr && gradients.is_leaf(i) && !result.defined()) sink_->deliver(*node.inputs[i], {});
       if (!gradients.wanted(i) || !result.defined()) continue;
       require(result.shape() == node.inputs[i]->shape, "{}: backward gave shape {} for an input of shape {}", node.op,
@@ -106,7 +121,7 @@ class BackwardPass {
   // Ops that a backward function runs are not part of the forward pass, so the observer does not see them.
   Observer* observer_ = thread_context().observer;
   Scoped<Observer*> unobserved_{thread_context().observer, nullptr};
-  std::map<uint64_t, std::pair<std::shared_ptr<Node>, Tensor>> waiting_;
+  std::map<uint64_t, Waiting> waiting_;
   std::vector<Delivery> for_leaves_;
   std::vector<Accumulation> arrived_;
 };

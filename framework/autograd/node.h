@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -33,6 +34,10 @@ struct Node {
   std::function<void(Gradients&)> backward;   // empty once it has run
   // In place of that, for a module that keeps no tape: runs it again. `inputs` are those of the tape that it makes.
   std::function<Tensor()> recompute;
+  // For fusion: whether its backward function only adds nodes to the graph, and how many entries have yet to send to
+  // it.
+  bool is_light = false;
+  std::atomic<int> senders = 0;
   Site* site = nullptr;  // which chose the type of its output
   Tensor total;
   // For a parameter: its model's marks of which parameters the step has reached, and its place among them.

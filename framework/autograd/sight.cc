@@ -1,7 +1,7 @@
 #include "mezzo/framework/autograd/sight.h"
 
 #include "mezzo/framework/autograd/node.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -38,11 +38,17 @@ Tensor watch_overflow(const Tensor& result) {
   return result;
 }
 
+void check_through_view(const Tensor& x) {
+  if (is_unchecked(x)) check(view_of(x).base);
+  x.impl().provenance.unchecked = false;
+}
+
 Tensor converted_watching(const Tensor& x, DType dtype) {
-  if (!is_half(dtype) || dtype == x.dtype() || x.numel() == 0) return converted(x, dtype);
-  Tensor copy = Tensor::empty(x.shape(), dtype, x.device());
-  dispatch(x.device(), [&](auto backend) { convert_watched(backend, x, copy, !is_learned(x)); });
-  return copy;
+  if (dtype == x.dtype()) return x.detach();
+  expect_reuse(x);  // an op that narrows its input is seldom its only reader
+  const auto watch = is_half(dtype) ? std::optional(MapWatch{.makes_mask = !is_learned(x)}) : std::nullopt;
+  if (is_floating(x.dtype()) || !watch || x.numel() == 0) return settled(pending_cast(x, dtype, watch), {x});
+  return converted_watching(converted(x, DType::kFloat32), dtype);
 }
 
 // These two are Tensor's, and stand here because they use the tape. Inside a kernel they are plain copies.

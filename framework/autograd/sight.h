@@ -27,6 +27,9 @@ bool is_learned(const Tensor& tensor);
 // Raises the overflow flag if the tensor is unchecked and holds inf or NaN.
 void check_if_unchecked(const Tensor& tensor);
 
+// The same, but a view stays one.
+void check_through_view(const Tensor& x);
+
 // A change of type that raises the flag where a value does not fit. It is not on the tape.
 Tensor converted_watching(const Tensor& x, DType dtype);
 

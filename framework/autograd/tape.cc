@@ -6,9 +6,9 @@
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/deferred.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -139,6 +139,10 @@ Tensor record(std::string_view op, Sight sight, Tensor output, const std::vector
 
   auto node = std::make_shared<Node>(output, op);
   for (const Tensor& input : inputs) node->inputs.push_back(requires_grad(input) ? input.impl().node : nullptr);
+  for (const auto& input : node->inputs) {
+    if (input) ++input->senders;
+  }
+  node->is_light = node_of(output) != nullptr;
   node->backward = std::move(backward);
   node->site = site_of(op, inputs);
   output.impl().node = std::move(node);

@@ -14,7 +14,6 @@
 namespace mezzo {
 
 class ModelState;
-using ParameterStore = ModelState;
 
 struct NamedTensor {
   std::string name;

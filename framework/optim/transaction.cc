@@ -4,6 +4,7 @@
 
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/distributed/world.h"
+#include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"
@@ -127,6 +128,7 @@ void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares
   if (loss.impl().node->op != name_of(Op::kCrossEntropy)) materialize(loss);
   const bool loss_is_late = any_recipe_of(loss) != nullptr;
   if (weight.defined()) materialize(weight);
+  finish_checks();  // or an overflow that they find would pass for one of backward
   const Tensor seed = seed_for(loss, weight);
 
   std::deque<Scoped<bool>> left_out;

@@ -160,6 +160,7 @@ void Updates::propose_for(size_t index, const Tensor& state, std::vector<Proposa
     pass(SlotPass::Kind::kVet, index, state, values, values);
     proposals.push_back({index, slot.part_of(k < 0 ? model_->masters : moments[k]), values});
   }
+  finish_pending_work();  // on this branch of the graph
 }
 
 std::vector<Updates::Proposal> Updates::propose(const Tensor& state) const {

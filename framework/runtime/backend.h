@@ -46,6 +46,9 @@ bool if_cuda(Device device, Work&& work) {
   return false;
 }
 
+// As synchronize(), but pending work stays pending.
+void wait_for_queue(Device device);
+
 // Why GPU `index` cannot be used; empty if it can.
 std::string gpu_obstacle(Cuda, int index);
 std::vector<int> compiled_capabilities(Cuda);

@@ -21,29 +21,41 @@ int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
-int capability_of(int index) {
-  return attribute(cudaDevAttrComputeCapabilityMajor, index) * 10 + attribute(cudaDevAttrComputeCapabilityMinor, index);
-}
-
 // $MEZZO_CAPABILITY makes a GPU choose its kernels as an older one would, so that one machine can test them all.
 int capability_to_use(int index) {
   const std::string asked = environment_variable("MEZZO_CAPABILITY");
   require(asked.empty() || asked == "75" || asked == "80", "MEZZO_CAPABILITY must be 75 or 80, not '{}'", asked);
-  return asked.empty() ? capability_of(index) : std::min(capability_of(index), std::stoi(asked));
+  return asked.empty() ? real_capability(index) : std::min(real_capability(index), std::stoi(asked));
 }
 
 int shared_memory_limit(int capability, int index) {
   const int own = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
-  return capability == capability_of(index) ? own : std::min(own, (capability == 75 ? 64 : 163) * 1024);
+  return capability == real_capability(index) ? own : std::min(own, (capability == 75 ? 64 : 163) * 1024);
 }
 
 }  // namespace
+
+int real_capability(int index) {
+  return attribute(cudaDevAttrComputeCapabilityMajor, index) * 10 + attribute(cudaDevAttrComputeCapabilityMinor, index);
+}
 
 void check_cuda(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
   require<OutOfMemory>(status != cudaErrorMemoryAllocation, "out of GPU memory while {}", action);
   fail<MachineError>("GPU error while {}: {}", action, cudaGetErrorString(status));
+}
+
+void launch_kernel(const void* kernel, const Grid& grid, void** arguments, bool waits) {
+  CudaContext& context = cuda_context();
+  if (context.stream == context.main) ++context.launches;
+  cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const unsigned count = grid.cluster > 1 ? 2 : waits && context.capability >= 90 ? 1 : 0;
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, context.stream, attributes, count};
+  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
 Event record_event(cudaStream_t stream, unsigned flags) {
@@ -116,7 +128,7 @@ std::string gpu_obstacle(Cuda, int index) {
     return cudaGetErrorString(status);
   }
   if (index < 0 || index >= count) return fmt::format("this machine has {} GPU{}", count, count == 1 ? "" : "s");
-  return why_not_supported(capability_of(index), compiled_capabilities(Cuda{}));
+  return why_not_supported(real_capability(index), compiled_capabilities(Cuda{}));
 }
 
 const Gpu& active_gpu(Cuda) { return active()->gpu; }

@@ -10,6 +10,7 @@
 
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/context.h"
+#include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/scoped.h"
 
 namespace mezzo {
@@ -31,6 +32,9 @@ std::function<void()> await(cudaStream_t stream);
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 // A lower number is a higher priority.
 Stream create_stream(int priority);
+
+// Whatever $MEZZO_CAPABILITY says.
+int real_capability(int index);
 
 // What one thread holds on one GPU.
 struct CudaContext {
@@ -54,6 +58,18 @@ struct CudaContext {
 
 // The context of the GPU that this thread last activated.
 CudaContext& cuda_context();
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads = kBlockThreads;
+  size_t shared_bytes = 0;
+  unsigned cluster = 1;  // of blocks, from compute capability 9.0
+};
+
+// From compute capability 9.0 a kernel that `waits` is launched while the one before it still runs (programmatic
+// dependent launch), which hides the launch. So it must call await_inputs() before it touches global memory, except to
+// read, past L1, what was written before an earlier launch.
+void launch_kernel(const void* kernel, const Grid& grid, void** arguments, bool waits);
 
 // The GPU time of what `work` queues, without the host's launch cost. It runs `work` several times.
 // A time far above `to_beat` is a rough one.

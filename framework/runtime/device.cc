@@ -4,6 +4,7 @@
 
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/pending_work.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 
@@ -49,9 +50,14 @@ std::string Device::description() const {
   return fmt::format("{} thread{}", thread_count(), thread_count() == 1 ? "" : "s");
 }
 
+void wait_for_queue(Device device) {
+  if_cuda(device, [](auto cuda) { wait_until_idle(cuda); });
+}
+
 void synchronize(Device device) {
   forbid_in_capture("synchronize");
-  if_cuda(device, [](auto cuda) { wait_until_idle(cuda); });
+  finish_pending_work();
+  wait_for_queue(device);
 }
 
 }  // namespace mezzo

@@ -36,7 +36,7 @@ class Device {
 // Why no GPU can be used; empty if one can.
 std::string why_no_gpu();
 
-// Waits for the work that this thread has queued on the device.
+// Runs the ops that this thread has put off, and waits for all its work on the device.
 void synchronize(Device device);
 
 // Bytes in live tensors and workspaces; the allocator's cache is not counted.

@@ -3,6 +3,8 @@
 #include <map>
 
 #include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/pending_work.h"
 
 namespace mezzo {
 namespace {
@@ -31,10 +33,12 @@ OverflowScope::OverflowScope(Device device)
 
 std::function<bool()> OverflowScope::reader() const {
   return [device = device_, cell = cell_] {
+    forbid_in_capture("reading the overflow flag");
+    finish_pending_work();
     uint64_t stamp = 0;
     if (!if_cuda(device, [&](auto cuda) { queue_copy(cuda, &stamp, cell->use(), sizeof stamp); }))
       stamp = *static_cast<uint64_t*>(cell->use());
-    synchronize(device);
+    wait_for_queue(device);
     return stamp != 0;
   };
 }

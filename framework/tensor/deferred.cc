@@ -18,8 +18,9 @@ void adopt(Storage& storage, const Tensor& result) {
 
 void Storage::finish() {
   if (!deferred) return;
-  const auto label = deferred->as_its_op();
-  adopt(*this, deferred->compute());
+  const std::shared_ptr<const Deferred> recipe = deferred;
+  const auto label = recipe->as_its_op();
+  adopt(*this, recipe->compute());
 }
 
 Tensor defer(Shape shape, DType dtype, Device device, std::shared_ptr<const Deferred> recipe) {
@@ -36,7 +37,7 @@ bool may_defer(const Tensor& x) {
          (context.model != nullptr || context.work.backward || x.impl().provenance.learned || x.impl().node != nullptr);
 }
 
-// A view of a deferred tensor computes it first, so a recipe always describes the whole tensor in its own shape.
+// A view of a deferred tensor computes it first, so a recipe always describes the whole tensor.
 std::shared_ptr<const Deferred> any_recipe_of(const Tensor& tensor) { return tensor.impl().storage->deferred; }
 
 void fulfil(const Tensor& deferred, const Tensor& result) { adopt(*deferred.impl().storage, result); }

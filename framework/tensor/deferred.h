@@ -21,12 +21,25 @@ class Deferred {
   virtual bool compute_checked(const Tensor& /*result*/) const { return false; }
   // Whether it reads a stand-in that is about to be written anyway.
   virtual bool awaits_stand_in() const { return false; }
+  // Whether it stays pending through a reshape.
+  virtual bool takes_any_shape() const { return false; }
 
-  // Within this, kernels count as the work of the op that made the recipe.
-  Scoped<WorkLabel> as_its_op() const { return {thread_context().work, label_}; }
+  // Within this, kernels run as the op that made the recipe would have run them, and count as its work.
+  struct AsItsOp {
+    Scoped<WorkLabel> label;
+    Scoped<ExecutionOptions> options;
+    Scoped<uint64_t> stamp;
+  };
+  AsItsOp as_its_op() const {
+    Context& context = thread_context();
+    return {{context.work, label_}, {context.execution, options_}, {context.stamp, stamp_}};
+  }
+  uint64_t stamp() const { return stamp_; }
 
  private:
   WorkLabel label_ = thread_context().work;
+  ExecutionOptions options_ = execution();
+  uint64_t stamp_ = thread_context().stamp;
 };
 
 // A tensor that `recipe` computes when it is first read; at once, if fusion is off.

@@ -57,6 +57,14 @@ std::vector<float> Elements::read(int64_t offset, int64_t count) const {
   return values;
 }
 
+void Elements::gather(int64_t offset, int64_t step, std::span<float> into) const {
+  if (step == 1) return read(offset, into);
+  with_type(dtype_, data_, [&](auto* data) {
+    if (step == 0) return void(std::ranges::fill(into, static_cast<float>(data[offset])));
+    for (int64_t i = 0; i < std::ssize(into); ++i) into[i] = static_cast<float>(data[offset + i * step]);
+  });
+}
+
 void Elements::write(int64_t offset, std::span<const float> from) const {
   with_type(dtype_, data_, [&](auto* data) { convert<float>(from.data(), data + offset, from.size()); });
 }

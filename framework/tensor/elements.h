@@ -17,10 +17,14 @@ class Elements {
 
   // Of an undefined tensor, this is false.
   explicit Elements(const Tensor& tensor);
+  // For round() alone.
+  explicit Elements(DType dtype) : dtype_(dtype) {}
   explicit operator bool() const { return data_ != nullptr; }
 
   void read(int64_t offset, std::span<float> into) const;
   std::vector<float> read(int64_t offset, int64_t count) const;
+  // Of elements that lie `step` apart.
+  void gather(int64_t offset, int64_t step, std::span<float> into) const;
   void write(int64_t offset, std::span<const float> from) const;
   // Starts to bring those of these that exist into the cache.
   void prefetch(int64_t offset, int64_t count) const;

@@ -17,13 +17,16 @@ void StandIn::offer(const Tensor& result, std::shared_ptr<const Deferred> recipe
   storage_ = stand_in.impl().storage;
 }
 
-Tensor StandIn::claim() const {
-  const std::shared_ptr<Storage> storage = storage_.lock();
+Tensor StandIn::pending() const {
+  std::shared_ptr<Storage> storage = storage_.lock();
   if (!storage || !storage->deferred) return {};
-  Tensor memory = Tensor::empty(shape_, dtype_, storage->device);
-  storage->allocation = memory.impl().storage->allocation;
-  storage->deferred = nullptr;
-  return memory;
+  return Tensor(std::make_shared<TensorImpl>(TensorImpl{std::move(storage), 0, shape_, numel_of(shape_), dtype_}));
+}
+
+Tensor StandIn::claim() const {
+  Tensor stand_in = pending();
+  if (stand_in.defined()) fulfil(stand_in, empty_like(stand_in));
+  return stand_in;
 }
 
 Tensor stand_in_for(const Tensor& x) {

@@ -12,6 +12,8 @@ class StandIn {
  public:
   // It does nothing for a small result, or while there is memory to spare.
   void offer(const Tensor& result, std::shared_ptr<const Deferred> recipe);
+  // What the next op keeps, if it does and that is still pending.
+  Tensor pending() const;
   // Memory that the caller must fill with the result; undefined if nothing waits for it.
   Tensor claim() const;
 

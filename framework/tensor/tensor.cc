@@ -6,6 +6,7 @@
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/deferred.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
@@ -35,11 +36,21 @@ void fill_elements(const Tensor& tensor, float value) {
   if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { fill(backend, tensor, value); });
 }
 
+// Ends what held only for the values so far.
+void prepare_for_write(Storage& storage) {
+  storage.column_sums = {};
+  const int64_t bytes = std::exchange(storage.copy_on_write, 0);
+  if (bytes == 0 || storage.allocation.use_count() == 1) return;
+  const auto shared = std::exchange(storage.allocation, std::make_shared<Allocation>(storage.device, bytes));
+  copy_bytes(storage.device, storage.allocation->use(), shared->use(), bytes);
+}
+
 template <class Change>
 void change_in_place(const Tensor& tensor, Change change) {
   finish_pending_work();
   if (MemoryWatcher* watcher = thread_context().memory_watcher) watcher->on_write(tensor);
   tensor.impl().storage->stand_in = {};
+  prepare_for_write(*tensor.impl().storage);
   change();
   if (const auto keeper = tensor.impl().storage->keeper.lock()) keeper->on_write(tensor);
 }
@@ -48,7 +59,7 @@ void change_in_place(const Tensor& tensor, Change change) {
 void upload(const Tensor& tensor, const void* host) {
   forbid_in_capture("writing host data to a tensor");
   copy_bytes(tensor.device(), own_address(tensor), host, tensor.bytes());
-  synchronize(tensor.device());
+  wait_for_queue(tensor.device());
 }
 
 }  // namespace
@@ -145,9 +156,10 @@ int64_t Tensor::size(int axis) const {
 void* Tensor::address(bool may_write) const {
   if (may_write && !thread_context().in_own_kernel) {
     Storage& storage = *impl().storage;
-    // Pending work can read only what has another holder, and backward changes nothing in place.
+    // Pending work can read only what has another holder, and backward changes no saved tensor in place.
     const bool has_others = impl_.use_count() > 1 || impl_->storage.use_count() > 1;
-    if (has_others && !thread_context().work.backward) finish_pending_work();
+    if (storage.readers > 0 || (has_others && !thread_context().work.backward)) finish_pending_work();
+    prepare_for_write(storage);
     if (!thread_context().in_kernel && storage.stand_in.defined()) storage.stand_in = {};
     if (const auto keeper = storage.keeper.lock()) keeper->on_lend(*this);
   }
@@ -160,7 +172,9 @@ Tensor Tensor::view(Shape shape, int64_t offset) const {
           impl_->shape);
   const int64_t byte_offset = offset * size_of(dtype());
   require(byte_offset % 16 == 0, "view: offset {} does not lie on a multiple of 16 bytes", offset);
-  if (shape != impl_->shape) impl_->storage->finish();
+  const Deferred* pending = impl_->storage->deferred.get();
+  if (pending != nullptr && shape != impl_->shape && !(count == numel() && pending->takes_any_shape()))
+    impl_->storage->finish();
   return Tensor(std::make_shared<TensorImpl>(TensorImpl{impl_->storage, impl_->byte_offset + byte_offset,
                                                         std::move(shape), count, dtype(), impl_->provenance}));
 }
@@ -172,12 +186,24 @@ Tensor Tensor::clone() const {
   return copy;
 }
 
+Tensor lazy_copy(const Tensor& x) {
+  if (x.impl().byte_offset != 0) return x.clone();
+  Storage& source = *x.impl().storage;
+  source.finish();
+  Tensor copy = make_unfilled(x.shape(), x.dtype(), x.device());
+  Storage& own = *copy.impl().storage;
+  own.allocation = source.allocation;
+  own.stand_in = source.stand_in;
+  own.copy_on_write = x.bytes();
+  return copy;
+}
+
 Tensor moved(const Tensor& x, Device device) {
   if (device == x.device()) return x.detach();
   Tensor copy = Tensor::empty(x.shape(), x.dtype(), device);
   if (device.is_cuda()) {
     const void* source = own_address(x);
-    synchronize(x.device());
+    wait_for_queue(x.device());
     upload(copy, source);
   } else {
     x.read_bytes(copy.data());
@@ -196,9 +222,9 @@ void Tensor::read_bytes(void* host) const {
   forbid_in_capture("reading a tensor on the host");
   const void* source = own_address(*this);
   // A copy that waited in the queue would hold up those of other streams, such as the loader's.
-  synchronize(device());
+  wait_for_queue(device());
   copy_bytes(device(), host, source, bytes());
-  synchronize(device());
+  wait_for_queue(device());
 }
 
 std::vector<float> Tensor::values() const {

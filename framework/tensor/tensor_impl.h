@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <limits>
 #include <memory>
+#include <numeric>
 
 #include "mezzo/framework/runtime/allocation.h"
 #include "mezzo/framework/runtime/pending_work.h"
@@ -10,6 +12,7 @@
 namespace mezzo {
 
 class Deferred;
+struct Expansion;
 struct Node;
 
 // Hears of all that may change a storage in place. A model's state is one, and keeps its copies in step that way.
@@ -40,6 +43,15 @@ struct Storage final : PendingWork {
   std::shared_ptr<const Deferred> deferred;
   std::weak_ptr<StorageKeeper> keeper;
   Tensor stand_in;  // see stand_in.h
+  // How many pending graph nodes, and entries of a backward pass, will read it.
+  std::atomic<int> readers = 0;
+  // Something outside the graph is likely to read it too.
+  bool is_reused = false;
+  // Of a gradient of `summed_elements`, if they came with it: FP32 [parts, 1, width].
+  Tensor column_sums;
+  int64_t summed_elements = 0;
+  // The bytes that it must copy before they are written; see lazy_copy().
+  int64_t copy_on_write = 0;
 };
 
 // Where a tensor's values came from, as far as overflows go.
@@ -68,6 +80,7 @@ struct TensorImpl {
   Provenance provenance;
   std::shared_ptr<Node> node;  // where its gradient goes; null if it needs none
   FileLayout layout = FileLayout::kAsItIs;
+  std::shared_ptr<const Expansion> expansion;  // see broadcast.h
 };
 
 // In elements, row-major.
@@ -75,6 +88,10 @@ inline Shape strides_of(const Shape& shape) {
   Shape strides(shape.size(), 1);
   for (size_t axis = shape.size(); axis > 1; --axis) strides[axis - 2] = strides[axis - 1] * shape[axis - 1];
   return strides;
+}
+
+inline int64_t numel_of(const Shape& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }
 
 // From 0. Throws InvalidInput, in the name of `op`, if the tensor has no such axis.
@@ -86,6 +103,9 @@ inline bool is_shared(const Tensor& tensor) {
 
 // A tensor that has neither memory nor a recipe yet.
 Tensor make_unfilled(Shape shape, DType dtype, Device device);
+
+// A copy that shares the memory of x until it is written. Nobody may write x itself.
+Tensor lazy_copy(const Tensor& x);
 
 // As Tensor::to(), but never on the tape, and blind to overflows.
 Tensor converted(const Tensor& x, DType dtype);

@@ -15,9 +15,13 @@ struct AttentionOptions {
   std::optional<float> scale;
   // The probability of dropping each weight. Pass 0 in evaluation.
   float dropout = 0;
+  // With `causal`, the last query lines up with the last key, not the first with the first: the queries are the newest
+  // of the keys, as with a cache. PyTorch calls it causal_lower_right.
+  bool lower_right = false;
 };
 
 // Scaled dot-product attention of [batch, heads, queries, width] over keys and values [batch, heads, keys, width].
+// These may have fewer heads, each of which then serves a run of the queries' heads (grouped-query attention).
 // Scores and softmax are FP32. A query that sees no key gives zeros.
 Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const AttentionOptions& options = {});
 

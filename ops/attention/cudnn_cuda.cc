@@ -61,9 +61,9 @@ class Plan {
       const auto [dq, dk, dv] = graph_.sdpa_backward(
           q, k, v, input(kOutput, queries.shape, task.of_output), input(kDy, queries.shape, task.of_output), statistics,
           attributes<fe::graph::SDPA_backward_attributes>(task).set_deterministic_algorithm(execution().deterministic));
-      output(dq, kOfQueries, queries.shape, task.of_gradients[0]);
-      output(dk, kOfKeys, keys.shape, task.of_gradients[1]);
-      output(dv, kOfValues, values.shape, task.of_gradients[2]);
+      output(dq, kOfQueries, queries.shape, task.of_gradients[0].layout);
+      output(dk, kOfKeys, keys.shape, task.of_gradients[1].layout);
+      output(dv, kOfValues, values.shape, task.of_gradients[2].layout);
     } else {
       const auto [y, statistics] =
           graph_.sdpa(q, k, v, attributes<fe::graph::SDPA_attributes>(task).set_generate_stats(true));
@@ -80,7 +80,7 @@ class Plan {
     addresses.insert({{kOutput, address_of(result.output)}, {kStatistics, address_of(result.statistics)}});
     for (int i = 0; i < 3; ++i) addresses[kQueries + i] = address_of(task.inputs[i].base, task.inputs[i].layout);
     if (task.bias.defined()) addresses[kBias] = address_of(task.bias);
-    if (task.key.defined()) addresses[kSeed] = addresses[kOffset] = address_of(task.key);
+    if (task.rule.key.defined()) addresses[kSeed] = addresses[kOffset] = address_of(task.rule.key);
     const Workspace workspace(result.output.device(), workspace_bytes_);
     check(graph_.execute(cudnn_handle(), addresses, workspace.data()));
   }
@@ -97,14 +97,16 @@ class Plan {
   template <class Attributes>
   Attributes attributes(const FusedTask& task) {
     Attributes made;
-    made.set_attn_scale(task.scale).set_causal_mask(task.causal);
-    if (task.key.defined()) {
+    made.set_attn_scale(task.rule.scale);
+    if (task.rule.causal)
+      task.rule.diagonal == 0 ? made.set_causal_mask(true) : made.set_causal_mask_bottom_right(true);
+    if (task.rule.key.defined()) {
       const auto number = [&](Operand id) {
         Port port = input(id, {1, 1, 1, 1}, {{1, 1, 1, 1}});
         port->set_data_type(fe::DataType_t::INT64);
         return port;
       };
-      made.set_dropout(task.dropout, number(kSeed), number(kOffset));
+      made.set_dropout(task.rule.dropout, number(kSeed), number(kOffset));
     }
     if (!task.bias.defined()) return made;
     const int64_t queries = task.inputs[0].shape[2];
@@ -124,12 +126,12 @@ class Plans final : public FusedAttention {
     if (with_backward) backward_.emplace(task, true);
   }
 
-  Tensor run(const FusedTask& task, const Result& result, const Tensor& dy,
-             const std::array<Tensor, 3>& gradients) const override {
+  Sums run(const FusedTask& task, const Result& result, const Tensor& dy,
+           const std::array<Tensor, 3>& gradients) const override {
     std::unordered_map<int64_t, void*> addresses;
     if (dy.defined()) {
       addresses[kDy] = address_of(dy);
-      for (int i = 0; i < 3; ++i) addresses[kOfQueries + i] = address_of(gradients[i], task.of_gradients[i]);
+      for (int i = 0; i < 3; ++i) addresses[kOfQueries + i] = address_of(gradients[i], task.of_gradients[i].layout);
     }
     (dy.defined() ? *backward_ : forward_).run(task, result, std::move(addresses));
     return {};
@@ -145,12 +147,16 @@ class Plans final : public FusedAttention {
 
 std::shared_ptr<const FusedAttention> cudnn_attention(Cuda, const FusedTask& task, bool with_backward) {
   const auto& [queries, keys, values] = task.inputs;
-  const std::string problem = fmt::format(
-      "attention {} {} over {} keys, scale {}{}{}{}{}", name_of(queries.base.dtype()), queries.shape, keys.shape[2],
-      task.scale, task.causal ? ", causal" : "", task.bias.defined() ? fmt::format(", mask {}", task.bias.shape()) : "",
-      task.key.defined() ? fmt::format(", dropout {}", task.dropout) : "", with_backward ? ", with backward" : "");
+  const std::string problem = fmt::format("attention {} {} over {}, scale {}{}{}{}{}", name_of(queries.base.dtype()),
+                                          queries.shape, keys.shape, task.rule.scale,
+                                          !task.rule.causal         ? ""
+                                          : task.rule.diagonal == 0 ? ", causal"
+                                                                    : ", causal to the last key",
+                                          task.bias.defined() ? fmt::format(", mask {}", task.bias.shape()) : "",
+                                          task.rule.key.defined() ? fmt::format(", dropout {}", task.rule.dropout) : "",
+                                          with_backward ? ", with backward" : "");
   const std::vector strides = {queries.layout.strides, keys.layout.strides, values.layout.strides,
-                               task.of_gradients[0].strides};
+                               task.of_gradients[0].layout.strides};
   const std::tuple key(problem, strides, cuda_context().index, execution().deterministic);
   auto& chosen =
       thread_context().kept<std::map<std::remove_const_t<decltype(key)>, std::shared_ptr<const FusedAttention>>>();
@@ -159,6 +165,11 @@ std::shared_ptr<const FusedAttention> cudnn_attention(Cuda, const FusedTask& tas
   std::shared_ptr<const FusedAttention> plans;
   cudnn_handle();  // a missing library must not pass for a missing kernel
   try {
+    require<MachineError>(std::max(task.batch(), task.heads()) < 1 << 16, "cuDNN takes under 65,536 samples and heads");
+    require<MachineError>(task.rule.diagonal >= 0, "some queries see no key");
+    // It gives the keys beyond the last a score of 0, whose weight overflows where the real scores are very low.
+    require<MachineError>(!with_backward || !task.bias.defined() || task.keys() % 128 != 64,
+                          "cuDNN's gradients can be wrong with a mask at this length");
     plans = std::make_shared<Plans>(task, with_backward);
     note_kernel_choice({problem, std::string(plans->name()), "first by its heuristics"});
   } catch (const MachineError& error) {

@@ -2,56 +2,36 @@
 
 #pragma once
 
-#include "mezzo/ops/elementwise/quick_math.cuh"
+#include "mezzo/ops/attention/scores.cuh"
 #include "mezzo/ops/matmul/bulk_copy.cuh"
-#include "mezzo/ops/shape/strided.h"
 
 namespace mezzo {
 
-inline constexpr int kHeadWidth = kTileSide;
-
-// Of [batch, heads, length, kHeadWidth].
+// Of [batch, heads, length, width]. A head takes one tile for each 64 columns, its chunks. TMA fills in zeros beyond
+// it.
 inline CUtensorMap heads_of(const Tensor& base, const Shape& shape, const Layout& layout) {
   const Shape& strides = layout.strides;
   return tiles_of(base.data<uint16_t>() + layout.offset, {shape[3], shape[2], shape[1], shape[0]},
                   {1, strides[2], strides[1], strides[0]});
 }
 
+struct TilePlace {
+  int sample;
+  int head;
+  int row;
+};
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// A block's head is blockIdx.y, and its sample blockIdx.z.
-__device__ __forceinline__ void load_head_tile(uint32_t to, const CUtensorMap& from, int row, Barrier barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
-      "[%6];" ::"r"(to),
-      "l"(&from), "r"(0), "r"(row), "r"(blockIdx.y), "r"(blockIdx.z), "r"(barrier.address)
-      : "memory");
-}
-
-// A thread's share of 64 rows by kColumns: of each 8 columns, two neighbours in its upper row and then in its lower.
-template <int kColumns>
-using Scores = float[kColumns / 2];
-using TileSums = Scores<kHeadWidth>;
-
-__device__ __forceinline__ int row_of_score(int element) {
-  return thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + element / 2 % 2 * 8;
-}
-__device__ __forceinline__ int column_of_score(int element) {
-  return element / 4 * 8 + threadIdx.x % 4 * 2 + element % 2;
-}
-
-// Rounded, as the left side of a product: 16 columns each.
-template <class T, int N>
-__device__ __forceinline__ void round_scores(const float (&scores)[N], uint4 (&into)[N / 8]) {
+template <int kChunks>
+__device__ __forceinline__ void load_head_tiles(uint32_t to, const CUtensorMap& from, TilePlace place,
+                                                Barrier barrier) {
 #pragma unroll
-  for (int square = 0; square < N / 8; ++square) {
-    Floats<8> values;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = scores[square * 8 + i];
-    const Pack<T, 8> rounded = narrow<T>(values);
-    into[square] = reinterpret_cast<const uint4&>(rounded);
-  }
+  for (int chunk = 0; chunk < kChunks; ++chunk)
+    copy_tile(to + chunk * kTileBytes, from, {chunk * kTileSide, place.row, place.head, place.sample}, barrier);
 }
+
+using TileSums = Scores<kTileSide>;
 
 #define MEZZO_8(how, i)                                                                                   \
   how(sums[i]), how(sums[i + 1]), how(sums[i + 2]), how(sums[i + 3]), how(sums[i + 4]), how(sums[i + 5]), \
@@ -68,12 +48,12 @@ __device__ __forceinline__ void round_scores(const float (&scores)[N], uint4 (&i
   }
 
 // Starts the product of each row of one tile with each of the first 64 or 16 rows of another.
-template <class T, int N>
+template <class T, int kChunks, int N>
 __device__ __forceinline__ void start_dots(float (&sums)[N], uint32_t rows, uint32_t columns) {
 #pragma unroll
-  for (int k = 0; k < kHeadWidth; k += 16) {
-    const uint64_t a = SharedOperand<false>{rows}.describe(k);
-    const uint64_t b = SharedOperand<false>{columns}.describe(k);
+  for (int k = 0; k < kChunks * kTileSide; k += 16) {
+    const uint64_t a = SharedOperand<false>{rows + k / kTileSide * kTileBytes}.describe(k % kTileSide);
+    const uint64_t b = SharedOperand<false>{columns + k / kTileSide * kTileBytes}.describe(k % kTileSide);
     if constexpr (N == 32) {
       if (k == 0) {
         MEZZO_WGMMA(64, MEZZO_32_PLACES ", %32, %33, 0, 1, 1, 0, 0;", : MEZZO_32("=f") : "l"(a), "l"(b))
@@ -88,14 +68,17 @@ __device__ __forceinline__ void start_dots(float (&sums)[N], uint32_t rows, uint
   }
 }
 
-// Starts adding a tile's rows to the sums, by those weights.
-template <class T, int kSquares>
-__device__ __forceinline__ void start_weighted_sum(TileSums& sums, const uint4 (&weights)[kSquares], uint32_t tile) {
+// Starts adding a head's rows to the sums, by those weights.
+template <class T, int kChunks, int kSquares>
+__device__ __forceinline__ void start_weighted_sum(TileSums (&all)[kChunks], const uint4 (&weights)[kSquares],
+                                                   uint32_t tiles) {
 #pragma unroll
-  for (int square = 0; square < kSquares; ++square) {
-    const uint4& a = weights[square];
+  for (int i = 0; i < kChunks * kSquares; ++i) {
+    TileSums& sums = all[i / kSquares];
+    const uint4& a = weights[i % kSquares];
+    const uint64_t b = SharedOperand<true>{tiles + i / kSquares * kTileBytes}.describe(i % kSquares * 16);
     MEZZO_WGMMA(64, MEZZO_32_PLACES ", {%32,%33,%34,%35}, %36, 1, 1, 1, 1;", : MEZZO_32("+f") : "r"(a.x), "r"(a.y),
-                "r"(a.z), "r"(a.w), "l"(SharedOperand<true>{tile}.describe(16 * square)))
+                "r"(a.z), "r"(a.w), "l"(b))
   }
 }
 
@@ -103,6 +86,12 @@ __device__ __forceinline__ void start_weighted_sum(TileSums& sums, const uint4 (
 #undef MEZZO_32_PLACES
 #undef MEZZO_32
 #undef MEZZO_8
+
+template <int kChunks>
+__device__ __forceinline__ void pin(TileSums (&all)[kChunks]) {
+#pragma unroll
+  for (TileSums& sums : all) pin(sums);
+}
 
 template <class Work, class... Sums>
 __device__ __forceinline__ void multiply_now(Work start, Sums&... sums) {
@@ -115,12 +104,13 @@ __device__ __forceinline__ void multiply_now(Work start, Sums&... sums) {
 
 // Through a tile of shared memory that no product reads any more.
 template <class T>
-__device__ __forceinline__ void store_head_tile(const CUtensorMap& to, int row, const TileSums& sums, uint32_t tile) {
-  uint4 rounded[kHeadWidth / 16];
+__device__ __forceinline__ void store_head_tile(const CUtensorMap& to, TilePlace place, int chunk, const TileSums& sums,
+                                                uint32_t tile) {
+  uint4 rounded[kTileSide / 16];
   round_scores<T>(sums, rounded);
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
-  for (int square = 0; square < kHeadWidth / 16; ++square)
+  for (int square = 0; square < kTileSide / 16; ++square)
     store_square<false>(tile + swizzled(thread_in_group() / kWarpSize * 16 + lane % 16, 2 * square + lane / 16),
                         rounded[square]);
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -129,13 +119,13 @@ __device__ __forceinline__ void store_head_tile(const CUtensorMap& to, int row, 
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], "
       "[%5];\ncp.async.bulk.commit_group;" ::"l"(&to),
-      "r"(0), "r"(row), "r"(blockIdx.y), "r"(blockIdx.z), "r"(tile)
+      "r"(chunk * kTileSide), "r"(place.row), "r"(place.head), "r"(place.sample), "r"(tile)
       : "memory");
 }
 
 // Of the first rows of a tile that has been stored so. A warp takes 16 columns, and its lanes' rows lie in other banks.
 template <class T>
-__device__ __forceinline__ void sum_columns(uint32_t tile, int rows, float* sums) {
+__device__ __forceinline__ void sum_columns(uint32_t tile, int rows, int columns, float* sums) {
   const int lane = threadIdx.x % kWarpSize;
   const int pair = thread_in_group() / kWarpSize * 8 + lane % 8;
   Floats<2> total{};
@@ -155,7 +145,7 @@ __device__ __forceinline__ void sum_columns(uint32_t tile, int rows, float* sums
   for (int step = 8; step < kWarpSize; step *= 2)
     total = {total[0] + __shfl_xor_sync(kFullWarp, total[0], step),
              total[1] + __shfl_xor_sync(kFullWarp, total[1], step)};
-  if (lane < 8) store_pack(sums + 2 * pair, total);
+  if (lane < 8 && 2 * pair < columns) store_pack(sums + 2 * pair, total);
 }
 
 // Before the block ends.
@@ -163,15 +153,17 @@ __device__ __forceinline__ void finish_stores() { asm volatile("cp.async.bulk.wa
 
 #endif
 
-// A block keeps two tiles of its own, while pairs of others pass through a ring of stages.
+// A block keeps the rows of two tensors, while those of two others pass through a ring of stages.
+template <int kChunks>
 struct TileRing {
-  static constexpr int kStages = 3;
+  static constexpr int kStages = kChunks == 1 ? 3 : 2;
+  static constexpr int kHeadBytes = kChunks * kTileBytes;
   static constexpr int kNoteBytes = kTileSide * sizeof(float2);
-  static constexpr int kNotesAt = 2 * (1 + kStages) * kTileBytes;
+  static constexpr int kNotesAt = 2 * (1 + kStages) * kHeadBytes;
   static constexpr int kBarriersAt = kNotesAt + kStages * kNoteBytes;
   static constexpr int kBytes = kSwizzleBytes + kBarriersAt + (kStages + 1) * 8;
 
-  __device__ uint32_t own(int which) const { return start + which * kTileBytes; }
+  __device__ uint32_t own(int which) const { return start + which * kHeadBytes; }
   __device__ uint32_t passing(int stage, int which) const { return own(2 + 2 * stage + which); }
   __device__ uint32_t notes(int stage) const { return start + kNotesAt + stage * kNoteBytes; }
   __device__ Barrier filled(int stage) const { return {start + kBarriersAt + stage * 8}; }
@@ -179,8 +171,9 @@ struct TileRing {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // load(stage, row) fills a stage, and use(stage, row) works on it, for each tile of rows from `begin` up to `end`.
-  template <class LoadOwn, class Load, class Use>
-  __device__ __forceinline__ void run(int begin, int end, LoadOwn load_own, Load load, Use use) const {
+  // prepare() may read global memory, while the first loads are in flight.
+  template <class LoadOwn, class Load, class Prepare, class Use>
+  __device__ __forceinline__ void run(int begin, int end, LoadOwn load_own, Load load, Prepare prepare, Use use) const {
     if (threadIdx.x <= kStages) filled(threadIdx.x).start(1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
@@ -190,6 +183,7 @@ struct TileRing {
       for (int stage = 0; stage < kStages && begin + stage * kTileSide < end; ++stage)
         load(stage, begin + stage * kTileSide);
     }
+    prepare();
     own_filled().await(0);
     for (int row = begin, stage = 0, parity = 0; row < end; row += kTileSide) {
       filled(stage).await(parity);

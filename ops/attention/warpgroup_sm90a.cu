@@ -1,45 +1,43 @@
-// Attention with heads of 64. Scores and softmax are FP32; the weights, and the scores' gradient, round before they are
-// multiplied. Backward computes the scores twice, by keys and by queries, so that no sum is shared between blocks.
+// Flash attention with wgmma and TMA, for heads of up to 128. Scores and softmax are FP32; the weights, and the scores'
+// gradient, round before they are multiplied. Backward computes the scores once by keys, once by queries, and once more
+// for a learned bias, so that no sum is shared between blocks.
 
-#include <cfloat>
-
-#include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/attention/fused.h"
 #include "mezzo/ops/attention/tiles.cuh"
 
 namespace mezzo {
 namespace {
 
-struct Problem {
+// With kRich, a kernel also has dropout and a bias for each query, which cost registers.
+template <class Type, int kChunksOfHead, bool kIsRich>
+struct Form {
+  using T = Type;
+  using Ring = TileRing<kChunksOfHead>;
+  static constexpr int kChunks = kChunksOfHead;
+  static constexpr bool kRich = kIsRich;
+};
+
+struct Problem : ScoreRule {
   constexpr int padded_queries() const { return (queries + kTileSide - 1) / kTileSide * kTileSide; }
-  __device__ int64_t head() const { return int64_t{blockIdx.z} * gridDim.y + blockIdx.y; }
+  // A block's head is blockIdx.y.
+  __device__ int sample() const { return first_sample + blockIdx.z; }
+  __device__ int64_t head_of_all(int of_sample) const { return int64_t{of_sample} * heads + blockIdx.y; }
+  __device__ TilePlace by_query(int row) const { return {sample(), static_cast<int>(blockIdx.y), row}; }
+  __device__ TilePlace by_key(int row) const { return {sample(), static_cast<int>(blockIdx.y) / group, row}; }
+  // Of the keys that a tile of queries sees.
+  __device__ int end_of_keys(int first_query) const { return min(keys, first_query + kTileSide + diagonal); }
 
   CUtensorMap q, k, v, out, dy, gradients[3];
-  int queries;
-  int keys;
-  bool causal;
-  float scale;
+  int first_sample;  // of this launch, since a grid takes 65,535 at most
   float inverse_scale;
   float* statistics;  // for each query: the base-2 logarithm of its softmax's divisor
   // For each of the padded queries: that, and the dot product of its output and dy times the scale.
   float2* notes;
-  // Optional: a number for each key, of the inputs' type.
-  const void* bias;
-  int64_t bias_strides[2];
-  // Optional: each tile's sums of the gradients, as [batch, tiles, 3, heads, kHeadWidth].
-  float* partial_sums;
+  ColumnSums column_sums;  // a part for each sample and tile
+  float* of_bias;
+  int parts_of_bias;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-__device__ __forceinline__ bool hides(const Problem& problem, int query, int key) {
-  return key >= problem.keys || (problem.causal && key > query);
-}
-
-// Of the keys that a tile of queries sees.
-__device__ __forceinline__ int end_of_keys(const Problem& problem, int first_query) {
-  return problem.causal ? min(problem.keys, first_query + kTileSide) : problem.keys;
-}
 
 // Calls work(Int<columns>): a tile's last few rows, such as a class token's, take a narrow product.
 template <class Work>
@@ -47,42 +45,69 @@ __device__ __forceinline__ void with_columns(int rows_left, Work work) {
   rows_left <= 16 ? work(Int<16>{}) : work(Int<kTileSide>{});
 }
 
-template <class T>
-__device__ __forceinline__ const T* biases_of(const Problem& problem) {
-  return static_cast<const T*>(problem.bias) + blockIdx.z * problem.bias_strides[0] +
-         blockIdx.y * problem.bias_strides[1];
-}
-
-// The scale comes later, so a bias is divided by it.
-template <class T, int N>
-__device__ __forceinline__ void hide_keys(const Problem& problem, float (&scores)[N], int first_query, int first_key) {
+// For rows of queries. The scale comes later, so a bias is divided by it.
+template <class F, int N>
+__device__ __forceinline__ void mask_by_query(const Problem& problem, const typename F::T* biases, float (&scores)[N],
+                                              int first_query, int first_key) {
   if (problem.bias != nullptr) {
+    const auto row_of = [&](int half) {
+      return biases + min(first_query + row_of_score(2 * half), problem.queries - 1) * problem.bias_strides[2];
+    };
+    const bool has_rows = F::kRich && problem.bias_strides[2] != 0;
 #pragma unroll
     for (int eighth = 0; eighth < N / 4; ++eighth) {
       const int key = min(first_key + column_of_score(4 * eighth), (problem.keys - 1) & ~1);
-      const Floats<2> two = widen(load_pack<2>(biases_of<T>(problem) + key));
+      const Floats<2> upper = widen(load_pack<2>((F::kRich ? row_of(0) : biases) + key));
+      const Floats<2> lower = has_rows ? widen(load_pack<2>(row_of(1) + key)) : upper;
 #pragma unroll
-      for (int i = 4 * eighth; i < 4 * eighth + 4; ++i) scores[i] = fmaf(two[i % 2], problem.inverse_scale, scores[i]);
+      for (int i = 0; i < 4; ++i)
+        scores[4 * eighth + i] = fmaf((i < 2 ? upper : lower)[i % 2], problem.inverse_scale, scores[4 * eighth + i]);
     }
   }
-  if (!hides(problem, first_query, first_key + 2 * N - 1)) return;
+  if (!problem.hides(first_query, first_key + 2 * N - 1)) return;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (hides(problem, first_query + row_of_score(i), first_key + column_of_score(i))) scores[i] = -INFINITY;
+    if (problem.hides(first_query + row_of_score(i), first_key + column_of_score(i))) scores[i] = -INFINITY;
   }
 }
 
-template <class Combine>
-__device__ __forceinline__ float across_row(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(kFullWarp, value, 1));
-  return combine(value, __shfl_xor_sync(kFullWarp, value, 2));
+// For rows of keys. Those beyond the last reach no result that is stored.
+template <class F, int N>
+__device__ __forceinline__ void mask_by_key(const Problem& problem, const typename F::T* biases, float (&scores)[N],
+                                            int first_query, int first_key) {
+  if (problem.bias != nullptr) {
+    const bool has_rows = F::kRich && problem.bias_strides[2] != 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto* of_key = biases + min(first_key + row_of_score(2 * half), problem.keys - 1);
+      const auto add = [&](auto bias_at) {
+#pragma unroll
+        for (int column = 0; column < N / 2; ++column) {
+          const int i = column / 2 * 4 + 2 * half + column % 2;
+          scores[i] = fmaf(bias_at(first_query + column_of_score(i)), problem.inverse_scale, scores[i]);
+        }
+      };
+      if (has_rows) {
+        add([&](int query) {
+          return static_cast<float>(of_key[min(query, problem.queries - 1) * problem.bias_strides[2]]);
+        });
+      } else {
+        add([bias = static_cast<float>(*of_key)](int) { return bias; });
+      }
+    }
+  }
+  const int lead = first_query + problem.diagonal - first_key;
+  if (lead >= kTileSide - 1) return;
+#pragma unroll
+  for (int i = 0; i < N; ++i) scores[i] = row_of_score(i) > column_of_score(i) + lead ? -INFINITY : scores[i];
 }
 
-__device__ __forceinline__ void load_two(const CUtensorMap& first, const CUtensorMap& second, int row, uint32_t to,
-                                         Barrier barrier, int more_bytes = 0) {
-  barrier.arrive_and_announce(2 * kTileBytes + more_bytes);
-  load_head_tile(to, first, row, barrier);
-  load_head_tile(to + kTileBytes, second, row, barrier);
+template <class F>
+__device__ __forceinline__ void load_two(const CUtensorMap& first, const CUtensorMap& second, TilePlace place,
+                                         uint32_t to, Barrier barrier, int more_bytes = 0) {
+  barrier.arrive_and_announce(2 * F::Ring::kHeadBytes + more_bytes);
+  load_head_tiles<F::kChunks>(to, first, place, barrier);
+  load_head_tiles<F::kChunks>(to + F::Ring::kHeadBytes, second, place, barrier);
 }
 
 // The product rounds as the row's largest did. A fused one would leave a huge score's rounding error in the exponent.
@@ -91,76 +116,81 @@ __device__ __forceinline__ float weight_of(float score, float factor, float offs
 }
 
 // And the gradients of their weights.
-template <class T, int N>
-__device__ __forceinline__ void find_scores(const TileRing& ring, int stage, float (&scores)[N],
+template <class F, int N>
+__device__ __forceinline__ void find_scores(const typename F::Ring& ring, int stage, float (&scores)[N],
                                             float (&gradients)[N]) {
   multiply_now(
       [&] {
-        start_dots<T>(scores, ring.own(0), ring.passing(stage, 0));
-        start_dots<T>(gradients, ring.own(1), ring.passing(stage, 1));
+        start_dots<typename F::T, F::kChunks>(scores, ring.own(0), ring.passing(stage, 0));
+        start_dots<typename F::T, F::kChunks>(gradients, ring.own(1), ring.passing(stage, 1));
       },
       scores, gradients);
 }
 
-// Turns a score into its weight, and the weight's gradient into the score's.
-__device__ __forceinline__ void send_back(float& score, float& gradient, float2 note, float scale) {
-  score = weight_of(score, scale * kLog2E, note.x);
-  gradient = score * fmaf(gradient, scale, -note.y);
+// Turns a score into its weight after dropout, and that weight's gradient into the dot product's.
+__device__ __forceinline__ void send_back(float& score, float& gradient, float2 note, float scale, float kept) {
+  const float weight = weight_of(score, scale * kLog2E, note.x);
+  gradient = weight * fmaf(gradient, scale * kept, -note.y);
+  score = weight * kept;
+}
+
+// Calls work(factor), where factor(query, key) is dropout's.
+template <class F, class Work>
+__device__ __forceinline__ void with_dropout(const Problem& problem, const WeightDrop& drop, Work work) {
+  if (F::kRich && problem.draw_key != nullptr) return work([&](int query, int key) { return drop.factor(query, key); });
+  work([](int, int) { return 1.0F; });
 }
 
 // `which` is 0 for the queries, 1 for the keys and 2 for the values.
-template <class T>
-__device__ __forceinline__ void store_gradient(const Problem& problem, int which, int first, const TileSums& sums,
-                                               uint32_t tile) {
-  store_head_tile<T>(problem.gradients[which], first, sums, tile);
-  if (problem.partial_sums == nullptr) return;
-  const int64_t part = int64_t{blockIdx.z} * (gridDim.x / 2) + first / kTileSide;
-  sum_columns<T>(tile, problem.queries - first,
-                 problem.partial_sums + ((part * 3 + which) * gridDim.y + blockIdx.y) * kHeadWidth);
+template <class F>
+__device__ __forceinline__ void store_gradient(const Problem& problem, int which, int first,
+                                               const TileSums (&sums)[F::kChunks], uint32_t tiles) {
+#pragma unroll
+  for (int chunk = 0; chunk < F::kChunks; ++chunk) {
+    const uint32_t tile = tiles + chunk * kTileBytes;
+    store_head_tile<typename F::T>(problem.gradients[which], problem.by_query(first), chunk, sums[chunk], tile);
+    if (problem.column_sums.of[which] == nullptr) continue;
+    const int64_t part = int64_t{problem.sample()} * (gridDim.x / 2) + first / kTileSide;
+    sum_columns<typename F::T>(tile, problem.queries - first, problem.width - chunk * kTileSide,
+                               problem.column_sums.of[which] + part * problem.column_sums.pitch +
+                                   blockIdx.y * problem.width + chunk * kTileSide);
+  }
 }
 
-template <class T>
-__device__ __forceinline__ void send_back_to_keys(const Problem& problem, const TileRing& ring, int first) {
-  const float2* notes = problem.notes + problem.head() * problem.padded_queries();
-  TileSums dk = {};
-  TileSums dv = {};
+template <class F>
+__device__ __forceinline__ void send_back_to_keys(const Problem& problem, const typename F::Ring& ring, int first) {
+  using T = F::T;
+  const float2* notes = problem.notes + problem.head_of_all(problem.sample()) * problem.padded_queries();
+  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  WeightDrop drop;
+  TileSums dk[F::kChunks] = {};
+  TileSums dv[F::kChunks] = {};
   const auto load = [&](int stage, int query) {
-    load_two(problem.q, problem.dy, query, ring.passing(stage, 0), ring.filled(stage), TileRing::kNoteBytes);
+    load_two<F>(problem.q, problem.dy, problem.by_query(query), ring.passing(stage, 0), ring.filled(stage),
+                ring.kNoteBytes);
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      ring.notes(stage)),
-                 "l"(notes + query), "n"(TileRing::kNoteBytes), "r"(ring.filled(stage).address)
+                 "l"(notes + query), "n"(F::Ring::kNoteBytes), "r"(ring.filled(stage).address)
                  : "memory");
   };
   const auto use = [&](int stage, int query) {
     with_columns(problem.queries - query, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
-      find_scores<T>(ring, stage, weights, gradients);
-      if (problem.bias != nullptr) {
+      find_scores<F>(ring, stage, weights, gradients);
+      mask_by_key<F>(problem, biases, weights, query, first);
+      with_dropout<F>(problem, drop, [&](auto kept) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const auto bias =
-              static_cast<float>(biases_of<T>(problem)[min(first + row_of_score(2 * half), problem.keys - 1)]);
+        for (int eighth = 0; eighth < kColumns / 8; ++eighth) {
+          const uint4 words = load_shared(ring.notes(stage) + column_of_score(4 * eighth) * sizeof(float2));
+          const float2 two[] = {{__uint_as_float(words.x), __uint_as_float(words.y)},
+                                {__uint_as_float(words.z), __uint_as_float(words.w)}};
 #pragma unroll
-          for (int i = 0; i < kColumns / 4; ++i)
-            weights[i / 2 * 4 + 2 * half + i % 2] =
-                fmaf(bias, problem.inverse_scale, weights[i / 2 * 4 + 2 * half + i % 2]);
+          for (int i = 4 * eighth; i < 4 * eighth + 4; ++i)
+            send_back(weights[i], gradients[i], two[i % 2], problem.scale,
+                      kept(query + column_of_score(i), first + row_of_score(i)));
         }
-      }
-      if (problem.causal && query == first) {
-#pragma unroll
-        for (int i = 0; i < kColumns / 2; ++i)
-          weights[i] = row_of_score(i) > column_of_score(i) ? -INFINITY : weights[i];
-      }
-#pragma unroll
-      for (int eighth = 0; eighth < kColumns / 8; ++eighth) {
-        const uint4 words = load_shared(ring.notes(stage) + column_of_score(4 * eighth) * sizeof(float2));
-        const float2 two[] = {{__uint_as_float(words.x), __uint_as_float(words.y)},
-                              {__uint_as_float(words.z), __uint_as_float(words.w)}};
-#pragma unroll
-        for (int i = 4 * eighth; i < 4 * eighth + 4; ++i)
-          send_back(weights[i], gradients[i], two[i % 2], problem.scale);
-      }
+      });
       uint4 rounded[2][kColumns / 16];
       round_scores<T>(weights, rounded[0]);
       round_scores<T>(gradients, rounded[1]);
@@ -173,67 +203,88 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
     });
   };
   ring.run(
-      problem.causal ? first : 0, problem.queries,
-      [&] { load_two(problem.k, problem.v, first, ring.own(0), ring.own_filled()); }, load, use);
-  store_gradient<T>(problem, 1, first, dk, ring.own(0));
-  store_gradient<T>(problem, 2, first, dv, ring.own(1));
+      max(first - problem.diagonal, 0) / kTileSide * kTileSide, problem.queries,
+      [&] { load_two<F>(problem.k, problem.v, problem.by_key(first), ring.own(0), ring.own_filled()); }, load,
+      [&] { drop = problem.drop_of(problem.sample(), blockIdx.y); }, use);
+  store_gradient<F>(problem, 1, first, dk, ring.own(0));
+  store_gradient<F>(problem, 2, first, dv, ring.own(1));
 }
 
-template <class T>
-__device__ __forceinline__ void send_back_to_queries(const Problem& problem, const TileRing& ring, int first) {
-  const float2* notes = problem.notes + problem.head() * problem.padded_queries() + first;
+template <class F>
+__device__ __forceinline__ void send_back_to_queries(const Problem& problem, const typename F::Ring& ring, int first) {
+  using T = F::T;
+  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  WeightDrop drop;
   float2 own[2] = {};
-  TileSums dq = {};
+  TileSums dq[F::kChunks] = {};
+  const auto prepare = [&] {
+    const float2* notes = problem.notes + problem.head_of_all(problem.sample()) * problem.padded_queries() + first;
+    own[0] = notes[row_of_score(0)], own[1] = notes[row_of_score(2)];
+    drop = problem.drop_of(problem.sample(), blockIdx.y);
+  };
   const auto use = [&](int stage, int key) {
-    if (key == 0) own[0] = notes[row_of_score(0)], own[1] = notes[row_of_score(2)];
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
-      find_scores<T>(ring, stage, weights, gradients);
-      hide_keys<T>(problem, weights, first, key);
+      find_scores<F>(ring, stage, weights, gradients);
+      mask_by_query<F>(problem, biases, weights, first, key);
+      with_dropout<F>(problem, drop, [&](auto kept) {
 #pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) send_back(weights[i], gradients[i], own[i / 2 % 2], problem.scale);
+        for (int i = 0; i < kColumns / 2; ++i)
+          send_back(weights[i], gradients[i], own[i / 2 % 2], problem.scale,
+                    kept(first + row_of_score(i), key + column_of_score(i)));
+      });
       uint4 rounded[kColumns / 16];
       round_scores<T>(gradients, rounded);
       multiply_now([&] { start_weighted_sum<T>(dq, rounded, ring.passing(stage, 0)); }, dq);
     });
   };
   ring.run(
-      0, end_of_keys(problem, first), [&] { load_two(problem.q, problem.dy, first, ring.own(0), ring.own_filled()); },
-      [&](int stage, int key) { load_two(problem.k, problem.v, key, ring.passing(stage, 0), ring.filled(stage)); },
-      use);
-  store_gradient<T>(problem, 0, first, dq, ring.own(0));
+      0, problem.end_of_keys(first),
+      [&] { load_two<F>(problem.q, problem.dy, problem.by_query(first), ring.own(0), ring.own_filled()); },
+      [&](int stage, int key) {
+        load_two<F>(problem.k, problem.v, problem.by_key(key), ring.passing(stage, 0), ring.filled(stage));
+      },
+      prepare, use);
+  store_gradient<F>(problem, 0, first, dq, ring.own(0));
 }
 
 #endif
 
-// Each of two groups takes a tile of queries. The last tiles come first, since with causality they take longest.
-template <class T>
-__global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const __grid_constant__ Problem problem) {
+// Each of two warpgroups takes a tile of queries. The last tiles come first, since with causality they take longest.
+template <class F>
+__global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
+    attention_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const TileRing ring{start_of_tiles()};
+  using T = F::T;
+  const typename F::Ring ring{start_of_tiles()};
   const int group = own_group();
   const int top = (gridDim.x - 1 - blockIdx.x) * 2 * kTileSide;
   const int first = top + group * kTileSide;
-  const int end = first < problem.queries ? end_of_keys(problem, first) : 0;
+  const int end = first < problem.queries ? problem.end_of_keys(first) : 0;
   const float factor = problem.scale * kLog2E;
+  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  WeightDrop drop;
   // Times the factor. It starts finite, so that a tile which is all hidden gives weights of 0.
   float largest[2] = {-FLT_MAX, -FLT_MAX};
   float divisors[2] = {};
-  TileSums out = {};
+  TileSums out[F::kChunks] = {};
+  const auto scale_rows = [&](const float (&by)[2]) {
+#pragma unroll
+    for (int i = 0; i < F::kChunks * 32; ++i) out[i / 32][i % 32] *= by[i / 2 % 2];
+  };
   const auto use = [&](int stage, int key) {
     if (key >= end) return;
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> scores;
-      multiply_now([&] { start_dots<T>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
-      hide_keys<T>(problem, scores, first, key);
+      multiply_now([&] { start_dots<T, F::kChunks>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
+      mask_by_query<F>(problem, biases, scores, first, key);
       float shrink[2] = {-INFINITY, -INFINITY};
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) shrink[i / 2 % 2] = fmaxf(shrink[i / 2 % 2], scores[i]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float now = fmaxf(
-            largest[half], __fmul_rn(across_row(shrink[half], [](float a, float b) { return fmaxf(a, b); }), factor));
+        const float now = fmaxf(largest[half], __fmul_rn(largest_across_row(shrink[half]), factor));
         shrink[half] = quick_exp2(largest[half] - now);
         divisors[half] *= shrink[half];
         largest[half] = now;
@@ -241,10 +292,11 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i)
         divisors[i / 2 % 2] += scores[i] = weight_of(scores[i], factor, largest[i / 2 % 2]);
-      if (__any_sync(kFullWarp, shrink[0] != 1 || shrink[1] != 1)) {
+      with_dropout<F>(problem, drop, [&](auto kept) {
 #pragma unroll
-        for (int i = 0; i < kHeadWidth / 2; ++i) out[i] *= shrink[i / 2 % 2];
-      }
+        for (int i = 0; i < kColumns / 2; ++i) scores[i] *= kept(first + row_of_score(i), key + column_of_score(i));
+      });
+      if (__any_sync(kFullWarp, shrink[0] != 1 || shrink[1] != 1)) scale_rows(shrink);
       uint4 weights[kColumns / 16];
       round_scores<T>(scores, weights);
       pin(out);
@@ -252,42 +304,98 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2) attention_kernel(const _
     });
   };
   const auto load_queries = [&] {
-    ring.own_filled().arrive_and_announce(2 * kTileBytes);
+    ring.own_filled().arrive_and_announce(2 * ring.kHeadBytes);
     for (int which = 0; which < 2; ++which)
-      load_head_tile(ring.own(which), problem.q, top + which * kTileSide, ring.own_filled());
+      load_head_tiles<F::kChunks>(ring.own(which), problem.q, problem.by_query(top + which * kTileSide),
+                                  ring.own_filled());
   };
   ring.run(
-      0, end_of_keys(problem, top + kTileSide), load_queries,
-      [&](int stage, int key) { load_two(problem.k, problem.v, key, ring.passing(stage, 0), ring.filled(stage)); },
-      use);
+      0, problem.end_of_keys(top + kTileSide), load_queries,
+      [&](int stage, int key) {
+        load_two<F>(problem.k, problem.v, problem.by_key(key), ring.passing(stage, 0), ring.filled(stage));
+      },
+      [&] { drop = problem.drop_of(problem.sample(), blockIdx.y); }, use);
   if (first >= problem.queries) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float divisor = across_row(divisors[half], Plus());
-    const bool sees_no_key = divisor == 0 && problem.bias != nullptr;
+    const bool sees_no_key = divisor == 0 && (problem.bias != nullptr || problem.diagonal < 0);
     divisors[half] = sees_no_key ? 0 : 1 / divisor;
     if (const int query = first + row_of_score(2 * half); query < problem.queries && threadIdx.x % 4 == 0)
-      problem.statistics[problem.head() * problem.queries + query] =
+      problem.statistics[problem.head_of_all(problem.sample()) * problem.queries + query] =
           sees_no_key ? INFINITY : largest[half] + log2f(divisor);
   }
+  scale_rows(divisors);
 #pragma unroll
-  for (int i = 0; i < kHeadWidth / 2; ++i) out[i] *= divisors[i / 2 % 2];
-  store_head_tile<T>(problem.out, first, out, ring.own(group));
+  for (int chunk = 0; chunk < F::kChunks; ++chunk)
+    store_head_tile<T>(problem.out, problem.by_query(first), chunk, out[chunk], ring.own(group) + chunk * kTileBytes);
   finish_stores();
 #endif
 }
 
-template <class T>
-__global__ void __launch_bounds__(kGroupThreads, 3) attention_gradient_kernel(const __grid_constant__ Problem problem) {
+template <class F>
+__global__ void __launch_bounds__(kGroupThreads, F::kChunks == 1 ? 3 : 2)
+    attention_gradient_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const TileRing ring{start_of_tiles()};
+  const typename F::Ring ring{start_of_tiles()};
   const int first = blockIdx.x / 2 * kTileSide;
   if (blockIdx.x % 2 == 0) {
-    if (first < problem.keys) send_back_to_keys<T>(problem, ring, first);
+    if (first < problem.keys) send_back_to_keys<F>(problem, ring, first);
   } else if (first < problem.queries) {
-    send_back_to_queries<T>(problem, ring, problem.padded_queries() - kTileSide - first);
+    send_back_to_queries<F>(problem, ring, problem.padded_queries() - kTileSide - first);
   }
   finish_stores();
+#endif
+}
+
+// A block takes one tile of the bias, and a part of the samples that share it. For each, queries and keys pass through
+// the ring, and then dy and values.
+template <class F>
+__global__ void __launch_bounds__(kGroupThreads, 2) bias_gradient_kernel(const __grid_constant__ Problem problem) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using T = F::T;
+  const typename F::Ring ring{start_of_tiles()};
+  const int key_tiles = ceil_div(problem.keys, kTileSide);
+  const int query = blockIdx.x / key_tiles * kTileSide;
+  const int key = blockIdx.x % key_tiles * kTileSide;
+  const int step = problem.parts_of_bias * problem.period;
+  const auto sample_at = [&](int row) { return problem.sample() + row / (2 * kTileSide) * step; };
+  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  TileSums scores = {};
+  TileSums sums = {};
+  const auto load = [&](int stage, int row) {
+    const bool is_second = row / kTileSide % 2 == 1;
+    const int head = blockIdx.y;
+    ring.filled(stage).arrive_and_announce(2 * ring.kHeadBytes);
+    load_head_tiles<F::kChunks>(ring.passing(stage, 0), is_second ? problem.dy : problem.q,
+                                {sample_at(row), head, query}, ring.filled(stage));
+    load_head_tiles<F::kChunks>(ring.passing(stage, 1), is_second ? problem.v : problem.k,
+                                {sample_at(row), head / problem.group, key}, ring.filled(stage));
+  };
+  const auto use = [&](int stage, int row) {
+    TileSums dots;
+    multiply_now([&] { start_dots<T, F::kChunks>(dots, ring.passing(stage, 0), ring.passing(stage, 1)); }, dots);
+    if (row / kTileSide % 2 == 0) {
+      mask_by_query<F>(problem, biases, dots, query, key);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) scores[i] = dots[i];
+      return;
+    }
+    const float2* notes = problem.notes + problem.head_of_all(sample_at(row)) * problem.padded_queries() + query;
+    const float2 own[] = {notes[row_of_score(0)], notes[row_of_score(2)]};
+    with_dropout<F>(problem, problem.drop_of(sample_at(row), blockIdx.y), [&](auto kept) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        send_back(scores[i], dots[i], own[i / 2 % 2], problem.scale,
+                  kept(query + row_of_score(i), key + column_of_score(i)));
+        sums[i] = fmaf(dots[i], problem.inverse_scale, sums[i]);
+      }
+    });
+  };
+  const int samples = key < problem.end_of_keys(query) ? ceil_div(problem.batch - problem.sample(), step) : 0;
+  ring.run(0, samples * 2 * kTileSide, [&] { ring.own_filled().arrive_and_announce(0); }, load, [] {}, use);
+  store_bias_gradient(problem, sums, query, key,
+                      problem.of_bias + problem.head_of_all(problem.sample()) * problem.queries * problem.keys);
 #endif
 }
 
@@ -296,95 +404,114 @@ struct Strides {
 };
 
 // Eight threads take a query, and a block a tile of them. Beyond the last, every weight is to be 0.
-template <class T>
+template <class T, int kChunks>
 __global__ void notes_kernel(const __grid_constant__ Problem problem, const T* out, const T* dy, Strides strides) {
   constexpr int kRows = kBlockThreads / 8;
-  Pack<T, kPackSize> packs[2][kTileSide / kRows];
+  Pack<T, kPackSize> packs[2][kTileSide / kRows][kChunks] = {};
   await_inputs();
 #pragma unroll
-  for (int k = 0; k < kTileSide / kRows; ++k) {
-    const int query = min(blockIdx.x * kTileSide + k * kRows + threadIdx.x / 8, problem.queries - 1);
+  for (int k = 0; k < kTileSide / kRows * kChunks; ++k) {
+    const int query = min(blockIdx.x * kTileSide + k / kChunks * kRows + threadIdx.x / 8, problem.queries - 1);
+    const int column = k % kChunks * kTileSide + threadIdx.x % 8 * kPackSize;
+    if (column >= problem.width) continue;
     const int64_t offset =
-        blockIdx.z * strides.of[0] + blockIdx.y * strides.of[1] + query * strides.of[2] + threadIdx.x % 8 * kPackSize;
-    packs[0][k] = load_pack<kPackSize>(out + offset);
-    packs[1][k] = load_pack<kPackSize>(dy + offset);
+        problem.sample() * strides.of[0] + blockIdx.y * strides.of[1] + query * strides.of[2] + column;
+    packs[0][k / kChunks][k % kChunks] = load_pack<kPackSize>(out + offset);
+    packs[1][k / kChunks][k % kChunks] = load_pack<kPackSize>(dy + offset);
   }
+  const int64_t head = problem.head_of_all(problem.sample());
 #pragma unroll
   for (int k = 0; k < kTileSide / kRows; ++k) {
     float dot = 0;
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i)
-      dot = fmaf(static_cast<float>(packs[0][k][i]), static_cast<float>(packs[1][k][i]), dot);
+    for (int i = 0; i < kChunks * kPackSize; ++i)
+      dot = fmaf(static_cast<float>(packs[0][k][i / kPackSize][i % kPackSize]),
+                 static_cast<float>(packs[1][k][i / kPackSize][i % kPackSize]), dot);
     for (int step = 1; step < 8; step *= 2) dot += __shfl_xor_sync(kFullWarp, dot, step);
     const int query = blockIdx.x * kTileSide + k * kRows + threadIdx.x / 8;
     if (threadIdx.x % 8 != 0) continue;
-    problem.notes[problem.head() * problem.padded_queries() + query] =
-        query < problem.queries
-            ? float2{problem.statistics[problem.head() * problem.queries + query], dot * problem.scale}
-            : float2{INFINITY, 0};
+    problem.notes[head * problem.padded_queries() + query] =
+        query < problem.queries ? float2{problem.statistics[head * problem.queries + query], dot * problem.scale}
+                                : float2{INFINITY, 0};
   }
 }
 
+template <class... Params, class... Args>
+void launch_over_samples(void (*kernel)(Problem, Params...), Grid grid, int samples, Problem problem,
+                         const Args&... args) {
+  constexpr int kMostInGrid = 65535;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+             "preparing a kernel");
+  for (problem.first_sample = 0; problem.first_sample < samples; problem.first_sample += kMostInGrid) {
+    grid.blocks = dim3(grid.blocks.x, problem.heads, std::min(samples - problem.first_sample, kMostInGrid));
+    launch(kernel, grid, problem, args...);
+  }
+}
+
+template <class F>
+FusedAttention::Sums run_backward(Problem problem, const FusedTask& task, const Tensor& output, const Tensor& dy,
+                                  const std::array<Tensor, 3>& gradients) {
+  using T = F::T;
+  const unsigned query_tiles = problem.padded_queries() / kTileSide;
+  const unsigned key_tiles = ceil_div(problem.keys, kTileSide);
+  const Tensor notes =
+      Tensor::empty({task.batch(), task.heads(), problem.padded_queries(), 2}, DType::kFloat32, dy.device());
+  problem.notes = notes.data<float2>();
+  problem.dy = heads_of(dy, task.inputs[0].shape, task.of_output);
+  for (int i = 0; i < 3; ++i)
+    problem.gradients[i] = heads_of(gradients[i], task.of_gradients[i].shape, task.of_gradients[i].layout);
+  FusedAttention::Sums sums;
+  if (task.queries() == task.keys()) problem.column_sums = {task, task.batch() * query_tiles, sums};
+  const Shape& strides = task.of_output.strides;
+  launch_over_samples(notes_kernel<T, F::kChunks>, {query_tiles}, problem.batch, problem, output.data<T>(),
+                      dy.data<T>(), Strides{{strides[0], strides[1], strides[2]}});
+  launch_over_samples(attention_gradient_kernel<F>,
+                      {2 * std::max(query_tiles, key_tiles), kGroupThreads, F::Ring::kBytes}, problem.batch, problem);
+  if (!task.bias_is_learned) return sums;
+  const int64_t period = problem.period;
+  problem.parts_of_bias = parts_of_samples(task.batch() / period, period * task.heads() * query_tiles * key_tiles,
+                                           3 * cuda_context().sm_count);
+  sums.of_bias = Tensor::empty({problem.parts_of_bias, period, task.heads(), task.queries(), task.keys()},
+                               DType::kFloat32, dy.device());
+  problem.of_bias = sums.of_bias.data<float>();
+  launch_over_samples(bias_gradient_kernel<Form<T, F::kChunks, true>>,
+                      {query_tiles * key_tiles, kGroupThreads, F::Ring::kBytes}, problem.parts_of_bias * period,
+                      problem);
+  return sums;
+}
+
 class WarpgroupAttention final : public FusedAttention {
-  Tensor run(const FusedTask& task, const Result& result, const Tensor& dy,
-             const std::array<Tensor, 3>& gradients) const override {
-    const auto& [queries, keys, values] = task.inputs;
-    const Shape& shape = queries.shape;
-    const auto tiles = [](const View& view) { return heads_of(view.base, view.shape, view.layout); };
-    Problem problem{.q = tiles(queries),
-                    .k = tiles(keys),
-                    .v = tiles(values),
-                    .queries = static_cast<int>(shape[2]),
-                    .keys = static_cast<int>(keys.shape[2]),
-                    .causal = task.causal,
-                    .scale = task.scale,
-                    .inverse_scale = 1 / task.scale,
-                    .statistics = result.statistics.data<float>()};
-    for (int axis = 0; axis < 2 && task.bias.defined(); ++axis) {
-      problem.bias = task.bias.data();
-      problem.bias_strides[axis] = task.bias.size(axis) == 1 ? 0 : strides_of(task.bias.shape())[axis];
-    }
-    const auto blocks = [&](int64_t count) { return dim3(count, shape[1], shape[0]); };
-    const auto launch_on_ring = [&](auto* kernel, int64_t count, unsigned groups) {
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, TileRing::kBytes),
-                 "preparing a kernel");
-      launch(kernel, {blocks(count), groups * kGroupThreads, TileRing::kBytes}, problem);
+  Sums run(const FusedTask& task, const Result& result, const Tensor& dy,
+           const std::array<Tensor, 3>& gradients) const override {
+    const auto tiles = [&](int i) {
+      return heads_of(task.inputs[i].base, task.inputs[i].shape, task.inputs[i].layout);
     };
-    Tensor partial_sums;
+    Problem problem{ScoreRule(task), tiles(0), tiles(1), tiles(2)};
+    problem.inverse_scale = 1 / problem.scale;
+    problem.statistics = result.statistics.data<float>();
+    Sums sums;
+    const auto run_as = [&]<class F>(F) {
+      if (dy.defined()) return void(sums = run_backward<F>(problem, task, result.output, dy, gradients));
+      problem.out = heads_of(result.output, task.inputs[0].shape, task.of_output);
+      const unsigned blocks = ceil_div(problem.queries, 2 * kTileSide);
+      launch_over_samples(attention_kernel<F>, {blocks, 2 * kGroupThreads, F::Ring::kBytes}, problem.batch, problem);
+    };
     with_half_type(result.output.dtype(), [&]<class T>(T) {
-      if (!dy.defined()) {
-        problem.out = heads_of(result.output, shape, task.of_output);
-        return launch_on_ring(attention_kernel<T>, ceil_div(problem.queries, 2 * kTileSide), 2);
-      }
-      const Tensor notes =
-          Tensor::empty({shape[0], shape[1], problem.padded_queries(), 2}, DType::kFloat32, dy.device());
-      problem.notes = notes.data<float2>();
-      problem.dy = heads_of(dy, shape, task.of_output);
-      for (int i = 0; i < 3; ++i)
-        problem.gradients[i] = heads_of(gradients[i], task.inputs[i].shape, task.of_gradients[i]);
-      if (task.is_packed) {
-        partial_sums = Tensor::empty({shape[0] * problem.padded_queries() / kTileSide, 1, 3 * shape[1] * kHeadWidth},
-                                     DType::kFloat32, dy.device());
-        problem.partial_sums = partial_sums.data<float>();
-      }
-      const Shape& strides = task.of_output.strides;
-      launch(notes_kernel<T>, {blocks(problem.padded_queries() / kTileSide)}, problem, result.output.data<T>(),
-             dy.data<T>(), Strides{{strides[0], strides[1], strides[2]}});
-      launch_on_ring(attention_gradient_kernel<T>, 2 * ceil_div(std::max(problem.queries, problem.keys), kTileSide), 1);
+      if (task.width() > kTileSide) return run_as(Form<T, 2, true>());
+      problem.draw_key != nullptr || problem.bias_strides[2] != 0 ? run_as(Form<T, 1, true>())
+                                                                  : run_as(Form<T, 1, false>());
     });
-    return partial_sums;
+    return sums;
   }
   std::string_view name() const override { return "Mezzo's warpgroup attention"; }
 };
 
 }  // namespace
 
-std::shared_ptr<const FusedAttention> own_attention(Cuda, const FusedTask& task, const Tensor& mask) {
-  const Shape& shape = task.inputs[0].shape;
-  const bool fits = has_warpgroups() && shape[3] == kHeadWidth && std::max(shape[0], shape[1]) < 1 << 16 &&
-                    std::max(shape[2], task.inputs[1].shape[2]) < 1 << 30;
-  const bool masks_keys_alone = !mask.defined() || mask.rank() < 2 || mask.size(-2) == 1;
-  return fits && masks_keys_alone && !task.key.defined() ? std::make_shared<WarpgroupAttention>() : nullptr;
+std::shared_ptr<const FusedAttention> warpgroup_attention(Cuda, const FusedTask& task) {
+  const bool fits = task.width() <= 2 * kTileSide && task.heads() < 1 << 16 &&
+                    std::max({task.batch(), task.queries(), task.keys()}) < 1 << 23;
+  return has_warpgroups() && fits ? std::make_shared<WarpgroupAttention>() : nullptr;
 }
 
 }  // namespace mezzo

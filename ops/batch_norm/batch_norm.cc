@@ -30,10 +30,6 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
           options.epsilon);
   require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum must be from 0 to 1, not {}",
           options.momentum);
-  if (options.addend.defined()) {
-    require(options.addend.shape() == x.shape(), "batch_norm: the addend has shape {}, not the input's {}",
-            options.addend.shape(), x.shape());
-  }
 }
 
 }  // namespace
@@ -41,18 +37,15 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
 Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
   if (is_tracing() && !options.training) return traced(batch_norm, onnx_form::batch_norm, x, weight, bias, options);
   check(x, weight, bias, options);
-  const bool adds = options.addend.defined();
-  const DType dtype = types_for(Op::kBatchNorm, {x, adds ? options.addend : x}).input;
-  if (x.numel() == 0)
-    return record_constant(name_of(Op::kBatchNorm), x.shape(), dtype, {x, weight, bias, options.addend});
-  note_host_values(options.training, options.momentum, options.epsilon, options.relu);
+  const DType dtype = types_for(Op::kBatchNorm, {x}).input;
+  if (x.numel() == 0) return record_constant(name_of(Op::kBatchNorm), x.shape(), dtype, {x, weight, bias});
+  note_host_values(options.training, options.momentum, options.epsilon);
   const Statistics statistics{{cast(x, dtype)},         weight,           bias,           options.running_mean,
                               options.running_variance, options.momentum, options.epsilon};
-  const Epilogue epilogue{.residual = adds ? cast(options.addend, dtype) : Tensor(), .relu = options.relu};
   if (const auto producer = options.training ? recipe_of<NormProducer>(statistics.x.values) : nullptr) {
-    if (Tensor fused = producer->absorb_norm(statistics, epilogue); fused.defined()) return fused;
+    if (Tensor fused = producer->absorb_norm(statistics); fused.defined()) return fused;
   }
-  return norm_of_stored(statistics, options.training, epilogue);
+  return norm_of_stored(statistics, options.training);
 }
 
 }  // namespace mezzo

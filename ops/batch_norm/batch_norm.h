@@ -12,9 +12,6 @@ struct BatchNormOptions {
   Tensor running_variance;
   float momentum = 0.1F;
   float epsilon = 1e-5F;
-  // The result is relu(normalised + addend). Writing that out with `+` and relu() runs the same kernels.
-  Tensor addend;
-  bool relu = false;
 };
 
 // Normalises each channel, the last axis, over all other axes. `weight` and `bias` are FP32 vectors.

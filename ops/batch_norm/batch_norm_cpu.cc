@@ -1,10 +1,10 @@
 #include <algorithm>
 
+#include "mezzo/framework/kernels/vectors.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/batch_norm/channel_rule.h"
 #include "mezzo/ops/dropout/kernels.h"
-#include "mezzo/ops/elementwise/vectors.h"
 
 namespace mezzo {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "mezzo/framework/kernels/activations.cuh"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/batch_norm/kernels.h"
-#include "mezzo/ops/elementwise/activations.cuh"
 #include "mezzo/ops/elementwise/fetched.cuh"
 
 namespace mezzo {

@@ -13,12 +13,10 @@ inline Trace::Value batch_norm(Trace& trace, const Tensor&, const Tensor& x, con
     return is_image ? trace.channels_first(tensor)
                     : trace.reshape(trace.of(tensor), {x.numel() / x.size(-1), x.size(-1)});
   };
-  Trace::Name y = trace.add(
+  const Trace::Name y = trace.add(
       "BatchNormalization",
       {of(x), trace.of(weight), trace.of(bias), trace.of(options.running_mean), trace.of(options.running_variance)},
       {{"epsilon", options.epsilon}});
-  if (options.addend.defined()) y = trace.add("Add", {y, of(options.addend)});
-  if (options.relu) y = trace.add("Relu", {y});
   return {is_image ? y : trace.reshape(y, x.shape()), is_image};
 }
 

@@ -1,7 +1,8 @@
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/pending_sum.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -49,18 +50,35 @@ WithSums with_moments(const Tensor& x) {
   if (const auto producer = recipe_of<Producer>(x)) {
     if (std::optional<WithSums> result = producer->compute_with(x, {.moments = true})) return *std::move(result);
   }
-  return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
+  if (!node_of(x)) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
+  const int64_t channels = x.size(-1);
+  const Tensor sums = evaluate({.stored = {x}, .terms = {x, pointwise(Op::kMultiply, x, x)}, .width = channels});
+  return {x, sums.view({sums.size(1), 2, channels})};
+}
+
+// As norm_input_gradient() for a g that has passed its gate, but pending, so that it shares a pass with its readers.
+Tensor pending_input_gradient(const Tensor& g, const Tensor& x, const GradientSums& sums) {
+  dispatch(x.device(), [&](auto backend) { finish_gradient_sums(backend, sums); });
+  const auto row = [&](const Tensor& table, int64_t which) { return table.view({x.size(-1)}, which * x.size(-1)); };
+  const Tensor centred = pointwise(Op::kSubtract, x, row(sums.coefficients, kMean));
+  const Tensor through_variance = pointwise(Op::kMultiply, centred, row(sums.terms, kThroughVariance));
+  const Tensor through_both = pointwise(Op::kAdd, through_variance, row(sums.terms, kThroughMean));
+  return pointwise(Op::kMultiply, pointwise(Op::kSubtract, g, through_both), row(sums.coefficients, kScale), x.dtype());
+}
+
+// As in a network that normalises a stream before each branch.
+bool meets_earlier_gradient(const Gradients& gradients, const Gate& gate) {
+  return gradients.earlier(0).defined() && has_packed_rows(gate.x, gate.x.size(-1));
 }
 
 }  // namespace
 
-Tensor norm_of_stored(Statistics statistics, bool measures, const Epilogue& epilogue) {
+Tensor norm_of_stored(Statistics statistics, bool measures) {
   PendingNorm norm;
   norm.x = statistics.x.values;
   norm.weight = statistics.weight;
   norm.bias = statistics.bias;
   norm.batch_statistics = measures;
-  norm.epilogue = epilogue;
   if (measures) statistics.x = with_moments(norm.x);
   materialize(norm.x);
   norm.coefficients = dispatch(norm.x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
@@ -68,11 +86,10 @@ Tensor norm_of_stored(Statistics statistics, bool measures, const Epilogue& epil
 }
 
 WithSums gated_gradient(Tensor dy, Gate gate) {
-  if (const auto sum = recipe_of<PendingSum>(dy);
-      sum && sum->later.dtype() == dy.dtype() && sum->earlier.dtype() == dy.dtype()) {
-    gate.other = sum->earlier;
+  if (const auto terms = terms_of(dy);
+      terms && terms->first.dtype() == dy.dtype() && terms->second.dtype() == dy.dtype()) {
+    std::tie(gate.other, dy) = *terms;
     materialize(gate.other);
-    dy = sum->later;
   }
   if (const auto producer = recipe_of<Producer>(dy)) {
     if (std::optional<WithSums> result = producer->compute_through(gate)) return *std::move(result);
@@ -96,10 +113,14 @@ GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of
 void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients,
                        const SampleDrop& drop) {
   const GradientSums sums = sums_to_finish(g, gate, share_of_row);
-  dispatch(gate.x.device(), [&](auto backend) {
-    if (!gradients.wanted(0)) return finish_gradient_sums(backend, sums);
-    gradients.set(0, norm_input_gradient(backend, g.values, gate, sums, drop));
-  });
+  if (gate.always_store && meets_earlier_gradient(gradients, gate) && !drop.defined()) {
+    gradients.set(0, pending_input_gradient(g.values, gate.x, sums));
+  } else {
+    dispatch(gate.x.device(), [&](auto backend) {
+      if (!gradients.wanted(0)) return finish_gradient_sums(backend, sums);
+      gradients.set(0, norm_input_gradient(backend, g.values, gate, sums, drop));
+    });
+  }
   gradients.set(1, sums.of_weight);
   gradients.set(2, sums.of_bias);
 }
@@ -137,19 +158,21 @@ Tensor submit(PendingNorm norm) {
   const Normalized result = complete ? run(*recipe) : Normalized{defer_like(recipe->x, recipe)};
   Gate gate = gate_of(*recipe);
   gate.mask = result.mask;
-  Tensor out = record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
-                      {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
-                      [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) {
-                        WithSums g = gated_gradient(gradients.of_output(), gate);
-                        if (drop.defined())
-                          g.partial_sums = dispatch(
-                              gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
-                        // Unlike a ReLU's, another slope must be applied just once.
-                        Gate rest = gate;
-                        if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
-                        send_through_norm(g, rest, share, gradients, drop);
-                        gradients.set(3, g.values);
-                      });
+  Tensor out =
+      record(name_of(Op::kBatchNorm), Sight::kWatches, result.values,
+             {recipe->x, recipe->weight, recipe->bias, recipe->epilogue.residual},
+             [gate, share = recipe->share_of_row(), drop = recipe->epilogue.drop](Gradients& gradients) mutable {
+               gate.always_store = meets_earlier_gradient(gradients, gate);
+               WithSums g = gated_gradient(gradients.of_output(), gate);
+               if (drop.defined())
+                 g.partial_sums =
+                     dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
+               // Unlike a ReLU's, another slope must be applied just once.
+               Gate rest = gate;
+               if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
+               send_through_norm(g, rest, share, gradients, drop);
+               gradients.set(3, g.values);
+             });
   recipe->node = out.impl().node;
   return out;
 }

@@ -36,11 +36,11 @@ struct PendingNorm final : SampleSource {
 class NormProducer : public Producer {
  public:
   // The norm of `statistics.x`, which is that result, on the tape. Undefined if it declines.
-  virtual Tensor absorb_norm(const Statistics& statistics, const Epilogue& epilogue) const = 0;
+  virtual Tensor absorb_norm(const Statistics& statistics) const = 0;
 };
 
 // The norm that stores its input. With `measures`, it goes by the batch's statistics.
-Tensor norm_of_stored(Statistics statistics, bool measures, const Epilogue& epilogue);
+Tensor norm_of_stored(Statistics statistics, bool measures);
 
 // The result, on the tape.
 Tensor submit(PendingNorm norm);

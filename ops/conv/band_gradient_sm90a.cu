@@ -3,9 +3,9 @@
 // A block sums 64 channels of dy by 64 or 32 of x over its bands, and a second kernel adds the blocks' FP32 sums, so
 // there are no atomics. Channels beyond the last arrive as zeros.
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/matmul/bulk_copy.cuh"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <span>
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/framework/runtime/allocation.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/context_cuda.h"
@@ -12,7 +13,6 @@
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/conv/cudnn_descriptor_cuda.h"
-#include "mezzo/ops/reduce/kernels.h"
 
 // Their replacement, a device properties descriptor, is missing from early releases of cuDNN 9.
 #pragma GCC diagnostic push

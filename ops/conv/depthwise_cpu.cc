@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/conv/kernels.h"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

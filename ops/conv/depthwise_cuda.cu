@@ -1,9 +1,9 @@
 // Depthwise convolutions of stride 1. A thread takes one channel of a strip of columns, and walks down it with all that
 // the filter still needs in registers. Sums are FP32 and round once.
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/conv/strip.cuh"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/conv/kernels.h"
+#include "mezzo/ops/matmul/mma.cuh"
 
 namespace mezzo {
 
@@ -122,29 +123,6 @@ class Gather {
   Divisor by_width_;
   Divisor by_height_;
 };
-
-// mma's two coordinates of a lane.
-__device__ __forceinline__ int lane_row() { return static_cast<int>(threadIdx.x % kWarpSize / 4); }
-__device__ __forceinline__ int lane_column() { return static_cast<int>(threadIdx.x % 4); }
-
-// sums += a * b for a 16x16 by 16x8 tile, in FP32.
-template <class T>
-__device__ __forceinline__ void multiply_add([[maybe_unused]] float (&sums)[4], [[maybe_unused]] uint4 a,
-                                             [[maybe_unused]] uint2 b) {
-#if __CUDA_ARCH__ >= 800
-#define MEZZO_MMA(type)                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-  if constexpr (std::is_same_v<T, __half>) {
-    MEZZO_MMA("f16");
-  } else {
-    MEZZO_MMA("bf16");
-  }
-#undef MEZZO_MMA
-#endif
-}
 
 // Calls work(T{}, Int<P>{}, Int<kTiles>{}): the type, how many channels a lane loads at once, and how many tiles of 8
 // channels a warp writes. Narrow tilings come last, and none is wider than needed.

@@ -1,10 +1,10 @@
 // A thread takes a channel or two of a strip of columns, and walks down it with all that the filter still needs in
 // registers. Backward, one window of dy serves both gradients. Values round wherever the separate ops would store.
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
 #include "mezzo/ops/conv/normalized_depthwise.h"
 #include "mezzo/ops/conv/strip.cuh"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -1,9 +1,9 @@
 // A convolution whose patches tile the image is a matmul of those patches.
 
+#include "mezzo/framework/kernels/strided.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/matmul/routes.h"
-#include "mezzo/ops/shape/strided.h"
 
 namespace mezzo {
 namespace {

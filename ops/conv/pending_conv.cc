@@ -72,10 +72,10 @@ std::optional<WithSums> PendingConv::compute_through(const Gate& gate) const {
   return run_with_sums(*this, gate);
 }
 
-Tensor PendingConv::absorb_norm(const Statistics& statistics, const Epilogue& epilogue) const {
+Tensor PendingConv::absorb_norm(const Statistics& statistics) const {
   const Tensor& result = statistics.x.values;
   if (task.pass != ConvPass::kForward || (requires_grad(result) && result.impl().node != node.lock())) return {};
-  return project_norm(*this, statistics, epilogue);
+  return project_norm(*this, statistics);
 }
 
 void send_to_input(ConvTask task, Gradients& gradients, const Tensor& follower) {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "mezzo/framework/kernels/strided.h"
 #include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/ops/conv/kernels.h"
-#include "mezzo/ops/shape/strided.h"
 
 namespace mezzo {
 
@@ -16,7 +16,7 @@ struct PendingConv final : NormProducer {
   Tensor compute() const override;
   std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override;
   std::optional<WithSums> compute_through(const Gate& gate) const override;
-  Tensor absorb_norm(const Statistics& statistics, const Epilogue& epilogue) const override;
+  Tensor absorb_norm(const Statistics& statistics) const override;
 
   ConvTask task;
   // Of a forward pass: its operands on the tape, and its own entry.

@@ -1,6 +1,7 @@
 #include "mezzo/ops/conv/projected_norm.h"
 
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/conv/streaming.h"
 #include "mezzo/ops/matmul/routes.h"
@@ -51,7 +52,7 @@ void send_back_projected(const Projection& projection, const ConvGeometry& geome
   });
   gradients.set(1, sums.of_weight);
   gradients.set(2, sums.of_bias);
-  gradients.set(3, with_sums({g, sums.of_bias.view({1, 1, out})}));
+  gradients.set(3, with_sums(g, sums.of_bias.view({1, 1, out})));
   if (!gradients.wanted(0)) return;
   const ConvTask task{.pass = ConvPass::kInputGradient,
                       .geometry = geometry,
@@ -80,7 +81,7 @@ struct ProjectedNorm final : Producer {
     if (needs_stored) {
       // The statistics are taken again, because a stored product has rounded. The running ones have had their turn.
       const auto label = as_its_op();
-      const Tensor stored = norm_of_stored({{norm.product}, norm.weight, norm.bias, {}, {}, 0, epsilon}, true, {});
+      const Tensor stored = norm_of_stored({{norm.product}, norm.weight, norm.bias, {}, {}, 0, epsilon}, true);
       return recipe_of<Producer>(stored)->absorb(stored, step);
     }
     if (adds) norm.epilogue.residual = step.residual;
@@ -135,8 +136,8 @@ struct ProjectedNorm final : Producer {
 
 }  // namespace
 
-Tensor project_norm(const PendingConv& conv, const Statistics& statistics, const Epilogue& epilogue) {
-  if (!gains_by_projection(conv.task) || (epilogue.relu && !epilogue.residual.defined())) return {};
+Tensor project_norm(const PendingConv& conv, const Statistics& statistics) {
+  if (!gains_by_projection(conv.task)) return {};
   ProjectedNorm norm;
   const ConvGeometry& geometry = norm.geometry = conv.task.geometry;
   norm.product = statistics.x.values;
@@ -145,7 +146,6 @@ Tensor project_norm(const PendingConv& conv, const Statistics& statistics, const
   norm.weight = statistics.weight;
   norm.bias = statistics.bias;
   norm.epsilon = statistics.epsilon;
-  norm.epilogue = epilogue;
 
   Projection& projection = norm.projection = {conv.task};
   ConvTask& task = projection.task;

@@ -11,7 +11,7 @@
 namespace mezzo {
 
 // The norm of the convolution's result, on the tape. Undefined unless this form gains.
-Tensor project_norm(const PendingConv& conv, const Statistics& statistics, const Epilogue& epilogue);
+Tensor project_norm(const PendingConv& conv, const Statistics& statistics);
 
 // The kernels take channels in whole tiles, and no more than these.
 inline constexpr int64_t kProjectionTile = 64;

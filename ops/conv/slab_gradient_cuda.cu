@@ -6,10 +6,10 @@
 
 #include <string>
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/conv/positions.cuh"
 #include "mezzo/ops/conv/slabs.cuh"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -26,24 +26,4 @@ __device__ __forceinline__ void copy_pixel(uint4* to, const T* of_first_pixel, i
   copy_piece(shared_address(to), of_first_pixel + max(pixel, 0) * channels, pixel >= 0);
 }
 
-// 16 positions by 16 channels: four squares of 8, of which each lane addresses one row.
-template <bool kTransposed>
-__device__ __forceinline__ uint4 load_squares([[maybe_unused]] const uint4* row) {
-  uint4 words{};
-#if __CUDA_ARCH__ >= 800
-#define MEZZO_LDMATRIX(order)                                                           \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)             \
-               : "r"(shared_address(row))                                               \
-               : "memory")
-  if constexpr (kTransposed) {
-    MEZZO_LDMATRIX(".trans");
-  } else {
-    MEZZO_LDMATRIX("");
-  }
-#undef MEZZO_LDMATRIX
-#endif
-  return words;
-}
-
 }  // namespace mezzo

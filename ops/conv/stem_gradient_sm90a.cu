@@ -2,10 +2,10 @@
 // the patches of 64 pixels at a time in shared memory, and sums the whole weight over its slice of the pixels. A second
 // kernel adds the slices, so there are no atomics. The sums are FP32 until that one stores them.
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/conv/gather.cuh"
 #include "mezzo/ops/matmul/warpgroup.cuh"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

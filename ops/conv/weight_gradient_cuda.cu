@@ -3,9 +3,9 @@
 
 #include <string>
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/conv/gather.cuh"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -20,15 +20,13 @@ Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
   if (probability == 0 || input.numel() == 0) return input;
   const Tensor key = next_draw_key(input.device());
   const Tensor x = cast(input, types.input);
+  note_host_values(probability);
   if (const auto producer = op == Op::kDropPath ? recipe_of<Producer>(x) : nullptr) {
-    note_host_values(probability);
     if (Tensor fused = producer->absorb(x, {.drop = {key, probability}}); fused.defined()) return fused;
   }
-  const auto apply = [key, rule = DropRule{probability, run}](const Tensor& values) {
-    return dropped(values, key, rule);
-  };
-  return record(name_of(op), Sight::kSpreads, apply(x), {x},
-                [apply](Gradients& gradients) { gradients.set(0, apply(gradients.of_output())); });
+  const DropRule rule{probability, run};
+  return record(name_of(op), Sight::kSpreads, settled(dropped(x, key, rule), {x}), {x},
+                [key, rule](Gradients& gradients) { gradients.set(0, dropped(gradients.of_output(), key, rule)); });
 }
 
 }  // namespace
@@ -39,13 +37,6 @@ Tensor next_draw_key(Device device) {
   note_host_values(draws.seed);
   dispatch(device, [&](auto backend) { draw_key(backend, ~draws.seed, draws.counter, key); });
   return key;
-}
-
-Tensor dropped(const Tensor& x, const Tensor& key, DropRule rule) {
-  Tensor out = empty_like(x);
-  note_host_values(rule.probability);
-  dispatch(x.device(), [&](auto backend) { drop(backend, x, key, rule, out); });
-  return out;
 }
 
 Tensor dropout(const Tensor& input, float probability) { return drop_runs(Op::kDropout, input, probability, 1); }

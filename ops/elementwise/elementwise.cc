@@ -4,12 +4,14 @@
 #include <cmath>
 
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/epilogue.h"
-#include "mezzo/ops/elementwise/kernels.h"
 #include "mezzo/ops/elementwise/onnx_form.h"
+#include "mezzo/ops/elementwise/patterns.h"
 #include "mezzo/ops/elementwise/sample_gain.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -43,34 +45,19 @@ MapWatch watch_for(const MapRule& rule, const Tensor& a, const Tensor& b) {
                                  : -1.0F};
 }
 
-// `map` has its operands, its dy, and which gradient to compute.
-Tensor operand_gradient(Map map, const Shape& shape, DType dtype) {
-  const Device device = map.third.device();
-  const bool repeated = shape != map.third.shape();
-  map.out = map.third;
-  if (map.rule.op != Op::kAdd && (map.rule.op != Op::kSubtract || map.rule.result == MapResult::kGradientOfB)) {
-    map.out = Tensor::empty(map.third.shape(), repeated ? DType::kFloat32 : dtype, device);
-    dispatch(device, [&](auto backend) { map_elements(backend, map); });
-  }
-  return repeated ? column_sums(map.out, shape) : map.out;
-}
-
-// Only what the gradient reads. ReLU's can read the output, which the next op keeps anyway.
-Map kept_for_backward(const Map& map) {
-  const Op op = map.rule.op;
-  if (op == Op::kAdd || op == Op::kSubtract || op == Op::kScale) return {map.rule};
-  if (op == Op::kRelu || op == Op::kWhere) return {map.rule, op == Op::kRelu ? map.out : map.third};
-  return {map.rule, map.a, map.b};
+// Only what the wanted gradients read. ReLU's can read the output, which the next op keeps anyway.
+std::array<Tensor, 2> kept_for_backward(Op op, const Tensor& a, const Tensor& b, const Tensor& condition,
+                                        const Tensor& y) {
+  if (op == Op::kAdd || op == Op::kSubtract || op == Op::kScale) return {};
+  if (op == Op::kRelu || op == Op::kWhere) return {op == Op::kRelu ? y : condition};
+  const bool keeps_a = (op != Op::kMultiply && op != Op::kDivide) || is_recording(b);
+  const bool keeps_b = b.defined() && (op != Op::kMultiply || is_recording(a));
+  return {keeps_a ? a.detach() : Tensor(), keeps_b ? b.detach() : Tensor()};
 }
 
 // The kernels widen an operand as they read it.
 Tensor operand_for(const Tensor& x, DType dtype) {
   return dtype == DType::kFloat32 && execution().fuse ? x : cast(x, dtype);
-}
-
-bool is_per_channel(const Tensor& vector, const Tensor& x) {
-  return vector.rank() >= 1 && x.rank() >= vector.rank() && vector.size(-1) == x.size(-1) &&
-         vector.numel() == x.size(-1) && x.numel() > vector.numel();
 }
 
 // The op as a part of x's epilogue, if it is one.
@@ -79,53 +66,60 @@ std::optional<Epilogue> step_on(const Tensor& x, Op op, const Tensor& other, DTy
   const bool activates =
       op == Op::kGelu || op == Op::kGeluTanh || op == Op::kSilu || op == Op::kHardSwish || op == Op::kRelu6;
   if (activates && x.dtype() == dtype) return Epilogue{.activation = op};
-  if (!other.defined() || x.rank() == 0) return std::nullopt;
-  if (op == Op::kAdd && other.shape() == x.shape()) return Epilogue{.residual = other, .type_of_sum = dtype};
-  if (op == Op::kAdd && is_per_channel(other, x) && x.dtype() == dtype) return Epilogue{.shift = other};
-  if (op == Op::kMultiply && is_per_channel(other, x)) return Epilogue{.gain = other};
+  if (op == Op::kAdd && other.defined() && other.shape() == x.shape())
+    return Epilogue{.residual = other, .type_of_sum = dtype};
   return std::nullopt;
 }
 
 // Undefined, unless the op becomes part of its input's producer, backward too.
 Tensor absorbed(Op op, const Tensor& x, const Tensor& other, DType dtype) {
-  if (!x.defined()) return {};
-  const auto producer = recipe_of<Producer>(x);
+  const auto producer = x.defined() ? recipe_of<Producer>(x) : nullptr;
   const std::optional<Epilogue> step = producer ? step_on(x, op, other, dtype) : std::nullopt;
-  if (Tensor result = step ? producer->absorb(x, *step) : Tensor(); result.defined()) return result;
-  const bool is_activation = op == Op::kRelu || op == Op::kGelu || op == Op::kGeluTanh || op == Op::kSilu;
-  return is_activation && x.dtype() == dtype ? activate(op, x) : Tensor();
+  return step ? producer->absorb(x, *step) : Tensor();
 }
 
-// Undefined, unless its value can wait for the next reader. What no parameter lies behind may be a mask.
-Tensor deferred(Op op, const Tensor& x, const Tensor& other, DType dtype) {
-  const std::optional<Epilogue> step = x.defined() && is_learned(other) ? step_on(x, op, other, dtype) : std::nullopt;
-  return step ? defer_step(x, *step, dtype) : Tensor();
-}
+struct PointwiseBackward {
+  struct Operand {
+    Shape shape;
+    DType dtype = DType::kFloat32;
+  };
 
-struct OperandForm {
-  Shape shape;
-  DType dtype = DType::kFloat32;
+  void operator()(Gradients& gradients) const {
+    const Tensor& dy = gradients.of_output();
+    // A leaf adds up in FP32, so its gradient is not narrowed.
+    const auto type_of = [&](size_t i) { return gradients.is_leaf(i) ? dtype : operands[i].dtype; };
+    const bool wants_both = gradients.wanted(0) && gradients.wanted(1);
+    for (size_t i = 0; i < 2 && wants_both && rule.op == Op::kMultiply && execution().fuse; ++i) {
+      const Tensor& gain = kept[1 - i];
+      if (!is_per_channel(gain, kept[i]) || !has_packed_rows(kept[i], gain.numel())) continue;
+      const auto [of_x, of_gain] = gradients_through_gain(dy, kept[i], gain, type_of(i));
+      gradients.set(i, of_x);
+      return gradients.set(1 - i, of_gain);
+    }
+    if (Tensor dx = gradient_from_producer(rule.op, kept[0], dy, stand_in); dx.defined()) return gradients.set(0, dx);
+    // A sum runs at once, so it comes last: by then the graph knows whether dy has another reader.
+    const size_t first = operands[0].shape == dy.shape() ? 0 : 1;
+    for (const size_t i : {first, 1 - first}) {
+      if (gradients.wanted(i)) gradients.set(i, gradient_of(i, dy, type_of(i), wants_both));
+    }
+  }
+
+  Tensor gradient_of(size_t i, const Tensor& dy, DType type, bool goes_on) const {
+    const Shape& shape = operands[i].shape;
+    const bool repeats = shape != dy.shape();
+    if (rule.op == Op::kAdd || (rule.op == Op::kSubtract && i == 0))
+      return !repeats ? dy : goes_on ? column_sums(dy, shape) : summed(dy, shape);
+    const MapRule own{rule.op, i == 0 ? MapResult::kGradientOfA : MapResult::kGradientOfB, rule.b, rule.c};
+    const Tensor terms = pointwise({own}, {kept[0], kept[1], dy}, dy.shape(), repeats ? DType::kFloat32 : type);
+    return repeats ? summed(terms, shape) : terms;
+  }
+
+  MapRule rule;
+  std::array<Tensor, 2> kept;
+  std::array<Operand, 2> operands;
+  DType dtype;
+  StandIn stand_in;
 };
-
-void send_back(const Map& kept, const std::array<OperandForm, 2>& forms, DType dtype, Gradients& gradients) {
-  // A leaf adds up in FP32, so its gradient is not narrowed.
-  const auto type_of = [&](size_t i) { return gradients.is_leaf(i) ? dtype : forms[i].dtype; };
-  for (size_t i = 0; i < 2 && kept.rule.op == Op::kMultiply && execution().fuse; ++i) {
-    const Tensor& x = i == 0 ? kept.a : kept.b;
-    const Tensor& gain = i == 0 ? kept.b : kept.a;
-    if (!is_per_channel(gain, x) || !has_packed_rows(x, gain.numel())) continue;
-    const auto [of_x, of_gain] = gradients_through_gain(gradients.of_output(), x, gain, type_of(i));
-    gradients.set(i, of_x);
-    return gradients.set(1 - i, of_gain);
-  }
-  for (size_t i = 0; i < 2; ++i) {
-    if (!gradients.wanted(i)) continue;
-    Map map = kept;
-    map.rule.result = i == 0 ? MapResult::kGradientOfA : MapResult::kGradientOfB;
-    map.third = gradients.of_output();
-    gradients.set(i, operand_gradient(std::move(map), forms[i].shape, type_of(i)));
-  }
-}
 
 Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
   if (is_tracing()) return traced(apply_rule, onnx_form::map, rule, first, second, condition);
@@ -136,8 +130,8 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
   Tensor a = operand_for(first, types.input);
   Tensor b = second.defined() ? operand_for(second, types.input) : second;
   if (op == Op::kMultiply && a.dtype() == types.output && b.dtype() == types.output) {
-    if (is_gain_of_samples(a, b)) std::swap(a, b);
-    if (is_gain_of_samples(b, a)) return multiply_samples(a, b, watch_for(rule, a, b));
+    if (is_gain_of_samples(a, b) && !node_of(b)) std::swap(a, b);
+    if (is_gain_of_samples(b, a) && !node_of(a)) return multiply_samples(a, b, watch_for(rule, a, b));
   }
   a = fit(a, shape);
   if (b.defined()) b = fit(b, shape);
@@ -148,18 +142,19 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
   if (Tensor fused = absorbed(op, a, b, types.input); fused.defined()) return fused;
   if (Tensor fused = absorbed(op, b, a, types.input); fused.defined()) return fused;
 
-  Map value{rule, a, b, third, deferred(op, b, a, types.input), watch_for(rule, a, b)};
-  if (!value.out.defined()) value.out = deferred(op, a, b, types.input);
-  if (!value.out.defined()) {
-    value.out = Tensor::empty(shape, types.output, a.device());
-    dispatch(a.device(), [&](auto backend) { map_elements(backend, value); });
+  const Tensor y = pointwise({rule, watch_for(rule, a, b)}, {a, b, third}, shape, types.output);
+  const std::shared_ptr<const Deferred> node = node_of(y);
+  if (is_unchecked(a)) activate_in_producer(y);
+  settled(y, {a, b, third});
+  PointwiseBackward backward{rule, kept_for_backward(op, a, b, third, y), {{{a.shape(), a.dtype()}}}, types.input};
+  if (b.defined()) backward.operands[1] = {b.shape(), b.dtype()};
+  if (is_recording(a) || is_recording(b)) {
+    std::ranges::for_each(backward.kept, expect_reuse);
+    const bool keeps_inputs =
+        op != Op::kRelu && op != Op::kWhere && backward.kept[0].defined() && backward.kept[1].defined() == b.defined();
+    if (node && keeps_inputs && is_half(y.dtype())) backward.stand_in.offer(y, node);
   }
-  const std::array forms = {OperandForm{a.shape(), a.dtype()},
-                            b.defined() ? OperandForm{b.shape(), b.dtype()} : OperandForm()};
-  return record(name_of(op), Sight::kWatches, value.out, {a, b},
-                [kept = kept_for_backward(value), forms, types](Gradients& gradients) {
-                  send_back(kept, forms, types.input, gradients);
-                });
+  return record(name_of(op), Sight::kWatches, y, {a, b}, std::move(backward));
 }
 
 Tensor apply(Op op, const Tensor& x, float b = 0, float c = 0) { return apply_rule({op, MapResult::kValue, b, c}, x); }

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/kernels/activations.cuh"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
-#include "mezzo/ops/elementwise/activations.cuh"
-#include "mezzo/ops/elementwise/epilogue_kernels.h"
+#include "mezzo/ops/elementwise/epilogue.h"
 
 namespace mezzo {
 
@@ -29,7 +29,7 @@ __device__ __forceinline__ Eight shifted(const DeviceElements& x, const RawPack&
   return x.rounded(values);
 }
 
-// An EpiloguePass with no activation, or with no x none at all.
+// An EpiloguePass, or with no x none at all.
 struct DeviceEpilogue {
   DeviceEpilogue(const EpiloguePass& pass, Device device)
       : x(pass.x),

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/tensor/stand_in.h"
 
 namespace mezzo {
 
@@ -66,33 +66,18 @@ class Producer : public Deferred {
   virtual bool awaits_cast() const { return false; }
 };
 
-// An activation of halves that no producer took or, with dy, its gradient. A cast to FP8 runs it as it loads.
-struct PendingActivation final : Deferred {
-  PendingActivation(Op function, Tensor input, Tensor of_output = {})
-      : op(function), x(std::move(input)), dy(std::move(of_output)) {}
-  Tensor compute() const override;
-
-  Op op;
-  Tensor x;
-  Tensor dy;
-};
-
-// Any other epilogue that no producer took. Its reader may run it as it loads; else it takes one pass.
-struct PendingEpilogue final : Deferred {
-  Tensor compute() const override;
-  Tensor compute_as(const Tensor& result, DType narrow) const override;
-
+// The input of a kernel that computes it as it loads, and stores it in `out`. It has a shift, a gain or a residual.
+// It raises the overflow flag for any inf or NaN, but for one in a residual that was checked, which is a mask's.
+struct EpiloguePass {
   Tensor x;
   Epilogue epilogue;
-  DType dtype = DType::kFloat32;
+  Tensor out;
 };
 
-// x after a shift, a gain or a residual, with the work put off and not on the tape. Undefined unless x is a tensor that
-// can hold no mask.
-Tensor defer_step(const Tensor& x, const Epilogue& step, DType dtype);
-
-// That activation on the tape, within the kernel that makes x if it can be. Undefined if it has no such form.
-Tensor activate(Op op, const Tensor& x);
+// If y is an activation of a producer's result that the producer can apply, this computes both.
+void activate_in_producer(const Tensor& y);
+// dy times the derivative at x, if dy's producer can apply it. That kernel then fills the stand-in too.
+Tensor gradient_from_producer(Op op, const Tensor& x, const Tensor& dy, const StandIn& stand_in);
 
 // Of x * gain, in x's type and in FP32.
 std::pair<Tensor, Tensor> gradients_through_gain(const Tensor& dy, const Tensor& x, const Tensor& gain, DType dtype);
@@ -106,12 +91,6 @@ struct ThroughGain {
 };
 // A gradient that spares gradients_through_gain() its pass, if that is what reads it.
 Tensor with_gain_taken(const Tensor& dy, ThroughGain through);
-
-// A gradient that spares column_sums() its pass.
-Tensor with_sums(const WithSums& result);
-
-// The FP32 sum of dy's rows of that shape. It shares a pass with what is pending on dy.
-Tensor column_sums(const Tensor& dy, const Shape& shape);
 
 // Whether the kernels take rows of that width.
 bool has_packed_rows(const Tensor& x, int64_t width);

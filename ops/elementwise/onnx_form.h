@@ -1,8 +1,8 @@
 #pragma once
 
+#include "mezzo/framework/kernels/map.h"
+#include "mezzo/framework/kernels/rules.h"
 #include "mezzo/framework/trace/trace.h"
-#include "mezzo/ops/elementwise/kernels.h"
-#include "mezzo/ops/elementwise/rules.h"
 
 namespace mezzo::onnx_form {
 

@@ -3,10 +3,10 @@
 
 #pragma once
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/elementwise/epilogue.cuh"
 #include "mezzo/ops/elementwise/fetched.cuh"
 #include "mezzo/ops/elementwise/sample_gain.h"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 

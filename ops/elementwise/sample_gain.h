@@ -2,8 +2,8 @@
 
 #pragma once
 
+#include "mezzo/framework/kernels/map.h"
 #include "mezzo/ops/elementwise/epilogue.h"
-#include "mezzo/ops/elementwise/kernels.h"
 
 namespace mezzo {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "mezzo/ops/elementwise/kernels.h"
+#include "mezzo/framework/kernels/map.h"
 
 namespace mezzo {
 

@@ -3,6 +3,7 @@
 
 #include "mezzo/ops/elementwise/epilogue.cuh"
 #include "mezzo/ops/elementwise/fp8_cast.cuh"
+#include "mezzo/ops/elementwise/patterns.h"
 #include "mezzo/ops/matmul/fp8_kernels.h"
 
 namespace mezzo {
@@ -219,7 +220,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 Job job_of(const Fp8Job& given) {
   Job job{given.cast};
   Tensor x = given.matrix;
-  if (const auto pending = recipe_of<PendingActivation>(x)) {
+  if (const auto pending = activation_of(x)) {
     job.source = pending->dy.defined() ? Source::kSlope : Source::kActivation;
     job.dy = data_or_null<__half>(pending->dy);
     job.activation = pending->op;

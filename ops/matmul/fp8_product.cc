@@ -2,6 +2,7 @@
 
 #include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/elementwise/patterns.h"
 #include "mezzo/ops/matmul/fp8_kernels.h"
 
 namespace mezzo {
@@ -111,11 +112,11 @@ struct PendingFp8Product final : Producer {
   }
 
   // Returns the partial sums of `gated`; undefined if it cannot.
-  Tensor compute_backward(const PendingActivation& slope, const Fp8Copies& gated) const {
+  Tensor compute_backward(const Activation& slope, const Fp8Copies& gated) const {
     if (!can_activate(true)) return {};
     const auto waiting = transposed_input.defined() ? recipe_of<PendingTranspose>(transposed_input) : nullptr;
-    const auto activation = waiting ? recipe_of<PendingActivation>(waiting->copies.matrix) : nullptr;
-    if (!activation || activation->op != slope.op || &activation->x.impl() != &slope.x.impl())
+    const auto activation = waiting ? activation_of(waiting->copies.matrix) : std::nullopt;
+    if (!activation || activation->op != slope.op || activation->x.impl().storage != slope.x.impl().storage)
       return run(slope.op, slope.x, nullptr, &gated);
     const Fp8Copies activated = waiting->with_room();
     Tensor partial_sums = run(slope.op, slope.x, &activated, &gated);
@@ -168,20 +169,20 @@ bool start_in_producer(const Fp8Copies& input) {
     const WorkScope scope(input.matrix.device());
     return norm->take_first_turn(input.cast());
   }
-  const auto activation = recipe_of<PendingActivation>(input.matrix);
+  const auto activation = activation_of(input.matrix);
   const auto product = activation && !activation->dy.defined() ? recipe_of<PendingFp8Product>(activation->x) : nullptr;
   return product && product->compute_forward(activation->x, activation->op, &input);
 }
 
 // The partial sums of a gradient, if the kernel that makes it did the whole cast.
 Tensor cast_in_producer(const Fp8Copies& gradient) {
-  const auto slope = recipe_of<PendingActivation>(gradient.matrix);
+  const auto slope = activation_of(gradient.matrix);
   const auto product = slope && slope->dy.defined() ? recipe_of<PendingFp8Product>(slope->dy) : nullptr;
   return product ? product->compute_backward(*slope, gradient) : Tensor();
 }
 
 bool runs_in_cast(const Tensor& matrix, int64_t columns) {
-  return recipe_of<PendingActivation>(matrix) || norm_behind(matrix, columns);
+  return activation_of(matrix) || norm_behind(matrix, columns);
 }
 
 }  // namespace
@@ -208,6 +209,7 @@ Tensor Fp8Product::forward(const Tensor& x, const Tensor& w, const Tensor& bias,
   const Fp8Rows b = weight.want(!is_linear_);
   input.had_first_turn = start_in_producer(input);
   run_casts({input, weight});
+  note_checked(x);
   input.show_watcher();
   weight.show_watcher();
   return product_in_fp8(a, b, shape, may_defer(x) || may_defer(w), bias);

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "mezzo/framework/amp/op_interior.h"
+#include "mezzo/framework/kernels/strided.h"
 #include "mezzo/framework/runtime/captured_step.h"
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
@@ -11,7 +12,6 @@
 #include "mezzo/framework/tensor/deferred.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/shape/padding.h"
-#include "mezzo/ops/shape/strided.h"
 
 namespace mezzo {
 namespace {

@@ -2,18 +2,21 @@
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/sums.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/stand_in.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/elementwise/fp8_cast.h"
+#include "mezzo/ops/elementwise/patterns.h"
 #include "mezzo/ops/matmul/fp8_product.h"
 #include "mezzo/ops/matmul/onnx_form.h"
 #include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/ops/shape/views.h"
 
 namespace mezzo {
 namespace {
@@ -31,7 +34,7 @@ Tensor deferred_product(const Gemm& problem, const Tensor& a, const Tensor& b, c
 
 Tensor with_zeros_after(const Tensor& x, const Shape& shape) {
   const OpInterior interior;
-  return resize_rows(x, {x.numel(), make_unfilled(shape, x.dtype(), {}).numel()}, shape, x.dtype());
+  return resize_rows(x, {x.numel(), numel_of(shape)}, shape, x.dtype());
 }
 
 // A gradient in rows of that length, with zeros at their ends. A cross-entropy's comes so.
@@ -47,21 +50,23 @@ struct Affine {
   void send_back(Gradients& gradients) const {
     const Tensor dy = in_padded_rows(gradients.of_output(), sizes.out);
     const int64_t out = gradients.of_output().size(-1);
-    const auto send_to_bias = [&](const Tensor& terms) {
-      if (gradients.wanted(2)) gradients.set(2, column_sums(terms, {sizes.out}).view({out}));
+    const auto send_to_bias = [&] {
+      if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).view({out}));
     };
-    // Sums that came with dy are gone once it is read, but a cast that runs its recipe gives new ones.
-    const bool cast_comes_first = fp8 && recipe_of<PendingActivation>(dy);
+    // A cast that computes dy as it loads gives its sums too.
+    const bool cast_comes_first = fp8 && activation_of(dy);
     if (!cast_comes_first) {
-      send_to_bias(dy);
+      send_to_bias();
       materialize(dy);
     }
     const auto [dx8, dw8, partial_sums] =
         fp8 ? fp8->backward(dy, gradients.wanted(1) ? x : Tensor(), gradients.wanted(0) ? w : Tensor(), shape_of_x)
             : Fp8Product::Backward();
-    if (cast_comes_first) send_to_bias(partial_sums.defined() ? with_sums({dy, partial_sums}) : dy);
+    with_sums(dy, partial_sums);
+    if (cast_comes_first) send_to_bias();
     if (gradients.wanted(0)) gradients.set(0, fp8 ? dx8 : input_gradient(dy));
     if (!gradients.wanted(1)) return;
+    if (!fp8) expect_read(x);
     const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
     gradients.set(1, out == sizes.out ? dw : dw.view({out, sizes.in}));
   }
@@ -131,7 +136,7 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   if (length != outputs) {
     affine.w = with_zeros_after(w, {length, affine.sizes.in});
     const Tensor shifts = bias.defined() ? with_zeros_after(bias, {length}) : bias;
-    y = tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result), may_defer(x));
+    y = settled(tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result)), {x});
   } else {
     const bool defers = !affine.fp8 && (may_defer(x) || may_defer(w));
     y = defers ? deferred_product(forward, x, w, result, bias) : compute(result, bias);

@@ -2,9 +2,9 @@
 
 #include <map>
 
+#include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/tensor/kernels.h"
-#include "mezzo/ops/elementwise/epilogue_kernels.h"
 #include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/matmul/timing_cuda.h"
@@ -27,18 +27,24 @@ Tensor run(size_t way, const ActivatedProduct& task) {
 
 Tensor multiply_then_activate(Cuda, const ActivatedProduct& task) {
   const PendingProduct& product = task.product;
+  const Tensor& x = task.x;
+  const auto node = [&](const Pointwise& op, const Tensor& dy = {}) {
+    return pointwise(op, {x, {}, dy}, x.shape(), x.dtype());
+  };
+  Request request;
   if (task.gated.defined()) {
-    return run_gate(Cuda{}, {.width = product.problem.columns,
-                             .dy = product.compute(),
-                             .x = task.x,
-                             .activation = task.activation,
-                             .out = task.gated,
-                             .activated = task.activated});
+    const Tensor gated = node({{task.activation, MapResult::kGradientOfA}}, product.compute());
+    request = {.stored = {gated}, .targets = {task.gated}, .terms = {gated}, .width = product.problem.columns};
+  } else {
+    gemm(Cuda{}, product.problem, product.a, product.b, x, product.bias);
+    if (!task.activated.defined()) check_finite(Cuda{}, x);
   }
-  gemm(Cuda{}, product.problem, product.a, product.b, task.x, product.bias);
-  task.activated.defined() ? run_epilogue(Cuda{}, {task.x, {.activation = task.activation}, task.activated})
-                           : check_finite(Cuda{}, task.x);
-  return {};
+  if (task.activated.defined()) {
+    const auto watch = task.gated.defined() ? std::nullopt : std::optional(MapWatch{.checks_a = true});
+    request.stored.push_back(node({{task.activation}, watch}));
+    request.targets.push_back(task.activated);
+  }
+  return evaluate(request);
 }
 
 Tensor run_fastest(Cuda, const ActivatedProduct& task) {

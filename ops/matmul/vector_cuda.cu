@@ -1,8 +1,8 @@
 // A matrix times a vector, at the speed of reading the matrix. Sums are FP32 and round once, as they are stored.
 
+#include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/matmul/routes.h"
-#include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -8,15 +8,6 @@
 
 namespace mezzo {
 
-// Sees x as rows as long as `out`, and writes factor times their sum. The order of addition is fixed.
-// With several groups, x and `out` are that many such problems, one after another.
-void sum_rows(Cpu, const Tensor& x, const Tensor& out, float factor = 1, int64_t groups = 1);
-void sum_rows(Cuda, const Tensor& x, const Tensor& out, float factor = 1, int64_t groups = 1);
-
-// The way back: each row of a group of `out` is factor times that group of `sums`.
-void spread(Cpu, const Tensor& sums, const Tensor& out, float factor, int64_t groups);
-void spread(Cuda, const Tensor& sums, const Tensor& out, float factor, int64_t groups);
-
 struct AxisView {
   // Of a place along the axis, for one element of the result.
   constexpr int64_t offset_of(int64_t result, int64_t place) const {

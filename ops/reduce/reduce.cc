@@ -4,6 +4,8 @@
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/sums.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -18,16 +20,13 @@ Tensor reduce(Op op, const Tensor& input, const Shape& result, int64_t groups) {
   if (input.numel() == 0) return record_constant(name_of(op), result, types.output, {input}, op == Op::kMean ? NAN : 0);
   note_host_values(groups);
   const Tensor x = cast(input, types.input);
-  const Tensor out = Tensor::empty(result, types.output, x.device());
-  const int64_t terms = x.numel() / out.numel();
-  const float factor = op == Op::kMean ? 1 / static_cast<float>(terms) : 1;
-  dispatch(x.device(), [&](auto backend) { sum_rows(backend, x, out, factor, groups); });
-  return record(name_of(op), Sight::kSpreads, out, {x},
-                [shape = x.shape(), types, factor, groups](Gradients& gradients) {
-                  const Tensor& dy = gradients.of_output();
-                  const Tensor dx = Tensor::empty(shape, types.input, dy.device());
-                  dispatch(dx.device(), [&](auto backend) { spread(backend, dy, dx, factor, groups); });
-                  gradients.set(0, dx);
+  const int64_t width = numel_of(result) / groups;
+  const int64_t rows = x.numel() / groups / width;
+  const float factor = op == Op::kMean ? 1 / static_cast<float>(rows) : 1;
+  return record(name_of(op), Sight::kSpreads, summed(x, result, groups, factor), {x},
+                [=, shape = x.shape()](Gradients& gradients) {
+                  const Tensor spread = broadcast(gradients.of_output(), {groups, 1, width}, {groups, rows, width});
+                  gradients.set(0, pointwise({{Op::kScale, MapResult::kValue, factor}}, {spread}, shape, types.input));
                 });
 }
 

@@ -6,7 +6,7 @@
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/ops/elementwise/epilogue_kernels.h"
+#include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/elementwise/fp8_cast.h"
 
 namespace mezzo {

@@ -1,12 +1,15 @@
 #include "mezzo/ops/row_norm/row_norm.h"
 
 #include "mezzo/framework/amp/layer_sites.h"
-#include "mezzo/framework/autograd/pending_sum.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/framework/tensor/stand_in.h"
-#include "mezzo/ops/row_norm/group_kernels.h"
+#include "mezzo/ops/elementwise/patterns.h"
+#include "mezzo/ops/row_norm/checks.h"
 #include "mezzo/ops/row_norm/kernels.h"
 #include "mezzo/ops/row_norm/onnx_form.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -20,18 +23,18 @@ bool holds_rows(const Tensor& x) { return x.device().is_cuda() && can_hold_rows(
 void run_norm(RowNorm norm, const Tensor& out, const Fp8Cast& cast = {}) {
   const Tensor x = norm.x;
   if (!holds_rows(x)) return dispatch(x.device(), [&](auto backend) { normalize_rows(backend, norm, out); });
-  EpiloguePass before;
-  if (const auto pending = recipe_of<PendingEpilogue>(x))
-    before = {pending->x, pending->epilogue, norm.x = empty_like(x)};
+  EpiloguePass before = epilogue_of(x).value_or(EpiloguePass());
+  if (before.x.defined()) before.out = norm.x = empty_like(x);
   const WorkScope scope(x.device());
   if_cuda(x.device(), [&](auto cuda) { normalize_held_rows(cuda, norm, before, out, cast); });
-  if (before.x.defined()) fulfil(x, before.out);
+  note_checked(x);
+  if (any_recipe_of(x)) fulfil(x, before.out);
 }
 
 // What both directions share.
 struct NormState {
   void run_into(const Tensor& out, const Fp8Cast& cast = {}) {
-    const auto pending = on_tape ? recipe_of<PendingEpilogue>(norm.x) : nullptr;
+    const auto pending = on_tape ? epilogue_of(norm.x) : std::nullopt;
     if (pending && pending->epilogue.gain.defined() && !pending->epilogue.shift.defined())
       branch = {pending->x, pending->epilogue.gain};
     run_norm(norm, out, cast);
@@ -64,7 +67,7 @@ struct NormState {
     gradients.set(2, totals.view({width}, width));
     if (parts.size(1) == 2) return work.dx;
     const Tensor sums = work.branch.sums = totals.view({1, parts.size(1) - 2, width}, 2 * width);
-    return work.branch.x.defined() ? with_gain_taken(work.dx, work.branch) : with_sums({work.dx, sums});
+    return work.branch.x.defined() ? with_gain_taken(work.dx, work.branch) : with_sums(work.dx, sums);
   }
 
   Tensor in_steps(const RowGradients& work, Gradients& gradients) const {
@@ -109,7 +112,7 @@ class PendingRowNorm final : public RowNormRecipe {
     if (is_first || narrow_.dtype() != dtype) narrow_ = state_->run(dtype);
     // Beside an FP32 stream, L2 has no room to hide backward's extra write. So that pays only for larger results.
     if (is_first && narrow_.numel() >= execution().recompute_from / 2) offer_stand_in(state_, narrow_);
-    return narrow_;
+    return lazy_copy(narrow_);
   }
 
   NormalizedRows rows() const override {
@@ -133,25 +136,11 @@ bool may_be_cast_to_fp8(const Tensor& x) {
          precision_by(thread_context().policy, precision_of(Op::kLinear)).first == Precision::kFp8;
 }
 
-void check(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias, float epsilon) {
-  const Device device = input.device();
-  require(input.rank() >= 1, "{}: a scalar has no axis to take it over", name_of(op));
-  require(epsilon > 0 && std::isnormal(epsilon), "{}: epsilon must be above 0, not {}", name_of(op), epsilon);
-  note_host_values(epsilon);
-  const int64_t width = input.size(-1);
-  for (const Tensor& vector : {weight, bias}) {
-    if (!vector.defined()) continue;
-    require(vector.shape() == Shape{width} && vector.dtype() == DType::kFloat32 && vector.device() == device,
-            "{}: for an input of shape {} on {}, weight and bias must be fp32 [{}] there, not {} {} on {}", name_of(op),
-            input.shape(), device.name(), width, name_of(vector.dtype()), vector.shape(), vector.device().name());
-  }
-}
-
 Tensor normalize(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias, float epsilon) {
   if (is_tracing()) return traced(normalize, onnx_form::normalize, op, input, weight, bias, epsilon);
   const OpTypes types = types_for(op, {input});
   const Device device = input.device();
-  check(op, input, weight, bias, epsilon);
+  check_norm(op, input, weight, bias, epsilon);
   if (input.numel() == 0) return record_constant(name_of(op), input.shape(), types.output, {input, weight, bias});
   const int64_t width = input.size(-1);
   const Tensor x = cast(input, types.input);
@@ -182,36 +171,18 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, float epsilon) {
 
 Tensor l2_normalize(const Tensor& x, float epsilon) { return normalize(Op::kL2Normalize, x, {}, {}, epsilon); }
 
-Tensor group_norm(const Tensor& input, int64_t groups, const Tensor& weight, const Tensor& bias, float epsilon) {
-  if (is_tracing()) return traced(group_norm, onnx_form::group_norm, input, groups, weight, bias, epsilon);
-  constexpr std::string_view kName = name_of(Op::kGroupNorm);
-  const OpTypes types = types_for(Op::kGroupNorm, {input});
-  check(Op::kGroupNorm, input, weight, bias, epsilon);
-  require(input.rank() >= 2 && groups >= 1 && input.size(-1) % groups == 0,
-          "group_norm: the input must be [batch, ..., channels] with channels that {} groups divide, not {}", groups,
-          input.shape());
-  if (input.numel() == 0) return record_constant(kName, input.shape(), types.output, {input, weight, bias});
-  require(input.size(0) * groups < int64_t{1} << 31, "group_norm: an input of shape {} has too many groups",
-          input.shape());
-  note_host_values(groups);
+void check_norm(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias, float epsilon) {
   const Device device = input.device();
-  const GroupShape shape{input.size(0) * groups, groups, input.numel() / input.size(0) / groups, input.size(-1)};
-  const GroupNormTask task{{Op::kLayerNorm, static_cast<float>(shape.size), epsilon},
-                           shape,
-                           cast(input, types.input),
-                           weight,
-                           Tensor::empty({shape.count, sizeof(RowScale)}, DType::kUInt8, device)};
-  const Tensor out = empty_like(task.x);
-  dispatch(device, [&](auto backend) { normalize_groups(backend, task, bias, out); });
-  return record(kName, Sight::kSpreads, out, {task.x, weight, bias}, [task](Gradients& gradients) {
-    const Tensor& dy = gradients.of_output();
-    const Tensor dx = empty_like(task.x);
-    const Tensor products = gradients.wanted(1) ? Tensor::empty(dy.shape(), DType::kFloat32, dy.device()) : Tensor();
-    dispatch(dy.device(), [&](auto backend) { group_norm_gradient(backend, task, dy, dx, products); });
-    gradients.set(0, dx);
-    if (gradients.wanted(1)) gradients.set(1, sum_to_shape(products, {task.shape.channels}));
-    if (gradients.wanted(2)) gradients.set(2, sum_to_shape(dy, {task.shape.channels}));
-  });
+  require(input.rank() >= 1, "{}: a scalar has no axis to take it over", name_of(op));
+  require(epsilon > 0 && std::isnormal(epsilon), "{}: epsilon must be above 0, not {}", name_of(op), epsilon);
+  note_host_values(epsilon);
+  const int64_t width = input.size(-1);
+  for (const Tensor& vector : {weight, bias}) {
+    if (!vector.defined()) continue;
+    require(vector.shape() == Shape{width} && vector.dtype() == DType::kFloat32 && vector.device() == device,
+            "{}: for an input of shape {} on {}, weight and bias must be fp32 [{}] there, not {} {} on {}", name_of(op),
+            input.shape(), device.name(), width, name_of(vector.dtype()), vector.shape(), vector.device().name());
+  }
 }
 
 }  // namespace mezzo

@@ -1,12 +1,13 @@
 #include "mezzo/ops/shape/broadcast.h"
 
+#include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/sums.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/reduce/kernels.h"
 #include "mezzo/ops/shape/onnx_form.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/ops/shape/strided.h"
 
 namespace mezzo {
 namespace {
@@ -37,11 +38,29 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape) {
     if (total.shape()[axis] == wanted[axis]) continue;
     Shape smaller = total.shape();
     for (size_t next = axis; next < wanted.size() && wanted[next] == 1; ++next) smaller[next] = 1;
-    const Tensor out = Tensor::empty(smaller, DType::kFloat32, x.device());
-    dispatch(x.device(), [&](auto backend) { sum_rows(backend, total, out, 1, groups); });
-    total = out;
+    total = summed(total, smaller, groups);
   }
   return total.view(shape);
+}
+
+Tensor unexpanded(const Tensor& x, std::optional<int> tiled, std::optional<int> interleaved) {
+  const std::shared_ptr<const Expansion> expansion = x.impl().expansion;
+  if (!expansion || !node_of(x) || (requires_grad(x) && x.impl().node->is_leaf())) return x;
+  const Shape& whole = expansion->shape;
+  const Shape source = with_rank(expansion->source.shape(), whole.size());
+  Shape compact(x.rank(), 1);
+  size_t next = 0;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    int64_t size = 1;
+    for (; size < x.size(axis); size *= whole[next++]) {
+      const bool is_out_of_order = source[next] > 1 ? compact[axis] < size && axis != tiled
+                                                    : whole[next] > 1 && compact[axis] > 1 && axis != interleaved;
+      if (is_out_of_order) return x;
+      compact[axis] *= source[next];
+    }
+    if (size != x.size(axis)) return x;
+  }
+  return reshape(requires_grad(x) ? expansion->source : expansion->source.detach(), compact);
 }
 
 Tensor expand(const Tensor& x, const Shape& shape) {
@@ -49,13 +68,12 @@ Tensor expand(const Tensor& x, const Shape& shape) {
   if (shape == x.shape()) return x;
   require(broadcast_shape(x.shape(), shape) == shape, "expand: shape {} does not repeat into {}", x.shape(), shape);
   name_work("expand");
-  const Shape own = with_rank(x.shape(), shape.size());
-  Shape strides = strides_of(own);
-  for (size_t axis = 0; axis < own.size(); ++axis) strides[axis] *= own[axis] == 1 ? 0 : 1;
-  return record("expand", Sight::kCarries, gather_strided(shape, x, {strides}), {x},
-                [original = x.shape()](Gradients& gradients) {
-                  gradients.set(0, sum_to_shape(gradients.of_output(), original));
-                });
+  Tensor y = record("expand", Sight::kCarries, settled(broadcast(x, with_rank(x.shape(), shape.size()), shape), {x}),
+                    {x}, [original = x.shape()](Gradients& gradients) {
+                      gradients.set(0, sum_to_shape(gradients.of_output(), original));
+                    });
+  if (node_of(y)) y.impl().expansion = std::make_shared<Expansion>(x, shape);
+  return y;
 }
 
 }  // namespace mezzo

@@ -5,24 +5,13 @@
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/views.h"
+#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/shape/onnx_form.h"
-#include "mezzo/ops/shape/views.h"
 
 namespace mezzo {
-namespace {
-
-// Of the part of a tensor that starts at that position of an axis.
-Layout part_of(const Shape& shape, int axis, int64_t begin) {
-  const Shape strides = strides_of(shape);
-  return {strides, begin * strides[axis]};
-}
-
-// A model's own state changes in ways that no pending work hears of.
-bool may_view(const Tensor& x) { return may_defer(x) && x.impl().storage->keeper.expired(); }
-
-}  // namespace
 
 Tensor reshape(const Tensor& x, Shape shape) {
   if (is_tracing()) return traced(reshape, onnx_form::reshape, x, shape);
@@ -36,9 +25,11 @@ Tensor reshape(const Tensor& x, Shape shape) {
           "reshape: {} does not fit shape {}", x.shape(), shape);
   if (open != shape.end()) *open = static_cast<int64_t>(count / given);
   if (shape == x.shape()) return x;
-  return record("reshape", Sight::kCarries, reshaped(x, shape), {x}, [original = x.shape()](Gradients& gradients) {
-    gradients.set(0, reshaped(gradients.of_output(), original));
+  Tensor y = record("reshape", Sight::kCarries, x.view(shape), {x}, [original = x.shape()](Gradients& gradients) {
+    gradients.set(0, gradients.of_output().view(original));
   });
+  y.impl().expansion = x.impl().expansion;
+  return y;
 }
 
 Tensor permute(const Tensor& x, const std::vector<int>& order) {
@@ -56,7 +47,7 @@ Tensor permute(const Tensor& x, const std::vector<int>& order) {
   }
   require(order.size() == back.size() && std::ranges::count(back, -1) == 0,
           "permute: {} must name each axis of shape {} once", order, x.shape());
-  return record("permute", Sight::kCarries, tensor_of(view, may_view(x)), {x},
+  return record("permute", Sight::kCarries, settled(tensor_of(view), {x}), {x},
                 [back](Gradients& gradients) { gradients.set(0, permute(gradients.of_output(), back)); });
 }
 
@@ -81,7 +72,7 @@ Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
   view.shape[axis] = last - first;
   view.layout.offset += first * view.layout.strides[axis];
   view.rest_is_zero = false;
-  return record("slice", tensor_of(view, may_view(x)), {x}, [whole = x.shape(), axis, first](Gradients& gradients) {
+  return record("slice", settled(tensor_of(view), {x}), {x}, [whole = x.shape(), axis, first](Gradients& gradients) {
     const auto [dx, is_total] = place_slice(whole, axis, first, gradients.of_output(), gradients.earlier(0));
     is_total ? gradients.set_total(0, dx) : gradients.set(0, dx);
   });
@@ -115,11 +106,18 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
     starts.push_back(shape[axis]);
     shape[axis] += part.size(axis);
   }
+  Concatenation places{axis};
+  std::vector<Tensor> filled;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].numel() == 0) continue;
+    places.begins.push_back(starts[i]);
+    filled.push_back(inputs[i]);
+  }
+  note_host_values(axis, starts);
   starts.push_back(shape[axis]);
-  const Tensor out = Tensor::empty(shape, dtype, parts.front().device());
-  for (size_t i = 0; i < inputs.size(); ++i)
-    copy_strided(inputs[i].shape(), inputs[i], {strides_of(inputs[i].shape())}, out, part_of(shape, axis, starts[i]));
-  return record(name_of(Op::kConcatenate), out, inputs, [starts, axis](Gradients& gradients) {
+  const Tensor out = filled.empty() ? Tensor::empty(shape, dtype, parts.front().device())
+                                    : settled(add_node(places, filled, shape, dtype), inputs);
+  return record(name_of(Op::kConcatenate), Sight::kCarries, out, inputs, [starts, axis](Gradients& gradients) {
     for (size_t i = 0; i + 1 < starts.size(); ++i) {
       if (gradients.wanted(i)) gradients.set(i, slice(gradients.of_output(), axis, starts[i], starts[i + 1]));
     }

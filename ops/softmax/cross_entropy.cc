@@ -1,11 +1,11 @@
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/reduce/reduce.h"
-#include "mezzo/ops/shape/views.h"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {
@@ -58,7 +58,7 @@ Tensor gradient_of_logits(const CrossEntropy& problem, const Tensor& loss, const
   if (results.loss.defined()) fulfil(loss, results.loss);
   View view = start_of_rows(results.dx.view({problem.rows(), problem.pitch()}), {problem.rows(), problem.classes});
   view.rest_is_zero = true;
-  return tensor_of(view, true);
+  return tensor_of(view);
 }
 
 }  // namespace

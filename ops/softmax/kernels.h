@@ -29,14 +29,16 @@ struct SplitMask {
 
 struct MaskRule {
   constexpr bool hides(int64_t row, int64_t column, float value) const {
-    return value <= kMasked || (causal_rows > 0 && column > row % causal_rows);
+    return value <= kMasked || (causal_rows > 0 && column > row % causal_rows + diagonal);
   }
   constexpr float bias(int64_t row, int64_t column, float value, bool alive) const {
-    return !alive ? 0 : hides(row, column, value) ? -INFINITY : value;
+    return !alive && opens_dead_rows ? 0 : hides(row, column, value) ? -INFINITY : value;
   }
 
-  int64_t causal_rows = 0;  // of each matrix, whose upper triangle is hidden too
-  int64_t repeats = 1;      // each row of the mask makes so many
+  int64_t causal_rows = 0;      // of each matrix, whose upper triangle is hidden too
+  int64_t repeats = 1;          // each row of the mask makes so many
+  int64_t diagonal = 0;         // the last column that a matrix's first row sees
+  bool opens_dead_rows = true;  // else they stay -inf, for a kernel that finds them itself
 };
 void split_mask(Cpu, const Tensor& mask, MaskRule rule, const SplitMask& split);
 void split_mask(Cuda, const Tensor& mask, MaskRule rule, const SplitMask& split);

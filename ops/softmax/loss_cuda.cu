@@ -2,9 +2,9 @@
 
 #include <cuda_pipeline.h>
 
+#include "mezzo/framework/kernels/quick_math.cuh"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
-#include "mezzo/ops/elementwise/quick_math.cuh"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "mezzo/framework/kernels/vectors.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
-#include "mezzo/ops/elementwise/vectors.h"
 #include "mezzo/ops/reduce/rows.h"
 #include "mezzo/ops/softmax/loss_kernels.h"
 

@@ -15,7 +15,7 @@ class ManyOps : public Module {
     Tensor x = groups_(same_(images));
     x = leaky_relu(x, 0.2F) + relu6(x * 9) / 7 - hard_swish(x) * hard_sigmoid(x) + gelu_tanh(x) * silu(x) * tint_;
     x = avg_pool2d(where(x > 0.1F, sqrt(abs(x) + 1), clamp(x, -0.5F, 0)), {3, 2, 1}) + max_pool2d(x, {3, 2, 1});
-    x = batch_norm(x, gain_, gain_, {false, gain_.detach(), abs(gain_).detach(), 0.1F, 1e-3F, x, true});
+    x = relu(batch_norm(x, gain_, gain_, {false, gain_.detach(), abs(gain_).detach(), 0.1F, 1e-3F}) + x);
 
     Tensor steps = rows_(reshape(permute(x, {0, -2, 1, 3}), {batch, -1, 8}));
     LstmState state{tanh(select(steps, 1, -1)), Tensor::full({batch, 8}, 0.5F)};

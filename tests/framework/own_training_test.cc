@@ -136,6 +136,7 @@ TEST(OwnOp, GetsARowOfThePrecisionTable) {
   const PrecisionScope overridden({Precision::kFp16, false, {{op, Precision::kBf16}}});
   EXPECT_EQ(types_for(op, {x}).input, DType::kBFloat16);
   EXPECT_TRUE(refuses([] { define_op("relu", TypeRule::kWidest, TypeRule::kWidest); }, {"another op named 'relu'"}));
+  EXPECT_TRUE(refuses([] { define_op("clamp", TypeRule::kWidest, TypeRule::kWidest); }, {"another op named 'clamp'"}));
   EXPECT_TRUE(refuses([] { define_op("own_product", TypeRule::kWidest, TypeRule::kWidest); }, {"another op"}));
 }
 

@@ -222,7 +222,7 @@ TEST_P(KernelCase, LargeTensors) {
   const Tensor one = filled({8}, 1);
   EXPECT_EQ(result_of([&] { return sum(x); }).item(), 24);
   EXPECT_EQ(last_of([&] { return relu(x + cast(one, x.dtype())); }), 4);
-  EXPECT_NEAR(last_of([&] { return batch_norm(x, one, one, {.epsilon = 1, .addend = x, .relu = true}); }), 7, 1e-2);
+  EXPECT_NEAR(last_of([&] { return relu(batch_norm(x, one, one, {.epsilon = 1}) + x); }), 7, 1e-2);
   EXPECT_EQ(last_of([&] { return conv2d(x, filled({8, 1, 1, 8}, 1, x.dtype())); }), 24);
   const Tensor filters = filled({64, 1, 1, 64}, 1, x.dtype());
   const ExecutionScope ours_first({.deterministic = true, .conv_kernels = ConvKernels::kMezzo});

@@ -1,4 +1,6 @@
-#include "mezzo/tests/support/op_check.h"
+#include "mezzo/ops/attention/weight_drop.h"
+#include "mezzo/ops/dropout/kernels.h"
+#include "mezzo/tests/support/parts.h"
 
 namespace mezzo {
 namespace {
@@ -74,9 +76,146 @@ TEST_P(Attention, DropoutUsesOneMaskBothWays) {
   EXPECT_NE((attention(given[0], given[1], identity, {.dropout = 0.25F}) > 0).values(), kept.values());
 }
 
+// No two weights that lie side by side, one above the other or in neighbouring heads share their fate.
+TEST_P(Attention, DropoutDrawsAreIndependent) {
+  const Tensor factors = Tensor::empty({1, 8, 256, 256}, DType::kFloat32, device);
+  const Tensor key = next_draw_key(device);
+  dispatch(device, [&](auto backend) { weight_drop_factors(backend, key, 0.5F, factors); });
+  const Tensor signs = factors - 1;
+  EXPECT_NEAR(mean(signs).item(), 0, 0.007);
+  for (const auto [axis, by] :
+       {std::pair{1, 1}, {2, 1}, {2, 2}, {2, 8}, {3, 1}, {3, 2}, {3, 3}, {3, 5}, {3, 8}, {3, 64}})
+    EXPECT_NEAR(mean(slice(signs, axis, by, signs.size(axis)) * slice(signs, axis, 0, -by)).item(), 0, 0.007)
+        << axis << ", " << by;
+}
+
+TEST_P(Attention, GroupedHeadsAndAMaskAlignedToTheLastKey) {
+  for (const auto [queries, keys] : {std::pair{3L, 7L}, {5L, 2L}}) {
+    std::vector<float> later;
+    for (int64_t i = 0; i < queries * keys; ++i) later.push_back(i % keys > i / keys + keys - queries ? -kInf : 0);
+    const reference::Array mask(Tensor::from_values(later, {queries, keys}));
+    const auto repeated = [](const reference::Array& x) {
+      reference::Array all({x.shape[0], 6, x.shape[2], x.shape[3]});
+      const int64_t head = x.shape[2] * x.shape[3];
+      for (int64_t i = 0; i < std::ssize(all.values); ++i) all.values[i] = x.values[i / head / 3 * head + i % head];
+      return all;
+    };
+    check_op({{random_normal({2, 6, queries, 4}), random_normal({2, 2, keys, 4}), random_normal({2, 2, keys, 4})},
+              [](const Tensors& x) { return attention(x[0], x[1], x[2], {.causal = true, .lower_right = true}); },
+              [&](const Arrays& x) { return reference::attention(x[0], repeated(x[1]), repeated(x[2]), mask, false); }},
+             device);
+  }
+}
+
+struct AttentionCase {
+  int64_t queries;
+  int64_t keys;
+  int64_t width;
+  Shape bias;  // with a first size of 2, it is repeated over the batch of 6
+  int64_t shared_heads = 4;
+  AttentionOptions options;
+};
+
+// As users write them: from projections, with expand() for shared heads and for a bias of each window.
+std::vector<std::vector<float>> outcome_of(const AttentionCase& given, Device device, Precision precision, bool fuse) {
+  const ExecutionScope execution({.fuse = fuse});
+  const PrecisionScope scope(precision);
+  manual_seed(6);
+  Parts parts{device};
+  const auto heads = [&](int64_t length, int64_t count) {
+    const Tensor projected = linear(parts.leaf({6, length, 16}), parts.leaf({count * given.width, 16}, 0.25F));
+    const Tensor x = transpose(reshape(projected, {6, length, count, given.width}), 1, 2);
+    const Shape apart = {6, count, 4 / count, length, given.width};
+    return reshape(expand(reshape(x, {6, count, 1, length, given.width}), apart), {6, 4, length, given.width});
+  };
+  const Tensors x = {heads(given.queries, 4), heads(given.keys, given.shared_heads),
+                     heads(given.keys, given.shared_heads)};
+  AttentionOptions options = given.options;
+  if (const Shape& bias = given.bias; !bias.empty()) {
+    options.mask = parts.leaf(bias);
+    if (bias[0] == 2)
+      options.mask = reshape(expand(options.mask, {3, 2, bias[1], bias[2], bias[3]}), {6, bias[1], bias[2], bias[3]});
+  }
+  const Tensor y = attention(x[0], x[1], x[2], options);
+  backward(y, random_normal(y.shape()).to(y.dtype()).to(device));
+  std::vector<std::vector<float>> all = parts.gradients();
+  all.push_back(y.values());
+  return all;
+}
+
+TEST_P(Attention, EveryFeatureFusedMatchesThePlainSteps) {
+  const AttentionOptions cached{.causal = true, .lower_right = true};
+  const std::vector<AttentionCase> cases = {{49, 49, 32, {2, 4, 49, 49}},
+                                            {49, 49, 32, {1, 4, 49, 49}, 2, {.dropout = 0.2F}},
+                                            {17, 64, 56, {6, 1, 1, 64}, 1, cached},
+                                            {40, 9, 20, {}, 4, cached},
+                                            {150, 150, 64, {1, 4, 150, 150}, 2, {.causal = true}},
+                                            {70, 131, 32, {2, 1, 70, 131}, 4, {.dropout = 0.1F}},
+                                            {130, 130, 64, {}, 1, {.causal = true, .dropout = 0.1F}},
+                                            {70, 200, 64, {}, 2, cached},
+                                            {200, 70, 64, {}, 4, cached},
+                                            {70, 200, 128, {}, 2, cached},
+                                            {192, 192, 128, {1, 1, 192, 192}, 2},
+                                            {100, 100, 80, {}, 4, {.dropout = 0.1F}}};
+  for (const AttentionCase& given : cases) {
+    for (const Precision precision :
+         device.is_cuda() ? supported(device, {Precision::kFp16, Precision::kBf16}) : std::vector{Precision::kFp16}) {
+      SCOPED_TRACE(testing::Message() << "case " << &given - cases.data() << " in " << name_of(precision));
+      const auto fused = outcome_of(given, device, precision, true);
+      const auto plain = outcome_of(given, device, precision, false);
+      for (size_t i = 0; i < fused.size(); ++i)
+        EXPECT_TRUE(is_close_overall(fused[i], plain[i], tolerance_of(precision))) << i;
+    }
+  }
+}
+
 using AttentionOnGpu = OnGpu;
 
-// Lengths of several tiles, where a whole tile can be hidden. Heads of 64 have kernels of their own.
+TEST_F(AttentionOnGpu, VeryLowScoresUnderAMaskHaveFiniteGradients) {
+  for (const auto [length, width] : {std::pair{64, 32}, {192, 64}, {192, 128}, {192, 256}}) {
+    const auto run = [&](bool fuse) {
+      const ExecutionScope execution({.fuse = fuse});
+      manual_seed(2);
+      const Tensor x = require_grad(random_normal({2, 2, length, width}).to(DType::kFloat16).to(device));
+      backward(attention(x, x, x, {Tensor::full({length, length}, -120, DType::kFloat32, device)}), x);
+      return grad(x).values();
+    };
+    EXPECT_TRUE(is_close_overall(run(true), run(false), tolerance_of(Precision::kFp16))) << length << " of " << width;
+  }
+}
+
+// Equal samples have equal results, in a batch that no grid's last axis takes.
+TEST_F(AttentionOnGpu, MoreThan65535Windows) {
+  for (const int64_t keys : {4, 65}) {
+    const auto run = [&](int64_t batch) {
+      manual_seed(2);
+      const auto draw = [&](int64_t length) {
+        return require_grad(
+            expand(random_normal({1, 1, length, 8}).to(DType::kFloat16).to(device), {batch, 1, length, 8}));
+      };
+      const Tensors x = {draw(4), draw(keys), draw(keys)};
+      const Tensor y = attention(x[0], x[1], x[2]);
+      backward(y, x[0]);
+      return concatenate({select(y, 0, -1), select(grad(x[0]), 0, -1), select(grad(x[1]), 0, -1)}, 0).values();
+    };
+    EXPECT_TRUE(is_close_overall(run(70'000), run(1), tolerance_of(Precision::kFp16))) << keys;
+  }
+}
+
+TEST_F(AttentionOnGpu, NoFeatureStoresTheScores) {
+  if (describe_gpu(device).capability != 90) GTEST_SKIP() << "cuDNN's deterministic backward pass stores them";
+  constexpr int64_t kLength = 4096;
+  for (const int64_t width : {32, 128}) {
+    const ExecutionScope execution({.deterministic = true});
+    const Tensor x = require_grad(random_normal({2, 4, kLength, width}).to(DType::kFloat16).to(device));
+    reset_peak_memory(device);
+    const int64_t before = memory_use(device).current;
+    backward(attention(x, slice(x, 1, 0, 2), slice(x, 1, 2, 4), {.causal = true, .dropout = 0.1F}), x);
+    EXPECT_LT(memory_use(device).peak - before, 12 * x.bytes()) << width;
+  }
+}
+
+// Lengths of several tiles, where a whole tile can be hidden.
 TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
   for (const auto [length, width, masked, causal] : {std::tuple{197, 64, false, false},
                                                      {3, 64, false, false},
@@ -108,7 +247,8 @@ TEST_F(AttentionOnGpu, RunsFusedAtEveryLengthAndMatchesThePlainSteps) {
     const size_t earlier = kernel_choices().size();
     const auto fused = run(true, false);
     // Neither cuDNN nor a plain product is asked where Mezzo's kernels run.
-    if (width == 64 && length < 768 && describe_gpu(device).capability == 90) {
+    if (const int capability = describe_gpu(device).capability;
+        (length < 768 && capability == 90) || (length <= 64 && capability >= 80)) {
       EXPECT_EQ(kernel_choices().size(), earlier);
     } else {
       EXPECT_EQ(kernel_choices().at(earlier).kernel, "cuDNN's fused attention") << kernel_choices().at(earlier).reason;

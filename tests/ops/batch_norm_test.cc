@@ -21,12 +21,14 @@ reference::Array rectify(const reference::Array& x) {
   return reference::map(x, [](double value) { return std::max(value, 0.0); });
 }
 
+Tensor rectified_if(bool wanted, const Tensor& x) { return wanted ? relu(x) : x; }
+
 TEST_P(BatchNormOp, MatchesTheReference) {
   for (const Shape& shape : shapes()) {
     for (const bool relu : {false, true}) {
       SCOPED_TRACE(testing::PrintToString(std::pair(shape, relu)));
       check_op({inputs_for(shape),
-                [&](const Tensors& x) { return batch_norm(x[0], x[1], x[2], {.relu = relu}); },
+                [&](const Tensors& x) { return rectified_if(relu, batch_norm(x[0], x[1], x[2])); },
                 [&](const Arrays& x) { return relu ? rectify(normalize(x)) : normalize(x); },
                 {1, 2}},
                device);
@@ -48,7 +50,7 @@ TEST_P(BatchNormOp, WithAnAddendMatchesTheReference) {
         return relu ? rectify(sum) : sum;
       };
       check_op({inputs,
-                [&](const Tensors& x) { return batch_norm(x[0], x[1], x[2], {.addend = x[3], .relu = relu}); },
+                [&](const Tensors& x) { return rectified_if(relu, batch_norm(x[0], x[1], x[2]) + x[3]); },
                 expected,
                 {1, 2}},
                device);
@@ -84,7 +86,6 @@ TEST(BatchNormErrors, NameTheCause) {
   EXPECT_TRUE(refuses([&] { batch_norm(Tensor::zeros({1, 3}), vector, vector); }, {"more than one value"}));
   EXPECT_TRUE(
       refuses([&] { batch_norm(Tensor::zeros({2, 3}), vector, vector, {.training = false}); }, {"running_mean"}));
-  EXPECT_TRUE(refuses([&] { batch_norm(Tensor::zeros({2, 3}), vector, vector, {.addend = vector}); }, {"addend"}));
 }
 
 }  // namespace

@@ -139,7 +139,8 @@ TEST_P(Fusion, EachActivationBehindANorm) {
     check_norm_fused(
         [=](Parts& parts, const Tensor& x) {
           const Tensor y = activation(unit(parts, activation(unit(parts, x))));
-          return max_pool2d(activation(parts.batch_norm(parts.conv(y) + y)), {2, 2, 1});
+          // Windows of one pixel leave some out as larger ones do, and have no near-tie for a rounding to decide.
+          return max_pool2d(activation(parts.batch_norm(parts.conv(y) + y)), {1, 2});
         },
         device);
   }

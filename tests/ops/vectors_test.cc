@@ -1,4 +1,4 @@
-#include "mezzo/ops/elementwise/vectors.h"
+#include "mezzo/framework/kernels/vectors.h"
 
 #include <cmath>
 

@@ -1,4 +1,4 @@
-"""Times `mezzo bench step` and PyTorch in one run, and prints the table. Run it with a Python that has PyTorch."""
+"""Times Mezzo and PyTorch in one run, and prints the table. Run it with a Python that has PyTorch."""
 
 import argparse
 import importlib.util
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
 
 # name: (batch, image side or row length)
 WORKLOADS = {
@@ -22,6 +23,19 @@ WORKLOADS = {
     "gpt2_medium": (12, 512),
     "vit_small": (200, 160),
 }
+# Those of networks/, whose sizes are their own.
+USER_WORKLOADS = {
+    "swin_tiny": (128, 0),
+    "unet": (64, 0),
+    "llama_small": (16, 0),
+    "bert": (64, 0),
+    "densenet121": (128, 0),
+    "mixer": (128, 0),
+    "dit": (128, 0),
+    "by_hand": (64, 0),
+    "autoencoder": (64, 0),
+    "inception": (128, 0),
+}
 # Timed only by name, as few GPUs have the memory.
 LARGE_WORKLOADS = {"gpt2_large": (8, 1024)}
 CPU_WORKLOADS = {
@@ -32,13 +46,8 @@ CPU_WORKLOADS = {
     "efficientnet_b0": (16, 224),
     "mobilenetv3_large": (32, 224),
 }
-# The same sizes, for own_transformer.cc.
-OWN_FORMS = {
-    "gpt2": "tokens 768 12",
-    "gpt2_medium": "tokens 1024 24",
-    "vit_base": "images 768 12",
-    "vit_small": "images 384 12",
-}
+# networks/ has these too, at the same sizes.
+OWN_FORMS = {"gpt2", "gpt2_medium", "vit_base", "vit_small"}
 VARIANTS = {
     "cached": [],
     "bf16": ["--precision=bf16"],
@@ -71,36 +80,73 @@ def environment(cache: str) -> dict[str, str]:
 
 
 def run(command: list[str], env: dict[str, str]) -> dict[str, float]:
-    output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+    output = subprocess.run(command, env=env, stdout=PIPE, text=True, check=True).stdout
     result: dict[str, float] = json.loads(output.splitlines()[-1])
     return result
 
 
-def compare(args: argparse.Namespace, model: str, env: dict[str, str]) -> None:
-    batch, size = (WORKLOADS | LARGE_WORKLOADS | (CPU_WORKLOADS if args.cpu else {}))[model]
+def sizes_of(args: argparse.Namespace, workload: str) -> tuple[str, int, int]:
+    model, _, batch = workload.partition(":")
+    known = WORKLOADS | USER_WORKLOADS | LARGE_WORKLOADS | (CPU_WORKLOADS if args.cpu else {})
+    if model not in known or not (batch or "0").isdigit():
+        sys.exit(f"{workload} is not MODEL or MODEL:BATCH; the models are {', '.join(known)}")
+    return model, int(batch or known[model][0]), known[model][1]
+
+
+def time_mezzo(args: argparse.Namespace, workload: str, env: dict[str, str]) -> dict[str, dict[str, float]]:
+    model, batch, size = sizes_of(args, workload)
+    own = [args.own, model, str(batch)]
+    if model in USER_WORKLOADS:
+        return {"Mezzo": run(own, env)}
     size_flag = "--length" if model.startswith("gpt2") else "--image-size"
     ours = [args.mezzo, "bench", "step", "--json", f"--model={model}", f"--batch-size={batch}", f"{size_flag}={size}"]
     ours.append("--device=cpu" if args.cpu else "--device=cuda")
     results = {"Mezzo": run(ours, env)}
     for name in [] if args.cpu else args.variants:
         results[f"Mezzo, {name}"] = run([*ours, *VARIANTS[name]], env)
-    if args.own and model in OWN_FORMS and not args.cpu:
-        results["Mezzo, a user's own"] = run([args.own, *OWN_FORMS[model].split(), str(batch), str(size)], env)
-    for peer in ["cpu"] if args.cpu else ["eager"] if args.quick else args.peers:
-        script = str(Path(__file__).with_name("torch_peer.py"))
-        results[PEERS[peer]] = run([sys.executable, script, model, str(batch), str(size), peer], env)
-    for name, result in results.items():
-        ms = result["ms"]
-        peak = f"{result['peak_gib']:.2f}" if "peak_gib" in result else ""
-        cells = [f"{ms:.3f}", f"{batch / ms * 1e3:,.0f}", f"{ms / results['Mezzo']['ms']:.2f}", peak]
-        print(f"| {model}, batch {batch} | {name} | {' | '.join(cells)} | {result['first_step_s']:.1f} |", flush=True)
+    if model in OWN_FORMS and not args.cpu:
+        results["Mezzo, a user's own"] = run(own, env)
+    return results
+
+
+def compare(args: argparse.Namespace, workloads: list[str], env: dict[str, str]) -> None:
+    """Their peers compile side by side. Then all is timed, one thing at a time."""
+    script = [sys.executable, str(Path(__file__).with_name("torch_peer.py"))]
+    lock = os.path.join(env["MEZZO_CACHE_DIR"], "lock")
+    peers = {}
+    for workload in workloads:
+        for peer in ["cpu"] if args.cpu else ["eager"] if args.quick else args.peers:
+            command = [*script, *map(str, sizes_of(args, workload)), peer, lock]
+            peers[workload, peer] = subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE, text=True)
+    for process in peers.values():
+        assert process.stdout is not None
+        process.stdout.readline()
+    for workload in workloads:
+        results = time_mezzo(args, workload, env)
+        for (of_workload, peer), process in peers.items():
+            if of_workload == workload:
+                output = process.communicate()[0]
+                results |= {PEERS[peer]: json.loads(output.splitlines()[-1])} if process.returncode == 0 else {}
+        model, batch, _ = sizes_of(args, workload)
+        for name, result in results.items():
+            ms = result["ms"]
+            peak = f"{result['peak_gib']:.2f}" if "peak_gib" in result else ""
+            cells = [f"{ms:.3f}", f"{batch / ms * 1e3:,.0f}", f"{ms / results['Mezzo']['ms']:.2f}", peak]
+            print(
+                f"| {model}, batch {batch} | {name} | {' | '.join(cells)} | {result['first_step_s']:.1f} |", flush=True
+            )
+    if failed := [workload for (workload, _), process in peers.items() if process.returncode != 0]:
+        sys.exit(f"PyTorch failed on {', '.join(failed)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mezzo", default="mezzo", help="the program to time")
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS | LARGE_WORKLOADS)
-    parser.add_argument("--own", help="own_transformer, to time beside the transformers")
+    parser.add_argument("--models", nargs="+", metavar="MODEL[:BATCH]")
+    parser.add_argument("--own", default="user_networks", help="the program of networks/")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="how many workloads' peers compile at once, in the GPU's memory"
+    )
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[name for name in VARIANTS if name != "fp8"])
     parser.add_argument("--peers", nargs="*", choices=["eager", "compiled", "fp8"], default=["eager", "compiled"])
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
@@ -110,8 +156,9 @@ def main() -> None:
         env = environment(cache)
         print("| Workload | Run by | ms a step | Samples/s | Time over Mezzo's | Peak GiB | First step, s |")
         print("|---|---|--:|--:|--:|--:|--:|")
-        for model in args.models or (CPU_WORKLOADS if args.cpu else WORKLOADS):
-            compare(args, model, env)
+        workloads = args.models or list(CPU_WORKLOADS if args.cpu else WORKLOADS | USER_WORKLOADS)
+        for first in range(0, len(workloads), args.jobs):
+            compare(args, workloads[first : first + args.jobs], env)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The networks of `mezzo bench step` in PyTorch. Each takes a batch and its labels, and returns the loss."""
+"""The benchmark's networks in PyTorch. Each takes a batch and its labels, and returns the loss."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torchvision
 from torch import nn
 from torch.nn import functional
+from torch_user_networks import USER_NETWORKS, from_timm, narrow
 from torchvision.models.resnet import BasicBlock
 
 VOCABULARY, PADDED_VOCABULARY, CONTEXT = 50_257, 50_304, 1024
@@ -28,22 +29,14 @@ def resnet18_for_small_images() -> nn.Module:
     return net
 
 
-def from_timm(name: str) -> Callable[[], nn.Module]:
-    def build() -> nn.Module:
-        import timm
-
-        return timm.create_model(name)
-
-    return build
-
-
-class Classifier(nn.Module):
+class WithLoss(nn.Module):
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         self.net = net.to(memory_format=torch.channels_last)
 
-    def forward(self, images: Any, labels: Any) -> Any:
-        return functional.cross_entropy(self.net(images), labels)
+    def forward(self, inputs: Any, targets: Any) -> Any:
+        loss = functional.mse_loss if targets.is_floating_point() else functional.cross_entropy
+        return loss(self.net(inputs), targets)
 
 
 class Block(nn.Module):
@@ -73,7 +66,7 @@ class Gpt2(nn.Module):
         self.head.weight = self.words
 
     def forward(self, ids: Any, labels: Any) -> Any:
-        stream = functional.embedding(ids, self.words) + self.places[: ids.shape[1]]
+        stream = narrow(functional.embedding(ids, self.words) + self.places[: ids.shape[1]])
         return functional.cross_entropy(self.head(self.blocks(stream)).flatten(0, 1), labels.flatten())
 
 
@@ -81,11 +74,11 @@ CLASSIFIERS: dict[str, Callable[[], nn.Module]] = {
     "resnet20": resnet20,
     "resnet18": torchvision.models.resnet18,
     "resnet50": torchvision.models.resnet50,
-    "vit_small": from_timm("vit_small_patch16_224"),
-    "vit_base": from_timm("vit_base_patch16_224"),
-    "convnext_tiny": from_timm("convnext_tiny"),
-    "efficientnet_b0": from_timm("efficientnet_b0"),
-    "mobilenetv3_large": from_timm("mobilenetv3_large_100"),
+    "vit_small": lambda: from_timm("vit_small_patch16_224"),
+    "vit_base": lambda: from_timm("vit_base_patch16_224"),
+    "convnext_tiny": lambda: from_timm("convnext_tiny"),
+    "efficientnet_b0": lambda: from_timm("efficientnet_b0"),
+    "mobilenetv3_large": lambda: from_timm("mobilenetv3_large_100"),
 }
 # name: (width, depth)
 LANGUAGE_MODELS = {"gpt2": (768, 12), "gpt2_medium": (1024, 24), "gpt2_large": (1280, 36)}
@@ -93,10 +86,14 @@ LANGUAGE_MODELS = {"gpt2": (768, 12), "gpt2_medium": (1024, 24), "gpt2_large": (
 
 def build(name: str, batch: int, size: int, device: str) -> tuple[nn.Module, Any, Any]:
     """With a batch of random data. `size` is an image's side, or a row's length."""
+    if name in USER_NETWORKS:
+        with torch.device(device):
+            net, inputs, targets = USER_NETWORKS[name](batch)
+        return WithLoss(net).to(device), inputs, targets
     if name in LANGUAGE_MODELS:
         ids, labels = torch.randint(VOCABULARY, (2, batch, size), device=device)
         return Gpt2(*LANGUAGE_MODELS[name]).to(device), ids, labels
     images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
     is_small = size <= 64
     net = resnet18_for_small_images() if name == "resnet18" and is_small else CLASSIFIERS[name]()
-    return Classifier(net).to(device), images, torch.randint(10 if is_small else 1000, (batch,), device=device)
+    return WithLoss(net).to(device), images, torch.randint(10 if is_small else 1000, (batch,), device=device)

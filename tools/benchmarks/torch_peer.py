@@ -1,16 +1,29 @@
 """PyTorch's training step, doing the same work as `mezzo bench step`. Prints one JSON line.
 
-usage: torch_peer.py MODEL BATCH SIZE eager|compiled|fp8|cpu
+usage: torch_peer.py MODEL BATCH SIZE eager|compiled|fp8|cpu LOCK
+
+Several may compile side by side. Each holds the file LOCK while it uses the GPU for anything that is timed. Once it has
+compiled it prints a line, and waits for its standard input to end.
 """
 
+import contextlib
+import fcntl
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch_networks import build
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    with open(sys.argv[5], "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.synchronize()
 
 
 def multiply_in_fp8(net: torch.nn.Module) -> None:
@@ -33,7 +46,7 @@ class Workload:
         net, self.inputs, self.labels = build(model, batch, size, "cuda" if self.on_gpu else "cpu")
         if mode == "fp8":
             multiply_in_fp8(net)
-        self.net = torch.compile(net, dynamic=False) if mode in ("compiled", "fp8") else net
+        self.net = net
         self.optimizer = (
             torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4, fused=True)
             if model.startswith("resnet")
@@ -51,6 +64,11 @@ class Workload:
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
+    def release_memory(self) -> None:
+        self.optimizer.zero_grad()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
     def median_ms(self, step: Callable[[], None]) -> float:
         """Of seven trials in which no step was skipped. Reading the scale waits for the GPU."""
         steps = 10 if self.on_gpu else 1
@@ -64,18 +82,37 @@ class Workload:
         return statistics.median(times)
 
 
+def compile_beside_others(workload: Workload) -> float:
+    """Returns the seconds that the first compiled step took."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    with alone():  # cuDNN picks its kernels here
+        workload.step()
+        workload.release_memory()
+    start = time.perf_counter()
+    workload.net = torch.compile(workload.net, dynamic=False)
+    untimed = CachingAutotuner.benchmark_all_configs
+    CachingAutotuner.benchmark_all_configs = alone()(untimed)
+    workload.step()
+    workload.release_memory()
+    CachingAutotuner.benchmark_all_configs = untimed
+    return time.perf_counter() - start
+
+
 def measure(model: str, batch: int, size: int, mode: str) -> dict[str, float]:
     start = time.perf_counter()
     workload = Workload(model, batch, size, mode)
-    if not workload.on_gpu:
-        workload.step()
-        return {"first_step_s": time.perf_counter() - start, "ms": workload.median_ms(workload.step)}
-
     # PyTorch can capture only what has been warmed up off the default stream.
-    with torch.cuda.stream(torch.cuda.Stream()):
-        workload.step()
-        torch.cuda.synchronize()
-        result = {"first_step_s": time.perf_counter() - start}
+    with torch.cuda.stream(torch.cuda.Stream() if workload.on_gpu else None):
+        if mode in ("compiled", "fp8"):
+            result = {"first_step_s": compile_beside_others(workload)}
+        else:
+            workload.step()
+            result = {"first_step_s": time.perf_counter() - start}
+        print("ready", flush=True)
+        sys.stdin.read()
+        if not workload.on_gpu:
+            return result | {"ms": workload.median_ms(workload.step)}
         torch.cuda.reset_peak_memory_stats()
         for _ in range(4):
             workload.step()
@@ -83,7 +120,7 @@ def measure(model: str, batch: int, size: int, mode: str) -> dict[str, float]:
     result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
     if mode == "eager":
         return result | {"ms": workload.median_ms(workload.step)}
-    torch.cuda.empty_cache()
+    workload.release_memory()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         workload.step()

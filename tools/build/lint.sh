@@ -52,7 +52,7 @@ without_cuda=()
 # A library's folder is checked as one file, as it is compiled. Programs are checked one by one.
 while read -r file; do
   case $file in
-    examples/* | tests/ecosystem/* | tests/packaging/* | tools/benchmarks/* | tools/build/*) unit=$file ;;
+    examples/* | tests/ecosystem/* | tests/packaging/* | tools/build/*) unit=$file ;;
     *) unit=${file%/*}.cc ;;
   esac
   { echo "#line 1 \"$PWD/$file\"" && cat "$file"; } >>"$scratch/${unit//\//-}"

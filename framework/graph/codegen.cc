@@ -1,0 +1,160 @@
+#include "mezzo/framework/graph/codegen.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cstring>
+
+#include "mezzo/framework/tensor/tensor_impl.h"
+
+namespace mezzo {
+namespace {
+
+std::string_view type_in_source(DType dtype) {
+  return dtype == DType::kFloat32 ? "Fp32" : dtype == DType::kFloat16 ? "Fp16" : "Bf16";
+}
+
+// Index n is `i<n>`, which is negative where it has no place. Value n is `v<n>`.
+class CudaWriter {
+ public:
+  explicit CudaWriter(const Program& program) : program_(program) {
+    for (size_t i = 1; i < program.indices.size(); ++i) write_index(i);
+    for (size_t i = 0; i < program.values.size(); ++i) write_value(i);
+    for (const Program::Store& store : program.stores)
+      use_ += fmt::format("store({}, i0, v{});\n", argument("char*", own_address(store.memory)), store.value);
+    for (size_t i = 0; i < program.terms.size(); ++i)
+      use_ += fmt::format("add_to<N>(sums[{}], v{});\n", i, program.terms[i]);
+    if (!program.checked.empty())
+      use_ += fmt::format("{}.raise_if(overflows);\n", argument("OverflowFlag", overflow_flag(program.device)));
+  }
+
+  GeneratedKernel take() {
+    // A GPU's memory is kept busy by some 64 bytes in flight for each thread, once there are enough threads.
+    const bool has_sums = !program_.terms.empty();
+    const int64_t most = has_sums || program_.pack < 8 ? 4 : 2;
+    const int depth = static_cast<int>(program_.count < 1 << 21 && !has_sums
+                                           ? 1
+                                           : std::clamp<int64_t>(64 / std::max<int64_t>(streamed_bytes_, 1), 1, most));
+    const std::string_view schedule = !has_sums            ? "without_sums"
+                                      : program_.width > 1 ? "with_column_sums"
+                                                           : "with_row_sums";
+    return {fmt::format(R"(#include "mezzo/framework/graph/generated.cuh"
+using namespace mezzo;
+extern "C" __global__ void __launch_bounds__(kBlockThreads) {0}(const Schedule schedule{1}) {{
+constexpr int N = {2};
+struct Loaded {{
+{3}}};
+await_inputs();
+const auto fetch = [&](Loaded& loaded, int i0) {{
+{4}{5}}};
+const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
+{4}bool overflows = false;
+{6}}};
+{7}<N, {8}, {9}, Loaded>(schedule, fetch, use);
+}}
+)",
+                        kGeneratedName, parameters_, program_.pack, members_, indices_, fetch_, use_, schedule, depth,
+                        program_.terms.size()),
+            std::move(arguments_), depth};
+  }
+
+ private:
+  template <class T>
+  std::string argument(std::string_view type, const T& value) {
+    static_assert(sizeof value <= sizeof(GeneratedKernel::Argument));
+    std::string name = fmt::format("p{}", arguments_.size());
+    std::memcpy(arguments_.emplace_back().data(), static_cast<const void*>(&value), sizeof value);
+    parameters_ += fmt::format(", {} {}", type, name);
+    return name;
+  }
+  std::string whole(int64_t value) { return argument("int", static_cast<int>(value)); }
+
+  void write_index(size_t number) {
+    const Program::Index& index = program_.indices[number];
+    std::string steps;
+    if (const auto& window = index.window) {
+      const std::string row = argument("Divisor", Divisor(window->row));
+      const std::string begin = whole(window->begin);
+      steps = fmt::format(
+          "const int column = {0}.split(rest) - {1}; place = column >= 0 && column < {2} ? rest * {2} + column : -1; ",
+          row, begin, whole(window->end - window->begin));
+    } else if (index.offset != 0) {
+      steps = fmt::format("place = {}; ", whole(index.offset));
+    }
+    for (const auto& [size, stride] : index.axes) {
+      const std::string digit =
+          &size == &index.axes.back().size ? "rest" : argument("Divisor", Divisor(size)) + ".split(rest)";
+      steps += fmt::format("place += {} * {}; ", digit, stride <= 1 ? std::to_string(stride) : whole(stride));
+    }
+    indices_ +=
+        fmt::format("const int i{} = [&] {{ int rest = i{}, place = 0; {}return {}place; }}();\n", number, index.parent,
+                    steps, program_.indices[index.parent].has_gaps ? fmt::format("i{} < 0 ? -1 : ", index.parent) : "");
+  }
+
+  void write_value(size_t number) {
+    using Kind = Program::Value::Kind;
+    const Program::Value& value = program_.values[number];
+    const Program::Index& index = program_.indices[value.index];
+    if (value.kind == Kind::kLoad) return write_load(number, value, index);
+    if (value.kind == Kind::kMap) return write_map(number, value, index);
+    if (value.kind == Kind::kDraw) {
+      const std::string key = argument("const uint64_t*", own_address(value.tensor));
+      use_ += fmt::format("const auto v{} = draw<N>(*{}, {}, i{}, {});\n", number, key, argument("float", value.rule.b),
+                          value.index, index.is_uniform ? 0 : 1);
+      return;
+    }
+    use_ += fmt::format("Words<{}, N> v{}{{}};\n", type_in_source(value.dtype), number);
+    for (size_t part = 0; part < value.operands.size(); ++part)
+      use_ += fmt::format("if (i{} >= 0) v{} = v{};\n", value.windows[part], number, value.operands[part]);
+  }
+
+  // What repeats is mostly in L1, so it takes no registers while the other loads are in flight.
+  void write_load(size_t number, const Program::Value& value, const Program::Index& index) {
+    const std::string_view type = type_in_source(value.dtype);
+    std::string load = fmt::format("{}<{}, N>({}, i{})", index.is_uniform ? "load_one" : "load", type,
+                                   argument("const char*", own_address(value.tensor)), value.index);
+    if (index.has_gaps) load = fmt::format("i{} < 0 ? Words<{}, N>{{}} : {}", value.index, type, load);
+    if (!index.repeats) {
+      members_ += fmt::format("Words<{}, N> v{};\n", type, number);
+      fetch_ += fmt::format("loaded.v{} = {};\n", number, load);
+      streamed_bytes_ += program_.pack * size_of(value.dtype) / (index.has_gaps ? 2 : 1);
+    }
+    use_ += fmt::format("const auto v{} = {};\n", number, index.repeats ? load : fmt::format("loaded.v{}", number));
+  }
+
+  void write_map(size_t number, const Program::Value& value, const Program::Index& index) {
+    const MapRule& rule = value.rule;
+    const std::string c = argument("float", rule.c);
+    const auto operand = [&](int which, const std::string& constant) {
+      return value.operands[which] >= 0 ? fmt::format("v{}", value.operands[which])
+                                        : fmt::format("constant<N>({})", constant);
+    };
+    const std::string a = operand(0, "0");
+    const std::string b = operand(1, argument("float", rule.b));
+    const std::string op = fmt::format("Op({})", static_cast<int>(rule.op));
+    const std::string_view type = type_in_source(value.dtype);
+    use_ += value.is_cast ? fmt::format("const auto v{} = narrow<{}, N>({});\n", number, type, a)
+                          : fmt::format("const auto v{} = apply<{}, N, {}, MapResult({})>({}, {}, {}, {});\n", number,
+                                        type, op, static_cast<int>(rule.result), a, b, operand(2, c), c);
+    if (!value.watch) return;
+    const auto& [checks_a, checks_b, makes_mask, adds_mask_a, adds_mask_b] = *value.watch;
+    use_ += fmt::format("overflows |= {}sees<N, {}>({{{}, {}, {}, {}, {}}}, {}, {}, v{});\n",
+                        index.has_gaps ? fmt::format("i{} >= 0 && ", value.index) : "", op, checks_a, checks_b,
+                        makes_mask, adds_mask_a, adds_mask_b, a, b, number);
+  }
+
+  const Program& program_;
+  std::vector<GeneratedKernel::Argument> arguments_;
+  int64_t streamed_bytes_ = 0;  // for each pack
+  std::string parameters_;
+  std::string members_;
+  std::string indices_;
+  std::string fetch_;
+  std::string use_;
+};
+
+}  // namespace
+
+GeneratedKernel generate_cuda(const Program& program) { return CudaWriter(program).take(); }
+
+}  // namespace mezzo

@@ -1,0 +1,269 @@
+// From pending nodes to a Program: which results are stored and which recomputed, and where each operand is read.
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "mezzo/framework/graph/program.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+
+namespace mezzo {
+namespace {
+
+using Index = Program::Index;
+using Value = Program::Value;
+
+const Storage* storage_of(const Tensor& x) { return x.impl().storage.get(); }
+
+// Calls visit(tensor, share) once for x and for each tensor behind it, with the share of its elements that are read.
+template <class Visit>
+void walk_pending(const Tensor& x, std::set<const Storage*>& seen, const Visit& visit, double share = 1) {
+  if (!x.defined() || !seen.insert(storage_of(x)).second) return;
+  visit(x, share);
+  const auto node = node_of(x);
+  if (!node) return;
+  for (const Tensor& operand : node->operands) {
+    const double part = operand.defined() ? static_cast<double>(x.numel()) / static_cast<double>(operand.numel()) : 1;
+    walk_pending(operand, seen, visit, share * std::min(part, 1.0));
+  }
+}
+
+// Whether computing it again would load clearly more than its own bytes.
+bool is_costly(const Tensor& x) {
+  std::set<const Storage*> seen;
+  double bytes = 0;
+  walk_pending(x, seen, [&](const Tensor& each, double share) {
+    if (!node_of(each)) bytes += share * static_cast<double>(each.bytes());
+  });
+  return bytes > 1.25 * static_cast<double>(x.bytes());
+}
+
+// Without axes of one element, and with those merged that lie one within another.
+std::vector<Index::Axis> merged_axes(const Shape& shape, const Shape& strides) {
+  std::vector<Index::Axis> axes;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (shape[axis] == 1) continue;
+    if (!axes.empty() && strides[axis] == axes.back().size * axes.back().stride) {
+      axes.back().size *= shape[axis];
+    } else {
+      axes.push_back({shape[axis], strides[axis]});
+    }
+  }
+  if (axes.empty()) axes.push_back({1, 0});
+  return axes;
+}
+
+class Lowering {
+ public:
+  explicit Lowering(const Request& request) {
+    std::vector<Tensor> stored = request.stored;
+    for (const Tensor& root : request.roots()) take_in(root);
+    program_.device = request.roots()[0].device();
+    program_.count = request.roots()[0].numel();
+    program_.groups = request.groups;
+    program_.width = request.width;
+    keep_together(request.terms.empty() ? program_.count : request.width > 1 ? request.width : program_.rows());
+    for (const Tensor& sibling : request.siblings) {
+      if (saves_loads(sibling)) take_in(stored.emplace_back(sibling));
+    }
+
+    for (size_t i = 0; i < stored.size(); ++i)
+      store(stored[i], value_of(stored[i], {}), i < request.targets.size() ? request.targets[i] : Tensor());
+    for (const Tensor& x : request.checked) value_of(x, {});
+    for (const Tensor& x : request.terms) program_.terms.push_back(value_of(x, {}));
+  }
+
+  Program take() { return std::move(program_); }
+
+ private:
+  // Where a tensor is read.
+  struct Place {
+    int index = 0;
+    // All its elements are, so this program can take over its overflow check.
+    bool is_whole = true;
+    // So few are that computing them again costs little.
+    bool is_sparse = false;
+  };
+
+  void take_in(const Tensor& root) {
+    walk_pending(root, members_, [&](const Tensor& x, double) {
+      const auto node = node_of(x);
+      if (!node && x.numel() == root.numel()) streams_.insert(storage_of(x));
+      if (!node) return;
+      for (const Tensor& operand : node->operands) {
+        if (operand.defined()) ++readers_within_[storage_of(operand)];
+      }
+    });
+  }
+
+  // It shares a large load with the program, and brings in no view and no tuned kernel.
+  bool saves_loads(const Tensor& sibling) const {
+    constexpr size_t kMostMembers = 48;
+    if (sibling.numel() != program_.count || !node_of(sibling) || members_.contains(storage_of(sibling))) return false;
+    bool shares = false;
+    bool is_plain = true;
+    std::set<const Storage*> seen;
+    walk_pending(sibling, seen, [&](const Tensor& x, double) {
+      shares = shares || streams_.contains(storage_of(x));
+      const auto node = node_of(x);
+      is_plain = is_plain && (members_.contains(storage_of(x)) || !any_recipe_of(x) || (node && node->as<Pointwise>()));
+    });
+    return shares && is_plain && members_.size() + seen.size() <= kMostMembers;
+  }
+
+  bool is_worth_storing(const Tensor& x) {
+    const Storage& storage = *storage_of(x);
+    return (storage.is_reused || storage.readers > readers_within_[&storage]) && is_costly(x);
+  }
+
+  void store(const Tensor& x, int value, const Tensor& target = {}) {
+    const auto is_same = [&](const Program::Store& other) { return storage_of(other.pending) == storage_of(x); };
+    if (node_of(x) && std::ranges::none_of(program_.stores, is_same))
+      program_.stores.push_back({value, x, target.defined() ? target : empty_like(x)});
+  }
+
+  void keep_together(int64_t multiple) { program_.pack = std::gcd(program_.pack, multiple); }
+
+  // Equal things get one number (value numbering).
+  template <class T>
+  static int number_of(std::vector<T>& known, T item) {
+    const auto found = std::ranges::find(known, item) - known.begin();
+    if (found == std::ssize(known)) known.push_back(std::move(item));
+    return static_cast<int>(found);
+  }
+
+  Index child_of(int parent) const {
+    const Index& from = program_.indices[parent];
+    return {.parent = parent, .is_uniform = from.is_uniform, .repeats = from.repeats, .has_gaps = from.has_gaps};
+  }
+
+  int strided_index(int parent, const Shape& shape, const Layout& layout) {
+    Index index = child_of(parent);
+    index.axes = merged_axes(shape, layout.strides);
+    index.offset = layout.offset;
+    const Index::Axis inner = index.axes[0];
+    if (index.axes.size() == 1 && inner.stride == 1 && index.offset == 0) return parent;
+    if (!index.is_uniform && (index.axes.size() > 1 || inner.stride != 0))
+      keep_together(inner.stride > 1 ? 1 : inner.size);
+    index.is_uniform = index.is_uniform || inner.stride == 0;
+    if (!index.is_uniform) keep_together(index.offset);
+    for (size_t axis = 0; axis < index.axes.size(); ++axis) {
+      if (!index.is_uniform && axis > 0) keep_together(index.axes[axis].stride);
+      index.repeats = index.repeats || index.axes[axis].stride == 0;
+    }
+    return number_of(program_.indices, std::move(index));
+  }
+
+  int window_index(int parent, const Index::Window& window) {
+    Index index = child_of(parent);
+    index.window = window;
+    index.has_gaps = true;
+    if (!index.is_uniform) keep_together(std::gcd(window.row, std::gcd(window.begin, window.end)));
+    return number_of(program_.indices, std::move(index));
+  }
+
+  int value_of(const Tensor& x, const Place& place) {
+    const bool is_in_step = place.index == 0 && x.numel() == program_.count;
+    if (!node_of(x) || (!is_in_step && !place.is_sparse && is_worth_storing(x))) {
+      materialize(x);
+      return number_of(program_.values, {Value::Kind::kLoad, place.index, x.dtype(), x});
+    }
+    const std::tuple key(storage_of(x), place.index, place.is_whole);
+    if (const auto known = values_.find(key); known != values_.end()) return known->second;
+    const std::shared_ptr<const GraphNode> node = held_.emplace_back(node_of(x));
+    const bool is_stored = is_in_step && is_worth_storing(x);
+    const int value = values_[key] = std::visit([&](const auto& op) { return value_of(node, op, place); }, node->op);
+    if (is_stored) store(x, value);
+    return value;
+  }
+
+  int value_of(const std::shared_ptr<const GraphNode>& node, const Pointwise& op, const Place& place) {
+    const int64_t count = numel_of(node->shape);
+    Value value{
+        .kind = Value::Kind::kMap, .index = place.index, .dtype = node->dtype, .rule = op.rule, .is_cast = op.is_cast};
+    for (const Tensor& operand : node->operands) {
+      Place own = place;
+      if (operand.defined() && operand.numel() < count)
+        own.index = strided_index(place.index, {count / operand.numel(), operand.numel()}, {{0, 1}});
+      value.operands.push_back(operand.defined() ? value_of(operand, own) : -1);
+    }
+    if (op.key.defined()) {
+      const int run = strided_index(place.index, {count / op.drop.run, op.drop.run}, {{1, 0}});
+      value.operands[1] =
+          number_of(program_.values, {Value::Kind::kDraw, run, DType::kFloat32, op.key, {.b = op.drop.probability}});
+    }
+    if (node->awaits_check && place.is_whole && std::ranges::count(program_.checked, node) == 0) {
+      value.watch = op.watch;
+      program_.checked.push_back(node);
+    }
+    return number_of(program_.values, std::move(value));
+  }
+
+  int value_of(const std::shared_ptr<const GraphNode>& node, const Strided& op, const Place& place) {
+    const Tensor& base = node->operands[0];
+    int64_t distinct = 1;
+    for (const Index::Axis& axis : merged_axes(node->shape, op.layout.strides))
+      distinct *= axis.stride != 0 ? axis.size : 1;
+    return value_of(base,
+                    {strided_index(place.index, node->shape, op.layout), place.is_whole && distinct == base.numel(),
+                     place.is_sparse || 4 * distinct <= base.numel()});
+  }
+
+  int value_of(const std::shared_ptr<const GraphNode>& node, const Concatenation& op, const Place& place) {
+    const int64_t inner = strides_of(node->shape)[op.axis];
+    Value value{Value::Kind::kSelect, place.index, node->dtype};
+    for (size_t i = 0; i < op.begins.size(); ++i) {
+      const Tensor& part = node->operands[i];
+      Place own = place;
+      own.index = window_index(place.index, {node->shape[op.axis] * inner, op.begins[i] * inner,
+                                             (op.begins[i] + part.size(op.axis)) * inner});
+      value.windows.push_back(own.index);
+      value.operands.push_back(value_of(part, own));
+    }
+    return number_of(program_.values, std::move(value));
+  }
+
+  Program program_;
+  std::set<const Storage*> members_;
+  std::set<const Storage*> streams_;  // the members that are loaded, and as large as the program
+  std::map<const Storage*, int> readers_within_;
+  std::map<std::tuple<const Storage*, int, bool>, int> values_;
+  // So that no storage above ends, and gives its address to another.
+  std::vector<std::shared_ptr<const GraphNode>> held_;
+};
+
+}  // namespace
+
+std::vector<Tensor> Request::roots() const {
+  std::vector<Tensor> all = stored;
+  all.insert(all.end(), checked.begin(), checked.end());
+  all.insert(all.end(), terms.begin(), terms.end());
+  return all;
+}
+
+bool Program::Value::operator==(const Value& other) const {
+  const auto members = [](const Value& value) {
+    return std::tie(value.kind, value.index, value.dtype, value.rule, value.watch, value.is_cast, value.operands,
+                    value.windows);
+  };
+  // 0 and -0 are equal, and as constants they give other results.
+  return members(*this) == members(other) && std::signbit(rule.b) == std::signbit(other.rule.b) &&
+         (!tensor.defined() || (storage_of(tensor) == storage_of(other.tensor) &&
+                                tensor.impl().byte_offset == other.tensor.impl().byte_offset));
+}
+
+int64_t Program::largest_tensor() const {
+  int64_t largest = count;
+  for (const Value& value : values) largest = std::max(largest, value.tensor.defined() ? value.tensor.numel() : 0);
+  for (const Index& index : indices) {
+    int64_t last = index.offset;
+    for (const Index::Axis& axis : index.axes) last += (axis.size - 1) * axis.stride;
+    largest = std::max({largest, last, index.window ? index.window->row : 0});
+  }
+  return largest;
+}
+
+Program lower(const Request& request) { return Lowering(request).take(); }
+
+}  // namespace mezzo

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "mezzo/framework/runtime/portable.h"
+
+namespace mezzo {
+
+// Each has a row in kPrecisionTable.
+enum class Op : uint8_t {
+  kConv2d,
+  kMatmul,
+  kLinear,
+  kBatchNorm,
+  kMaxPool,
+  kAvgPool,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kScale,
+  kRelu,
+  kGelu,
+  kSilu,
+  kSigmoid,
+  kTanh,
+  kExp,
+  kLog,
+  kSoftmax,
+  kCrossEntropy,
+  kSum,
+  kMean,
+  kLayerNorm,
+  kRmsNorm,
+  kL2Normalize,
+  kAttention,
+  kLstm,
+  kEmbedding,
+  kDropout,
+  kConcatenate,
+  kMse,
+  kBinaryCrossEntropy,
+  kSqrt,
+  kRsqrt,
+  kPow,
+  kAbs,
+  kClamp,
+  kMaximum,
+  kMinimum,
+  kCompare,
+  kWhere,
+  kMax,
+  kLogSoftmax,
+  kGeluTanh,
+  kRelu6,
+  kLeakyRelu,
+  kHardSwish,
+  kHardSigmoid,
+  kGroupNorm,
+  kDropPath,
+};
+
+}  // namespace mezzo

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/portable.h"
+#include "mezzo/framework/tensor/tensor.h"
+
+namespace mezzo {
+
+// Dropout of one head's attention weights. Kernels draw each up to three times, so a draw is two multiplications: the
+// halves of one wide product are folded, as in Philox's rounds, and mixed once more.
+class WeightDrop {
+ public:
+  WeightDrop() = default;
+  // `head` counts through all samples.
+  constexpr WeightDrop(uint64_t key, int64_t head, int64_t keys, float probability)
+      : start_(static_cast<uint32_t>(random_bits(key, head))),
+        row_step_(static_cast<uint32_t>(keys) * kStep),
+        threshold_(static_cast<uint32_t>(probability * 0x1p32F)),
+        factor_(1 / (1 - probability)) {}
+
+  constexpr float factor(int query, int key) const {
+    const uint64_t product = uint64_t{start_ + query * row_step_ + key * kStep} * 0xD2511F53U;
+    return static_cast<uint32_t>(product ^ product >> 32) * 0xCD9E8D57U < threshold_ ? 0 : factor_;
+  }
+
+ private:
+  static constexpr uint32_t kStep = 0x9E3779B9U;
+
+  uint32_t start_ = 0;
+  uint32_t row_step_ = 0;
+  uint32_t threshold_ = 0;
+  float factor_ = 1;
+};
+
+// Fills in FP32 [batch, heads, queries, keys].
+void weight_drop_factors(Cpu, const Tensor& key, float probability, const Tensor& out);
+void weight_drop_factors(Cuda, const Tensor& key, float probability, const Tensor& out);
+
+}  // namespace mezzo

@@ -1,0 +1,102 @@
+// Times a training step of one of these networks, and prints one JSON line. With `profile`, each op's share follows.
+// usage: user_networks NAME BATCH [fp16|bf16|fp8] [profile]
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+
+#include "mezzo/tools/benchmarks/networks/workloads.h"
+
+using namespace mezzo;
+using namespace mezzo::benchmark;
+
+namespace {
+
+Workload workload_of(const std::string& name, const Setting& setting) {
+  using S = const Setting&;
+  const std::map<std::string, Workload (*)(S)> all = {
+      {"llama_small", [](S s) { return llama(s, {768, 12, 4, 2048, 32'000, 1024}); }},
+      {"llama_1b", [](S s) { return llama(s, {2048, 16, 8, 8192, 128'256, 2048}); }},
+      {"llama_1b_lora", [](S s) { return llama(s, {2048, 16, 8, 8192, 128'256, 2048, 16}); }},
+      {"bert", bert},
+      {"unet", unet},
+      {"densenet121", densenet},
+      {"swin_tiny", swin},
+      {"mixer", mixer},
+      {"dit", dit},
+      {"by_hand", by_hand},
+      {"autoencoder", autoencoder},
+      {"inception", inception},
+      {"gpt2", [](S s) { return transformer(s, false, 768, 12, 1024); }},
+      {"gpt2_medium", [](S s) { return transformer(s, false, 1024, 24, 512); }},
+      {"vit_base", [](S s) { return transformer(s, true, 768, 12, 224); }},
+      {"vit_small", [](S s) { return transformer(s, true, 384, 12, 160); }}};
+  if (!all.contains(name)) throw InvalidInput("there is no network named " + name);
+  return all.at(name)(setting);
+}
+
+double seconds() {
+  static const auto start = std::chrono::steady_clock::now();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// Of seven trials in which no step was skipped.
+double median_ms(CapturedStep& step, Optimizer& optimizer, int steps) {
+  std::vector<double> times;
+  for (int trial = 0; times.size() < 7; ++trial) {
+    if (trial == 20) throw Diverged("steps keep being skipped, so the times would leave out their updates");
+    const int64_t skipped = optimizer.status().skipped_steps;
+    const double before = seconds();
+    for (int i = 0; i < steps; ++i) step();
+    if (optimizer.status().skipped_steps == skipped) times.push_back((seconds() - before) * 1e3 / steps);
+  }
+  std::ranges::sort(times);
+  return times[3];
+}
+
+void print_profile(Device device, const std::function<void()>& work) {
+  std::map<std::string, double> by_op;
+  for (const ProfileRow& row : profile_step(device, work).rows)
+    by_op[row.op + (row.backward ? "'" : "")] += row.time / 1e3;
+  for (const auto& [op, ms] : by_op) {
+    if (ms >= 0.05) std::cerr << op << ' ' << std::round(ms * 100) / 100 << "; ";
+  }
+  std::cerr << '\n';
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  seconds();
+  if (argc < 3 || argc > 5) throw InvalidInput("usage: user_networks NAME BATCH [fp16|bf16|fp8] [profile]");
+  const Precision precision = parse_precision(argc > 3 ? argv[3] : "fp16");
+  const Device device = Device::best();
+  const auto [model, inputs, targets] = workload_of(argv[1], {std::stol(argv[2]), device, storage_type(precision)});
+  model->to(device, precision);
+  AdamW optimizer(
+      *model,
+      {.lr = 1e-5F,
+       .loss_scale = precision == Precision::kBf16 ? std::nullopt : std::optional(LossScaleOptions{.initial = 1024})});
+  const auto work = [&] {
+    const Tensor out = (*model)(inputs);
+    optimizer.backward(targets.dtype() == DType::kInt32 ? cross_entropy(out, targets) : mse_loss(out, targets));
+    optimizer.step();
+  };
+  {
+    CapturedStep step(device, work);
+    step();
+    synchronize(device);
+    const double first = seconds();
+    reset_peak_memory(device);
+    step();
+    const double ms = median_ms(step, optimizer, device.is_cuda() ? 10 : 1);
+    std::cout << R"({"ms":)" << ms << R"(,"peak_gib":)" << static_cast<double>(memory_use(device).peak) * 0x1p-30
+              << R"(,"first_step_s":)" << first << R"(,"parameters":)" << model->parameter_count() << R"(,"loss":)"
+              << optimizer.status().loss << "}\n"
+              << std::flush;
+  }
+  if (argc > 4) print_profile(device, work);
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
