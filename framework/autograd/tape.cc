@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/observer.h"
+#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/replay_check.h"
@@ -30,6 +31,17 @@ Provenance provenance_of(Sight sight, const std::vector<Tensor>& inputs) {
   }
   if (!context.work.settled) ++context.stamp;
   return result;
+}
+
+void note_origin(std::string_view op, const Tensor& output, std::vector<Tensor> inputs) {
+  Storage& storage = *output.impl().storage;
+  const auto is_same = [&](const Tensor& input) { return input.defined() && input.impl().storage.get() == &storage; };
+  if (!storage.deferred || !storage.deferred->keeps_origin() || storage.origin || std::ranges::any_of(inputs, is_same))
+    return;
+  for (Tensor& input : inputs) {
+    if (input.defined() && requires_grad(input) && !is_recording(input)) input = input.detach();
+  }
+  output.impl().origin = storage.origin = std::make_shared<Origin>(std::string(op), std::move(inputs), output.shape());
 }
 
 // An op that asks for no types hands on those of its input.
@@ -135,6 +147,7 @@ Tensor record(std::string_view op, Sight sight, Tensor output, const std::vector
   output = output.detach();
   output.impl().provenance = provenance_of(sight, inputs);
   if (Observer* observer = thread_context().observer) observer->on_forward(op, inputs, output);
+  note_origin(op, output, inputs);
   if (std::ranges::none_of(inputs, is_recording)) return output;
 
   auto node = std::make_shared<Node>(output, op);

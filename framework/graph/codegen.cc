@@ -45,16 +45,18 @@ constexpr int N = {2};
 struct Loaded {{
 {3}}};
 await_inputs();
+{10}const auto prepare = [&](int i0) {{
+{4}{11}}};
 const auto fetch = [&](Loaded& loaded, int i0) {{
 {4}{5}}};
 const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
 {4}bool overflows = false;
 {6}}};
-{7}<N, {8}, {9}, Loaded>(schedule, fetch, use);
+{7}<N, {8}, {9}, Loaded>(schedule, prepare, fetch, use);
 }}
 )",
                         kGeneratedName, parameters_, program_.pack, members_, indices_, fetch_, use_, schedule, depth,
-                        program_.terms.size()),
+                        program_.terms.size(), held_, prepare_),
             std::move(arguments_), depth};
   }
 
@@ -108,12 +110,29 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
       use_ += fmt::format("if (i{} >= 0) v{} = v{};\n", value.windows[part], number, value.operands[part]);
   }
 
+  // A thread that sums columns stays with them, and within one group.
+  bool is_same_down_columns(const Program::Index& index) const {
+    if (program_.terms.empty() || program_.width == 1 || index.parent != 0) return false;
+    int64_t inner = 1;
+    for (const auto& [size, stride] : index.axes) {
+      if (stride == 0 && program_.width % inner == 0 && inner * size % (program_.width * program_.rows()) == 0)
+        return true;
+      inner *= size;
+    }
+    return false;
+  }
+
   // What repeats is mostly in L1, so it takes no registers while the other loads are in flight.
   void write_load(size_t number, const Program::Value& value, const Program::Index& index) {
     const std::string_view type = type_in_source(value.dtype);
     std::string load = fmt::format("{}<{}, N>({}, i{})", index.is_uniform ? "load_one" : "load", type,
                                    argument("const char*", own_address(value.tensor)), value.index);
     if (index.has_gaps) load = fmt::format("i{} < 0 ? Words<{}, N>{{}} : {}", value.index, type, load);
+    if (is_same_down_columns(index)) {
+      held_ += fmt::format("Words<{}, N> v{};\n", type, number);
+      prepare_ += fmt::format("v{} = {};\n", number, load);
+      return;
+    }
     if (!index.repeats) {
       members_ += fmt::format("Words<{}, N> v{};\n", type, number);
       fetch_ += fmt::format("loaded.v{} = {};\n", number, load);
@@ -133,9 +152,13 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
     const std::string b = operand(1, argument("float", rule.b));
     const std::string op = fmt::format("Op({})", static_cast<int>(rule.op));
     const std::string_view type = type_in_source(value.dtype);
-    use_ += value.is_cast ? fmt::format("const auto v{} = narrow<{}, N>({});\n", number, type, a)
-                          : fmt::format("const auto v{} = apply<{}, N, {}, MapResult({})>({}, {}, {}, {});\n", number,
-                                        type, op, static_cast<int>(rule.result), a, b, operand(2, c), c);
+    const std::string result = value.is_cast ? fmt::format("narrow<{}, N>({})", type, a)
+                                             : fmt::format("apply<{}, N, {}, MapResult({})>({}, {}, {}, {})", type, op,
+                                                           static_cast<int>(rule.result), a, b, operand(2, c), c);
+    // A warp that lies outside a window skips its work.
+    use_ += index.has_gaps ? fmt::format("Words<{0}, N> v{1}{{}};\nif (i{2} >= 0) v{1} = {3};\n", type, number,
+                                         value.index, result)
+                           : fmt::format("const auto v{} = {};\n", number, result);
     if (!value.watch) return;
     const auto& [checks_a, checks_b, makes_mask, adds_mask_a, adds_mask_b] = *value.watch;
     use_ += fmt::format("overflows |= {}sees<N, {}>({{{}, {}, {}, {}, {}}}, {}, {}, v{});\n",
@@ -149,6 +172,8 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
   std::string parameters_;
   std::string members_;
   std::string indices_;
+  std::string held_;
+  std::string prepare_;
   std::string fetch_;
   std::string use_;
 };

@@ -72,6 +72,19 @@ bool is_worth_generating(const Request& request, const Tensor& any) {
          (any.device().is_cuda() && (any.numel() >= kLarge || node->operands.size() > 3));
 }
 
+// True if a tuned kernel that is pending up to two nodes behind x has done the request.
+bool run_in_epilogue(const Request& request, const Tensor& x, int depth = 0) {
+  if (const auto node = node_of(x)) {
+    return depth < 2 && std::ranges::any_of(
+                            node->operands,
+                            [&](const Tensor& operand) {
+                              return operand.defined() && run_in_epilogue(request, operand, depth + 1);
+                            });
+  }
+  const auto recipe = any_recipe_of(x);
+  return recipe && recipe->compute_with_readers(x, request);
+}
+
 // False if this machine cannot.
 bool run_as_one_kernel(const Request& request, Tensor& sums) {
   const Program program = lower(request);
@@ -98,6 +111,9 @@ Tensor evaluate(Request request) {
   const std::vector<Tensor> roots = request.roots();
   if (roots.empty()) return {};
   request.siblings = expected_reads();
+  std::erase_if(request.siblings, [&](const Tensor& x) { return node_of(x) == node_of(roots[0]); });
+  if (request.stored.size() == 1 && roots.size() == 1 && request.targets.empty() && run_in_epilogue(request, roots[0]))
+    return {};
   Tensor sums;
   if (!is_worth_generating(request, roots[0]) || !run_as_one_kernel(request, sums)) sums = run_op_by_op(request);
   std::erase_if(thread_graph().unchecked->nodes, [](const PendingNode& entry) { return !entry.node->awaits_check; });

@@ -157,7 +157,8 @@ MEZZO_INLINE Lanes<N> draw(uint64_t key, float probability, int place, int step)
 
 template <class T, int N, Op kOp, MapResult kResult>
 MEZZO_INLINE Words<T, N> apply(Lanes<N> a, const Lanes<N>& b, Lanes<N> third, float c) {
-  constexpr bool kIsQuick = T::kBytes == 2 && (kOp == Op::kGelu || kOp == Op::kGeluTanh || kOp == Op::kSilu);
+  constexpr bool kIsQuick = T::kBytes == 2 && (kOp == Op::kGelu || kOp == Op::kGeluTanh || kOp == Op::kSilu ||
+                                               kOp == Op::kSigmoid || kOp == Op::kTanh);
   MEZZO_EACH(i, N) {
     if constexpr (kIsQuick) {
       const float derivative = activate_in_place<kOp>(a.at[i]);
@@ -189,10 +190,11 @@ MEZZO_INLINE void add_to(Lanes<N>& sums, const Lanes<N>& terms) {
   MEZZO_EACH(i, N) sums.at[i] += terms.at[i];
 }
 
-// fetch(loaded, place) only starts the large loads, and use(loaded, place, sums) does the rest. So a thread has kDepth
-// packs in flight.
-template <int kDepth, class Loaded, class Fetch, class Use, class Sums>
-MEZZO_INLINE void walk(int64_t first, int64_t step, int64_t end, Fetch fetch, Use use, Sums* sums) {
+// prepare(place) loads what is the same all along a thread's way. fetch(loaded, place) only starts the large loads, and
+// use(loaded, place, sums) does the rest. So a thread has kDepth packs in flight.
+template <int kDepth, class Loaded, class Prepare, class Fetch, class Use, class Sums>
+MEZZO_INLINE void walk(int64_t first, int64_t step, int64_t end, Prepare prepare, Fetch fetch, Use use, Sums* sums) {
+  if (first < end) prepare(static_cast<int>(first));
 #pragma unroll 1
   for (; first < end; first += kDepth * step) {
     Loaded loaded[kDepth];
@@ -205,17 +207,17 @@ MEZZO_INLINE void walk(int64_t first, int64_t step, int64_t end, Fetch fetch, Us
   }
 }
 
-template <int N, int kDepth, int kTerms, class Loaded, class Fetch, class Use>
-MEZZO_INLINE void without_sums(const Schedule& schedule, Fetch fetch, Use use) {
+template <int N, int kDepth, int kTerms, class Loaded, class... Body>
+MEZZO_INLINE void without_sums(const Schedule& schedule, Body... body) {
   constexpr int kStep = kBlockThreads * N;
   const int64_t first = int64_t{blockIdx.x} * kDepth * kStep;
-  walk<kDepth, Loaded>(first + threadIdx.x * N, kStep, min(first + kDepth * kStep, int64_t{schedule.rows}), fetch, use,
+  walk<kDepth, Loaded>(first + threadIdx.x * N, kStep, min(first + kDepth * kStep, int64_t{schedule.rows}), body...,
                        static_cast<Lanes<N>*>(nullptr));
 }
 
 // A block takes a strip of one group's columns, and blockIdx.y its share of the rows.
-template <int N, int kDepth, int kTerms, class Loaded, class Fetch, class Use>
-MEZZO_INLINE void with_column_sums(const Schedule& schedule, Fetch fetch, Use use) {
+template <int N, int kDepth, int kTerms, class Loaded, class... Body>
+MEZZO_INLINE void with_column_sums(const Schedule& schedule, Body... body) {
   __shared__ Lanes<N> of_thread[kBlockThreads];
   const auto [groups, rows, width, parts, lanes, out] = schedule;
   const int strips = gridDim.x / groups;
@@ -227,7 +229,7 @@ MEZZO_INLINE void with_column_sums(const Schedule& schedule, Fetch fetch, Use us
   Lanes<N> sums[kTerms] = {};
   if (level < height && column < width) {
     walk<kDepth, Loaded>((group * rows + blockIdx.y * height + level) * width + column, int64_t{parts} * height * width,
-                         (group + 1) * rows * width, fetch, use, sums);
+                         (group + 1) * rows * width, body..., sums);
   }
   MEZZO_EACH(term, kTerms) {
     if (term > 0) __syncthreads();
@@ -242,8 +244,8 @@ MEZZO_INLINE void with_column_sums(const Schedule& schedule, Fetch fetch, Use us
 }
 
 // For a width of 1: a warp, or a power of two of its lanes, takes one part of a group.
-template <int N, int kDepth, int kTerms, class Loaded, class Fetch, class Use>
-MEZZO_INLINE void with_row_sums(const Schedule& schedule, Fetch fetch, Use use) {
+template <int N, int kDepth, int kTerms, class Loaded, class... Body>
+MEZZO_INLINE void with_row_sums(const Schedule& schedule, Body... body) {
   const auto [groups, rows, width, parts, lanes, out] = schedule;
   const unsigned part = blockIdx.x * (kBlockThreads / lanes) + threadIdx.x / lanes;
   const int64_t group = part / parts;
@@ -251,7 +253,7 @@ MEZZO_INLINE void with_row_sums(const Schedule& schedule, Fetch fetch, Use use) 
   Lanes<N> sums[kTerms] = {};
   if (group < groups) {
     walk<kDepth, Loaded>(group * rows + (part % parts * lanes + lane) * N, int64_t{parts} * lanes * N,
-                         (group + 1) * rows, fetch, use, sums);
+                         (group + 1) * rows, body..., sums);
   }
   MEZZO_EACH(term, kTerms) {
     float total = 0;

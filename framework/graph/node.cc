@@ -32,6 +32,15 @@ class KernelSize {
   int indices_ = 0;
 };
 
+// A tuned kernel waits only for the two nodes behind it, which it may take in. That bounds what stays pending.
+void start_distant_kernels(const Tensor& x, int distance) {
+  const auto node = node_of(x);
+  if (!node && distance > 2 && any_recipe_of(x) && !any_recipe_of(x)->keeps_origin()) materialize(x);
+  for (size_t i = 0; node && distance <= 2 && i < node->operands.size(); ++i) {
+    if (node->operands[i].defined()) start_distant_kernels(node->operands[i], distance + 1);
+  }
+}
+
 int pending_nodes(const Tensor& x) {
   const auto node = node_of(x);
   return node ? KernelSize(*node).nodes : 0;
@@ -79,13 +88,7 @@ std::shared_ptr<const GraphNode> node_of(const Tensor& x) { return x.defined() ?
 
 Tensor add_node(GraphNode::Kind op, std::vector<Tensor> operands, const Shape& shape, DType dtype) {
   for (Tensor& operand : operands) {
-    if (!operand.defined()) continue;
-    operand = operand.detach();
-    // A tuned kernel waits only for the op right behind it, which it may take in. That bounds what stays pending.
-    const auto earlier = node_of(operand);
-    for (size_t i = 0; earlier && i < earlier->operands.size(); ++i) {
-      if (earlier->operands[i].defined() && !node_of(earlier->operands[i])) materialize(earlier->operands[i]);
-    }
+    if (operand.defined()) start_distant_kernels(operand = operand.detach(), 1);
   }
   const auto node = std::make_shared<GraphNode>(std::move(op), std::move(operands), shape, dtype);
   while (node->is_too_large()) {

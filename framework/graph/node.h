@@ -50,6 +50,7 @@ class GraphNode final : public Deferred, public std::enable_shared_from_this<Gra
 
   Tensor compute() const override;
   bool takes_any_shape() const override { return true; }
+  bool keeps_origin() const override { return true; }
 
   // Null if it is of another kind.
   template <class T>

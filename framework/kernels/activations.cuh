@@ -20,6 +20,12 @@ __device__ __forceinline__ float activate_in_place(float& x) {
   } else if constexpr (kOp == Op::kHardSwish) {
     x *= __saturatef((x + 3) * (1.0F / 6));
     return given <= -3 ? 0 : given >= 3 ? 1 : fmaf(given, 1.0F / 3, 0.5F);
+  } else if constexpr (kOp == Op::kSigmoid || kOp == Op::kTanh) {
+    constexpr float kSteepness = kOp == Op::kTanh ? 2 : 1;
+    const float small = quick_exp2(fabsf(x) * (-kSteepness * kLog2E));
+    const float large = quick_inverse(1 + small);
+    x = kOp == Op::kTanh ? tanhf(x) : x < 0 ? small * large : large;
+    return small * large * large * (kSteepness * kSteepness);
   } else if constexpr (kOp == Op::kGelu) {
     // Abramowitz and Stegun's formula 26.2.17, whose error is below 7.5e-8.
     constexpr float kTerms[] = {1.330274429F, -1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F};

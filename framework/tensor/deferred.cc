@@ -12,6 +12,7 @@ void adopt(Storage& storage, const Tensor& result) {
   materialize(result);
   storage.allocation = result.impl().storage->allocation;
   storage.deferred = nullptr;
+  storage.origin = nullptr;
 }
 
 }  // namespace

@@ -8,6 +8,8 @@
 
 namespace mezzo {
 
+struct Request;
+
 // The recipe for a tensor that has not been computed. This is how ops fuse: one that knows the recipe of its input
 // does that work inside its own kernel. Any other just reads the tensor, which runs the recipe.
 class Deferred {
@@ -21,6 +23,10 @@ class Deferred {
   virtual bool compute_checked(const Tensor& /*result*/) const { return false; }
   // Whether it reads a stand-in that is about to be written anyway.
   virtual bool awaits_stand_in() const { return false; }
+  // Fulfils what the request stores, if its kernel has those nodes on `result` as an epilogue. Else false.
+  virtual bool compute_with_readers(const Tensor& /*result*/, const Request&) const { return false; }
+  // Whether a later op may look through it, and run something else in its place; see origin.h.
+  virtual bool keeps_origin() const { return false; }
   // Whether it stays pending through a reshape.
   virtual bool takes_any_shape() const { return false; }
 

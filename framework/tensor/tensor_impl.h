@@ -12,8 +12,8 @@
 namespace mezzo {
 
 class Deferred;
-struct Expansion;
 struct Node;
+struct Origin;
 
 // Hears of all that may change a storage in place. A model's state is one, and keeps its copies in step that way.
 class StorageKeeper {
@@ -42,7 +42,8 @@ struct Storage final : PendingWork {
   std::shared_ptr<Allocation> allocation;
   std::shared_ptr<const Deferred> deferred;
   std::weak_ptr<StorageKeeper> keeper;
-  Tensor stand_in;  // see stand_in.h
+  Tensor stand_in;                       // see stand_in.h
+  std::shared_ptr<const Origin> origin;  // while it is pending; see origin.h
   // How many pending graph nodes, and entries of a backward pass, will read it.
   std::atomic<int> readers = 0;
   // Something outside the graph is likely to read it too.
@@ -80,7 +81,7 @@ struct TensorImpl {
   Provenance provenance;
   std::shared_ptr<Node> node;  // where its gradient goes; null if it needs none
   FileLayout layout = FileLayout::kAsItIs;
-  std::shared_ptr<const Expansion> expansion;  // see broadcast.h
+  std::weak_ptr<const Origin> origin;
 };
 
 // In elements, row-major.

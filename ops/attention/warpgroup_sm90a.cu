@@ -45,6 +45,28 @@ __device__ __forceinline__ void with_columns(int rows_left, Work work) {
   rows_left <= 16 ? work(Int<16>{}) : work(Int<kTileSide>{});
 }
 
+// Which tiles of keys a padding mask leaves anything of. Each warp finds that for itself.
+class LiveTiles {
+ public:
+  template <class T>
+  __device__ __forceinline__ void find(const Problem& problem, const T* biases, int begin, int end) {
+    if (problem.bias == nullptr || problem.bias_strides[2] != 0) return;
+#pragma unroll 4
+    for (int first = begin; first < min(end, kMost * kTileSide); first += kTileSide) {
+      const Floats<2> two = widen(
+          load_pack<2>(biases + min(first + static_cast<int>(threadIdx.x % kWarpSize) * 2, (problem.keys - 1) & ~1)));
+      if (__all_sync(kFullWarp, two[0] == -INFINITY && two[1] == -INFINITY)) dead_ |= 1U << first / kTileSide;
+    }
+  }
+  __device__ __forceinline__ bool has(int key) const {
+    return key >= kMost * kTileSide || (dead_ >> key / kTileSide & 1) == 0;
+  }
+
+ private:
+  static constexpr int kMost = 32;
+  uint32_t dead_ = 0;
+};
+
 // For rows of queries. The scale comes later, so a bias is divided by it.
 template <class F, int N>
 __device__ __forceinline__ void mask_by_query(const Problem& problem, const typename F::T* biases, float (&scores)[N],
@@ -163,6 +185,7 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
   const float2* notes = problem.notes + problem.head_of_all(problem.sample()) * problem.padded_queries();
   const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
   WeightDrop drop;
+  LiveTiles live;
   TileSums dk[F::kChunks] = {};
   TileSums dv[F::kChunks] = {};
   const auto load = [&](int stage, int query) {
@@ -174,6 +197,7 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
                  : "memory");
   };
   const auto use = [&](int stage, int query) {
+    if (!live.has(first)) return;
     with_columns(problem.queries - query, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
@@ -205,7 +229,11 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
   ring.run(
       max(first - problem.diagonal, 0) / kTileSide * kTileSide, problem.queries,
       [&] { load_two<F>(problem.k, problem.v, problem.by_key(first), ring.own(0), ring.own_filled()); }, load,
-      [&] { drop = problem.drop_of(problem.sample(), blockIdx.y); }, use);
+      [&] {
+        drop = problem.drop_of(problem.sample(), blockIdx.y);
+        live.find(problem, biases, first, first + 1);
+      },
+      use);
   store_gradient<F>(problem, 1, first, dk, ring.own(0));
   store_gradient<F>(problem, 2, first, dv, ring.own(1));
 }
@@ -215,14 +243,17 @@ __device__ __forceinline__ void send_back_to_queries(const Problem& problem, con
   using T = F::T;
   const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
   WeightDrop drop;
+  LiveTiles live;
   float2 own[2] = {};
   TileSums dq[F::kChunks] = {};
   const auto prepare = [&] {
     const float2* notes = problem.notes + problem.head_of_all(problem.sample()) * problem.padded_queries() + first;
     own[0] = notes[row_of_score(0)], own[1] = notes[row_of_score(2)];
     drop = problem.drop_of(problem.sample(), blockIdx.y);
+    live.find(problem, biases, 0, problem.end_of_keys(first));
   };
   const auto use = [&](int stage, int key) {
+    if (!live.has(key)) return;
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
@@ -265,6 +296,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
   const float factor = problem.scale * kLog2E;
   const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
   WeightDrop drop;
+  LiveTiles live;
   // Times the factor. It starts finite, so that a tile which is all hidden gives weights of 0.
   float largest[2] = {-FLT_MAX, -FLT_MAX};
   float divisors[2] = {};
@@ -274,7 +306,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
     for (int i = 0; i < F::kChunks * 32; ++i) out[i / 32][i % 32] *= by[i / 2 % 2];
   };
   const auto use = [&](int stage, int key) {
-    if (key >= end) return;
+    if (key >= end || !live.has(key)) return;
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> scores;
       multiply_now([&] { start_dots<T, F::kChunks>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
@@ -314,7 +346,11 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
       [&](int stage, int key) {
         load_two<F>(problem.k, problem.v, problem.by_key(key), ring.passing(stage, 0), ring.filled(stage));
       },
-      [&] { drop = problem.drop_of(problem.sample(), blockIdx.y); }, use);
+      [&] {
+        drop = problem.drop_of(problem.sample(), blockIdx.y);
+        live.find(problem, biases, 0, end);
+      },
+      use);
   if (first >= problem.queries) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

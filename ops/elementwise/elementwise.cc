@@ -129,7 +129,7 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
   if (std::ranges::count(shape, 0) > 0) return record_constant(name_of(op), shape, types.output, {first, second});
   Tensor a = operand_for(first, types.input);
   Tensor b = second.defined() ? operand_for(second, types.input) : second;
-  if (op == Op::kMultiply && a.dtype() == types.output && b.dtype() == types.output) {
+  if (op == Op::kMultiply && shape.size() == 4 && a.dtype() == types.output && b.dtype() == types.output) {
     if (is_gain_of_samples(a, b) && !node_of(b)) std::swap(a, b);
     if (is_gain_of_samples(b, a) && !node_of(a)) return multiply_samples(a, b, watch_for(rule, a, b));
   }
@@ -144,7 +144,6 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
 
   const Tensor y = pointwise({rule, watch_for(rule, a, b)}, {a, b, third}, shape, types.output);
   const std::shared_ptr<const Deferred> node = node_of(y);
-  if (is_unchecked(a)) activate_in_producer(y);
   settled(y, {a, b, third});
   PointwiseBackward backward{rule, kept_for_backward(op, a, b, third, y), {{{a.shape(), a.dtype()}}}, types.input};
   if (b.defined()) backward.operands[1] = {b.shape(), b.dtype()};

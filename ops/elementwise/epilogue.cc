@@ -16,26 +16,10 @@ struct GainTaken final : Deferred {
   ThroughGain through;
 };
 
-bool is_same(const Tensor& a, const Tensor& b) {
-  return a.impl().storage == b.impl().storage && a.impl().byte_offset == b.impl().byte_offset && a.shape() == b.shape();
-}
-
 }  // namespace
 
 bool has_packed_rows(const Tensor& x, int64_t width) {
   return width % 8 == 0 && x.numel() > 0 && x.numel() < int64_t{1} << 33;
-}
-
-void activate_in_producer(const Tensor& y) {
-  const auto node = node_of(y);
-  if (!node || !is_epilogue_activation(node->as<Pointwise>()->rule.op, node->operands[0], y.dtype())) return;
-  const Tensor& x = node->operands[0];
-  const auto producer = recipe_of<Producer>(x);
-  const auto produced =
-      producer ? producer->compute_with(x, {.activation = node->as<Pointwise>()->rule.op}) : std::nullopt;
-  if (!produced) return;
-  note_checked(y);
-  fulfil(y, produced->values);
 }
 
 Tensor gradient_from_producer(Op op, const Tensor& x, const Tensor& dy, const StandIn& stand_in) {

@@ -74,8 +74,6 @@ struct EpiloguePass {
   Tensor out;
 };
 
-// If y is an activation of a producer's result that the producer can apply, this computes both.
-void activate_in_producer(const Tensor& y);
 // dy times the derivative at x, if dy's producer can apply it. That kernel then fills the stand-in too.
 Tensor gradient_from_producer(Op op, const Tensor& x, const Tensor& dy, const StandIn& stand_in);
 

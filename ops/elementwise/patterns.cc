@@ -69,10 +69,56 @@ std::optional<Activation> activation_of(const Tensor& y) {
   if (op == nullptr || !node->operands[0].defined()) return std::nullopt;
   const Activation found{op->rule.op, node->operands[0], node->operands[2]};
   const bool has_fitting_dy = found.dy.defined() && found.dy.dtype() == y.dtype() && found.dy.shape() == y.shape();
-  const bool fits = op->rule.result == MapResult::kValue ? found.op != Op::kRelu : has_fitting_dy;
+  const bool fits = op->rule.result == MapResult::kValue ? found.op != Op::kRelu || (op->watch && op->watch->checks_a)
+                                                         : has_fitting_dy;
   return fits && is_epilogue_activation(found.op, found.x, y.dtype()) && found.x.shape() == y.shape()
              ? std::optional(found)
              : std::nullopt;
+}
+
+bool is_same(const Tensor& a, const Tensor& b) {
+  return a.impl().storage == b.impl().storage && a.impl().byte_offset == b.impl().byte_offset && a.shape() == b.shape();
+}
+
+std::optional<GatedUnit> gated_unit_of(const Tensor& y) {
+  const auto node = node_of(y);
+  const Pointwise* op = node ? node->as<Pointwise>() : nullptr;
+  if (op == nullptr || op->rule != MapRule{Op::kMultiply} || !node->operands[1].defined()) return std::nullopt;
+  for (const size_t side : {0, 1}) {
+    const std::optional<Activation> activation = activation_of(node->operands[side]);
+    const Tensor& up = node->operands[1 - side];
+    if (activation && !activation->dy.defined() && activation->x.shape() == y.shape() && up.shape() == y.shape() &&
+        activation->x.dtype() == y.dtype() && up.dtype() == y.dtype() && !node_of(up) && !node_of(activation->x))
+      return GatedUnit{activation->op, activation->x, up};
+  }
+  return std::nullopt;
+}
+
+std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& of_gate, const std::vector<Tensor>& siblings) {
+  // If x is the gradient of a product's factor: dy, and the other factor.
+  const auto factors_of = [&](const Tensor& x) -> std::optional<std::pair<Tensor, Tensor>> {
+    const auto node = node_of(x);
+    const Pointwise* op = node ? node->as<Pointwise>() : nullptr;
+    if (op == nullptr || op->rule.op != Op::kMultiply || op->rule.result == MapResult::kValue) return std::nullopt;
+    const std::pair factors(node->operands[2], node->operands[op->rule.result == MapResult::kGradientOfA ? 1 : 0]);
+    const auto fits = [&](const Tensor& each) {
+      return each.shape() == of_gate.shape() && each.dtype() == of_gate.dtype();
+    };
+    return fits(x) && fits(factors.first) && fits(factors.second) ? std::optional(factors) : std::nullopt;
+  };
+  const std::optional<Activation> activation = activation_of(of_gate);
+  const auto factors = activation ? factors_of(activation->dy) : std::nullopt;
+  if (!factors || node_of(factors->second) || node_of(activation->x)) return std::nullopt;
+  GatedUnitGradients found{{activation->op, activation->x, factors->second}, factors->first};
+  for (const Tensor& sibling : siblings) {
+    const auto own = factors_of(sibling);
+    const auto value = own && is_same(own->first, found.dy) ? activation_of(own->second) : std::nullopt;
+    if (value && !value->dy.defined() && value->op == found.op && is_same(value->x, found.gate)) found.of_up = sibling;
+    const std::optional<GatedUnit> unit = gated_unit_of(sibling);
+    if (unit && unit->op == found.op && is_same(unit->gate, found.gate) && is_same(unit->up, found.up))
+      found.result = sibling;
+  }
+  return found.of_up.defined() ? std::optional(found) : std::nullopt;
 }
 
 std::optional<EpiloguePass> epilogue_of(const Tensor& y) {

@@ -18,8 +18,26 @@ struct Activation {
   Tensor x;
   Tensor dy;
 };
-// Not of a ReLU's value: a kernel that takes one of these in counts every inf as an overflow, a mask's too.
+// A kernel that takes one in counts every inf as an overflow. So a ReLU's x, which could be a mask, must be unchecked.
 std::optional<Activation> activation_of(const Tensor& y);
+
+// activation(gate) * up, as in SwiGLU and GEGLU.
+struct GatedUnit {
+  Op op;
+  Tensor gate;
+  Tensor up;
+};
+std::optional<GatedUnit> gated_unit_of(const Tensor& y);
+
+// The pending gradients of one from the same dy, and a stand-in for its result if one is wanted.
+struct GatedUnitGradients : GatedUnit {
+  Tensor dy;
+  Tensor of_up;
+  Tensor result;
+};
+std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& of_gate, const std::vector<Tensor>& siblings);
+
+bool is_same(const Tensor& a, const Tensor& b);
 
 // If y is (x + shift) * gain + residual or a part of that, with nothing else pending, and x can hold no mask.
 std::optional<EpiloguePass> epilogue_of(const Tensor& y);

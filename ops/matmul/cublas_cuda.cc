@@ -141,10 +141,11 @@ class Plan {
                           problem.inner, problem.columns);
   }
 
-  void keep_fastest(const std::string& problem, const Tensor& a, const Tensor& b, const Tensor& out) {
+  void keep_fastest(const std::string& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+                    const Tensor& addend) {
     std::vector<std::function<void()>> ways;
     ways.reserve(kernels_.size());
-    for (const auto& kernel : kernels_) ways.emplace_back([&] { run_with(kernel, a, b, out); });
+    for (const auto& kernel : kernels_) ways.emplace_back([&] { run_with(kernel, a, b, out, addend); });
     kernels_ = {kernels_[fastest_of(problem, ways)]};
     cublasLtNumericalImplFlags_t flags = 0;
     size_t written = 0;
@@ -153,9 +154,9 @@ class Plan {
     on_tensor_cores_ = (flags & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK) != 0;
   }
 
-  bool run(const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias) const {
+  bool run(const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias, const Tensor& addend) const {
     point_at(a, b, bias);
-    run_with(kernels_[0], a.values, b.values, out);
+    run_with(kernels_[0], a.values, b.values, out, addend);
     return on_tensor_cores_;
   }
 
@@ -171,14 +172,14 @@ class Plan {
     }
   }
 
-  void run_with(const cublasLtMatmulHeuristicResult_t& kernel, const Tensor& a, const Tensor& b,
-                const Tensor& out) const {
+  void run_with(const cublasLtMatmulHeuristicResult_t& kernel, const Tensor& a, const Tensor& b, const Tensor& out,
+                const Tensor& addend) const {
     const Workspace workspace(out.device(), static_cast<int64_t>(kernel.workspaceSize));
     const uint32_t one = sums_in_fp16_ ? 0x3C00 : std::bit_cast<uint32_t>(1.0F);
     const uint32_t zero = 0;
-    CUBLAS(cublasLtMatmul, handle(), operation_.get(), &one, b.data(), b_.get(), a.data(), a_.get(), &zero, out.data(),
-           out_.get(), out.data(), out_.get(), &kernel.algo, workspace.data(), kernel.workspaceSize,
-           cuda_context().stream);
+    CUBLAS(cublasLtMatmul, handle(), operation_.get(), &one, b.data(), b_.get(), a.data(), a_.get(),
+           addend.defined() ? &one : &zero, (addend.defined() ? addend : out).data(), out_.get(), out.data(),
+           out_.get(), &kernel.algo, workspace.data(), kernel.workspaceSize, cuda_context().stream);
   }
 
   bool sums_in_fp16_;
@@ -191,20 +192,20 @@ class Plan {
 };
 
 bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias,
-              bool sums_in_fp16) {
+              bool sums_in_fp16, const Tensor& addend = {}) {
   const std::tuple key(cuda_context().index, static_cast<int>(out.dtype()), static_cast<int>(a.type),
                        static_cast<int>(b.type), problem.rows, problem.columns, problem.inner, problem.transpose_a,
-                       problem.transpose_b, problem.tf32, problem.batch, bias.defined(), sums_in_fp16,
+                       problem.transpose_b, problem.tf32, problem.batch, bias.defined(), addend.defined(), sums_in_fp16,
                        execution().deterministic);
   auto& plans = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Plan>>();
   auto found = plans.find(key);
   if (found == plans.end()) {
     Plan plan(problem, a, b, out, bias, sums_in_fp16);
     plan.keep_fastest(fmt::format("cuBLASLt {} {}", MEZZO_IMPORT(library(), cublasLtGetVersion)(), key), a.values,
-                      b.values, out);
+                      b.values, out, addend);
     found = plans.emplace(key, std::move(plan)).first;
   }
-  return found->second.run(a, b, out, bias);
+  return found->second.run(a, b, out, bias, addend);
 }
 
 }  // namespace
@@ -212,6 +213,15 @@ bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Ten
 bool multiply_with_library(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
                            const Tensor& bias, bool sums_in_fp16) {
   return run_plan(problem, Operand(a), Operand(b), out, bias, sums_in_fp16);
+}
+
+void multiply_and_add(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& addend,
+                      const Tensor& out) {
+  for (const Tensor& operand : {a, b, addend}) materialize(operand);  // nothing pending may run inside a timing
+  const bool tensor_cores = run_plan(problem, Operand(a), Operand(b), out, {}, false, addend);
+  if (WorkWatcher* watcher = thread_context().watcher)
+    watcher->note(
+        {problem.flops(), math_of(a.dtype(), false), tensor_cores, "cuBLASLt, adding to an earlier gradient"});
 }
 
 void multiply_fp8(Cuda, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias) {

@@ -1,6 +1,7 @@
 #include "mezzo/ops/matmul/matmul.h"
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/sums.h"
@@ -22,13 +23,14 @@ namespace mezzo {
 namespace {
 
 Tensor deferred_product(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape,
-                        const Tensor& bias = {}) {
+                        const Tensor& bias = {}, const Tensor& addend = {}) {
   auto recipe = std::make_shared<PendingProduct>();
   recipe->problem = problem;
   recipe->a = a.detach();
   recipe->b = b.detach();
   recipe->shape = shape;
   recipe->bias = bias;
+  recipe->addend = addend;
   return defer(shape, a.dtype(), a.device(), std::move(recipe));
 }
 
@@ -64,17 +66,21 @@ struct Affine {
             : Fp8Product::Backward();
     with_sums(dy, partial_sums);
     if (cast_comes_first) send_to_bias();
-    if (gradients.wanted(0)) gradients.set(0, fp8 ? dx8 : input_gradient(dy));
+    if (gradients.wanted(0)) fp8 ? gradients.set(0, dx8) : send_to_input(dy, gradients);
     if (!gradients.wanted(1)) return;
     if (!fp8) expect_read(x);
     const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
     gradients.set(1, out == sizes.out ? dw : dw.view({out, sizes.in}));
   }
 
-  Tensor input_gradient(const Tensor& dy) const {
+  void send_to_input(const Tensor& dy, Gradients& gradients) const {
     Gemm problem = sizes.input_gradient();
     problem.transpose_b = !transposed;
-    return deferred_product(problem, dy, w, shape_of_x);
+    const Tensor earlier = gradients.earlier(0);
+    if (!earlier.defined() || node_of(earlier) || !can_add_to(problem, earlier, w.dtype()))
+      return gradients.set(0, deferred_product(problem, dy, w, shape_of_x));
+    materialize(earlier);
+    gradients.set_total(0, deferred_product(problem, dy, w, shape_of_x, {}, earlier));
   }
 
   Tensor weight_gradient(const Tensor& dy) const {
@@ -167,8 +173,12 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
   const Tensor a = whole(left);
   const Tensor b = whole(right);
   name_work(name_of(Op::kMatmul));
-  return record(name_of(Op::kMatmul), Sight::kSpreads, batched_product(a, b, {}, types.tf32), {a, b},
-                [a, b, types](Gradients& gradients) {
+  if (Tensor fused = rewritten(Op::kMatmul, {a, b}); fused.defined()) return fused;
+  Shape shape = a.shape();
+  shape.back() = b.size(-1);
+  const auto product = std::make_shared<PendingCall>([a, b, types] { return batched_product(a, b, {}, types.tf32); });
+  return record(name_of(Op::kMatmul), Sight::kSpreads, settled(defer(shape, a.dtype(), a.device(), product), {a, b}),
+                {a, b}, [a, b, types](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
                   if (gradients.wanted(0)) gradients.set(0, batched_product(dy, b, {.b = true}, types.tf32));
                   if (gradients.wanted(1)) gradients.set(1, batched_product(a, dy, {.a = true}, types.tf32));

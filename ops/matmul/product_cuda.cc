@@ -28,32 +28,40 @@ Tensor run(size_t way, const ActivatedProduct& task) {
 Tensor multiply_then_activate(Cuda, const ActivatedProduct& task) {
   const PendingProduct& product = task.product;
   const Tensor& x = task.x;
-  const auto node = [&](const Pointwise& op, const Tensor& dy = {}) {
-    return pointwise(op, {x, {}, dy}, x.shape(), x.dtype());
+  const bool backward = task.gated.defined();
+  const auto node = [&](const MapRule& rule, std::vector<Tensor> operands) {
+    const auto watch = backward ? std::nullopt : std::optional(MapWatch{true, true});
+    return pointwise({rule, watch}, std::move(operands), x.shape(), x.dtype());
   };
   Request request;
-  if (task.gated.defined()) {
-    const Tensor gated = node({{task.activation, MapResult::kGradientOfA}}, product.compute());
-    request = {.stored = {gated}, .targets = {task.gated}, .terms = {gated}, .width = product.problem.columns};
-  } else {
-    gemm(Cuda{}, product.problem, product.a, product.b, x, product.bias);
-    if (!task.activated.defined()) check_finite(Cuda{}, x);
-  }
-  if (task.activated.defined()) {
-    const auto watch = task.gated.defined() ? std::nullopt : std::optional(MapWatch{.checks_a = true});
-    request.stored.push_back(node({{task.activation}, watch}));
-    request.targets.push_back(task.activated);
+  const auto store = [&](const Tensor& value, const Tensor& target) {
+    request.stored.push_back(value);
+    request.targets.push_back(target);
+  };
+  if (!backward) gemm(Cuda{}, product.problem, product.a, product.b, task.up.defined() ? task.up : x, product.bias);
+  if (!backward && !task.activated.defined()) return check_finite(Cuda{}, x), Tensor();
+  const Tensor activated = node({task.activation}, {x});
+  if (task.activated.defined())
+    store(task.up.defined() ? node({Op::kMultiply}, {activated, task.up}) : activated, task.activated);
+  if (backward) {
+    const Tensor dy = product.compute();
+    const Tensor of_activated = task.up.defined() ? node({Op::kMultiply}, {dy, task.up}) : dy;
+    store(node({task.activation, MapResult::kGradientOfA}, {x, {}, of_activated}), task.gated);
+    if (task.up.defined()) store(node({Op::kMultiply}, {dy, activated}), task.of_up);
+    if (!task.up.defined())
+      std::tie(request.terms, request.width) = std::pair(std::vector{request.stored.back()}, product.problem.columns);
   }
   return evaluate(request);
 }
 
 Tensor run_fastest(Cuda, const ActivatedProduct& task) {
   const Gemm& gemm = task.product.problem;
-  for (const Tensor& operand : {task.product.a, task.product.b, task.product.bias, task.x}) {
+  for (const Tensor& operand : {task.product.a, task.product.b, task.product.bias, task.x, task.up}) {
     if (operand.defined()) materialize(operand);  // a recipe must not run inside a timing
   }
-  const std::string_view work =
-      task.gated.defined() || task.activated.defined() ? name_of(task.activation) : "its check";
+  const std::string work =
+      fmt::format("{}{}", task.up.defined() ? "gated " : "",
+                  task.gated.defined() || task.activated.defined() ? name_of(task.activation) : "its check");
   const std::string problem =
       fmt::format("matmul {} {}x{}x{} {} {}{}", name_of(task.x.dtype()), gemm.rows, gemm.inner, gemm.columns,
                   task.gated.defined() ? "back through" : "and", work,

@@ -1,6 +1,6 @@
 #include "mezzo/ops/shape/broadcast.h"
 
-#include "mezzo/framework/autograd/node.h"
+#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/graph/views.h"
@@ -44,10 +44,10 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape) {
 }
 
 Tensor unexpanded(const Tensor& x, std::optional<int> tiled, std::optional<int> interleaved) {
-  const std::shared_ptr<const Expansion> expansion = x.impl().expansion;
-  if (!expansion || !node_of(x) || (requires_grad(x) && x.impl().node->is_leaf())) return x;
+  const std::shared_ptr<const Origin> expansion = origin_of(x);
+  if (!expansion || expansion->op != "expand") return x;
   const Shape& whole = expansion->shape;
-  const Shape source = with_rank(expansion->source.shape(), whole.size());
+  const Shape source = with_rank(expansion->inputs[0].shape(), whole.size());
   Shape compact(x.rank(), 1);
   size_t next = 0;
   for (int axis = 0; axis < x.rank(); ++axis) {
@@ -60,7 +60,7 @@ Tensor unexpanded(const Tensor& x, std::optional<int> tiled, std::optional<int> 
     }
     if (size != x.size(axis)) return x;
   }
-  return reshape(requires_grad(x) ? expansion->source : expansion->source.detach(), compact);
+  return reshape(expansion->inputs[0], compact);
 }
 
 Tensor expand(const Tensor& x, const Shape& shape) {
@@ -68,12 +68,10 @@ Tensor expand(const Tensor& x, const Shape& shape) {
   if (shape == x.shape()) return x;
   require(broadcast_shape(x.shape(), shape) == shape, "expand: shape {} does not repeat into {}", x.shape(), shape);
   name_work("expand");
-  Tensor y = record("expand", Sight::kCarries, settled(broadcast(x, with_rank(x.shape(), shape.size()), shape), {x}),
-                    {x}, [original = x.shape()](Gradients& gradients) {
-                      gradients.set(0, sum_to_shape(gradients.of_output(), original));
-                    });
-  if (node_of(y)) y.impl().expansion = std::make_shared<Expansion>(x, shape);
-  return y;
+  return record("expand", Sight::kCarries, settled(broadcast(x, with_rank(x.shape(), shape.size()), shape), {x}), {x},
+                [original = x.shape()](Gradients& gradients) {
+                  gradients.set(0, sum_to_shape(gradients.of_output(), original));
+                });
 }
 
 }  // namespace mezzo

@@ -9,12 +9,6 @@ namespace mezzo {
 // By NumPy's rule. Empty if the shapes do not go together.
 std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b);
 
-// Hangs on the handle that expand() returns, and on those that reshape() makes of it. It holds while they are pending.
-struct Expansion {
-  Tensor source;
-  Shape shape;
-};
-
 // What x was expanded from, on the tape and in x's rank; else x. Each axis is whole or has a size of 1, except that
 // `tiled` may go through its values again and again, and `interleaved` may repeat each of them in turn.
 Tensor unexpanded(const Tensor& x, std::optional<int> tiled, std::optional<int> interleaved);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/replay_check.h"
@@ -28,7 +29,7 @@ Tensor reshape(const Tensor& x, Shape shape) {
   Tensor y = record("reshape", Sight::kCarries, x.view(shape), {x}, [original = x.shape()](Gradients& gradients) {
     gradients.set(0, gradients.of_output().view(original));
   });
-  y.impl().expansion = x.impl().expansion;
+  if (requires_grad(y) == requires_grad(x) && origin_of(x)) y.impl().origin = x.impl().origin;
   return y;
 }
 

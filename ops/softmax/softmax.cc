@@ -1,6 +1,8 @@
 #include "mezzo/ops/softmax/softmax.h"
 #include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/softmax/kernels.h"
 #include "mezzo/ops/softmax/onnx_form.h"
@@ -16,9 +18,14 @@ Tensor over_rows(Op op, const Tensor& logits) {
   if (logits.numel() == 0) return record_constant(name_of(op), logits.shape(), types.output, {logits});
   const bool logarithm = op == Op::kLogSoftmax;
   const Tensor x = cast(logits, types.input);
-  const Tensor y = Tensor::empty(x.shape(), types.output, x.device());
-  dispatch(x.device(), [&](auto backend) { softmax_rows(backend, x, y, logarithm); });
-  return record(name_of(op), y, {x}, [y, types, logarithm](Gradients& gradients) {
+  const auto rows = [x = x.detach(), types, logarithm] {
+    Tensor out = Tensor::empty(x.shape(), types.output, x.device());
+    dispatch(x.device(), [&](auto backend) { softmax_rows(backend, x, out, logarithm); });
+    return out;
+  };
+  const auto pending = std::make_shared<PendingCall>(rows, is_unchecked(x) ? x : Tensor());
+  const Tensor y = settled(defer(x.shape(), types.output, x.device(), pending), {x});
+  return record(name_of(op), Sight::kWatches, y, {x}, [y, types, logarithm](Gradients& gradients) {
     const Tensor dx = Tensor::empty(y.shape(), types.input, y.device());
     dispatch(y.device(), [&](auto backend) { softmax_gradient(backend, y, gradients.of_output(), dx, logarithm); });
     gradients.set(0, dx);

@@ -169,6 +169,45 @@ TEST_P(Attention, EveryFeatureFusedMatchesThePlainSteps) {
   }
 }
 
+TEST_P(Attention, WrittenOutItRunsAsTheOp) {
+  // The last row is low throughout, and so gets weights.
+  std::vector<float> later(70L * 70);
+  for (int i = 0; i < 70 * 70; ++i) later[i] = i % 70 > i / 70 ? -kInf : i / 70 == 69 ? -2e4F : 0;
+  const Tensor causal = Tensor::from_values(later, {70, 70}, DType::kFloat32, device);
+  using Scores = std::function<Tensor(Parts&, const Tensor& q, const Tensor& k)>;
+  const auto dots = [](const Tensor& q, const Tensor& k) { return matmul(q, transpose(k, -1, -2)); };
+  const std::vector<std::pair<Shape, Scores>> forms = {
+      {{2, 3, 70, 16}, [&](Parts&, const Tensor& q, const Tensor& k) { return dots(q * 0.25F, k); }},
+      {{2, 3, 70, 16}, [&](Parts&, const Tensor& q, const Tensor& k) { return dots(q, k) / 4 + causal; }},
+      {{2, 3, 20, 16},
+       [&](Parts& parts, const Tensor& q, const Tensor& k) { return parts.leaf({3, 1, 20}) + dots(q, k) * 0.25F; }},
+      {{4, 20, 16}, [&](Parts& parts, const Tensor& q, const Tensor& k) {
+         return cast(dots(q, k), DType::kFloat32) / 4 + parts.leaf({4, 1, 20});
+       }}};
+  for (const auto& [shape, scores] : forms) {
+    const auto run = [&](bool fuse) {
+      const ExecutionScope execution({.fuse = fuse});
+      const PrecisionScope precision(Precision::kFp16);
+      const OverflowScope overflows(device);
+      manual_seed(3);
+      Parts parts{device};
+      const Tensors x = {parts.linear(parts.leaf(shape), 16), parts.linear(parts.leaf(shape), 16), parts.leaf(shape)};
+      const Tensor weights = softmax(scores(parts, x[0], x[1]));
+      const Tensor y = matmul(weights, x[2]);
+      backward(y, x[2].to(y.dtype()));
+      EXPECT_EQ(any_recipe_of(weights) != nullptr, fuse);
+      EXPECT_FALSE(overflows.reader()());
+      return std::vector{y.values(), weights.values(), grad(parts.leaves[0]).values(), grad(parts.leaves[3]).values(),
+                         parts.gradients().back()};
+    };
+    const auto fused = run(true);
+    const auto plain = run(false);
+    for (size_t i = 0; i < fused.size(); ++i)
+      EXPECT_TRUE(is_close_overall(fused[i], plain[i], tolerance_of(Precision::kFp16)))
+          << testing::PrintToString(shape) << ", " << i;
+  }
+}
+
 using AttentionOnGpu = OnGpu;
 
 TEST_F(AttentionOnGpu, VeryLowScoresUnderAMaskHaveFiniteGradients) {
@@ -196,7 +235,7 @@ TEST_F(AttentionOnGpu, MoreThan65535Windows) {
       const Tensors x = {draw(4), draw(keys), draw(keys)};
       const Tensor y = attention(x[0], x[1], x[2]);
       backward(y, x[0]);
-      return concatenate({select(y, 0, -1), select(grad(x[0]), 0, -1), select(grad(x[1]), 0, -1)}, 0).values();
+      return concatenate({select(y, 0, -1), select(grad(x[0]), 0, -1), select(grad(x[1]), 0, -1)}, 1).values();
     };
     EXPECT_TRUE(is_close_overall(run(70'000), run(1), tolerance_of(Precision::kFp16))) << keys;
   }

@@ -34,6 +34,21 @@ TEST_P(Epilogues, EachActivationBetweenTwoProducts) {
       device);
 }
 
+TEST_P(Epilogues, GatedUnitsAndSeveralProductsOfOneInput) {
+  for (const auto activation : {gelu, silu}) {
+    for (const bool gate_comes_first : {false, true}) {
+      check_fused(
+          [=](Parts& parts, const Tensor& x) {
+            const auto project = [&] { return linear(x, parts.leaf({200, 72}, 0.1F)); };
+            const Tensor first = gate_comes_first ? activation(project()) : project();
+            const Tensor second = gate_comes_first ? project() : activation(project());
+            return x + parts.linear(first * second, 72);
+          },
+          device, {3, 47, 72});
+    }
+  }
+}
+
 TEST_P(Epilogues, AGainMakesTheStreamFp32) {
   const Expression blocks = [](Parts& parts, Tensor x) {
     for (int block = 0; block < 4; ++block) {
