@@ -21,6 +21,8 @@ struct GeneratedKernel {
 GeneratedKernel generate_cuda(const Program& program);
 
 inline constexpr const char* kGeneratedName = "mezzo_fused";
+// The problem under which kernel_choices() says that a kernel could not be compiled.
+inline constexpr const char* kWithoutCompiler = "pointwise ops";
 
 // A cubin for that compute capability, from the cache if it has one. Throws MachineError without NVRTC.
 std::string compile_cuda(Cuda, const std::string& source, int capability, const PlanCache& cache);

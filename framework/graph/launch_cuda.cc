@@ -1,7 +1,6 @@
 // Loads a program's generated kernel, and fits its grid to the shapes.
 
 #include <bit>
-#include <cstdio>
 #include <unordered_map>
 
 #include "mezzo/framework/graph/codegen.h"
@@ -28,9 +27,7 @@ LoadedKernel load_kernel(const std::string& source, int capability) {
   try {
     cubin = compile_cuda(Cuda{}, source, capability, PlanCache(cache_folder("kernels")));
   } catch (const MachineError& error) {
-    [[maybe_unused]] static const int once =
-        std::fprintf(stderr, "Mezzo runs pointwise ops one by one, which is slower: %s\n", error.what());
-    note_kernel_choice({"pointwise ops", "one kernel for each op", error.what()});
+    note_kernel_choice({kWithoutCompiler, "one kernel for each op", error.what()});
     return {};
   }
   cudaLibrary_t library = nullptr;

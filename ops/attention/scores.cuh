@@ -24,6 +24,16 @@ __device__ __forceinline__ int column_of_score(int element) {
   return element / 4 * 8 + threadIdx.x % 4 * 2 + element % 2;
 }
 
+// For rows of queries, in a tile that starts there.
+__device__ __forceinline__ float drop_by_query(const WeightDrop& drop, int first_query, int first_key, int element) {
+  return drop.factor(first_query + row_of_score(0), first_key + column_of_score(element & ~4),
+                     (element & 2) + element / 4 % 2);
+}
+__device__ __forceinline__ float drop_by_key(const WeightDrop& drop, int first_query, int first_key, int element) {
+  return drop.factor(first_query + column_of_score(element & ~4), first_key + row_of_score(0),
+                     element / 4 % 2 * 2 + element / 2 % 2);
+}
+
 // Rounded, as the left side of a product: 16 columns each.
 template <class T, int N>
 __device__ __forceinline__ void round_scores(const float (&scores)[N], uint4 (&into)[N / 8]) {

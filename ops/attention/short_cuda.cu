@@ -222,8 +222,7 @@ __global__ void __launch_bounds__(kShortThreads, 4) short_kernel(const __grid_co
                     if (problem.draw_key != nullptr) {
                       const WeightDrop drop = problem.drop_of(sample, problem.head());
 #pragma unroll
-                      for (int i = 0; i < kShortLength / 2; ++i)
-                        weights[i] *= drop.factor(row_of_score(i), column_of_score(i));
+                      for (int i = 0; i < kShortLength / 2; ++i) weights[i] *= drop_by_query(drop, 0, 0, i);
                     }
                     uint4 rounded[kShortLength / 16];
                     round_scores<T>(weights, rounded);
@@ -265,7 +264,7 @@ __global__ void __launch_bounds__(kShortThreads, kWidth == 32 ? 3 : 2)
     const auto thin = [&](Scores<kShortLength>& scores) {
       if (problem.draw_key == nullptr) return;
 #pragma unroll
-      for (int i = 0; i < kShortLength / 2; ++i) scores[i] *= drop.factor(row_of_score(i), column_of_score(i));
+      for (int i = 0; i < kShortLength / 2; ++i) scores[i] *= drop_by_query(drop, 0, 0, i);
     };
     thin(gradients);
     float means[2] = {};

@@ -45,33 +45,37 @@ __device__ __forceinline__ void with_columns(int rows_left, Work work) {
   rows_left <= 16 ? work(Int<16>{}) : work(Int<kTileSide>{});
 }
 
-// Which tiles of keys a padding mask leaves anything of. Each warp finds that for itself.
+// What a padding mask does to each tile of keys: it hides most of them whole, or leaves them alone. Each warp finds
+// that for itself. The last of the bits stands for all later tiles.
 class LiveTiles {
  public:
   template <class T>
   __device__ __forceinline__ void find(const Problem& problem, const T* biases, int begin, int end) {
+    if (problem.bias == nullptr) flags_ = ~0U << kBits;
     if (problem.bias == nullptr || problem.bias_strides[2] != 0) return;
 #pragma unroll 4
-    for (int first = begin; first < min(end, kMost * kTileSide); first += kTileSide) {
-      const Floats<2> two = widen(
-          load_pack<2>(biases + min(first + static_cast<int>(threadIdx.x % kWarpSize) * 2, (problem.keys - 1) & ~1)));
-      if (__all_sync(kFullWarp, two[0] == -INFINITY && two[1] == -INFINITY)) dead_ |= 1U << first / kTileSide;
+    for (int first = begin; first < min(end, (kBits - 1) * kTileSide); first += kTileSide) {
+      const int key = min(first + static_cast<int>(threadIdx.x % kWarpSize) * 2, (problem.keys - 1) & ~1);
+      const Floats<2> two = widen(load_pack<2>(biases + key));
+      if (__all_sync(kFullWarp, two[0] == -INFINITY && two[1] == -INFINITY)) flags_ |= bit_of(first);
+      if (__all_sync(kFullWarp, two[0] == 0 && two[1] == 0)) flags_ |= bit_of(first) << kBits;
     }
   }
-  __device__ __forceinline__ bool has(int key) const {
-    return key >= kMost * kTileSide || (dead_ >> key / kTileSide & 1) == 0;
-  }
+  __device__ __forceinline__ bool has(int key) const { return (flags_ & bit_of(key)) == 0; }
+  __device__ __forceinline__ bool has_bias(int key) const { return (flags_ & bit_of(key) << kBits) == 0; }
 
  private:
-  static constexpr int kMost = 32;
-  uint32_t dead_ = 0;
+  static constexpr int kBits = 16;
+  __device__ __forceinline__ static uint32_t bit_of(int key) { return 1U << min(key / kTileSide, kBits - 1); }
+
+  uint32_t flags_ = 0;  // hidden tiles, and above them those whose bias is 0
 };
 
 // For rows of queries. The scale comes later, so a bias is divided by it.
 template <class F, int N>
 __device__ __forceinline__ void mask_by_query(const Problem& problem, const typename F::T* biases, float (&scores)[N],
-                                              int first_query, int first_key) {
-  if (problem.bias != nullptr) {
+                                              int first_query, int first_key, bool has_bias) {
+  if (has_bias) {
     const auto row_of = [&](int half) {
       return biases + min(first_query + row_of_score(2 * half), problem.queries - 1) * problem.bias_strides[2];
     };
@@ -96,8 +100,8 @@ __device__ __forceinline__ void mask_by_query(const Problem& problem, const type
 // For rows of keys. Those beyond the last reach no result that is stored.
 template <class F, int N>
 __device__ __forceinline__ void mask_by_key(const Problem& problem, const typename F::T* biases, float (&scores)[N],
-                                            int first_query, int first_key) {
-  if (problem.bias != nullptr) {
+                                            int first_query, int first_key, bool has_bias) {
+  if (has_bias) {
     const bool has_rows = F::kRich && problem.bias_strides[2] != 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -156,11 +160,11 @@ __device__ __forceinline__ void send_back(float& score, float& gradient, float2 
   score = weight * kept;
 }
 
-// Calls work(factor), where factor(query, key) is dropout's.
-template <class F, class Work>
-__device__ __forceinline__ void with_dropout(const Problem& problem, const WeightDrop& drop, Work work) {
-  if (F::kRich && problem.draw_key != nullptr) return work([&](int query, int key) { return drop.factor(query, key); });
-  work([](int, int) { return 1.0F; });
+// Calls work(kept), where kept(element) is dropout's factor. factor(element) gives that, if there is dropout.
+template <class F, class Factor, class Work>
+__device__ __forceinline__ void with_dropout(const Problem& problem, Factor factor, Work work) {
+  if (F::kRich && problem.draw_key != nullptr) return work(factor);
+  work([](int) { return 1.0F; });
 }
 
 // `which` is 0 for the queries, 1 for the keys and 2 for the values.
@@ -202,19 +206,20 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
       find_scores<F>(ring, stage, weights, gradients);
-      mask_by_key<F>(problem, biases, weights, query, first);
-      with_dropout<F>(problem, drop, [&](auto kept) {
+      mask_by_key<F>(problem, biases, weights, query, first, live.has_bias(first));
+      with_dropout<F>(
+          problem, [&](int i) { return drop_by_key(drop, query, first, i); },
+          [&](auto kept) {
 #pragma unroll
-        for (int eighth = 0; eighth < kColumns / 8; ++eighth) {
-          const uint4 words = load_shared(ring.notes(stage) + column_of_score(4 * eighth) * sizeof(float2));
-          const float2 two[] = {{__uint_as_float(words.x), __uint_as_float(words.y)},
-                                {__uint_as_float(words.z), __uint_as_float(words.w)}};
+            for (int eighth = 0; eighth < kColumns / 8; ++eighth) {
+              const uint4 words = load_shared(ring.notes(stage) + column_of_score(4 * eighth) * sizeof(float2));
+              const float2 two[] = {{__uint_as_float(words.x), __uint_as_float(words.y)},
+                                    {__uint_as_float(words.z), __uint_as_float(words.w)}};
 #pragma unroll
-          for (int i = 4 * eighth; i < 4 * eighth + 4; ++i)
-            send_back(weights[i], gradients[i], two[i % 2], problem.scale,
-                      kept(query + column_of_score(i), first + row_of_score(i)));
-        }
-      });
+              for (int i = 4 * eighth; i < 4 * eighth + 4; ++i)
+                send_back(weights[i], gradients[i], two[i % 2], problem.scale, kept(i));
+            }
+          });
       uint4 rounded[2][kColumns / 16];
       round_scores<T>(weights, rounded[0]);
       round_scores<T>(gradients, rounded[1]);
@@ -258,13 +263,14 @@ __device__ __forceinline__ void send_back_to_queries(const Problem& problem, con
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
       find_scores<F>(ring, stage, weights, gradients);
-      mask_by_query<F>(problem, biases, weights, first, key);
-      with_dropout<F>(problem, drop, [&](auto kept) {
+      mask_by_query<F>(problem, biases, weights, first, key, live.has_bias(key));
+      with_dropout<F>(
+          problem, [&](int i) { return drop_by_query(drop, first, key, i); },
+          [&](auto kept) {
 #pragma unroll
-        for (int i = 0; i < kColumns / 2; ++i)
-          send_back(weights[i], gradients[i], own[i / 2 % 2], problem.scale,
-                    kept(first + row_of_score(i), key + column_of_score(i)));
-      });
+            for (int i = 0; i < kColumns / 2; ++i)
+              send_back(weights[i], gradients[i], own[i / 2 % 2], problem.scale, kept(i));
+          });
       uint4 rounded[kColumns / 16];
       round_scores<T>(gradients, rounded);
       multiply_now([&] { start_weighted_sum<T>(dq, rounded, ring.passing(stage, 0)); }, dq);
@@ -310,7 +316,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> scores;
       multiply_now([&] { start_dots<T, F::kChunks>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
-      mask_by_query<F>(problem, biases, scores, first, key);
+      mask_by_query<F>(problem, biases, scores, first, key, live.has_bias(key));
       float shrink[2] = {-INFINITY, -INFINITY};
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) shrink[i / 2 % 2] = fmaxf(shrink[i / 2 % 2], scores[i]);
@@ -324,10 +330,12 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i)
         divisors[i / 2 % 2] += scores[i] = weight_of(scores[i], factor, largest[i / 2 % 2]);
-      with_dropout<F>(problem, drop, [&](auto kept) {
+      with_dropout<F>(
+          problem, [&](int i) { return drop_by_query(drop, first, key, i); },
+          [&](auto kept) {
 #pragma unroll
-        for (int i = 0; i < kColumns / 2; ++i) scores[i] *= kept(first + row_of_score(i), key + column_of_score(i));
-      });
+            for (int i = 0; i < kColumns / 2; ++i) scores[i] *= kept(i);
+          });
       if (__any_sync(kFullWarp, shrink[0] != 1 || shrink[1] != 1)) scale_rows(shrink);
       uint4 weights[kColumns / 16];
       round_scores<T>(scores, weights);
@@ -412,21 +420,23 @@ __global__ void __launch_bounds__(kGroupThreads, 2) bias_gradient_kernel(const _
     TileSums dots;
     multiply_now([&] { start_dots<T, F::kChunks>(dots, ring.passing(stage, 0), ring.passing(stage, 1)); }, dots);
     if (row / kTileSide % 2 == 0) {
-      mask_by_query<F>(problem, biases, dots, query, key);
+      mask_by_query<F>(problem, biases, dots, query, key, true);
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = dots[i];
       return;
     }
     const float2* notes = problem.notes + problem.head_of_all(sample_at(row)) * problem.padded_queries() + query;
     const float2 own[] = {notes[row_of_score(0)], notes[row_of_score(2)]};
-    with_dropout<F>(problem, problem.drop_of(sample_at(row), blockIdx.y), [&](auto kept) {
+    const WeightDrop drop = problem.drop_of(sample_at(row), blockIdx.y);
+    with_dropout<F>(
+        problem, [&](int i) { return drop_by_query(drop, query, key, i); },
+        [&](auto kept) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        send_back(scores[i], dots[i], own[i / 2 % 2], problem.scale,
-                  kept(query + row_of_score(i), key + column_of_score(i)));
-        sums[i] = fmaf(dots[i], problem.inverse_scale, sums[i]);
-      }
-    });
+          for (int i = 0; i < 32; ++i) {
+            send_back(scores[i], dots[i], own[i / 2 % 2], problem.scale, kept(i));
+            sums[i] = fmaf(dots[i], problem.inverse_scale, sums[i]);
+          }
+        });
   };
   const int samples = key < problem.end_of_keys(query) ? ceil_div(problem.batch - problem.sample(), step) : 0;
   ring.run(0, samples * 2 * kTileSide, [&] { ring.own_filled().arrive_and_announce(0); }, load, [] {}, use);

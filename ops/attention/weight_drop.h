@@ -6,8 +6,9 @@
 
 namespace mezzo {
 
-// Dropout of one head's attention weights. Kernels draw each up to three times, so a draw is two multiplications: the
-// halves of one wide product are folded, as in Philox's rounds, and mixed once more.
+// Dropout of one head's attention weights. Kernels draw each up to three times, so a draw must be cheap. The four
+// weights of queries {q, q + 8} and keys {k, k + 8} lie in one thread, whichever way round it holds the scores. They
+// share a hash, the folded halves of a wide product as in Philox's rounds, and each multiplies that once more.
 class WeightDrop {
  public:
   WeightDrop() = default;
@@ -18,9 +19,17 @@ class WeightDrop {
         threshold_(static_cast<uint32_t>(probability * 0x1p32F)),
         factor_(1 / (1 - probability)) {}
 
-  constexpr float factor(int query, int key) const {
+  // `query` and `key` are q and k, and `corner` is 2 for the later query plus 1 for the later key.
+  constexpr float factor(int query, int key, int corner) const {
     const uint64_t product = uint64_t{start_ + query * row_step_ + key * kStep} * 0xD2511F53U;
-    return static_cast<uint32_t>(product ^ product >> 32) * 0xCD9E8D57U < threshold_ ? 0 : factor_;
+    const uint32_t mixer = corner == 0   ? 0xCD9E8D57U
+                           : corner == 1 ? 0x85EBCA6BU
+                           : corner == 2 ? 0xC2B2AE35U
+                                         : 0x27D4EB2FU;
+    return static_cast<uint32_t>(product ^ product >> 32) * mixer < threshold_ ? 0 : factor_;
+  }
+  constexpr float factor(int query, int key) const {
+    return factor(query & ~8, key & ~8, query / 8 % 2 * 2 + key / 8 % 2);
   }
 
  private:

@@ -87,6 +87,8 @@ TEST_P(Attention, DropoutDrawsAreIndependent) {
        {std::pair{1, 1}, {2, 1}, {2, 2}, {2, 8}, {3, 1}, {3, 2}, {3, 3}, {3, 5}, {3, 8}, {3, 64}})
     EXPECT_NEAR(mean(slice(signs, axis, by, signs.size(axis)) * slice(signs, axis, 0, -by)).item(), 0, 0.007)
         << axis << ", " << by;
+  const Tensor pairs = slice(signs, 2, 8, 256) * slice(signs, 2, 0, -8);
+  EXPECT_NEAR(mean(slice(pairs, 3, 8, 256) * slice(pairs, 3, 0, -8)).item(), 0, 0.007);
 }
 
 TEST_P(Attention, GroupedHeadsAndAMaskAlignedToTheLastKey) {

@@ -104,6 +104,7 @@ TEST_P(Graph, IdiomsGiveWhatTheyDoOpByOp) {
     for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16, Precision::kFp32}))
       FusionTrial{device, precision, idiom.shape}.check(idiom.expression, variants, 2 * tolerance_of(precision));
   }
+  for (const KernelChoice& choice : kernel_choices()) EXPECT_NE(choice.problem, kWithoutCompiler) << choice.reason;
 }
 
 // A fusion that stops firing changes no result, so only this would show it.

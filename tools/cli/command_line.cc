@@ -119,6 +119,7 @@ int run_command_line(int argc, const char* const* argv, Console& console) {
   };
   try {
     parse_and_run(argc, argv, ranks, console);
+    report_missing_compiler(console);
     return console.has_lost_output() ? report(kMachineFailed, "standard output could not be written") : kDone;
   } catch (const InvalidInput& error) {
     return report(kBadInput, error.what());

@@ -8,6 +8,7 @@
 #include <ostream>
 #include <thread>
 #include "mezzo/framework/data/names.h"
+#include "mezzo/framework/graph/codegen.h"
 #include "mezzo/framework/runtime/text.h"
 
 namespace mezzo {
@@ -117,6 +118,12 @@ void report_widening(const Evaluation& evaluation, Console& console) {
   if (const int64_t count = evaluation.widened_batches; count > 0)
     console.notice(
         fmt::format("{} batch{} overflowed in evaluation, and ran again in FP32", count, count == 1 ? "" : "es"));
+}
+
+void report_missing_compiler(Console& console) {
+  const auto found = std::ranges::find(kernel_choices(), kWithoutCompiler, &KernelChoice::problem);
+  if (found != kernel_choices().end())
+    console.notice(fmt::format("Warning: pointwise ops ran one by one, which is slower. {}", found->reason));
 }
 
 void explain_kernels(Console& console) {

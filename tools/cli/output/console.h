@@ -69,6 +69,9 @@ std::vector<std::string> report_classes_never_right(const Evaluation& evaluation
 // Says so if batches ran again in FP32.
 void report_widening(const Evaluation& evaluation, Console& console);
 
+// Says so if a GPU could not fuse pointwise ops.
+void report_missing_compiler(Console& console);
+
 // Lists kernel_choices().
 void explain_kernels(Console& console);
 
