@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "mezzo/framework/tensor/elements.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -29,12 +30,9 @@ class CudaWriter {
   }
 
   GeneratedKernel take() {
-    // A GPU's memory is kept busy by some 64 bytes in flight for each thread, once there are enough threads.
+    // A GPU's memory is kept busy by some 32 bytes in flight for each thread.
     const bool has_sums = !program_.terms.empty();
-    const int64_t most = has_sums || program_.pack < 8 ? 4 : 2;
-    const int depth = static_cast<int>(program_.count < 1 << 21 && !has_sums
-                                           ? 1
-                                           : std::clamp<int64_t>(64 / std::max<int64_t>(streamed_bytes_, 1), 1, most));
+    const int depth = streamed_bytes_ >= 32 ? 1 : program_.pack == 8 || streamed_bytes_ >= 16 ? 2 : 4;
     const std::string_view schedule = !has_sums            ? "without_sums"
                                       : program_.width > 1 ? "with_column_sums"
                                                            : "with_row_sums";
@@ -141,6 +139,28 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
     use_ += fmt::format("const auto v{} = {};\n", number, index.repeats ? load : fmt::format("loaded.v{}", number));
   }
 
+  // With the numbers of its two operands.
+  struct PairOp {
+    Op op;
+    int first;
+    int second;
+  };
+  // If it is one sum, difference or product, of tensors of its own half type or with a constant that this holds exactly.
+  std::optional<PairOp> as_pair_op(const Program::Value& value) const {
+    const MapRule& rule = value.rule;
+    const bool multiplies = rule.op == Op::kMultiply || rule.op == Op::kScale;
+    const bool adds = (rule.op == Op::kAdd || rule.op == Op::kSubtract) && rule.result == MapResult::kValue;
+    const PairOp pairs{multiplies ? Op::kMultiply : rule.op, rule.result == MapResult::kValue ? 0 : 2,
+                       rule.result == MapResult::kGradientOfB ? 0 : 1};
+    float constant = rule.b;
+    Elements(value.dtype).round({&constant, 1});
+    const auto fits = [&](int which) {
+      const int operand = value.operands[which];
+      return operand >= 0 ? program_.values[operand].dtype == value.dtype : which == 1 && constant == rule.b;
+    };
+    return (multiplies || adds) && is_half(value.dtype) && fits(pairs.first) && fits(pairs.second) ? std::optional(pairs) : std::nullopt;
+  }
+
   void write_map(size_t number, const Program::Value& value, const Program::Index& index) {
     const MapRule& rule = value.rule;
     const std::string c = argument("float", rule.c);
@@ -152,9 +172,16 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
     const std::string b = operand(1, argument("float", rule.b));
     const std::string op = fmt::format("Op({})", static_cast<int>(rule.op));
     const std::string_view type = type_in_source(value.dtype);
-    const std::string result = value.is_cast ? fmt::format("narrow<{}, N>({})", type, a)
-                                             : fmt::format("apply<{}, N, {}, MapResult({})>({}, {}, {}, {})", type, op,
-                                                           static_cast<int>(rule.result), a, b, operand(2, c), c);
+    std::string result = fmt::format("apply<{}, N, {}, MapResult({})>({}, {}, {}, {})", type, op,
+                                     static_cast<int>(rule.result), a, b, operand(2, c), c);
+    if (const std::optional<PairOp> pairs = as_pair_op(value)) {
+      const auto halves = [&](int which) {
+        return value.operands[which] >= 0 ? fmt::format("v{}", value.operands[which]) : fmt::format("narrow<{}, N>({})", type, b);
+      };
+      result = fmt::format("apply_to_pairs<{}, N, Op({})>({}, {})", type, static_cast<int>(pairs->op), halves(pairs->first),
+                           halves(pairs->second));
+    }
+    if (value.is_cast) result = fmt::format("narrow<{}, N>({})", type, a);
     // A warp that lies outside a window skips its work.
     use_ += index.has_gaps ? fmt::format("Words<{0}, N> v{1}{{}};\nif (i{2} >= 0) v{1} = {3};\n", type, number,
                                          value.index, result)

@@ -12,10 +12,12 @@
 namespace mezzo {
 
 struct Fp32 {
+  static constexpr bool kIsFp16 = false;
   static constexpr int kBytes = 4;
 };
 
 struct Fp16 {
+  static constexpr bool kIsFp16 = true;
   static constexpr int kBytes = 2;
   static MEZZO_INLINE float widen(uint32_t word, int half) {
     float value;
@@ -36,6 +38,7 @@ struct Fp16 {
 };
 
 struct Bf16 {
+  static constexpr bool kIsFp16 = false;
   static constexpr int kBytes = 2;
   static MEZZO_INLINE float widen(uint32_t word, int half) {
     return __uint_as_float(half == 0 ? word << 16 : word & 0xFFFF0000U);
@@ -170,18 +173,53 @@ MEZZO_INLINE Words<T, N> apply(Lanes<N> a, const Lanes<N>& b, Lanes<N> third, fl
   return narrow<T>(third);
 }
 
-template <int N, Op kOp>
-MEZZO_INLINE bool sees(const MapWatch& watch, const Lanes<N>& a, const Lanes<N>& b, const Lanes<N>& stored) {
-  constexpr bool kPassesInfOn = kOp == Op::kAdd || kOp == Op::kSubtract || kOp == Op::kMultiply || kOp == Op::kScale;
-  float taints = 0;
-  MEZZO_EACH(i, N) {
-    taints = fmaf(stored.at[i], 0, taints);
-    if (!kPassesInfOn && watch.checks_a) taints = fmaf(a.at[i], 0, taints);
-    if (!kPassesInfOn && watch.checks_b) taints = fmaf(b.at[i], 0, taints);
+// A sum, difference or product of halves, two to an instruction. FP32 has over twice their bits, so rounding through it
+// would give the same.
+template <class T, int N, Op kOp>
+MEZZO_INLINE Words<T, N> apply_to_pairs(Words<T, N> a, const Words<T, N>& b) {
+#define MEZZO_PAIRS(type)                                                                         \
+  MEZZO_EACH(i, a.kWords) {                                                                       \
+    if (kOp == Op::kAdd) asm("add.rn." type " %0, %0, %1;" : "+r"(a.at[i]) : "r"(b.at[i]));      \
+    if (kOp == Op::kSubtract) asm("sub.rn." type " %0, %0, %1;" : "+r"(a.at[i]) : "r"(b.at[i])); \
+    if (kOp == Op::kMultiply) asm("mul.rn." type " %0, %0, %1;" : "+r"(a.at[i]) : "r"(b.at[i])); \
   }
-  if (taints == 0) return false;
+  if constexpr (T::kIsFp16) {
+    MEZZO_PAIRS("f16x2")
+  } else if constexpr (__CUDA_ARCH__ >= 900) {
+    MEZZO_PAIRS("bf16x2")
+  } else {
+    a = apply<T, N, kOp, MapResult::kValue>(a, b, a, 0);
+  }
+#undef MEZZO_PAIRS
+  return a;
+}
+
+template <int N>
+MEZZO_INLINE bool are_finite(const Lanes<N>& values) {
+  float taints = 0;
+  MEZZO_EACH(i, N) taints = fmaf(values.at[i], 0, taints);
+  return taints == 0;
+}
+
+template <class T, int N>
+MEZZO_INLINE bool are_finite(const Words<T, N>& values) {
+  if constexpr (T::kIsFp16) {
+    uint32_t taints = 0;
+    MEZZO_EACH(i, values.kWords) asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(taints) : "r"(values.at[i]), "r"(0));
+    return taints == 0;
+  } else {
+    return are_finite<N>(static_cast<Lanes<N>>(values));
+  }
+}
+
+template <int N, Op kOp, class A, class B, class Stored>
+MEZZO_INLINE bool sees(const MapWatch& watch, const A& a, const B& b, const Stored& stored) {
+  constexpr bool kPassesInfOn = kOp == Op::kAdd || kOp == Op::kSubtract || kOp == Op::kMultiply || kOp == Op::kScale;
+  if (are_finite(stored) && (kPassesInfOn || ((!watch.checks_a || are_finite(a)) && (!watch.checks_b || are_finite(b)))))
+    return false;
+  const Lanes<N> all[] = {a, b, stored};
   bool seen = false;
-  MEZZO_EACH(i, N) seen |= watch.sees(a.at[i], b.at[i], stored.at[i]);
+  MEZZO_EACH(i, N) seen |= watch.sees(all[0].at[i], all[1].at[i], all[2].at[i]);
   return seen;
 }
 
@@ -191,27 +229,36 @@ MEZZO_INLINE void add_to(Lanes<N>& sums, const Lanes<N>& terms) {
 }
 
 // prepare(place) loads what is the same all along a thread's way. fetch(loaded, place) only starts the large loads, and
-// use(loaded, place, sums) does the rest. So a thread has kDepth packs in flight.
+// use(loaded, place, sums) does the rest. So the next kDepth packs are in flight while a thread computes.
 template <int kDepth, class Loaded, class Prepare, class Fetch, class Use, class Sums>
-MEZZO_INLINE void walk(int64_t first, int64_t step, int64_t end, Prepare prepare, Fetch fetch, Use use, Sums* sums) {
-  if (first < end) prepare(static_cast<int>(first));
-#pragma unroll 1
-  for (; first < end; first += kDepth * step) {
-    Loaded loaded[kDepth];
+MEZZO_INLINE void walk(uint32_t first, uint32_t step, uint32_t end, Prepare prepare, Fetch fetch, Use use, Sums* sums) {
+  if (first >= end) return;
+  Loaded next[kDepth] = {};
+  const auto fetch_from = [&](uint32_t start) {
     MEZZO_EACH(k, kDepth) {
-      if (k == 0 || first + k * step < end) fetch(loaded[k], static_cast<int>(first + k * step));
+      if (k * step < end - start) fetch(next[k], start + k * step);
     }
+  };
+  fetch_from(first);
+  prepare(first);
+#pragma unroll 1
+  for (bool goes_on = true; goes_on; first += kDepth * step) {
+    Loaded loaded[kDepth];
+    MEZZO_EACH(k, kDepth) loaded[k] = next[k];
+    goes_on = kDepth * step < end - first;
+    if (goes_on) fetch_from(first + kDepth * step);
     MEZZO_EACH(k, kDepth) {
-      if (k == 0 || first + k * step < end) use(loaded[k], static_cast<int>(first + k * step), sums);
+      if (k * step < end - first) use(loaded[k], first + k * step, sums);
     }
   }
 }
 
+// Each thread takes `parts` packs.
 template <int N, int kDepth, int kTerms, class Loaded, class... Body>
 MEZZO_INLINE void without_sums(const Schedule& schedule, Body... body) {
-  constexpr int kStep = kBlockThreads * N;
-  const int64_t first = int64_t{blockIdx.x} * kDepth * kStep;
-  walk<kDepth, Loaded>(first + threadIdx.x * N, kStep, min(first + kDepth * kStep, int64_t{schedule.rows}), body...,
+  constexpr uint32_t kStep = kBlockThreads * N;
+  const uint32_t first = blockIdx.x * schedule.parts * kStep;
+  walk<kDepth, Loaded>(first + threadIdx.x * N, kStep, min(first + schedule.parts * kStep, uint32_t(schedule.rows)), body...,
                        static_cast<Lanes<N>*>(nullptr));
 }
 

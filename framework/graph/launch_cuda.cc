@@ -57,7 +57,12 @@ std::pair<Schedule, dim3> schedule_of(const Program& program, int depth, int64_t
     return Schedule{static_cast<int>(program.groups), static_cast<int>(program.rows()), static_cast<int>(program.width),
                     static_cast<int>(parts), static_cast<int>(lanes)};
   };
-  if (program.terms.empty()) return {schedule(1, 1), ceil_div(program.count, kBlockThreads * program.pack * depth)};
+  if (program.terms.empty()) {
+    // Blocks stay so many that the last wave of them is a small share.
+    const int64_t rows_of_packs = ceil_div(program.count, kBlockThreads * program.pack);
+    const int64_t parts = std::clamp<int64_t>(rows_of_packs / resident_blocks / depth / 3, 1, kLeastRounds) * (rows_of_packs > resident_blocks ? depth : 1);
+    return {schedule(parts, 1), ceil_div(rows_of_packs, parts)};
+  }
   if (program.width == 1) {
     const int64_t packs = program.rows() / program.pack;
     const int64_t lanes = std::min<int64_t>(std::bit_ceil<uint64_t>(packs), kWarp);

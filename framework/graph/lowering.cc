@@ -254,7 +254,7 @@ bool Program::Value::operator==(const Value& other) const {
 }
 
 int64_t Program::largest_tensor() const {
-  int64_t largest = count;
+  int64_t largest = std::max(count, 64 * width);  // threads that sum columns look some rows past the last
   for (const Value& value : values) largest = std::max(largest, value.tensor.defined() ? value.tensor.numel() : 0);
   for (const Index& index : indices) {
     int64_t last = index.offset;

@@ -5,9 +5,10 @@
 namespace mezzo {
 
 void StandIn::offer(const Tensor& result, std::shared_ptr<const Deferred> recipe) {
+  const int64_t to_come = any_recipe_of(result) ? 2 * result.bytes() : 0;  // it and its input
   // One more write costs a fraction of a pass of its own, so it pays for smaller tensors.
   if (!execution().fuse || result.numel() < execution().recompute_from / 4 ||
-      memory_use(result.device()).current < execution().recompute_above)
+      memory_use(result.device()).current + to_come < execution().recompute_above)
     return;
   shape_ = result.shape();
   dtype_ = result.dtype();
