@@ -34,10 +34,10 @@ Tensor PendingCall::compute() const {
 
 void add_rewrite(Op op, Rewrite rewrite) { rewrites().emplace(op, rewrite); }
 
-Tensor rewritten(Op op, const std::vector<Tensor>& inputs) {
+std::vector<Tensor> rewritten(Op op, const std::vector<Tensor>& inputs) {
   if (!execution().fuse || thread_context().observer != nullptr) return {};
   for (auto [row, end] = rewrites().equal_range(op); row != end; ++row) {
-    if (Tensor result = row->second(inputs); result.defined()) return result;
+    if (std::vector<Tensor> result = row->second(inputs); !result.empty()) return result;
   }
   return {};
 }

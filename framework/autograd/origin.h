@@ -32,11 +32,12 @@ struct PendingCall final : Deferred {
   Tensor guard;
 };
 
-// Gives the op's result on those inputs, on the tape, or else an undefined tensor.
-using Rewrite = Tensor (*)(const std::vector<Tensor>& inputs);
+// From an op's inputs, it gives tensors on the tape that the op then takes for its result or for its inputs; the op
+// says which. It gives none if it does not apply.
+using Rewrite = std::vector<Tensor> (*)(const std::vector<Tensor>& inputs);
 // At start-up only; ops/fusion has the table.
 void add_rewrite(Op op, Rewrite rewrite);
 // By the first that applies.
-Tensor rewritten(Op op, const std::vector<Tensor>& inputs);
+std::vector<Tensor> rewritten(Op op, const std::vector<Tensor>& inputs);
 
 }  // namespace mezzo

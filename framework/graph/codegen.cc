@@ -145,7 +145,8 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
     int first;
     int second;
   };
-  // If it is one sum, difference or product, of tensors of its own half type or with a constant that this holds exactly.
+  // If it is one sum, difference or product, of tensors of its own half type or with a constant that this holds
+  // exactly.
   std::optional<PairOp> as_pair_op(const Program::Value& value) const {
     const MapRule& rule = value.rule;
     const bool multiplies = rule.op == Op::kMultiply || rule.op == Op::kScale;
@@ -158,7 +159,9 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
       const int operand = value.operands[which];
       return operand >= 0 ? program_.values[operand].dtype == value.dtype : which == 1 && constant == rule.b;
     };
-    return (multiplies || adds) && is_half(value.dtype) && fits(pairs.first) && fits(pairs.second) ? std::optional(pairs) : std::nullopt;
+    return (multiplies || adds) && is_half(value.dtype) && fits(pairs.first) && fits(pairs.second)
+               ? std::optional(pairs)
+               : std::nullopt;
   }
 
   void write_map(size_t number, const Program::Value& value, const Program::Index& index) {
@@ -176,10 +179,11 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
                                      static_cast<int>(rule.result), a, b, operand(2, c), c);
     if (const std::optional<PairOp> pairs = as_pair_op(value)) {
       const auto halves = [&](int which) {
-        return value.operands[which] >= 0 ? fmt::format("v{}", value.operands[which]) : fmt::format("narrow<{}, N>({})", type, b);
+        return value.operands[which] >= 0 ? fmt::format("v{}", value.operands[which])
+                                          : fmt::format("narrow<{}, N>({})", type, b);
       };
-      result = fmt::format("apply_to_pairs<{}, N, Op({})>({}, {})", type, static_cast<int>(pairs->op), halves(pairs->first),
-                           halves(pairs->second));
+      result = fmt::format("apply_to_pairs<{}, N, Op({})>({}, {})", type, static_cast<int>(pairs->op),
+                           halves(pairs->first), halves(pairs->second));
     }
     if (value.is_cast) result = fmt::format("narrow<{}, N>({})", type, a);
     // A warp that lies outside a window skips its work.

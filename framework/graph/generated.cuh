@@ -177,8 +177,8 @@ MEZZO_INLINE Words<T, N> apply(Lanes<N> a, const Lanes<N>& b, Lanes<N> third, fl
 // would give the same.
 template <class T, int N, Op kOp>
 MEZZO_INLINE Words<T, N> apply_to_pairs(Words<T, N> a, const Words<T, N>& b) {
-#define MEZZO_PAIRS(type)                                                                         \
-  MEZZO_EACH(i, a.kWords) {                                                                       \
+#define MEZZO_PAIRS(type)                                                                        \
+  MEZZO_EACH(i, a.kWords) {                                                                      \
     if (kOp == Op::kAdd) asm("add.rn." type " %0, %0, %1;" : "+r"(a.at[i]) : "r"(b.at[i]));      \
     if (kOp == Op::kSubtract) asm("sub.rn." type " %0, %0, %1;" : "+r"(a.at[i]) : "r"(b.at[i])); \
     if (kOp == Op::kMultiply) asm("mul.rn." type " %0, %0, %1;" : "+r"(a.at[i]) : "r"(b.at[i])); \
@@ -215,7 +215,8 @@ MEZZO_INLINE bool are_finite(const Words<T, N>& values) {
 template <int N, Op kOp, class A, class B, class Stored>
 MEZZO_INLINE bool sees(const MapWatch& watch, const A& a, const B& b, const Stored& stored) {
   constexpr bool kPassesInfOn = kOp == Op::kAdd || kOp == Op::kSubtract || kOp == Op::kMultiply || kOp == Op::kScale;
-  if (are_finite(stored) && (kPassesInfOn || ((!watch.checks_a || are_finite(a)) && (!watch.checks_b || are_finite(b)))))
+  if (are_finite(stored) &&
+      (kPassesInfOn || ((!watch.checks_a || are_finite(a)) && (!watch.checks_b || are_finite(b)))))
     return false;
   const Lanes<N> all[] = {a, b, stored};
   bool seen = false;
@@ -258,8 +259,8 @@ template <int N, int kDepth, int kTerms, class Loaded, class... Body>
 MEZZO_INLINE void without_sums(const Schedule& schedule, Body... body) {
   constexpr uint32_t kStep = kBlockThreads * N;
   const uint32_t first = blockIdx.x * schedule.parts * kStep;
-  walk<kDepth, Loaded>(first + threadIdx.x * N, kStep, min(first + schedule.parts * kStep, uint32_t(schedule.rows)), body...,
-                       static_cast<Lanes<N>*>(nullptr));
+  walk<kDepth, Loaded>(first + threadIdx.x * N, kStep, min(first + schedule.parts * kStep, uint32_t(schedule.rows)),
+                       body..., static_cast<Lanes<N>*>(nullptr));
 }
 
 // A block takes a strip of one group's columns, and blockIdx.y its share of the rows.

@@ -60,7 +60,8 @@ std::pair<Schedule, dim3> schedule_of(const Program& program, int depth, int64_t
   if (program.terms.empty()) {
     // Blocks stay so many that the last wave of them is a small share.
     const int64_t rows_of_packs = ceil_div(program.count, kBlockThreads * program.pack);
-    const int64_t parts = std::clamp<int64_t>(rows_of_packs / resident_blocks / depth / 3, 1, kLeastRounds) * (rows_of_packs > resident_blocks ? depth : 1);
+    const int64_t parts = std::clamp<int64_t>(rows_of_packs / resident_blocks / depth / 3, 1, kLeastRounds) *
+                          (rows_of_packs > resident_blocks ? depth : 1);
     return {schedule(parts, 1), ceil_div(rows_of_packs, parts)};
   }
   if (program.width == 1) {

@@ -83,10 +83,14 @@ Tensor tensor_of(const View& view) {
   const Tensor& base = view.base;
   if (numel_of(view.shape) == 0 || !is_floating(base.dtype())) return gather_strided(view.shape, base, view.layout);
   // A gradient is never changed in place.
-  if (view.is_contiguous() && thread_context().work.backward) return base.view(view.shape);
+  const bool is_one_run =
+      has_strides(view, strides_of(view.shape)) && view.layout.offset * size_of(base.dtype()) % 16 == 0;
+  if (thread_context().work.backward && (view.is_contiguous() || (is_one_run && !node_of(base))))
+    return base.view(view.shape, view.layout.offset);
   if (view.is_contiguous() && view.is_private) return lazy_copy(base.view(view.shape));
   // Each repeat would compute a pending base again.
-  if (!node_of(base) || numel_of(view.shape) > base.numel()) materialize(base);
+  const auto pending = any_recipe_of(base);
+  if (pending && (!pending->keeps_origin() || numel_of(view.shape) > base.numel())) materialize(base);
   return add_node(Strided{view.layout, view.is_private, view.rest_is_zero}, {base}, view.shape, base.dtype());
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "mezzo/framework/amp/op_interior.h"
+#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/replay_check.h"
@@ -62,6 +63,8 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
           options.dropout);
   require(options.causal || !options.lower_right, "attention: lower_right needs causal");
 
+  if (const std::vector<Tensor> packed = rewritten(Op::kAttention, {queries, keys, values}); !packed.empty())
+    return attention(packed[0], packed[1], packed[2], options);
   note_host_values(scale, options.causal, options.dropout, options.lower_right);
   const auto [own_keys, own_values] = without_repeated_heads(keys, values);
   const Tensor mask = options.mask.defined() ? compact_mask(options.mask) : Tensor();

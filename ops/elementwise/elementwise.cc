@@ -45,11 +45,15 @@ MapWatch watch_for(const MapRule& rule, const Tensor& a, const Tensor& b) {
                                  : -1.0F};
 }
 
-// Only what the wanted gradients read. ReLU's can read the output, which the next op keeps anyway.
-std::array<Tensor, 2> kept_for_backward(Op op, const Tensor& a, const Tensor& b, const Tensor& condition,
+// Its derivative shows in its output, which the next op keeps anyway.
+bool keeps_output(const MapRule& rule) { return rule.op == Op::kRelu || (rule.op == Op::kLeakyRelu && rule.b >= 0); }
+
+// Only what the wanted gradients read.
+std::array<Tensor, 2> kept_for_backward(const MapRule& rule, const Tensor& a, const Tensor& b, const Tensor& condition,
                                         const Tensor& y) {
+  const Op op = rule.op;
   if (op == Op::kAdd || op == Op::kSubtract || op == Op::kScale) return {};
-  if (op == Op::kRelu || op == Op::kWhere) return {op == Op::kRelu ? y : condition};
+  if (keeps_output(rule) || op == Op::kWhere) return {op == Op::kWhere ? condition : y};
   const bool keeps_a = (op != Op::kMultiply && op != Op::kDivide) || is_recording(b);
   const bool keeps_b = b.defined() && (op != Op::kMultiply || is_recording(a));
   return {keeps_a ? a.detach() : Tensor(), keeps_b ? b.detach() : Tensor()};
@@ -145,12 +149,12 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
   const Tensor y = pointwise({rule, watch_for(rule, a, b)}, {a, b, third}, shape, types.output);
   const std::shared_ptr<const Deferred> node = node_of(y);
   settled(y, {a, b, third});
-  PointwiseBackward backward{rule, kept_for_backward(op, a, b, third, y), {{{a.shape(), a.dtype()}}}, types.input};
+  PointwiseBackward backward{rule, kept_for_backward(rule, a, b, third, y), {{{a.shape(), a.dtype()}}}, types.input};
   if (b.defined()) backward.operands[1] = {b.shape(), b.dtype()};
   if (is_recording(a) || is_recording(b)) {
     std::ranges::for_each(backward.kept, expect_reuse);
-    const bool keeps_inputs =
-        op != Op::kRelu && op != Op::kWhere && backward.kept[0].defined() && backward.kept[1].defined() == b.defined();
+    const bool keeps_inputs = !keeps_output(rule) && op != Op::kWhere && backward.kept[0].defined() &&
+                              backward.kept[1].defined() == b.defined();
     if (node && keeps_inputs && is_half(y.dtype())) backward.stand_in.offer(y, node);
   }
   return record(name_of(op), Sight::kWatches, y, {a, b}, std::move(backward));

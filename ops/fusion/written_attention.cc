@@ -1,10 +1,7 @@
-#include "mezzo/ops/fusion/written_attention.h"
-
-#include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/graph/node.h"
 #include "mezzo/ops/attention/attention.h"
 #include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/fusion/rewrites.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/softmax/softmax.h"
@@ -47,7 +44,7 @@ Tensor as_bias(const Tensor& mask) { return where(mask > -INFINITY, clamp(mask, 
 
 }  // namespace
 
-Tensor rewrite_attention(const std::vector<Tensor>& inputs) {
+std::vector<Tensor> rewrite_attention(const std::vector<Tensor>& inputs) {
   const Tensor& values = inputs[1];
   Chain weights{inputs[0]};
   if (values.rank() > 4 || !is_half(values.dtype()) || !weights.step_through(name_of(Op::kSoftmax))) return {};
@@ -63,21 +60,19 @@ Tensor rewrite_attention(const std::vector<Tensor>& inputs) {
         scores.passed.back().shape() != inputs[0].shape())
       continue;
 
-    // The scores are FP32 now, so their checks go. These ops have no sites, since blame runs the written ones.
+    // The scores are FP32 now, so their checks go.
     scores.passed.push_back(guard);
     for (const Tensor& passed : scores.passed) {
       if (const auto node = node_of(passed)) node->awaits_check = false;
     }
-    name_work(name_of(Op::kAttention));
-    const Scoped<bool> one_op(thread_context().work.settled, true);
-    const PrecisionScope as_they_are{PrecisionPolicy()};
+    const Replacement replacement(Op::kAttention);
     const auto with_four_axes = [&](const Tensor& x) {
       return values.rank() == 4 || x.rank() < 3 ? x : reshape(x, {x.size(0), 1, x.size(1), x.size(2)});
     };
     if (mask.defined()) mask = as_bias(with_four_axes(unexpanded(mask, std::nullopt, std::nullopt)));
     const Tensor mixed = attention(with_four_axes(queries), with_four_axes(transpose(turned_keys, -1, -2)),
                                    with_four_axes(values), {.mask = mask, .scale = scale});
-    return reshape(mixed, queries.shape());
+    return {reshape(mixed, queries.shape())};
   }
   return {};
 }

@@ -173,7 +173,7 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
   const Tensor a = whole(left);
   const Tensor b = whole(right);
   name_work(name_of(Op::kMatmul));
-  if (Tensor fused = rewritten(Op::kMatmul, {a, b}); fused.defined()) return fused;
+  if (const std::vector<Tensor> result = rewritten(Op::kMatmul, {a, b}); !result.empty()) return result[0];
   Shape shape = a.shape();
   shape.back() = b.size(-1);
   const auto product = std::make_shared<PendingCall>([a, b, types] { return batched_product(a, b, {}, types.tf32); });

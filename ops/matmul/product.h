@@ -9,6 +9,8 @@ namespace mezzo {
 struct PendingProduct final : Producer {
   Tensor compute() const override;
   bool compute_checked(const Tensor& result) const override;
+  bool keeps_origin() const override { return is_forward; }
+  bool takes_any_shape() const override { return is_forward; }
   bool awaits_stand_in() const override { return any_recipe_of(a) || any_recipe_of(b); }
   bool compute_with_readers(const Tensor& result, const Request& request) const override;
   std::optional<WithSums> compute_through(const Gate& gate) const override;
@@ -18,6 +20,7 @@ struct PendingProduct final : Producer {
   Tensor b;
   Shape shape;
   Tensor bias;
+  bool is_forward = !thread_context().work.backward;
   Tensor addend;  // only if can_add_to(); it joins the sum before that rounds
 };
 

@@ -142,6 +142,19 @@ TEST_P(Epilogues, AttentionReadsOneProjectionInPlace) {
   }
 }
 
+// The keys have a second reader, without which their bias would have no gradient but rounding.
+TEST_P(Epilogues, ThreeProjectionsOfOneInputRunAsOne) {
+  const Expression block = [](Parts& parts, const Tensor& x) {
+    const Tensors projected = {parts.linear(x, 32), parts.linear(x, 32), parts.linear(x, 32)};
+    const auto heads = [&](int i) { return transpose(reshape(projected[i], {3, 47, 2, 16}), 1, 2); };
+    const Tensor mixed = reshape(transpose(attention(heads(0), heads(1), heads(2)), 1, 2), {3, 47, 32});
+    EXPECT_EQ(any_recipe_of(projected[0]) != nullptr, execution().fuse);
+    return mixed + projected[1];
+  };
+  const ExecutionOptions fused[] = {{.deterministic = true}};
+  FusionTrial{device, Precision::kFp16, {3, 47, 24}}.check(block, fused, 2 * tolerance_of(Precision::kFp16));
+}
+
 TEST_P(Epilogues, CrossEntropyOfPaddedRows) {
   for (const int64_t classes : {304, 4099}) {
     SCOPED_TRACE(classes);

@@ -62,7 +62,7 @@ for program in readme training; do
 done
 
 echo "== The released examples and README program, unchanged"
-for release in ef1dee1; do
+for release in f6f1410; do
   mkdir "$release"
   git -C "$source" archive "$release" examples README.md | tar --extract --directory "$release"
   sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$release/README.md" >"$release/examples/readme.cc"

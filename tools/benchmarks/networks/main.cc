@@ -78,8 +78,9 @@ int main(int argc, char** argv) try {
       {.lr = 1e-5F,
        .loss_scale = precision == Precision::kBf16 ? std::nullopt : std::optional(LossScaleOptions{.initial = 1024})});
   const auto work = [&] {
-    const Tensor out = (*model)(inputs);
-    optimizer.backward(targets.dtype() == DType::kInt32 ? cross_entropy(out, targets) : mse_loss(out, targets));
+    const Tensor loss = targets.dtype() == DType::kInt32 ? cross_entropy((*model)(inputs), targets)
+                                                         : mse_loss((*model)(inputs), targets);
+    optimizer.backward(loss);
     optimizer.step();
   };
   {
