@@ -160,6 +160,8 @@ TEST_P(Attention, EveryFeatureFusedMatchesThePlainSteps) {
                                             {192, 192, 128, {1, 1, 192, 192}, 2},
                                             {100, 100, 80, {}, 4, {.dropout = 0.1F}}};
   for (const AttentionCase& given : cases) {
+    // Elsewhere these may run on cuDNN, which draws other masks.
+    if (given.options.dropout > 0 && device.is_cuda() && describe_gpu(device).capability != 90) continue;
     for (const Precision precision :
          device.is_cuda() ? supported(device, {Precision::kFp16, Precision::kBf16}) : std::vector{Precision::kFp16}) {
       SCOPED_TRACE(testing::Message() << "case " << &given - cases.data() << " in " << name_of(precision));

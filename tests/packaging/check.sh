@@ -61,27 +61,29 @@ for program in readme training; do
   as_user ./$program
 done
 
-echo "== The released examples and README program, unchanged"
-for release in f6f1410; do
-  mkdir "$release"
-  git -C "$source" archive "$release" examples README.md | tar --extract --directory "$release"
-  sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$release/README.md" >"$release/examples/readme.cc"
-  gtest=(-isystem "$env/include" "$env"/lib/libgtest{_main,}.so "$env/lib/libstdc++.so.6" "-Wl,-rpath,$env/lib")
-  for program in "$release"/examples/{*.cc,*/main.cc}; do
-    more=()
-    [[ $program != *_test.cc ]] || more=("${gtest[@]}")
-    (($(jobs -r | wc -l) < $(nproc))) || wait -n
-    as_user g++ -Wall -Werror "$program" -o "$program.out" "${flags[@]}" "${more[@]}" &
-  done
-  wait
-  for program in "$release"/examples/{*.cc,*/main.cc}; do
-    echo "$program"
-    if [[ $program == */why_mixed_precision.cc ]]; then
-      learns_at_first "$program.out" || fail "$program does not learn"
-    else
-      as_user "$program.out" >output || fail "$program failed: $(cat output)"
-    fi
-  done
+echo "== The last release's examples and the programs in its docs, unchanged"
+release=f6f1410
+mkdir "$release"
+git -C "$source" archive "$release" examples README.md docs/training.md | tar --extract --directory "$release"
+for page in README docs/training; do
+  sed -n '/^```cpp$/,/^```$/{/^```$/q;/^```/!p}' "$release/$page.md" >"$release/examples/${page#*/}.cc"
+done
+gtest=(-isystem "$env/include" "$env"/lib/libgtest{_main,}.so "$env/lib/libstdc++.so.6" "-Wl,-rpath,$env/lib")
+for program in "$release"/examples/{*.cc,*/main.cc}; do
+  more=()
+  [[ $program != *_test.cc ]] || more=("${gtest[@]}")
+  (($(jobs -r | wc -l) < $(nproc))) || wait -n
+  as_user g++ -Wall -Werror "$program" -o "$program.out" "${flags[@]}" "${more[@]}" &
+done
+wait
+for program in "$release"/examples/{*.cc,*/main.cc}; do
+  echo "$program"
+  [[ -x $program.out ]] || fail "$program does not build"
+  case ${program#*/examples/} in
+    classify.cc | fine_tune.cc | gpt2.cc | own_run.cc | t5/main.cc) ;; # These need files.
+    why_mixed_precision.cc) learns_at_first "$program.out" || fail "$program does not learn" ;;
+    *) as_user "$program.out" >output || fail "$program failed: $(cat output)" ;;
+  esac
 done
 
 echo "== A host with its own Eigen and protobuf"
