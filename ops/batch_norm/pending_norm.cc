@@ -48,7 +48,7 @@ bool with_sample_kernels(const Tensor& seen, const Gate& gate, Work work) {
 
 WithSums with_moments(const Tensor& x) {
   if (const auto producer = recipe_of<Producer>(x)) {
-    if (std::optional<WithSums> result = producer->compute_with(x, {.moments = true})) return *std::move(result);
+    if (std::optional<WithSums> result = producer->compute_with_moments(x)) return *std::move(result);
   }
   if (!node_of(x)) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
   const int64_t channels = x.size(-1);

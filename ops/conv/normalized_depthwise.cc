@@ -14,8 +14,7 @@ class WithMoments final : public Producer {
   explicit WithMoments(WithSums result) : result_(std::move(result)) {}
 
   Tensor compute() const override { return result_.values; }
-  std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override {
-    if (!epilogue.moments) return std::nullopt;
+  std::optional<WithSums> compute_with_moments(const Tensor& result) const override {
     fulfil(result, result_.values);
     return result_;
   }

@@ -58,8 +58,8 @@ Tensor PendingConv::compute() const {
   return whole;
 }
 
-std::optional<WithSums> PendingConv::compute_with(const Tensor& result, const Epilogue& epilogue) const {
-  if (!epilogue.moments || task.pass != ConvPass::kForward) return std::nullopt;
+std::optional<WithSums> PendingConv::compute_with_moments(const Tensor& result) const {
+  if (task.pass != ConvPass::kForward) return std::nullopt;
   WithSums summed = run_with_sums(*this, Gate());
   fulfil(result, summed.values);
   return summed;

@@ -14,7 +14,7 @@ struct PendingConv final : NormProducer {
       : task(std::move(of)), x(std::move(input)), weight(std::move(filters)) {}
 
   Tensor compute() const override;
-  std::optional<WithSums> compute_with(const Tensor& result, const Epilogue& epilogue) const override;
+  std::optional<WithSums> compute_with_moments(const Tensor& result) const override;
   std::optional<WithSums> compute_through(const Gate& gate) const override;
   Tensor absorb_norm(const Statistics& statistics) const override;
 

@@ -28,8 +28,6 @@ struct Epilogue {
   // The first two parts keep x's type.
   DType type_of_product = DType::kFloat32;
   DType type_of_sum = DType::kFloat32;
-  // In place of all that: each channel's sums of x and of its square.
-  bool moments = false;
 };
 
 // The way back: g = (dy + other) times the slope of the activation, which may follow a norm of x.
@@ -58,12 +56,10 @@ class Producer : public Deferred {
  public:
   // For one whose backward pass shares the work too: `result` after that step, on the tape.
   virtual Tensor absorb(const Tensor& /*result*/, const Epilogue& /*step*/) const { return {}; }
-  // It also fulfils `result`, and raises the overflow flag if an activation meets inf or NaN.
-  virtual std::optional<WithSums> compute_with(const Tensor& /*result*/, const Epilogue&) const { return {}; }
+  // With each channel's sums of the values and of their squares. It also fulfils `result`.
+  virtual std::optional<WithSums> compute_with_moments(const Tensor& /*result*/) const { return {}; }
   // With g's sums, and behind a norm those of g * (x - mean).
   virtual std::optional<WithSums> compute_through(const Gate&) const { return {}; }
-  // Whether it takes an activation, or its slope, only together with a cast to FP8 that follows.
-  virtual bool awaits_cast() const { return false; }
 };
 
 // The input of a kernel that computes it as it loads, and stores it in `out`. It has a shift, a gain or a residual.

@@ -100,7 +100,6 @@ struct PendingFp8Product final : Producer {
       return waiting && any_recipe_of(waiting->copies.matrix);
     });
   }
-  bool awaits_cast() const override { return true; }
 
   // It also fulfils `result`. False if it cannot.
   bool compute_forward(const Tensor& result, Op activation, const Fp8Copies* activated) const {

@@ -93,8 +93,8 @@ TEST_P(Attention, DropoutDrawsAreIndependent) {
 
 TEST_P(Attention, GroupedHeadsAndAMaskAlignedToTheLastKey) {
   for (const auto [queries, keys] : {std::pair{3L, 7L}, {5L, 2L}}) {
-    std::vector<float> later;
-    for (int64_t i = 0; i < queries * keys; ++i) later.push_back(i % keys > i / keys + keys - queries ? -kInf : 0);
+    std::vector<float> later(queries * keys);
+    for (int64_t i = 0; i < queries * keys; ++i) later[i] = i % keys > i / keys + keys - queries ? -kInf : 0;
     const reference::Array mask(Tensor::from_values(later, {queries, keys}));
     const auto repeated = [](const reference::Array& x) {
       reference::Array all({x.shape[0], 6, x.shape[2], x.shape[3]});

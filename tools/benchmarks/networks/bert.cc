@@ -22,6 +22,7 @@ struct BertBlock : Module {
 
 Sequential bert_base(int64_t batch, Device device) {
   std::vector<float> hidden;
+  hidden.reserve(batch * 256);
   for (int64_t i = 0; i < batch * 256; ++i) hidden.push_back(i % 256 < 256 - i / 256 * 37 % 128 ? 0 : -10000);
   const Tensor mask = Tensor::from_values(hidden, {batch, 1, 1, 256}, DType::kFloat32, device);
   Sequential net(Embedding(30522, 768), LayerNorm(768), Dropout(0.1F));

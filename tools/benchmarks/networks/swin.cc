@@ -21,6 +21,7 @@ struct SwinBlock : Module {
       return 2 * (window / across == across - 1 && at / 7 >= 4) + (window % across == across - 1 && at % 7 >= 4);
     };
     std::vector<float> apart;
+    apart.reserve(across * across * 2401);
     for (int64_t i = 0; i < across * across * 2401; ++i)
       apart.push_back(region(i / 2401, i / 49 % 49) == region(i / 2401, i % 49) ? 0 : -100);
     seams = Tensor::from_values(apart, {across * across, 1, 49, 49}, DType::kFloat16, device);
