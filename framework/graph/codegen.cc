@@ -38,7 +38,7 @@ class CudaWriter {
                                                            : "with_row_sums";
     return {fmt::format(R"(#include "mezzo/framework/graph/generated.cuh"
 using namespace mezzo;
-extern "C" __global__ void __launch_bounds__(kBlockThreads) {0}(const Schedule schedule{1}) {{
+extern "C" __global__ void __launch_bounds__(kBlockThreads) {0}(const KernelSchedule schedule{1}) {{
 constexpr int N = {2};
 struct Loaded {{
 {3}}};

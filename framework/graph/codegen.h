@@ -14,7 +14,7 @@ struct GeneratedKernel {
   using Argument = std::array<uint64_t, 2>;
 
   std::string source;
-  // Those after the first, which is a Schedule.
+  // Those after the first, which is a KernelSchedule.
   std::vector<Argument> arguments;
   int depth;  // how many packs a thread has in flight
 };

@@ -256,7 +256,7 @@ MEZZO_INLINE void walk(uint32_t first, uint32_t step, uint32_t end, Prepare prep
 
 // Each thread takes `parts` packs.
 template <int N, int kDepth, int kTerms, class Loaded, class... Body>
-MEZZO_INLINE void without_sums(const Schedule& schedule, Body... body) {
+MEZZO_INLINE void without_sums(const KernelSchedule& schedule, Body... body) {
   constexpr uint32_t kStep = kBlockThreads * N;
   const uint32_t first = blockIdx.x * schedule.parts * kStep;
   walk<kDepth, Loaded>(first + threadIdx.x * N, kStep, min(first + schedule.parts * kStep, uint32_t(schedule.rows)),
@@ -265,7 +265,7 @@ MEZZO_INLINE void without_sums(const Schedule& schedule, Body... body) {
 
 // A block takes a strip of one group's columns, and blockIdx.y its share of the rows.
 template <int N, int kDepth, int kTerms, class Loaded, class... Body>
-MEZZO_INLINE void with_column_sums(const Schedule& schedule, Body... body) {
+MEZZO_INLINE void with_column_sums(const KernelSchedule& schedule, Body... body) {
   __shared__ Lanes<N> of_thread[kBlockThreads];
   const auto [groups, rows, width, parts, lanes, out] = schedule;
   const int strips = gridDim.x / groups;
@@ -293,7 +293,7 @@ MEZZO_INLINE void with_column_sums(const Schedule& schedule, Body... body) {
 
 // For a width of 1: a warp, or a power of two of its lanes, takes one part of a group.
 template <int N, int kDepth, int kTerms, class Loaded, class... Body>
-MEZZO_INLINE void with_row_sums(const Schedule& schedule, Body... body) {
+MEZZO_INLINE void with_row_sums(const KernelSchedule& schedule, Body... body) {
   const auto [groups, rows, width, parts, lanes, out] = schedule;
   const unsigned part = blockIdx.x * (kBlockThreads / lanes) + threadIdx.x / lanes;
   const int64_t group = part / parts;

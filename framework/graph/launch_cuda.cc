@@ -50,12 +50,12 @@ LoadedKernel kernel_for(const std::string& source) {
 }
 
 // With sums, the blocks fill the GPU once, and each thread has some rows to add up.
-std::pair<Schedule, dim3> schedule_of(const Program& program, int depth, int64_t resident_blocks) {
+std::pair<KernelSchedule, dim3> schedule_of(const Program& program, int depth, int64_t resident_blocks) {
   constexpr int64_t kWarp = 32;
   constexpr int64_t kLeastRounds = 4;
   const auto schedule = [&](int64_t parts, int64_t lanes) {
-    return Schedule{static_cast<int>(program.groups), static_cast<int>(program.rows()), static_cast<int>(program.width),
-                    static_cast<int>(parts), static_cast<int>(lanes)};
+    return KernelSchedule{static_cast<int>(program.groups), static_cast<int>(program.rows()),
+                          static_cast<int>(program.width), static_cast<int>(parts), static_cast<int>(lanes)};
   };
   if (program.terms.empty()) {
     // Blocks stay so many that the last wave of them is a small share.

@@ -4,7 +4,7 @@ namespace mezzo {
 
 // A generated kernel's elements as [groups, rows, width], and how threads share them. Each group has `parts` partial
 // sums.
-struct Schedule {
+struct KernelSchedule {
   int groups;
   int rows;
   int width;

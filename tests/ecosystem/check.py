@@ -77,7 +77,9 @@ def check_fine_tuned(weights, folder):
         blotches = torch.randint(256, (20, 30, 3), dtype=torch.uint8).numpy()
         Image.fromarray(blotches).resize((300 + 31 * i, 500 - 17 * i)).save(file)
     run = folder / "run"
-    mezzo("train", "--init", weights, "--data", folder / "photos", "--batch-size", 4, "--epochs", 2, "--out", run)
+    # Some of these are long, and would stay whole by default.
+    data = ["--data", folder / "photos", "--fit", "crop"]
+    mezzo("train", "--init", weights, *data, "--batch-size", 4, "--epochs", 2, "--out", run)
     mezzo("train", "--resume", "--epochs", 3, "--out", run)
 
     mezzo("export", "--checkpoint", run / "last.safetensors", "--out", folder / "model.safetensors")

@@ -20,9 +20,9 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
   CLI::App app("Mixed-precision training on Tensor Cores.", "mezzo");
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", fmt::format("mezzo {}", library_version()));
-  Request request{.ranks = &ranks};
+  CliRequest request{.ranks = &ranks};
   std::string config_file;
-  std::vector<std::pair<CLI::App*, std::function<void(const Request&, Console&)>>> commands;
+  std::vector<std::pair<CLI::App*, std::function<void(const CliRequest&, Console&)>>> commands;
   const auto add = [&](CLI::App& parent, Text name, Text help, auto command) {
     return Flags(*commands.emplace_back(parent.add_subcommand(name, help), command).first, request).with_json(console);
   };

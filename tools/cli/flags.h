@@ -14,7 +14,7 @@ using Text = const std::string&;
 // Adds flags to one command. Each writes to the request's config, which is later laid over the config file.
 class Flags {
  public:
-  Flags(CLI::App& command, Request& request) : command_(command), request_(request) {}
+  Flags(CLI::App& command, CliRequest& request) : command_(command), request_(request) {}
 
   Flags& with_json(Console& console) {
     command_.add_flag("--json", console.json, "Write JSON Lines to standard output");
@@ -326,7 +326,7 @@ class Flags {
   }
 
   CLI::App& command_;
-  Request& request_;
+  CliRequest& request_;
 };
 
 }  // namespace mezzo

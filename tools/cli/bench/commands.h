@@ -4,13 +4,13 @@
 
 namespace mezzo {
 
-void bench_loader_command(const Request& request, Console& console);
-void bench_step_command(const Request& request, Console& console);
-void bench_gemm_command(const Request& request, Console& console);
-void bench_gemv_command(const Request& request, Console& console);
-void bench_elementwise_command(const Request& request, Console& console);
-void bench_memory_command(const Request& request, Console& console);
-void bench_lstm_command(const Request& request, Console& console);
-void bench_attention_command(const Request& request, Console& console);
+void bench_loader_command(const CliRequest& request, Console& console);
+void bench_step_command(const CliRequest& request, Console& console);
+void bench_gemm_command(const CliRequest& request, Console& console);
+void bench_gemv_command(const CliRequest& request, Console& console);
+void bench_elementwise_command(const CliRequest& request, Console& console);
+void bench_memory_command(const CliRequest& request, Console& console);
+void bench_lstm_command(const CliRequest& request, Console& console);
+void bench_attention_command(const CliRequest& request, Console& console);
 
 }  // namespace mezzo

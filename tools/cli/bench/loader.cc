@@ -37,7 +37,7 @@ Rate loader_rate(const ImageSet& set, Device device, int64_t batch_size, bool de
 
 }  // namespace
 
-void bench_loader_command(const Request& request, Console& console) {
+void bench_loader_command(const CliRequest& request, Console& console) {
   config::Run run = request.run;
   const Device device = Device::parse(run.device());
   const Dataset data = load_data(run, data_options(run, console.notifier()));

@@ -24,7 +24,7 @@ double transfer_gb_s(Backend cuda, void* to, const void* from, int64_t bytes) {
 
 }  // namespace
 
-void bench_elementwise_command(const Request& request, Console& console) {
+void bench_elementwise_command(const CliRequest& request, Console& console) {
   Bench bench(request, console);
   const int64_t count = bench.device.is_cuda() ? 1 << 27 : 1 << 22;
   for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
@@ -62,7 +62,7 @@ void bench_elementwise_command(const Request& request, Console& console) {
   });
 }
 
-void bench_memory_command(const Request& request, Console& console) {
+void bench_memory_command(const CliRequest& request, Console& console) {
   Bench bench(request, console);
   report_bandwidth(bench, "copy", bench.copy_gb_s(), bench.gpu.bandwidth_gb_s());
   if_cuda(bench.device, [&](auto cuda) {

@@ -81,7 +81,7 @@ void compare_accumulators(Backend cuda, Bench& bench, int64_t size) {
 
 }  // namespace
 
-void bench_gemm_command(const Request& request, Console& console) {
+void bench_gemm_command(const CliRequest& request, Console& console) {
   Bench bench(request, console);
   const int64_t largest = request.max_size > 0 ? request.max_size : bench.device.is_cuda() ? 8192 : 512;
   for (const Path& path : paths_on(bench)) sweep(bench, path, largest);
@@ -92,7 +92,7 @@ void bench_gemm_command(const Request& request, Console& console) {
   });
 }
 
-void bench_gemv_command(const Request& request, Console& console) {
+void bench_gemv_command(const CliRequest& request, Console& console) {
   Bench bench(request, console);
   const int64_t largest = request.max_size > 0 ? request.max_size : bench.device.is_cuda() ? 16'384 : 1024;
   const double copy = bench.copy_gb_s();

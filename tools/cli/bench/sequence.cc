@@ -27,7 +27,7 @@ Record joined(Record first, const Record& second) {
 
 }  // namespace
 
-void bench_lstm_command(const Request& request, Console& console) {
+void bench_lstm_command(const CliRequest& request, Console& console) {
   Bench bench(request, console);
   const int64_t hidden = bench.device.is_cuda() ? 1024 : 64;
   const int64_t steps = bench.device.is_cuda() ? 100 : 10;
@@ -45,7 +45,7 @@ void bench_lstm_command(const Request& request, Console& console) {
   }
 }
 
-void bench_attention_command(const Request& request, Console& console) {
+void bench_attention_command(const CliRequest& request, Console& console) {
   Bench bench(request, console);
   const int64_t batch = bench.device.is_cuda() ? 32 : 1;
   const int64_t heads = bench.device.is_cuda() ? 12 : 1;

@@ -26,7 +26,7 @@ double milliseconds_per_step(CapturedStep& step, const Optimizer& optimizer, int
 
 }  // namespace
 
-void bench_step_command(const Request& request, Console& console) {
+void bench_step_command(const CliRequest& request, Console& console) {
   const config::Run& run = request.run;
   check_config(run);
   const Group& group = request.ranks->join(request.group, console);

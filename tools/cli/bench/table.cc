@@ -8,7 +8,7 @@
 
 namespace mezzo {
 
-Bench::Bench(const Request& request, Console& console)
+Bench::Bench(const CliRequest& request, Console& console)
     : device(Device::parse(request.run.device())), console_(console) {
   if (device.is_cuda()) gpu = describe_gpu(device);
   console.notice("On " + describe_device(device, request.run.device()));

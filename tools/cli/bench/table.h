@@ -7,7 +7,7 @@ namespace mezzo {
 // What the benchmarks of single kernels share.
 class Bench {
  public:
-  Bench(const Request& request, Console& console);
+  Bench(const CliRequest& request, Console& console);
 
   // The median of seven trials, each a graph of enough runs to take about 5 ms.
   double microseconds(const std::function<void()>& work) const;

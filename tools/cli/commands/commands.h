@@ -6,7 +6,7 @@
 namespace mezzo {
 
 // What the flags say.
-struct Request {
+struct CliRequest {
   config::Run run;  // the config file, overridden by flags
   bool explain = false;
   bool fuse = true;
@@ -31,13 +31,13 @@ struct Request {
   }
 };
 
-void train_command(const Request& request, Console& console);
-void numerics_command(Request request, Console& console);
-void eval_command(const Request& request, Console& console);
-void predict_command(const Request& request, Console& console);
-void export_command(const Request& request, Console& console);
-void models_command(const Request& request, Console& console);
-void device_command(const Request& request, Console& console);
-void profile_command(const Request& request, Console& console);
+void train_command(const CliRequest& request, Console& console);
+void numerics_command(CliRequest request, Console& console);
+void eval_command(const CliRequest& request, Console& console);
+void predict_command(const CliRequest& request, Console& console);
+void export_command(const CliRequest& request, Console& console);
+void models_command(const CliRequest& request, Console& console);
+void device_command(const CliRequest& request, Console& console);
+void profile_command(const CliRequest& request, Console& console);
 
 }  // namespace mezzo

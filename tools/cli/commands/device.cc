@@ -136,7 +136,7 @@ std::vector<Gpu> gpus_named(const std::vector<std::string>& names) {
 
 }  // namespace
 
-void device_command(const Request& request, Console& console) {
+void device_command(const CliRequest& request, Console& console) {
   std::vector<Gpu> gpus = gpus_named(request.gpus);
   if (gpus.empty()) {
     const Device device = Device::parse(request.run.device());

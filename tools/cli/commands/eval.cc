@@ -50,7 +50,7 @@ std::string class_table(const Assessment& assessment, const std::vector<std::vec
 
 }  // namespace
 
-void eval_command(const Request& request, Console& console) {
+void eval_command(const CliRequest& request, Console& console) {
   const TrainedModel trained(request.checkpoint, RunConfig({request.run}), Wording::kCommandLine, console.notifier());
   const Assessment assessment = trained.assess(request.assessing);
   const Evaluation& result = assessment.evaluation;

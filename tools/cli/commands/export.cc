@@ -3,7 +3,7 @@
 
 namespace mezzo {
 
-void export_command(const Request& request, Console& console) {
+void export_command(const CliRequest& request, Console& console) {
   const std::string& out = request.run.out();
   config::Run changes = request.run;
   changes.set_device("cpu");

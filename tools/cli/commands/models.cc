@@ -4,7 +4,7 @@
 
 namespace mezzo {
 
-void models_command(const Request&, Console& console) {
+void models_command(const CliRequest&, Console& console) {
   console.heading(fmt::format("{:<20} {:>12} {:>11}", "Model", "Parameters", "Image size"));
   for (const std::string& name : model_names()) {
     const ModelEntry& entry = model_entry(name);

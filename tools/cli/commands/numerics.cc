@@ -12,7 +12,7 @@ namespace mezzo {
 
 namespace {
 
-void show(const Request& request, Module& model, const BatchLoss& loss, float scale, int64_t step,
+void show(const CliRequest& request, Module& model, const BatchLoss& loss, float scale, int64_t step,
           const std::string& title, Console& console) {
   console.notice(title);
   const NumericsReport report = measure_numerics(model, loss, scale);
@@ -21,7 +21,7 @@ void show(const Request& request, Module& model, const BatchLoss& loss, float sc
 }
 
 // Every op keeps its result, so the batch is one row unless more are asked for.
-void show_on_random_tokens(Request& request, Console& console) {
+void show_on_random_tokens(CliRequest& request, Console& console) {
   config::Run& run = request.run;
   require(run.data().empty(), "--data: {} is measured on random tokens", run.model());
   if (!run.has_batch_size()) run.set_batch_size(1);
@@ -38,7 +38,7 @@ void show_on_random_tokens(Request& request, Console& console) {
 
 }  // namespace
 
-void numerics_command(Request request, Console& console) {
+void numerics_command(CliRequest request, Console& console) {
   config::Run& run = request.run;
   check_config(run);
   if (run.has_model() && model_entry(run.model()).context > 0) return show_on_random_tokens(request, console);

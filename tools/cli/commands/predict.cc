@@ -8,7 +8,7 @@
 namespace mezzo {
 namespace {
 
-std::vector<std::string> files_to_classify(const Request& request, Console& console) {
+std::vector<std::string> files_to_classify(const CliRequest& request, Console& console) {
   std::vector<std::string> files;
   for (const std::string& path : request.images) {
     std::error_code named_when_read;
@@ -45,7 +45,7 @@ void print_classification(const Classification& result, const ModelCard& card, i
 
 }  // namespace
 
-void predict_command(const Request& request, Console& console) {
+void predict_command(const CliRequest& request, Console& console) {
   constexpr int64_t kColumnsOfSeveralLabels = 10;
   const std::vector<std::string> files = files_to_classify(request, console);
   const TrainedModel trained(request.checkpoint, RunConfig({request.run}), Wording::kCommandLine, console.notifier());

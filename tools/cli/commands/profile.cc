@@ -43,7 +43,7 @@ void report_rows(const Profile& profile, Console& console) {
 
 }  // namespace
 
-void profile_command(const Request& request, Console& console) {
+void profile_command(const CliRequest& request, Console& console) {
   check_config(request.run);
   const ExecutionScope execution(request.execution());
   const Group& group = request.ranks->join(request.group, console);

@@ -90,7 +90,7 @@ void report_end(const Progress& end, const config::Run& run, const ImageRun& job
 
 }  // namespace
 
-void train_command(const Request& request, Console& console) {
+void train_command(const CliRequest& request, Console& console) {
   const Group& group = request.ranks->join(request.group, console);
   group.together([&] {
     require(!request.run.out().empty() || (!request.resume && request.run.checkpoint_every() == 0),

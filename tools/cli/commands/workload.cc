@@ -26,7 +26,7 @@ Batch random_images(int64_t count, const ModelCard& card, Device device) {
 
 }  // namespace
 
-Workload::Workload(const Request& request, const Group& group) : run(request.run) {
+Workload::Workload(const CliRequest& request, const Group& group) : run(request.run) {
   if (!run.has_model()) run.set_model(default_model(true));
   const ModelEntry& entry = model_entry(run.model());
   if (entry.context > 0) {

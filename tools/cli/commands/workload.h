@@ -7,7 +7,7 @@ namespace mezzo {
 // A model and one batch of random data. The defaults are the workloads of docs/performance.md.
 class Workload {
  public:
-  Workload(const Request& request, const Group& group);
+  Workload(const CliRequest& request, const Group& group);
 
   Tensor loss() const;
   Optimizer make_optimizer(const Group& group) const;
