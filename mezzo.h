@@ -15,6 +15,7 @@
 #include "mezzo/framework/numerics/checks.h"
 #include "mezzo/framework/numerics/report.h"
 #include "mezzo/framework/optim/optimizer.h"
+#include "mezzo/framework/profile/plan.h"
 #include "mezzo/framework/profile/profile.h"
 #include "mezzo/framework/run/training_run.h"
 #include "mezzo/framework/runtime/captured_step.h"

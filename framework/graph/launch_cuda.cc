@@ -34,8 +34,7 @@ LoadedKernel load_kernel(const std::string& source, int capability) {
   LoadedKernel kernel;
   check_cuda(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0), "loading a kernel");
   check_cuda(cudaLibraryGetKernel(&kernel.handle, library, kGeneratedName), "loading a kernel");
-  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&kernel.blocks_per_sm, kernel.handle, kBlockThreads, 0),
-             "loading a kernel");
+  kernel.blocks_per_sm = blocks_per_sm_of(kernel.handle, kBlockThreads, 0);
   return kernel;
 }
 
@@ -84,8 +83,9 @@ std::pair<KernelSchedule, dim3> schedule_of(const Program& program, int depth, i
 
 std::optional<Tensor> run_program(Cuda, const Program& program) {
   GeneratedKernel generated = generate_cuda(program);
-  const LoadedKernel kernel = kernel_for(generated.source);
-  if (kernel.handle == nullptr) return std::nullopt;
+  const bool is_planned = cuda_context().is_planned;
+  const LoadedKernel kernel = is_planned ? LoadedKernel{.blocks_per_sm = 4} : kernel_for(generated.source);
+  if (kernel.handle == nullptr && !is_planned) return std::nullopt;
   auto [schedule, blocks] =
       schedule_of(program, generated.depth, int64_t{kernel.blocks_per_sm} * cuda_context().sm_count);
   Tensor sums;
@@ -93,6 +93,11 @@ std::optional<Tensor> run_program(Cuda, const Program& program) {
     sums = Tensor::empty({program.groups, schedule.parts, std::ssize(program.terms), program.width}, DType::kFloat32,
                          program.device);
     schedule.sums = sums.data<float>();
+  }
+  if (is_planned) {
+    plan_launch(
+        {.maker = "generated", .blocks = int64_t{blocks.x} * blocks.y, .source = generated.source, .ops = program.ops});
+    return sums;
   }
   std::vector<void*> arguments = {&schedule};
   for (GeneratedKernel::Argument& argument : generated.arguments) arguments.push_back(argument.data());

@@ -175,6 +175,7 @@ class Lowering {
     const bool is_stored = is_in_step && is_worth_storing(x);
     const int value = values_[key] = std::visit([&](const auto& op) { return value_of(node, op, place); }, node->op);
     if (is_stored) store(x, value);
+    if (thread_context().watcher != nullptr) number_of(program_.ops, node->label().op);
     return value;
   }
 

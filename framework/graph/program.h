@@ -92,6 +92,7 @@ struct Program {
   int64_t groups = 1;
   int64_t width = 1;
   std::vector<std::shared_ptr<const GraphNode>> checked;
+  std::vector<std::string> ops;  // whose nodes it holds, if a profile is watching
 };
 
 // Computes what the program cannot hold, and allocates what it stores.

@@ -29,7 +29,8 @@ struct WorkLabel {
   std::string layer;
   std::string op;
   bool backward = false;
-  bool settled = false;  // the ops that run now are part of `op`
+  bool settled = false;      // the ops that run now are part of `op`
+  std::string_view pattern;  // the row of ops/fusion that chose the kernel, if one did
 };
 
 // All that an op takes from its surroundings. Each thread has one, and a scope changes a field with Scoped.

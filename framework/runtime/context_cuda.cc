@@ -2,6 +2,8 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <atomic>
+#include <bit>
 #include <map>
 #include <utility>
 
@@ -28,10 +30,32 @@ int capability_to_use(int index) {
   return asked.empty() ? real_capability(index) : std::min(real_capability(index), std::stoi(asked));
 }
 
+int most_shared_memory(int capability) {
+  return 1024 * (capability == 75 ? 64 : capability == 80 ? 163 : capability == 90 || capability == 100 ? 227 : 99);
+}
+
 int shared_memory_limit(int capability, int index) {
   const int own = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
-  return capability == real_capability(index) ? own : std::min(own, (capability == 75 ? 64 : 163) * 1024);
+  return capability == real_capability(index) ? own : std::min(own, most_shared_memory(capability));
 }
+
+Gpu described_by_driver(int index) {
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, index), "querying the GPU");
+  return with_rated_clock({.name = properties.name,
+                           .capability = capability_to_use(index),
+                           .sm_count = attribute(cudaDevAttrMultiProcessorCount, index),
+                           .clock_ghz = attribute(cudaDevAttrClockRate, index) / 1e6,
+                           .bus_bits = attribute(cudaDevAttrGlobalMemoryBusWidth, index),
+                           .memory_clock_ghz = attribute(cudaDevAttrMemoryClockRate, index) / 1e6,
+                           .memory_gib = static_cast<double>(properties.totalGlobalMem) * 0x1p-30});
+}
+
+// Threads that feed a GPU have no context of their own.
+bool is_planning() { return active() != nullptr && active()->is_planned; }
+
+// A planned GPU's memory is addresses from here on, which no process can have.
+constexpr uintptr_t kFirstPlannedAddress = uintptr_t{1} << 60;
 
 }  // namespace
 
@@ -46,9 +70,32 @@ void check_cuda(cudaError_t status, const char* action) {
   fail<MachineError>("GPU error while {}: {}", action, cudaGetErrorString(status));
 }
 
+bool plan_launch(PlannedLaunch launch) {
+  if (!is_planning()) return false;
+  launch.on_side_branch = active()->stream != active()->main;
+  if (WorkWatcher* watcher = thread_context().watcher) watcher->launch(launch);
+  return true;
+}
+
+void allow_shared_memory(const void* kernel, size_t bytes) {
+  if (is_planning()) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
+             "preparing a kernel");
+}
+
+int blocks_per_sm_of(const void* kernel, int threads, size_t shared_bytes) {
+  int blocks = 2;  // a plan does not know a kernel's registers
+  if (!is_planning())
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes),
+               "preparing a kernel");
+  return blocks;
+}
+
 void launch_kernel(const void* kernel, const Grid& grid, void** arguments, bool waits) {
   CudaContext& context = cuda_context();
   if (context.stream == context.main) ++context.launches;
+  if (context.is_planned)
+    return void(plan_launch({"Mezzo", kernel, int64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z}));
   cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {.id = cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -59,6 +106,7 @@ void launch_kernel(const void* kernel, const Grid& grid, void** arguments, bool 
 }
 
 Event record_event(cudaStream_t stream, unsigned flags) {
+  if (is_planning()) return nullptr;
   cudaEvent_t created = nullptr;
   check_cuda(cudaEventCreateWithFlags(&created, flags), "creating an event");
   Event event(created);
@@ -67,7 +115,7 @@ Event record_event(cudaStream_t stream, unsigned flags) {
 }
 
 void wait_for(cudaStream_t stream, const Event& event) {
-  check_cuda(cudaStreamWaitEvent(stream, event.get()), "ordering two streams");
+  if (!is_planning()) check_cuda(cudaStreamWaitEvent(stream, event.get()), "ordering two streams");
 }
 
 Stream create_stream(int priority) {
@@ -78,32 +126,26 @@ Stream create_stream(int priority) {
 
 std::function<void()> await(cudaStream_t stream) {
   const std::shared_ptr<CUevent_st> event = record_event(stream, cudaEventDisableTiming | cudaEventBlockingSync);
-  return [event] { check_cuda(cudaEventSynchronize(event.get()), "running queued work"); };
+  return [event] {
+    if (event) check_cuda(cudaEventSynchronize(event.get()), "running queued work");
+  };
 }
 
 CudaContext::CudaContext(int device_index)
     : index(device_index),
-      capability(capability_to_use(index)),
-      sm_count(attribute(cudaDevAttrMultiProcessorCount, index)),
-      shared_memory_per_block(shared_memory_limit(capability, index)),
-      own(create_stream(-1)),
-      side(create_stream(0)),
-      main(own.get()),
-      stream(main) {
-  cudaDeviceProp properties{};
-  check_cuda(cudaGetDeviceProperties(&properties, index), "querying the GPU");
-  gpu = with_rated_clock({.name = properties.name,
-                          .capability = capability,
-                          .sm_count = sm_count,
-                          .clock_ghz = attribute(cudaDevAttrClockRate, index) / 1e6,
-                          .bus_bits = attribute(cudaDevAttrGlobalMemoryBusWidth, index),
-                          .memory_clock_ghz = attribute(cudaDevAttrMemoryClockRate, index) / 1e6,
-                          .memory_gib = static_cast<double>(properties.totalGlobalMem) * 0x1p-30});
-}
+      is_planned(index >= Device::kFirstPlanned),
+      gpu(is_planned ? known_gpus()[index - Device::kFirstPlanned].gpu : described_by_driver(index)),
+      capability(gpu.capability),
+      sm_count(gpu.sm_count),
+      shared_memory_per_block(is_planned ? most_shared_memory(capability) : shared_memory_limit(capability, index)),
+      own(is_planned ? nullptr : create_stream(-1)),
+      side(is_planned ? nullptr : create_stream(0)),
+      main(is_planned ? cudaStreamLegacy : own.get()),
+      stream(main) {}
 
 // Another thread may go on with this one's tensors.
 CudaContext::~CudaContext() {
-  cudaStreamSynchronize(own.get());
+  if (!is_planned) cudaStreamSynchronize(own.get());
   active() = nullptr;
 }
 
@@ -111,7 +153,7 @@ CudaContext& cuda_context() { return *active(); }
 
 void activate(Cuda, int index) {
   auto& contexts = thread_context().kept<std::map<int, CudaContext>>();
-  check_cuda(cudaSetDevice(index), "selecting the GPU");
+  if (index < Device::kFirstPlanned) check_cuda(cudaSetDevice(index), "selecting the GPU");
   active() = &contexts.try_emplace(index, index).first->second;
 }
 
@@ -133,10 +175,12 @@ std::string gpu_obstacle(Cuda, int index) {
 
 const Gpu& active_gpu(Cuda) { return active()->gpu; }
 
-void wait_until_idle(Cuda) { check_cuda(cudaStreamSynchronize(active()->stream), "running queued work"); }
+void wait_until_idle(Cuda) {
+  if (!is_planning()) check_cuda(cudaStreamSynchronize(active()->stream), "running queued work");
+}
 
 void wait_quietly(Cuda cuda, int index) noexcept try {
-  if (active() == nullptr) return;
+  if (active() == nullptr || index >= Device::kFirstPlanned) return;
   const int previous = active()->index;
   activate(cuda, index);
   cudaStreamSynchronize(active()->main);
@@ -166,6 +210,10 @@ void open_range(Cuda, const std::string& name) { nvtxRangePushA(name.c_str()); }
 void close_range(Cuda) { nvtxRangePop(); }
 
 void* acquire_memory(Cuda, size_t bytes) {
+  if (is_planning()) {
+    static std::atomic<uintptr_t> next = kFirstPlannedAddress;
+    return std::bit_cast<void*>(next.fetch_add(round_up(static_cast<int64_t>(bytes) + 1, 512)));
+  }
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
@@ -177,11 +225,13 @@ void* acquire_memory(Cuda, size_t bytes) {
 }
 
 void release_memory(Cuda, void* memory) noexcept {
+  if (reinterpret_cast<uintptr_t>(memory) >= kFirstPlannedAddress) return;
   const auto lock = recording_lock();
   cudaFree(memory);
 }
 
 void queue_copy(Cuda, void* to, const void* from, size_t bytes) {
+  if (plan_launch({"copy"})) return;
   check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, active()->stream), "copying memory");
 }
 

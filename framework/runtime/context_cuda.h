@@ -12,6 +12,7 @@
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/work.h"
 
 namespace mezzo {
 
@@ -44,10 +45,12 @@ struct CudaContext {
   CudaContext& operator=(const CudaContext&) = delete;
 
   int index;
+  // Of Device::planned(). Whatever would call the driver or a library must not.
+  bool is_planned;
+  Gpu gpu;
   int capability;  // 90 for compute capability 9.0
   int sm_count;
   int shared_memory_per_block;
-  Gpu gpu;
   // The main stream has the higher priority, so that the side branch fills its gaps and does not hold it up.
   Stream own;
   Stream side;
@@ -70,6 +73,27 @@ struct Grid {
 // dependent launch), which hides the launch. So it must call await_inputs() before it touches global memory, except to
 // read, past L1, what was written before an earlier launch.
 void launch_kernel(const void* kernel, const Grid& grid, void** arguments, bool waits);
+
+// On a planned GPU this tells the watcher of a launch, and is true. Take the addresses of its tensors first.
+bool plan_launch(PlannedLaunch launch);
+
+void allow_shared_memory(const void* kernel, size_t bytes);
+template <class... Params>
+void allow_shared_memory(void (*kernel)(Params...), size_t bytes) {
+  allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+// How many blocks an SM holds at once (occupancy).
+int blocks_per_sm_of(const void* kernel, int threads, size_t shared_bytes);
+template <class... Params>
+int blocks_per_sm_of(void (*kernel)(Params...), int threads, size_t shared_bytes) {
+  return blocks_per_sm_of(reinterpret_cast<const void*>(kernel), threads, shared_bytes);
+}
+
+// Timings vary from run to run, and nothing can be timed while a graph is being recorded.
+inline bool may_time_kernels() {
+  return !execution().deterministic && !thread_context().capturing && !cuda_context().is_planned;
+}
 
 // The GPU time of what `work` queues, without the host's launch cost. It runs `work` several times.
 // A time far above `to_beat` is a rough one.

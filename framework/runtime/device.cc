@@ -1,5 +1,6 @@
 #include "mezzo/framework/runtime/device.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "mezzo/framework/runtime/backend.h"
@@ -28,6 +29,17 @@ Device Device::cuda(int index) {
   return device;
 }
 
+Device Device::planned(std::string_view card) {
+  const Gpu gpu = find_gpu(card);
+  require(kWithCuda, "a plan needs a build with CUDA, though no GPU; build with CUDA=1");
+  const std::string reason = why_not_supported(gpu.capability, std::array{gpu.capability});
+  require(reason.empty(), "there is no plan for the {}: {}", gpu.name, reason);
+  const auto is_it = [&](const KnownGpu& known) { return known.gpu.name == gpu.name; };
+  Device device;
+  device.index_ = kFirstPlanned + static_cast<int>(std::ranges::find_if(known_gpus(), is_it) - known_gpus().begin());
+  return device;
+}
+
 Device Device::best() { return why_no_gpu().empty() ? cuda() : cpu(); }
 
 Device Device::parse(std::string_view text) {
@@ -42,7 +54,10 @@ Device Device::parse(std::string_view text) {
   fail("'{}' is not a device; use auto, cpu, cuda or cuda:N", text);
 }
 
-std::string Device::name() const { return is_cuda() ? fmt::format("cuda:{}", index_) : "cpu"; }
+std::string Device::name() const {
+  if (is_planned()) return fmt::format("a planned {}", known_gpus()[index_ - kFirstPlanned].key);
+  return is_cuda() ? fmt::format("cuda:{}", index_) : "cpu";
+}
 
 std::string Device::description() const {
   std::string text;

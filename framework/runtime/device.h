@@ -18,8 +18,12 @@ class Device {
   static Device best();
   // "auto", "cpu", "cuda" or "cuda:N".
   static Device parse(std::string_view text);
+  // A card that `mezzo device --gpu all` lists, for plan_step(). The machine need not have it: ops choose their kernels
+  // as they would there, but nothing runs, and tensors hold no values.
+  static Device planned(std::string_view card);
 
   constexpr bool is_cuda() const { return index_ >= 0; }
+  constexpr bool is_planned() const { return index_ >= kFirstPlanned; }
   // The GPU's number; -1 for the CPU.
   constexpr int index() const { return index_; }
   // "cpu" or "cuda:N".
@@ -28,6 +32,9 @@ class Device {
   std::string description() const;
 
   friend constexpr bool operator==(Device, Device) = default;
+
+  // Not part of the API. The indices from here on stand for known_gpus().
+  static constexpr int kFirstPlanned = 1 << 16;
 
  private:
   int index_ = -1;

@@ -10,6 +10,7 @@ namespace mezzo {
 std::function<void()> record_graph(Cuda, const std::function<void()>& work) {
   // A caller's stream may be the default one, which cannot record.
   CudaContext& context = cuda_context();
+  if (context.is_planned) return work(), [] {};
   cudaStream_t stream = context.stream == context.side.get() ? context.stream : context.own.get();
   const Scoped own_main(context.main, context.own.get());
   const Scoped own_stream(context.stream, stream);

@@ -27,7 +27,7 @@ bool allows_branches(const CudaContext& context) {
 
 struct Lanes {
   Lanes() {
-    for (Stream& stream : streams) stream = create_stream(0);
+    for (Stream& stream : streams) stream = cuda_context().is_planned ? nullptr : create_stream(0);
   }
 
   std::array<Stream, 8> streams;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/device.h"
@@ -28,6 +29,17 @@ struct WorkNote {
   std::string misaligned;  // the sizes that Tensor Cores dislike, if any
 };
 
+// A launch that a planned GPU leaves out.
+struct PlannedLaunch {
+  std::string_view maker;  // "Mezzo", "generated", "cuBLASLt", "cuDNN" or "copy"
+  const void* kernel = nullptr;
+  int64_t blocks = 0;
+  bool on_side_branch = false;
+  // Of a generated kernel.
+  std::string source;
+  std::vector<std::string> ops;
+};
+
 class WorkWatcher {
  public:
   virtual ~WorkWatcher() = default;
@@ -35,6 +47,7 @@ class WorkWatcher {
   virtual void end() = 0;
   virtual void touch(const void* memory, int64_t bytes) = 0;
   virtual void note(WorkNote note) = 0;
+  virtual void launch(const PlannedLaunch&) {}
 };
 // Surrounds the launch of an op's kernels, for the watcher and as an NVTX range.
 class [[nodiscard]] WorkScope {

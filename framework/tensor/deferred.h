@@ -41,6 +41,7 @@ class Deferred {
     return {{context.work, label_}, {context.execution, options_}, {context.stamp, stamp_}};
   }
   uint64_t stamp() const { return stamp_; }
+  const WorkLabel& label() const { return label_; }
 
  private:
   WorkLabel label_ = thread_context().work;

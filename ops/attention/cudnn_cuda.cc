@@ -47,6 +47,7 @@ void* address_of(const Tensor& base, const Layout& layout = {}) {
 class Plan {
  public:
   Plan(const FusedTask& task, bool backward) {
+    if (cuda_context().is_planned) return;
     const auto& [queries, keys, values] = task.inputs;
     graph_.set_io_data_type(queries.base.dtype() == DType::kFloat16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
@@ -81,6 +82,7 @@ class Plan {
     for (int i = 0; i < 3; ++i) addresses[kQueries + i] = address_of(task.inputs[i].base, task.inputs[i].layout);
     if (task.bias.defined()) addresses[kBias] = address_of(task.bias);
     if (task.rule.key.defined()) addresses[kSeed] = addresses[kOffset] = address_of(task.rule.key);
+    if (plan_launch({"cuDNN"})) return;
     const Workspace workspace(result.output.device(), workspace_bytes_);
     check(graph_.execute(cudnn_handle(), addresses, workspace.data()));
   }
@@ -163,7 +165,7 @@ std::shared_ptr<const FusedAttention> cudnn_attention(Cuda, const FusedTask& tas
   if (const auto found = chosen.find(key); found != chosen.end()) return found->second;
 
   std::shared_ptr<const FusedAttention> plans;
-  cudnn_handle();  // a missing library must not pass for a missing kernel
+  if (!cuda_context().is_planned) cudnn_handle();  // a missing library must not pass for a missing kernel
   try {
     require<MachineError>(std::max(task.batch(), task.heads()) < 1 << 16, "cuDNN takes under 65,536 samples and heads");
     require<MachineError>(task.rule.diagonal >= 0, "some queries see no key");

@@ -331,11 +331,8 @@ class ShortAttention final : public FusedAttention {
     for (int i = 0; i < 3; ++i) problem.inputs[i] = {task.inputs[i].base, task.inputs[i].layout};
     Sums sums;
     const auto launch_over_samples = [&](auto* kernel, size_t bytes) {
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-                 "preparing a kernel");
-      int blocks_per_sm = 0;
-      check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_sm, kernel, kShortThreads, bytes),
-                 "preparing a kernel");
+      allow_shared_memory(kernel, bytes);
+      const int blocks_per_sm = blocks_per_sm_of(kernel, kShortThreads, bytes);
       const int64_t period = problem.period;
       const int64_t parts =
           parts_of_samples(task.batch() / period, period * task.heads(), blocks_per_sm * cuda_context().sm_count);

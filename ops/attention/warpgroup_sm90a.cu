@@ -486,8 +486,7 @@ template <class... Params, class... Args>
 void launch_over_samples(void (*kernel)(Problem, Params...), Grid grid, int samples, Problem problem,
                          const Args&... args) {
   constexpr int kMostInGrid = 65535;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-             "preparing a kernel");
+  allow_shared_memory(kernel, grid.shared_bytes);
   for (problem.first_sample = 0; problem.first_sample < samples; problem.first_sample += kMostInGrid) {
     grid.blocks = dim3(grid.blocks.x, problem.heads, std::min(samples - problem.first_sample, kMostInGrid));
     launch(kernel, grid, problem, args...);

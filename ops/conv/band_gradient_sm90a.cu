@@ -183,9 +183,7 @@ WithSums sum_bands(const ConvTask& task, const Bands& bands) {
   with_half_type(task.dtype, [&]<class T>(T) {
     auto* kernel =
         bands.side == kTileSide ? band_gradient_kernel<T, kTileSide> : band_gradient_kernel<T, kTileSide / 2>;
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    cuda_context().shared_memory_per_block),
-               "preparing a kernel");
+    allow_shared_memory(kernel, cuda_context().shared_memory_per_block);
     // compute-sanitizer takes the three overlapping tiles of x for separate ones, and so sees reads beyond the last.
     const size_t shared_bytes =
         std::min(bands.shared_bytes() + 2 * 16 * kRowBytes, cuda_context().shared_memory_per_block);

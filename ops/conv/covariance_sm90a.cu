@@ -196,8 +196,7 @@ Covariance measure_covariance(Cuda, const Tensor& x) {
                       sums.data<float>(), shifts.data<float>()};
   with_half_type(x.dtype(), [&]<class T>(T) {
     auto* kernel = slice_covariance_kernel<T>;
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kGramSharedBytes),
-               "preparing a kernel");
+    allow_shared_memory(kernel, kGramSharedBytes);
     launch(kernel, {dim3(squares, blocks), kGramThreads, kGramSharedBytes}, slices, x.data<T>());
   });
   Covariance result{floats({channels}), floats({channels, channels})};

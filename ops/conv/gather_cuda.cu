@@ -233,14 +233,11 @@ void add_candidates(const ConvTask& example, const Gather& gather, int channels,
   const Corners corners(gather);
   const int strips = Corners::suit(gather) ? corners.strips : static_cast<int>(ceil_div(gather.pixels, kWarpSize));
   auto* kernel = kernel_for<T, P, kTiles>(example, Corners::suit(gather));
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit),
-             "preparing a kernel");
+  allow_shared_memory(kernel, shared_limit);
 
   for (const int warps : {kMaxStripWarps, 8, 4}) {
     if (warps > most_warps(kTiles, example.with_sums && gather.transposed)) continue;
-    int resident = 0;
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, warps * kWarpSize, shared_bytes),
-               "preparing a kernel");
+    const int resident = blocks_per_sm_of(kernel, warps * kWarpSize, shared_bytes);
     const int channel_blocks = static_cast<int>(ceil_div(channels, kTiles * 8));
     const int64_t parts = std::clamp<int64_t>(resident * context.sm_count / channel_blocks, 1, ceil_div(strips, warps));
     const Grid grid{static_cast<unsigned>(parts * channel_blocks), static_cast<unsigned>(warps * kWarpSize),

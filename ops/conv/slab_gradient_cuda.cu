@@ -136,8 +136,7 @@ void add_slab_gradient(ConvGeometry geometry, int blocks_per_sm, ConvCandidates&
   slabs.length = static_cast<int>(round_up(ceil_div(share, ceil_div(share, longest)), 16));
   const int64_t count = std::min(ceil_div(slabs.positions.count, slabs.length), parts);
   auto* kernel = planes == 1 ? slab_gradient_kernel<T, kSide, 1> : slab_gradient_kernel<T, kSide, 4>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSlabBytes),
-             "preparing a kernel");
+  allow_shared_memory(kernel, kSlabBytes);
   const Grid grid{dim3(count, slabs.in / kSide, slabs.out / kSide), kSlabTaps * kWarpSize,
                   static_cast<size_t>(slabs.length + planes * slabs.plane_length()) * kRowBytes};
   const auto run = [=](const ConvTask& task) {

@@ -137,8 +137,7 @@ ConvCandidate slab_product_candidate(const ConvTask& example, int blocks_per_sm,
   auto* kernel = with_ending_of(example, [](auto ending) { return slab_product_kernel<T, ending>; });
   // Enough for the longest rows, and within every GPU's means.
   constexpr int kMostSharedBytes = 88 << 10;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes),
-             "preparing a kernel");
+  allow_shared_memory(kernel, kMostSharedBytes);
   return {"Mezzo slabs, " + std::to_string(blocks_per_sm) + " blocks per SM", [=](const ConvTask& task) {
             const WithSums result = task.new_result(parts);
             launch(kernel, grid,

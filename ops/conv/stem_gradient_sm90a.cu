@@ -77,9 +77,7 @@ __global__ void __launch_bounds__(kGroupThreads, 3)
 template <class T, int kProducts>
 ConvCandidate candidate(const StemProblem& problem) {
   auto* kernel = stem_gradient_kernel<T, kProducts>;
-  int resident = 0;
-  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kGroupThreads, group_bytes(kProducts)),
-             "preparing a kernel");
+  const int resident = blocks_per_sm_of(kernel, kGroupThreads, group_bytes(kProducts));
   const int channel_blocks = problem.channels / kTileSide;
   const int64_t count = std::clamp<int64_t>(resident * cuda_context().sm_count / channel_blocks, 1,
                                             ceil_div(problem.gather.pixels, kTileSide));

@@ -262,8 +262,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 template <class T, Ending kEnding>
 void launch_streaming(const Problem<T>& problem) {
   auto* kernel = streaming_kernel<T, kEnding>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-             "preparing a kernel");
+  allow_shared_memory(kernel, kSharedBytes);
   launch(kernel, {static_cast<unsigned>(problem.parts * problem.across), 3 * kGroupThreads, kSharedBytes}, problem);
 }
 

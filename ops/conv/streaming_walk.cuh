@@ -57,6 +57,7 @@ struct Walk {
 
 // One tap of 128 patches at a time, with zeros for the padding.
 inline CUtensorMap patches_of(const Tensor& image, const Walk& walk) {
+  if (cuda_context().is_planned) return tiles_of(image.data(), {}, {});
   static const auto encode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   const Shape& shape = image.shape();
   const std::vector<cuuint64_t> sizes(shape.rbegin(), shape.rend());

@@ -12,6 +12,7 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/matmul/routes.h"
+#include "mezzo/ops/matmul/timing_cuda.h"
 
 namespace mezzo {
 namespace {
@@ -74,6 +75,13 @@ struct Choice {
   fail<MachineError>("cuDNN {} has no kernel for {}", cudnn_version(), describe(task));
 }
 
+WithSums plan_cudnn(const ConvTask& task) {
+  const WithSums result = task.new_result();
+  plan_library_call("cuDNN",
+                    {task.x, task.pass == ConvPass::kWeightGradient ? Tensor() : task.weight, task.dy, result.values});
+  return result;
+}
+
 Choice choose_by_rule(const ConvTask& task) {
   const ConvGeometry& geometry = task.geometry;
   const ConvCandidates own = allowed_own_candidates(task);
@@ -81,8 +89,11 @@ Choice choose_by_rule(const ConvTask& task) {
   const bool is_shallow = depth * geometry.rows.filter * geometry.columns.filter <= 576;
   const bool suits_ours = geometry.in_channels <= 32 || geometry.groups > 1 ||
                           (task.with_sums && is_shallow && !warpgroup_candidates(Cuda{}, task).empty());
-  if (!own.empty() && (suits_ours || wants_own_kernel(task))) return {own.front(), "by rule"};
+  // A plan stands for a tuned run, where a kernel that takes the sums mostly wins.
+  const bool is_likely = cuda_context().is_planned && task.with_sums && !execution().deterministic;
+  if (!own.empty() && (suits_ours || is_likely || wants_own_kernel(task))) return {own.front(), "by rule"};
   if (task.with_sums) return {two_kernels(), "by rule"};
+  if (cuda_context().is_planned) return {{"cuDNN", plan_cudnn}, "by rule"};
   const ConvCandidates cudnn = cudnn_candidates(Cuda{}, task, 1);
   if (cudnn.empty()) fail_for_lack_of_kernels(task);
   return {cudnn.front(), "by rule"};
@@ -131,8 +142,7 @@ std::optional<Choice> restore(const ConvTask& task, const std::string& entry) {
 }
 
 Choice choose(const ConvTask& task, const std::string& problem) {
-  // Timings vary from run to run, and nothing can be timed while a graph is being recorded.
-  if (execution().deterministic || capturing()) return choose_by_rule(task);
+  if (!may_time_kernels()) return choose_by_rule(task);
   if (execution().conv_kernels != ConvKernels::kFastest) return choose_by_timing(task);
 
   const PlanCache cache;

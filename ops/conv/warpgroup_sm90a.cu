@@ -295,8 +295,7 @@ void add_candidate(const ConvTask& example, ConvCandidates& candidates) {
       example.with_sums ? warpgroup_kernel<T, kAcross, false, true> : warpgroup_kernel<T, kAcross, false, false>;
   if (transposed)
     kernel = example.with_sums ? warpgroup_kernel<T, kAcross, true, true> : warpgroup_kernel<T, kAcross, true, false>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, context.shared_memory_per_block),
-             "preparing a kernel");
+  allow_shared_memory(kernel, context.shared_memory_per_block);
   const int64_t parts =
       std::clamp<int64_t>(context.sm_count / layout.channel_blocks, 1, ceil_div(layout.positions.count, kRows));
   const Grid grid{static_cast<unsigned>(parts * layout.channel_blocks), static_cast<unsigned>(groups * kGroupThreads),

@@ -21,6 +21,7 @@ Function* driver_function(const char* name) {
 // `tile_side`, which is kTileSide or half of it. Beyond its edges it reads zeros, and nothing is written.
 inline CUtensorMap tiles_of(void* address, const Shape& sizes, const Shape& strides, unsigned tile_rows = kTileSide,
                             unsigned tile_planes = 1, unsigned tile_side = kTileSide) {
+  if (cuda_context().is_planned) return {};
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const std::vector<cuuint64_t> lengths(sizes.begin(), sizes.end());
   std::vector<cuuint64_t> bytes;

@@ -193,6 +193,10 @@ class Plan {
 
 bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias,
               bool sums_in_fp16, const Tensor& addend = {}) {
+  if (cuda_context().is_planned) {
+    plan_library_call("cuBLASLt", {a.values, b.values, out, bias, addend});
+    return out.dtype() != DType::kFloat32 || problem.tf32;
+  }
   const std::tuple key(cuda_context().index, static_cast<int>(out.dtype()), static_cast<int>(a.type),
                        static_cast<int>(b.type), problem.rows, problem.columns, problem.inner, problem.transpose_a,
                        problem.transpose_b, problem.tf32, problem.batch, bias.defined(), addend.defined(), sums_in_fp16,

@@ -45,8 +45,7 @@ struct Choice {
 
 Choice choose(const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& bias) {
   const auto [routes, reason] = routes_for(cuda_context().gpu, problem, a.dtype(), execution().matmul_unit);
-  // Timings vary from run to run, and nothing can be timed while a graph is being recorded.
-  if (routes.size() == 1 || execution().deterministic || capturing()) return {routes.front(), reason};
+  if (routes.size() == 1 || !may_time_kernels()) return {routes.front(), reason};
   std::multimap<double, GemmRoute> by_time;
   for (const GemmRoute route : routes)
     by_time.emplace(time_in_microseconds([&] { multiply_by(Cuda{}, route, problem, a, b, out, bias); }), route);

@@ -72,7 +72,7 @@ Tensor run_fastest(Cuda, const ActivatedProduct& task) {
     const size_t way = fastest_of(
         problem, {[&] { run(kInPairs, task); }, [&] { run(kAlone, task); }, [&] { run(kTwoKernels, task); }});
     note_kernel_choice(
-        {problem, std::string(kNames[chosen[key] = way]), execution().deterministic ? "by rule" : "the fastest of 3"});
+        {problem, std::string(kNames[chosen[key] = way]), may_time_kernels() ? "the fastest of 3" : "by rule"});
   }
   const size_t way = chosen.at(key);
   if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way != kTwoKernels)

@@ -56,8 +56,7 @@ void launch_on_tiles(void (*kernel)(Problem), const Problem& problem) {
   const auto together = static_cast<unsigned>(problem.blocks_together);
   const int64_t all = ceil_div(problem.rows, kSide * together) * ceil_div(problem.columns, kSide);
   const auto clusters = static_cast<unsigned>(std::min<int64_t>(all, cuda_context().sm_count / together));
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-             "preparing a kernel");
+  allow_shared_memory(kernel, kSharedBytes);
   launch(kernel, {clusters * together, kThreads, kSharedBytes, together}, problem);
 }
 

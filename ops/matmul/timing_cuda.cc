@@ -10,8 +10,15 @@
 
 namespace mezzo {
 
+void plan_library_call(std::string_view library, const std::vector<Tensor>& operands) {
+  for (const Tensor& operand : operands) {
+    if (operand.defined()) operand.data<const void>();
+  }
+  plan_launch({library});
+}
+
 size_t fastest_of(const std::string& problem, const std::vector<std::function<void()>>& ways) {
-  if (ways.size() == 1 || execution().deterministic || capturing()) return 0;
+  if (ways.size() == 1 || !may_time_kernels()) return 0;
   const PlanCache cache;
   const std::string key = fmt::format("{}, {} SMs, CUDA {}, {} ways: {}", cuda_context().gpu.name,
                                       cuda_context().sm_count, CUDART_VERSION, ways.size(), problem);

@@ -158,9 +158,7 @@ void run_cross_entropy(Cuda, const CrossEntropy& problem, const LossResults& res
     const int limit = cuda_context().shared_memory_per_block - 1024;
     const auto bytes = static_cast<int64_t>(pitch * sizeof(T));
     const bool keeps = N > 1 && bytes >= 8192 && bytes <= limit;
-    if (keeps)
-      check_cuda(cudaFuncSetAttribute(loss_rows_kernel<T, N>, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
-                 "preparing a kernel");
+    if (keeps) allow_shared_memory(loss_rows_kernel<T, N>, limit);
     const int64_t threads = std::min<int64_t>(round_up(ceil_div(pitch, N), kWarpSize), kMaxThreads);
     launch(loss_rows_kernel<T, N>,
            {static_cast<unsigned>(rows), static_cast<unsigned>(threads), keeps ? static_cast<size_t>(bytes) : 0},

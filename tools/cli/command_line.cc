@@ -69,6 +69,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_device()
       .with_steps()
       .with_page("a roofline plot")
+      .with_plan()
       .with_trace();
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed");
   add(bench, "step", "Time a training step on random data", bench_step_command)

@@ -254,6 +254,15 @@ class Flags {
     return *this;
   }
 
+  Flags& with_plan() {
+    CLI::Option* plan = command_.add_flag("--plan", request_.plans, "List the step's kernels and bytes, with no GPU");
+    text("--gpu", "NAME", "The card to plan for (default: h100)", [&request = request_](Run&, Text name) {
+      request.gpus = {name};
+    })->needs(plan);
+    command_.add_flag("--compile", request_.compiles, "Also compile its generated kernels into the cache")->needs(plan);
+    return *this;
+  }
+
   void with_trace() {
     text("--trace", "FILE", "Also write a trace for Perfetto",
          [&request = request_](Run&, Text path) { request.trace = path; });

@@ -1,5 +1,6 @@
 // Times a training step of one of these networks, and prints one JSON line. With `profile`, each op's share follows.
-// usage: user_networks NAME BATCH [fp16|bf16|fp8] [profile]
+// With `plan`, it needs no GPU: it prints an H100's plan as `mezzo profile --plan --json --compile` does.
+// usage: user_networks NAME BATCH [fp16|bf16|fp8] [profile|plan]
 
 #include <algorithm>
 #include <chrono>
@@ -11,29 +12,6 @@ using namespace mezzo;
 using namespace mezzo::benchmark;
 
 namespace {
-
-Workload workload_of(const std::string& name, const Setting& setting) {
-  using S = const Setting&;
-  const std::map<std::string, Workload (*)(S)> all = {
-      {"llama_small", [](S s) { return llama(s, {768, 12, 4, 2048, 32'000, 1024}); }},
-      {"llama_1b", [](S s) { return llama(s, {2048, 16, 8, 8192, 128'256, 2048}); }},
-      {"llama_1b_lora", [](S s) { return llama(s, {2048, 16, 8, 8192, 128'256, 2048, 16}); }},
-      {"bert", bert},
-      {"unet", unet},
-      {"densenet121", densenet},
-      {"swin_tiny", swin},
-      {"mixer", mixer},
-      {"dit", dit},
-      {"by_hand", by_hand},
-      {"autoencoder", autoencoder},
-      {"inception", inception},
-      {"gpt2", [](S s) { return transformer(s, false, 768, 12, 1024); }},
-      {"gpt2_medium", [](S s) { return transformer(s, false, 1024, 24, 512); }},
-      {"vit_base", [](S s) { return transformer(s, true, 768, 12, 224); }},
-      {"vit_small", [](S s) { return transformer(s, true, 384, 12, 160); }}};
-  if (!all.contains(name)) throw InvalidInput("there is no network named " + name);
-  return all.at(name)(setting);
-}
 
 double seconds() {
   static const auto start = std::chrono::steady_clock::now();
@@ -64,13 +42,27 @@ void print_profile(Device device, const std::function<void()>& work) {
   std::cerr << '\n';
 }
 
+void print_plan(const StepPlan& plan) {
+  for (const PlannedKernel& kernel : plan.kernels) {
+    std::string ops;
+    for (const std::string& op : kernel.ops) ops += (ops.empty() ? "\"" : ",\"") + op + '"';
+    std::cout << R"({"event":"row","layer":")" << kernel.layer << R"(","pass":")"
+              << (kernel.backward ? "backward" : "forward") << R"(","ops":[)" << ops << R"(],"pattern":")"
+              << kernel.pattern << R"(","kernel":")" << kernel.maker << R"(","bytes":)" << kernel.bytes << "}\n";
+  }
+  compile_kernels(plan);
+  std::cout << R"({"kernels":)" << plan.kernels.size() << R"(,"bytes":)" << plan.bytes() << R"(,"peak_gib":)"
+            << static_cast<double>(plan.peak_bytes) * 0x1p-30 << "}\n";
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   seconds();
-  if (argc < 3 || argc > 5) throw InvalidInput("usage: user_networks NAME BATCH [fp16|bf16|fp8] [profile]");
+  if (argc < 3 || argc > 5) throw InvalidInput("usage: user_networks NAME BATCH [fp16|bf16|fp8] [profile|plan]");
   const Precision precision = parse_precision(argc > 3 ? argv[3] : "fp16");
-  const Device device = Device::best();
+  const bool plans = argc > 4 && std::string_view(argv[4]) == "plan";
+  const Device device = plans ? Device::planned("h100") : Device::best();
   const auto [model, inputs, targets] = workload_of(argv[1], {std::stol(argv[2]), device, storage_type(precision)});
   model->to(device, precision);
   AdamW optimizer(
@@ -83,6 +75,7 @@ int main(int argc, char** argv) try {
     optimizer.backward(loss);
     optimizer.step();
   };
+  if (plans) return print_plan(plan_step(device, work)), 0;
   {
     CapturedStep step(device, work);
     step();

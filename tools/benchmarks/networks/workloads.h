@@ -57,4 +57,6 @@ Workload inception(const Setting& setting);
 // GPT-2 or a ViT, with a gain on each branch. For images, `length` is their side.
 Workload transformer(const Setting& setting, bool of_images, int64_t width, int64_t depth, int64_t length);
 
+Workload workload_of(const std::string& name, const Setting& setting);
+
 }  // namespace mezzo::benchmark

@@ -21,6 +21,8 @@ struct CliRequest {
   MatmulUnit matmul_unit = MatmulUnit::kFastest;
   std::vector<std::string> gpus;
   std::string trace;
+  bool plans = false;
+  bool compiles = false;
   int64_t max_size = 0;
   int64_t length = 0;  // in tokens
   GroupOptions group;
@@ -39,5 +41,6 @@ void export_command(const CliRequest& request, Console& console);
 void models_command(const CliRequest& request, Console& console);
 void device_command(const CliRequest& request, Console& console);
 void profile_command(const CliRequest& request, Console& console);
+void plan_command(const CliRequest& request, Console& console);
 
 }  // namespace mezzo

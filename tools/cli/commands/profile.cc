@@ -46,6 +46,7 @@ void report_rows(const Profile& profile, Console& console) {
 void profile_command(const CliRequest& request, Console& console) {
   check_config(request.run);
   const ExecutionScope execution(request.execution());
+  if (request.plans) return plan_command(request, console);
   const Group& group = request.ranks->join(request.group, console);
   const Workload workload(request, group);
   Optimizer optimizer = workload.make_optimizer(group);

@@ -20,7 +20,7 @@ Tensor random_ids(const Shape& shape, int64_t kinds, uint64_t key, Device device
 Batch random_images(int64_t count, const ModelCard& card, Device device) {
   const Shape shape{count, card.format.height, card.format.width, card.format.channels};
   const Tensor images = Tensor::empty(shape, DType::kFloat32, device);
-  images.copy_from(random_normal(shape));
+  if (!device.is_planned()) images.copy_from(random_normal(shape));
   return {images, random_ids({count}, std::ssize(card.classes), 0, device)};
 }
 
@@ -41,8 +41,9 @@ Workload::Workload(const CliRequest& request, const Group& group) : run(request.
   const bool is_enlarged = !card.small_images && entry.benchmark.image_size <= kSmallImageSize;
   if (!run.has_batch_size())
     run.set_batch_size(is_enlarged ? ModelEntry::Benchmark().batch_size : entry.benchmark.batch_size);
-  const Device device = device_of(run, group);
-  model = make_model(run, card, device);
+  const Device device =
+      request.plans ? Device::planned(request.gpus.empty() ? "h100" : request.gpus[0]) : device_of(run, group);
+  model = make_model(run, card, device, request.plans);
   const Shape rows{run.batch_size(), length};
   batch_ = length > 0
                ? Batch{random_ids(rows, entry.vocabulary, 1, device), random_ids(rows, entry.vocabulary, 0, device)}

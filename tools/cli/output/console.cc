@@ -93,6 +93,7 @@ std::string describe_loss(const Progress& progress, int decimals) {
 }
 
 std::string describe_device(Device device, std::string_view requested) {
+  if (device.is_planned()) return device.description();
   if (device.is_cuda()) return fmt::format("{} ({})", device.description(), device.name());
   return device.description() + (requested == "cpu" ? "" : fmt::format(" (no GPU: {})", why_no_gpu()));
 }
