@@ -18,7 +18,7 @@
 #include "mezzo/framework/profile/plan.h"
 #include "mezzo/framework/profile/profile.h"
 #include "mezzo/framework/run/training_run.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/graph/captured_step.h"
 #include "mezzo/framework/runtime/device.h"
 #include "mezzo/framework/runtime/error.h"
 #include "mezzo/framework/runtime/execution.h"

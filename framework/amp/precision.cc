@@ -11,8 +11,10 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/work.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/tensor/op_node.h"
 
 namespace mezzo {
 namespace {
@@ -150,11 +152,10 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
 Tensor cast(const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   require(is_floating(dtype), "cast: {} is not a floating-point type", name_of(dtype));
-  const Scoped<MemoryWatcher*> as_an_op(thread_context().memory_watcher, nullptr);
+  if (is_graph_read()) return as_node({"cast", {x}}, [&] { return cast(x, dtype); });
   const auto keeper = x.impl().storage->keeper.lock();
   const Tensor kept = keeper ? keeper->copy_as(x, dtype) : Tensor();
-  const auto recipe = any_recipe_of(x);
-  Tensor copy = recipe ? recipe->compute_as(x, dtype) : kept;
+  Tensor copy = node_of(x) ? fused(CastCall{x, dtype}) : kept;
   if (!copy.defined()) copy = converted_watching(x, dtype);
   Tensor result;
   if (is_recording(x) && x.impl().node->is_leaf()) {

@@ -25,7 +25,7 @@ class BackwardPass {
     if (const Tensor earlier = sent_to(*node); earlier.defined() && term.numel() > 0) {
       forget(*node);
       // Only the newest term's kernel can take the sum in.
-      if (!node_of(earlier)) materialize(earlier);
+      if (!light_node_of(earlier)) materialize(earlier);
       sum = pointwise(Op::kAdd, before_widening(earlier), before_widening(term), node->dtype);
     }
     waiting_.try_emplace(node->sequence, node, sum);
@@ -72,10 +72,10 @@ class BackwardPass {
   };
 
   void run(Node& node, Tensor gradient) {
-    // A stand-in's op lies right behind its reader, or behind a cast and a reshape.
+    // A recomputed activation's op lies right behind its reader, or behind a cast and a reshape.
     constexpr int kPatience = 3;
     require(node.backward != nullptr, "backward: the tape through {} was used up by an earlier backward", node.op);
-    const Scoped label(thread_context().work, {node.layer, node.op, true, true});
+    const Scoped label(thread_context().work, {node.layer, node.op, true, true, node.pattern});
     if (observer_ != nullptr) observer_->on_gradient(node, gradient, false);
     Gradients gradients(node, std::move(gradient));
     gradients.pass_ = this;
@@ -103,11 +103,10 @@ class BackwardPass {
     node.inputs.clear();
   }
 
-  // A recipe would keep activations until the end, so it waits only for a stand-in, and only for so many nodes.
+  // A pending gradient keeps activations, so it waits only where that gains, and only for so many entries.
   void deliver(int patience) {
     for (Delivery& delivery : std::exchange(for_leaves_, {})) {
-      const auto recipe = any_recipe_of(delivery.gradient);
-      if (recipe && recipe->awaits_stand_in() && delivery.age++ < patience) {
+      if (gains_by_waiting(delivery.gradient) && delivery.age++ < patience) {
         for_leaves_.push_back(std::move(delivery));
         continue;
       }

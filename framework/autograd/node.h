@@ -28,6 +28,7 @@ struct Node {
   uint64_t sequence;  // above that of each input
   std::string op;
   std::string layer;
+  std::string_view pattern;
   Shape shape;
   DType dtype;
   std::vector<std::shared_ptr<Node>> inputs;  // null where no gradient is wanted

@@ -3,12 +3,14 @@
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/tensor/op_node.h"
 
 namespace mezzo {
 namespace {
 
 void check(const Tensor& tensor) {
-  if (const auto recipe = any_recipe_of(tensor); recipe && recipe->compute_checked(tensor)) return;
+  if (fused(OverflowCheckCall{tensor})) return;
   if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { check_finite(backend, tensor); });
 }
 
@@ -56,13 +58,14 @@ Tensor Tensor::to(DType target) const {
   if (thread_context().in_kernel || !is_floating(target) || !is_floating(dtype())) {
     return converted(*this, target);
   }
-  const Scoped<MemoryWatcher*> as_an_op(thread_context().memory_watcher, nullptr);
+  if (is_graph_read()) return as_node({"cast", {*this}}, [&] { return to(target); });
   return record("cast", Sight::kCarries, converted_watching(*this, target), {*this},
                 [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
 }
 
 Tensor Tensor::to(Device target) const {
   if (thread_context().in_kernel || !is_recording(*this)) return moved(*this, target);
+  if (is_graph_read()) return as_node({"cast", {*this}}, [&] { return to(target); });
   return record("move", Sight::kCarries, moved(*this, target), {*this},
                 [source = device()](Gradients& gradients) { gradients.set(0, moved(gradients.of_output(), source)); });
 }

@@ -22,6 +22,12 @@ Tensor record(std::string_view op, Sight sight, Tensor output, const std::vector
 Tensor record_constant(std::string_view op, const Shape& shape, DType dtype, const std::vector<Tensor>& inputs,
                        float value = 0);
 
+// For patterns: computes x, and raises the overflow flag if it holds inf or NaN.
+struct OverflowCheckCall {
+  using Result = bool;
+  Tensor x;
+};
+
 bool is_unchecked(const Tensor& tensor);
 bool is_learned(const Tensor& tensor);
 // Raises the overflow flag if the tensor is unchecked and holds inf or NaN.
@@ -29,6 +35,13 @@ void check_if_unchecked(const Tensor& tensor);
 
 // The same, but a view stays one.
 void check_through_view(const Tensor& x);
+
+// For patterns: a pending x in that type, watched for overflow and not on the tape.
+struct CastCall {
+  using Result = Tensor;
+  Tensor x;
+  DType dtype;
+};
 
 // A change of type that raises the flag where a value does not fit. It is not on the tape.
 Tensor converted_watching(const Tensor& x, DType dtype);

@@ -7,8 +7,8 @@
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/graph/node.h"
-#include "mezzo/framework/runtime/replay_check.h"
+#include "mezzo/framework/graph/light_ops.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
@@ -36,7 +36,7 @@ Provenance provenance_of(Sight sight, const std::vector<Tensor>& inputs) {
 void note_origin(std::string_view op, const Tensor& output, std::vector<Tensor> inputs) {
   Storage& storage = *output.impl().storage;
   const auto is_same = [&](const Tensor& input) { return input.defined() && input.impl().storage.get() == &storage; };
-  if (!storage.deferred || !storage.deferred->keeps_origin() || storage.origin || std::ranges::any_of(inputs, is_same))
+  if (!storage.pending || storage.pending->traits.laziness < Laziness::kOnTape || storage.origin || std::ranges::any_of(inputs, is_same))
     return;
   for (Tensor& input : inputs) {
     if (input.defined() && requires_grad(input) && !is_recording(input)) input = input.detach();
@@ -54,7 +54,7 @@ Site* site_of(std::string_view op, const std::vector<Tensor>& inputs) {
 }  // namespace
 
 Node::Node(const Tensor& output, std::string_view op_name)
-    : sequence(next_sequence++), op(op_name), layer(current_layer()), shape(output.shape()), dtype(output.dtype()) {}
+    : sequence(next_sequence++), op(op_name), layer(current_layer()), pattern(thread_context().work.pattern), shape(output.shape()), dtype(output.dtype()) {}
 
 // Unlinks the tape in a loop, because a long one would overflow the stack if each node destroyed the next.
 Node::~Node() {
@@ -83,6 +83,11 @@ void walk_tape(const Node& root, const std::function<void(const Node&)>& work) {
       if (input) ahead.push_back(input.get());
     }
   }
+}
+
+std::shared_ptr<const Origin> origin_of(const Tensor& x) {
+  const std::shared_ptr<Node>& entry = x.impl().node;
+  return entry && entry->is_leaf() ? nullptr : x.impl().origin.lock();
 }
 
 uint64_t end_of_tape() { return next_sequence; }
@@ -137,16 +142,13 @@ Tensor record(std::string_view op, Tensor output, const std::vector<Tensor>& inp
 
 Tensor record(std::string_view op, Sight sight, Tensor output, const std::vector<Tensor>& inputs,
               std::function<void(Gradients&)> backward) {
-  if (ReplayCheck* check = replay_check()) {
-    const uint64_t hash = fold_hash(fold_hash(std::ranges::count_if(inputs, is_recording), op), output.shape());
-    check->note(ReplayCheck::Kind::kOp, fold_hash(hash, output.dtype()));
-  }
   if (std::ranges::any_of(inputs, is_shared)) materialize(output);
 
   // A new handle, so that an op which returns its input, or a tensor that its closure holds, makes no cycle.
   output = output.detach();
   output.impl().provenance = provenance_of(sight, inputs);
   if (Observer* observer = thread_context().observer) observer->on_forward(op, inputs, output);
+  if (GraphReader* reader = thread_context().graph_reader) reader->on_node({op, inputs, {}, {output}, true});
   note_origin(op, output, inputs);
   if (std::ranges::none_of(inputs, is_recording)) return output;
 
@@ -155,7 +157,7 @@ Tensor record(std::string_view op, Sight sight, Tensor output, const std::vector
   for (const auto& input : node->inputs) {
     if (input) ++input->senders;
   }
-  node->is_light = node_of(output) != nullptr;
+  node->is_light = light_node_of(output) != nullptr;
   node->backward = std::move(backward);
   node->site = site_of(op, inputs);
   output.impl().node = std::move(node);

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "mezzo/framework/runtime/allocation.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/require.h"
 
 namespace mezzo {

@@ -7,7 +7,7 @@
 #include "mezzo/framework/data/file_stream.h"
 #include "mezzo/framework/data/mirroring.h"
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/require.h"
 
 namespace mezzo {

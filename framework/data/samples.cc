@@ -1,7 +1,7 @@
 #include "mezzo/framework/data/samples.h"
 
 #include "mezzo/framework/data/sampling.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/require.h"
 
 namespace mezzo {

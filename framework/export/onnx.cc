@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "mezzo/framework/export/onnx.pb.h"
-#include "mezzo/framework/export/traced_model.h"
+#include "mezzo/framework/export/exported_model.h"
 #include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/require.h"
 
@@ -12,7 +12,7 @@ namespace {
 
 onnx::Element element_of(DType dtype) { return dtype == DType::kInt32 ? onnx::i32 : onnx::fp32; }
 
-void write_port(onnx::Port& into, const std::string& name, const TracedModel::Port& port) {
+void write_port(onnx::Port& into, const std::string& name, const ExportedModel::Port& port) {
   into.set_name(name);
   onnx::Port::TensorType& type = *into.mutable_type()->mutable_tensor();
   type.set_element(element_of(port.dtype));
@@ -24,7 +24,7 @@ void write_port(onnx::Port& into, const std::string& name, const TracedModel::Po
   }
 }
 
-void write_node(onnx::Node& node, const Trace::Step& step) {
+void write_node(onnx::Node& node, const OnnxGraph::Step& step) {
   node.set_op(step.op);
   node.set_name(step.outputs.front());
   for (const std::string& input : step.inputs) node.add_input(input);
@@ -42,7 +42,7 @@ void write_node(onnx::Node& node, const Trace::Step& step) {
   }
 }
 
-void write_weight(onnx::Weight& weight, const Trace::Constant& constant) {
+void write_weight(onnx::Weight& weight, const OnnxGraph::Constant& constant) {
   if (!constant.tensor.defined()) {
     weight.set_element(onnx::i64);
     weight.add_shape(std::ssize(constant.sizes));
@@ -92,10 +92,10 @@ void move_weights_out(onnx::Graph& graph, const std::filesystem::path& file) {
 }  // namespace
 
 void export_onnx(Module& model, const Tensor& example, const std::filesystem::path& file, const OnnxOptions& options) {
-  const TracedModel traced = trace_model(model, example, options);
+  const ExportedModel exported = exported_model(model, example, options);
   onnx::Model written;
   // The oldest set of operators that has them all.
-  const bool has_layer_norm = std::ranges::count(traced.trace.steps, "LayerNormalization", &Trace::Step::op) > 0;
+  const bool has_layer_norm = std::ranges::count(exported.graph.steps, "LayerNormalization", &OnnxGraph::Step::op) > 0;
   written.set_ir_version(has_layer_norm ? 8 : 7);
   written.add_operator_set()->set_version(has_layer_norm ? 17 : 13);
   written.set_producer("Mezzo");
@@ -103,10 +103,10 @@ void export_onnx(Module& model, const Tensor& example, const std::filesystem::pa
 
   onnx::Graph& graph = *written.mutable_graph();
   graph.set_name("model");
-  write_port(*graph.add_input(), options.input, traced.input);
-  write_port(*graph.add_output(), options.output, traced.output);
-  for (const Trace::Step& step : traced.trace.steps) write_node(*graph.add_node(), step);
-  for (const auto& [name, constant] : traced.trace.constants) {
+  write_port(*graph.add_input(), options.input, exported.input);
+  write_port(*graph.add_output(), options.output, exported.output);
+  for (const OnnxGraph::Step& step : exported.graph.steps) write_node(*graph.add_node(), step);
+  for (const auto& [name, constant] : exported.graph.constants) {
     onnx::Weight& weight = *graph.add_weight();
     weight.set_name(name);
     write_weight(weight, constant);

@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/graph/op_by_op.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/graph/patterns.h"
 
 namespace mezzo {
 namespace {
@@ -48,41 +49,15 @@ struct ThreadGraph {
 
 ThreadGraph& thread_graph() { return thread_context().kept<ThreadGraph>(); }
 
-std::vector<Tensor> expected_reads() {
-  std::vector<Tensor> tensors;
-  std::erase_if(thread_graph().expected, [&](const std::weak_ptr<Storage>& entry) {
-    std::shared_ptr<Storage> storage = entry.lock();
-    const auto* node = storage ? dynamic_cast<const GraphNode*>(storage->deferred.get()) : nullptr;
-    if (node == nullptr) return true;
-    tensors.emplace_back(std::make_shared<TensorImpl>(
-        TensorImpl{std::move(storage), 0, node->shape, numel_of(node->shape), node->dtype}));
-    return false;
-  });
-  return tensors;
-}
-
 // A precompiled kernel does one small op as well, and spares a small model the compiler.
 bool is_worth_generating(const Request& request, const Tensor& any) {
   constexpr int64_t kLarge = 1 << 20;
   if (!execution().fuse) return false;
   if (request.stored.size() != 1 || !request.terms.empty() || !request.targets.empty()) return true;
-  const auto node = node_of(any);
-  if (node->is_too_large()) return false;
-  return std::ranges::any_of(node->operands, [](const Tensor& x) { return node_of(x) != nullptr; }) ||
+  const auto node = light_node_of(any);
+  if (is_too_large(*node)) return false;
+  return std::ranges::any_of(node->operands, [](const Tensor& x) { return light_node_of(x) != nullptr; }) ||
          (any.device().is_cuda() && (any.numel() >= kLarge || node->operands.size() > 3));
-}
-
-// True if a tuned kernel that is pending up to two nodes behind x has done the request.
-bool run_in_epilogue(const Request& request, const Tensor& x, int depth = 0) {
-  if (const auto node = node_of(x)) {
-    return depth < 2 && std::ranges::any_of(
-                            node->operands,
-                            [&](const Tensor& operand) {
-                              return operand.defined() && run_in_epilogue(request, operand, depth + 1);
-                            });
-  }
-  const auto recipe = any_recipe_of(x);
-  return recipe && recipe->compute_with_readers(x, request);
 }
 
 // False if this machine cannot.
@@ -91,7 +66,7 @@ bool run_as_one_kernel(const Request& request, Tensor& sums) {
   if (program.largest_tensor() > std::numeric_limits<int32_t>::max()) return false;
   if (thread_graph().watcher) thread_graph().watcher(program);
   uint64_t newest = 0;
-  for (const auto& node : program.checked) newest = std::max(newest, node->stamp());
+  for (const auto& node : program.checked) newest = std::max(newest, node->stamp);
   const Scoped dated(thread_context().stamp, newest);
   const std::optional<Tensor> result =
       dispatch(program.device, [&](auto backend) { return run_program(backend, program); });
@@ -99,7 +74,7 @@ bool run_as_one_kernel(const Request& request, Tensor& sums) {
   sums = *result;
   for (const auto& node : program.checked) node->awaits_check = false;
   for (const Program::Store& store : program.stores) {
-    if (any_recipe_of(store.pending)) fulfil(store.pending, store.memory);
+    if (node_of(store.pending)) fulfil(store.pending, store.memory);
   }
   return true;
 }
@@ -107,12 +82,12 @@ bool run_as_one_kernel(const Request& request, Tensor& sums) {
 }  // namespace
 
 Tensor evaluate(Request request) {
-  if (request.targets.empty()) std::erase_if(request.stored, [](const Tensor& x) { return !node_of(x); });
+  if (request.targets.empty()) std::erase_if(request.stored, [](const Tensor& x) { return !light_node_of(x); });
   const std::vector<Tensor> roots = request.roots();
   if (roots.empty()) return {};
   request.siblings = expected_reads();
-  std::erase_if(request.siblings, [&](const Tensor& x) { return node_of(x) == node_of(roots[0]); });
-  if (request.stored.size() == 1 && roots.size() == 1 && request.targets.empty() && run_in_epilogue(request, roots[0]))
+  std::erase_if(request.siblings, [&](const Tensor& x) { return !light_node_of(x) || node_of(x) == node_of(roots[0]); });
+  if (request.stored.size() == 1 && roots.size() == 1 && request.targets.empty() && fused(request))
     return {};
   Tensor sums;
   if (!is_worth_generating(request, roots[0]) || !run_as_one_kernel(request, sums)) sums = run_op_by_op(request);
@@ -122,12 +97,28 @@ Tensor evaluate(Request request) {
 
 void expect_read(const Tensor& x) {
   const auto node = node_of(x);
-  if (node && node->as<Pointwise>() != nullptr) thread_graph().expected.push_back(x.impl().storage);
+  if (!node || (node->is_light() && node->as<Pointwise>() == nullptr)) return;
+  std::vector<std::weak_ptr<Storage>>& expected = thread_graph().expected;
+  std::erase_if(expected, [](const std::weak_ptr<Storage>& entry) { return entry.expired(); });
+  expected.push_back(x.impl().storage);
+}
+
+std::vector<Tensor> expected_reads() {
+  std::vector<Tensor> tensors;
+  std::erase_if(thread_graph().expected, [&](const std::weak_ptr<Storage>& entry) {
+    std::shared_ptr<Storage> storage = entry.lock();
+    const GraphNode* node = storage ? storage->pending.get() : nullptr;
+    if (node == nullptr) return true;
+    tensors.emplace_back(std::make_shared<TensorImpl>(
+        TensorImpl{std::move(storage), 0, node->shape, numel_of(node->shape), node->dtype}));
+    return false;
+  });
+  return tensors;
 }
 
 void check_even_if_discarded(const Tensor& x) {
   const std::shared_ptr<UncheckedNodes>& unchecked = thread_graph().unchecked;
-  unchecked->nodes.push_back({node_of(x), x.impl().storage});
+  unchecked->nodes.push_back({light_node_of(x), x.impl().storage});
   if (!std::exchange(unchecked->is_noted, true)) note_pending_work(unchecked);
 }
 

@@ -1,5 +1,8 @@
-// Where pending nodes run. evaluate() picks what one kernel should do, lower() makes a Program of that, and the CPU
-// interprets it while a GPU compiles it.
+// Where light nodes run. A request goes through these passes until one has done it:
+//   1. horizontal fusion adds the expected reads to it;
+//   2. the patterns try it as the epilogue of a tuned kernel (patterns.h);
+//   3. generic fusion lowers it to one Program, which the CPU interprets and a GPU compiles (program.h);
+//   4. it runs op by op, as everything does with fusion off (op_by_op.h).
 
 #pragma once
 
@@ -14,6 +17,8 @@ Tensor evaluate(Request request);
 
 // x will be read soon, so a kernel that loads the same tensors may as well store it (horizontal fusion).
 void expect_read(const Tensor& x);
+// Those that are still pending.
+std::vector<Tensor> expected_reads();
 
 // Op by op, a result that nobody reads still raises the overflow flag. So x's node is held until it has been checked:
 // by a kernel that computes it, by check_discarded() once x is gone, or by finish_checks().

@@ -21,7 +21,7 @@ template <class Visit>
 void walk_pending(const Tensor& x, std::set<const Storage*>& seen, const Visit& visit, double share = 1) {
   if (!x.defined() || !seen.insert(storage_of(x)).second) return;
   visit(x, share);
-  const auto node = node_of(x);
+  const auto node = light_node_of(x);
   if (!node) return;
   for (const Tensor& operand : node->operands) {
     const double part = operand.defined() ? static_cast<double>(x.numel()) / static_cast<double>(operand.numel()) : 1;
@@ -34,7 +34,7 @@ bool is_costly(const Tensor& x) {
   std::set<const Storage*> seen;
   double bytes = 0;
   walk_pending(x, seen, [&](const Tensor& each, double share) {
-    if (!node_of(each)) bytes += share * static_cast<double>(each.bytes());
+    if (!light_node_of(each)) bytes += share * static_cast<double>(each.bytes());
   });
   return bytes > 1.25 * static_cast<double>(x.bytes());
 }
@@ -88,7 +88,7 @@ class Lowering {
 
   void take_in(const Tensor& root) {
     walk_pending(root, members_, [&](const Tensor& x, double) {
-      const auto node = node_of(x);
+      const auto node = light_node_of(x);
       if (!node && x.numel() == root.numel()) streams_.insert(storage_of(x));
       if (!node) return;
       for (const Tensor& operand : node->operands) {
@@ -100,14 +100,14 @@ class Lowering {
   // It shares a large load with the program, and brings in no view and no tuned kernel.
   bool saves_loads(const Tensor& sibling) const {
     constexpr size_t kMostMembers = 48;
-    if (sibling.numel() != program_.count || !node_of(sibling) || members_.contains(storage_of(sibling))) return false;
+    if (sibling.numel() != program_.count || !light_node_of(sibling) || members_.contains(storage_of(sibling))) return false;
     bool shares = false;
     bool is_plain = true;
     std::set<const Storage*> seen;
     walk_pending(sibling, seen, [&](const Tensor& x, double) {
       shares = shares || streams_.contains(storage_of(x));
-      const auto node = node_of(x);
-      is_plain = is_plain && (members_.contains(storage_of(x)) || !any_recipe_of(x) || (node && node->as<Pointwise>()));
+      const auto node = light_node_of(x);
+      is_plain = is_plain && (members_.contains(storage_of(x)) || !node_of(x) || (node && node->as<Pointwise>()));
     });
     return shares && is_plain && members_.size() + seen.size() <= kMostMembers;
   }
@@ -119,7 +119,7 @@ class Lowering {
 
   void store(const Tensor& x, int value, const Tensor& target = {}) {
     const auto is_same = [&](const Program::Store& other) { return storage_of(other.pending) == storage_of(x); };
-    if (node_of(x) && std::ranges::none_of(program_.stores, is_same))
+    if (light_node_of(x) && std::ranges::none_of(program_.stores, is_same))
       program_.stores.push_back({value, x, target.defined() ? target : empty_like(x)});
   }
 
@@ -165,18 +165,24 @@ class Lowering {
 
   int value_of(const Tensor& x, const Place& place) {
     const bool is_in_step = place.index == 0 && x.numel() == program_.count;
-    if (!node_of(x) || (!is_in_step && !place.is_sparse && is_worth_storing(x))) {
+    if (!light_node_of(x) || (!is_in_step && !place.is_sparse && is_worth_storing(x))) {
       materialize(x);
       return number_of(program_.values, {Value::Kind::kLoad, place.index, x.dtype(), x});
     }
     const std::tuple key(storage_of(x), place.index, place.is_whole);
     if (const auto known = values_.find(key); known != values_.end()) return known->second;
-    const std::shared_ptr<const GraphNode> node = held_.emplace_back(node_of(x));
+    const std::shared_ptr<const GraphNode> node = held_.emplace_back(light_node_of(x));
     const bool is_stored = is_in_step && is_worth_storing(x);
-    const int value = values_[key] = std::visit([&](const auto& op) { return value_of(node, op, place); }, node->op);
+    const int value = values_[key] = value_of(node, place);
     if (is_stored) store(x, value);
-    if (thread_context().watcher != nullptr) number_of(program_.ops, node->label().op);
+    if (thread_context().watcher != nullptr) number_of(program_.ops, node->label.op);
     return value;
+  }
+
+  int value_of(const std::shared_ptr<const GraphNode>& node, const Place& place) {
+    if (const auto* op = node->as<Pointwise>()) return value_of(node, *op, place);
+    if (const auto* op = node->as<Strided>()) return value_of(node, *op, place);
+    return value_of(node, std::any_cast<const Concatenation&>(node->op), place);
   }
 
   int value_of(const std::shared_ptr<const GraphNode>& node, const Pointwise& op, const Place& place) {

@@ -42,11 +42,11 @@ Tensor result_of(const GraphNode& node) {
 
 Tensor run_op_by_op(const Request& request) {
   for (const Tensor& root : request.roots()) {
-    if (const auto node = node_of(root)) {
+    if (const auto node = light_node_of(root)) {
       for (const Tensor& operand : node->operands) {
         if (operand.defined()) materialize(operand);
       }
-      if (node_of(root)) fulfil(root, result_of(*node));
+      if (light_node_of(root)) fulfil(root, result_of(*node));
     }
   }
   for (size_t i = 0; i < request.targets.size(); ++i) copy_elements(request.targets[i], request.stored[i]);

@@ -4,12 +4,14 @@
 
 #include <string>
 
-#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/graph/light_ops.h"
 
 namespace mezzo {
 
 // Tensors with the same number of elements, for one pass.
 struct Request {
+  using Result = bool;  // for patterns.h: whether a tuned kernel has done it
+
   std::vector<Tensor> roots() const;
 
   std::vector<Tensor> stored;

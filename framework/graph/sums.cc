@@ -4,9 +4,14 @@
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/graph/by_products.h"
 
 namespace mezzo {
 namespace {
+
+struct ColumnSums {
+  Tensor parts;
+};
 
 Tensor sum_of_stored(const Tensor& x, const Shape& shape, int64_t groups, float factor) {
   Tensor totals = Tensor::empty(shape, DType::kFloat32, x.device());
@@ -32,16 +37,14 @@ Tensor sum_in_one_pass(const Tensor& x, const Shape& shape, int64_t groups, floa
   constexpr int64_t kMany = 1 << 20;
   constexpr int64_t kFewRows = 4;
   const int64_t width = numel_of(shape) / groups;
-  const Storage& storage = *x.impl().storage;
-  if (const Tensor& known = storage.column_sums; groups == 1 && x.impl().byte_offset == 0 && known.defined() &&
-                                                 known.size(-1) == width && storage.summed_elements == x.numel())
-    return totals_of(known, shape, 1, factor);
+  if (const auto* known = by_product_of<ColumnSums>(x); known != nullptr && groups == 1 && known->parts.size(-1) == width)
+    return totals_of(known->parts, shape, 1, factor);
   if (const int64_t rows = x.numel() / groups / width;
       execution().fuse && thread_context().work.backward && rows <= kFewRows)
     return pending_sum_of_rows(x, {groups, rows, width}, factor).view(shape);
-  if (!execution().fuse || (!node_of(x) && x.numel() < kMany)) return sum_of_stored(x, shape, groups, factor);
+  if (!execution().fuse || (!light_node_of(x) && x.numel() < kMany)) return sum_of_stored(x, shape, groups, factor);
   // Only a result of this backward pass is sure to stay as it is.
-  const bool is_fresh_gradient = thread_context().work.backward && any_recipe_of(x);
+  const bool is_fresh_gradient = thread_context().work.backward && node_of(x);
   const Tensor parts = evaluate(
       {.stored = stores ? std::vector{x} : std::vector<Tensor>(), .terms = {x}, .groups = groups, .width = width});
   if (is_fresh_gradient && width > 1) with_sums(x, parts);
@@ -62,10 +65,7 @@ Tensor totals_of(const Tensor& parts, const Shape& shape, int64_t groups, float 
 }
 
 Tensor with_sums(Tensor dy, const Tensor& parts) {
-  if (parts.defined() && execution().fuse && dy.impl().byte_offset == 0 && !is_shared(dy)) {
-    dy.impl().storage->column_sums = parts;
-    dy.impl().storage->summed_elements = dy.numel();
-  }
+  if (parts.defined()) attach(dy, ColumnSums{parts});
   return dy;
 }
 

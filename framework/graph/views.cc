@@ -4,7 +4,6 @@
 #include <map>
 #include <ranges>
 
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -68,7 +67,7 @@ bool View::is_contiguous() const {
 }
 
 View view_of(const Tensor& x) {
-  const auto node = node_of(x);
+  const auto node = light_node_of(x);
   if (const Strided* op = node ? node->as<Strided>() : nullptr) {
     const View view{node->operands[0], node->shape, op->layout};
     if (const std::optional<Shape> strides =
@@ -79,19 +78,18 @@ View view_of(const Tensor& x) {
 }
 
 Tensor tensor_of(const View& view) {
-  note_host_values(view.layout.strides, view.layout.offset);
   const Tensor& base = view.base;
   if (numel_of(view.shape) == 0 || !is_floating(base.dtype())) return gather_strided(view.shape, base, view.layout);
   // A gradient is never changed in place.
   const bool is_one_run =
       has_strides(view, strides_of(view.shape)) && view.layout.offset * size_of(base.dtype()) % 16 == 0;
-  if (thread_context().work.backward && (view.is_contiguous() || (is_one_run && !node_of(base))))
+  if (thread_context().work.backward && (view.is_contiguous() || (is_one_run && !light_node_of(base))))
     return base.view(view.shape, view.layout.offset);
   if (view.is_contiguous() && view.is_private) return lazy_copy(base.view(view.shape));
   // Each repeat would compute a pending base again.
-  const auto pending = any_recipe_of(base);
-  if (pending && (!pending->keeps_origin() || numel_of(view.shape) > base.numel())) materialize(base);
-  return add_node(Strided{view.layout, view.is_private, view.rest_is_zero}, {base}, view.shape, base.dtype());
+  const auto pending = node_of(base);
+  if (pending && (pending->traits.laziness < Laziness::kAnyOps || (pending->is_light() && numel_of(view.shape) > base.numel()))) materialize(base);
+  return add_light_node(Strided{view.layout, view.is_private, view.rest_is_zero}, {base}, view.shape, base.dtype());
 }
 
 Tensor broadcast(const Tensor& x, const Shape& own, const Shape& shape) {
@@ -119,7 +117,7 @@ std::pair<Tensor, bool> place_slice(const Shape& whole, int axis, int64_t begin,
                                     const Tensor& earlier) {
   if (dy.numel() == 0) return {Tensor::zeros(whole, dy.dtype(), dy.device()), false};
   std::map<int64_t, Tensor> parts;
-  const auto node = node_of(earlier);
+  const auto node = light_node_of(earlier);
   const Concatenation* others = node ? node->as<Concatenation>() : nullptr;
   bool joins = others != nullptr && others->axis == axis && node->shape == whole && node->dtype == dy.dtype();
   for (size_t i = 0; joins && i < others->begins.size(); ++i) {
@@ -132,7 +130,7 @@ std::pair<Tensor, bool> place_slice(const Shape& whole, int axis, int64_t begin,
   if (const std::optional<View> view = as_one_view(parts, whole, axis)) return {tensor_of(*view), joins};
   const auto begins = std::views::keys(parts);
   const auto tensors = std::views::values(parts);
-  return {add_node(Concatenation{axis, {begins.begin(), begins.end()}}, {tensors.begin(), tensors.end()}, whole,
+  return {add_light_node(Concatenation{axis, {begins.begin(), begins.end()}}, {tensors.begin(), tensors.end()}, whole,
                    dy.dtype()),
           joins};
 }

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/graph/light_ops.h"
 
 namespace mezzo {
 

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -15,7 +14,6 @@ namespace mezzo {
 void copy_strided(const Shape& sizes, const Tensor& from, const Layout& source, const Tensor& to,
                   const Layout& target) {
   if (std::ranges::count(sizes, 0) > 0) return;
-  note_host_values(source.strides, source.offset, target.offset);
   dispatch(to.device(), [&](auto backend) {
     // The first axis is that of an element's bytes.
     const int64_t element = size_of(to.dtype());

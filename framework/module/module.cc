@@ -6,8 +6,8 @@
 
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/module/model_state.h"
-#include "mezzo/framework/runtime/captured_step.h"
-#include "mezzo/framework/runtime/replay_check.h"
+#include "mezzo/framework/runtime/capture.h"
+#include "mezzo/framework/runtime/hash.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/tensor_impl.h"

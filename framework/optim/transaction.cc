@@ -5,10 +5,10 @@
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/distributed/world.h"
 #include "mezzo/framework/graph/evaluate.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/node.h"
 
 namespace mezzo {
 namespace {
@@ -109,7 +109,7 @@ Tensor Transaction::seed_for(const Tensor& loss, const Tensor& weight) {
   first_stamp_ = std::exchange(has_gradients_, true) ? first_stamp_ : since;
   Tensor seed = empty_like(loss);
   dispatch(loss.device(), [&](auto backend) {
-    seed_backward(backend, {state_.data<StepState>(), any_recipe_of(loss) ? nullptr : loss.data<float>(),
+    seed_backward(backend, {state_.data<StepState>(), node_of(loss) ? nullptr : loss.data<float>(),
                             floats_or_null({weight}, 0), overflow_flag(loss.device()), since,
                             model_->draws.counter.data<uint64_t>(), seed.data<float>()});
   });
@@ -124,9 +124,8 @@ void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares
   model_->awaits_decision = true;
   // A stamp from another thread means nothing here.
   if (stamp_of_last_backward_ >= thread_context().stamp) stamp_of_last_backward_ = 0;
-  // A cross-entropy's backward pass can find the loss as it reads the logits.
-  if (loss.impl().node->op != name_of(Op::kCrossEntropy)) materialize(loss);
-  const bool loss_is_late = any_recipe_of(loss) != nullptr;
+  if (!node_of(loss) || !node_of(loss)->traits.runs_in_backward) materialize(loss);
+  const bool loss_is_late = node_of(loss) != nullptr;
   if (weight.defined()) materialize(weight);
   finish_checks();  // or an overflow that they find would pass for one of backward
   const Tensor seed = seed_for(loss, weight);
@@ -154,7 +153,7 @@ void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares
 std::shared_ptr<const UnaddedGradients> Transaction::take_unadded() {
   if (!state_.device().is_cuda() || reducer_ || model_->gradients_are_lent) return nullptr;
   std::shared_ptr<const UnaddedGradients> unadded = std::exchange(unadded_, {}).lock();
-  if (unadded) model_->gradients.impl().storage->deferred = nullptr;
+  if (unadded) model_->gradients.impl().storage->pending = nullptr;
   return unadded;
 }
 

@@ -2,6 +2,16 @@
 
 namespace mezzo {
 
+namespace {
+
+struct AddToTotals {
+  Tensor compute() const { return gradients->add(); }
+
+  std::shared_ptr<const UnaddedGradients> gradients;
+};
+
+}  // namespace
+
 UnaddedGradients::UnaddedGradients(const ModelState& model)
     : totals_(make_unfilled(model.gradients.shape(), DType::kFloat32, model.device())),
       reached_(model.reached),
@@ -16,7 +26,7 @@ std::weak_ptr<const UnaddedGradients> UnaddedGradients::backward(const ModelStat
   backward_into(*unadded, loss, seed);
   add_to_totals(std::exchange(unadded->others_, {}));
   const std::shared_ptr<Storage>& storage = model.gradients.impl().storage;
-  storage->deferred = unadded;
+  storage->pending = make_node(AddToTotals{unadded}, model.gradients.shape(), DType::kFloat32, model.device());
   note_pending_work(storage);
   return unadded;
 }
@@ -36,7 +46,7 @@ void UnaddedGradients::deliver(const Node& leaf, const Tensor& gradient) {
   }
 }
 
-Tensor UnaddedGradients::compute() const {
+Tensor UnaddedGradients::add() const {
   std::vector<Accumulation> all;
   for (size_t i = 0; i < kMostGradientTerms; ++i) {
     for (const std::vector<Accumulation>& terms : terms_) {

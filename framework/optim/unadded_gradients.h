@@ -3,13 +3,13 @@
 #include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/framework/module/model_state.h"
 #include "mezzo/framework/optim/kernels.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/node.h"
 
 namespace mezzo {
 
 // The last gradients that each parameter was sent. A GPU's step reads them where they are, which spares it adding to
-// the totals and clearing them. They are the recipe of the totals, so any other reader has them added first.
-class UnaddedGradients final : public Deferred, private LeafSink {
+// the totals and clearing them. They are pending on the totals, so any other reader has them added first.
+class UnaddedGradients final : private LeafSink {
  public:
   explicit UnaddedGradients(const ModelState& model);
 
@@ -17,14 +17,14 @@ class UnaddedGradients final : public Deferred, private LeafSink {
   static std::weak_ptr<const UnaddedGradients> backward(const ModelState& model, const Tensor& loss,
                                                         const Tensor& seed);
 
-  Tensor compute() const override;
+  Tensor add() const;
   const GradientTerms& terms() const { return terms_; }
 
  private:
   void expect(const Node&) override {}
   void deliver(const Node& leaf, const Tensor& gradient) override;
 
-  Tensor totals_;  // the model's memory in a storage of its own, or the recipe would hold its own holder
+  Tensor totals_;  // the model's memory in a storage of its own, or the node would hold its own holder
   Tensor reached_;
   GradientTerms terms_;
   std::vector<Accumulation> others_;

@@ -6,7 +6,7 @@
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/side_branch.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/node.h"
 
 namespace mezzo {
 namespace {

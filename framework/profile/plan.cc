@@ -7,7 +7,7 @@
 
 #include "mezzo/framework/graph/codegen.h"
 #include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/graph/captured_step.h"
 #include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"
@@ -18,7 +18,7 @@ namespace {
 // A kernel gets the tensors whose addresses its op has taken since the op's last launch.
 class Planner final : public WorkWatcher {
  public:
-  explicit Planner(std::vector<PlannedKernel>& kernels) : kernels_(kernels) {}
+  explicit Planner(StepPlan& plan) : kernels_(plan.kernels), patterns_(plan.patterns) {}
 
   void begin() override { open_.push_back({.first_kernel = kernels_.size()}); }
   void end() override {
@@ -30,13 +30,13 @@ class Planner final : public WorkWatcher {
   }
   void touch(const void* memory, int64_t bytes) override { open_.back().touched[memory] = bytes; }
   void note(WorkNote note) override { open_.back().flops += note.flops; }
+  void match(std::string_view pattern) override { ++patterns_[std::string(pattern)]; }
 
   void launch(const PlannedLaunch& launch) override {
     const WorkLabel& label = thread_context().work;
-    const std::string_view pattern = launch.ops.empty() ? label.pattern : "";
     PlannedKernel& kernel =
-        kernels_.emplace_back(label.layer, label.backward, launch.ops, std::string(launch.maker), std::string(pattern));
-    if (kernel.ops.empty()) kernel.ops = ops_of(pattern.empty() ? label.op : pattern);
+        kernels_.emplace_back(label.layer, label.backward, launch.ops, std::string(launch.maker));
+    if (kernel.ops.empty()) kernel.ops = ops_of(label.pattern.empty() ? label.op : label.pattern);
     for (const auto& [memory, bytes] : std::exchange(open_.back().touched, {}))
       kernel.bytes += open_.size() > 1 ? bytes : 0;
     kernel.on_side_branch = launch.on_side_branch;
@@ -58,6 +58,7 @@ class Planner final : public WorkWatcher {
   }
 
   std::vector<PlannedKernel>& kernels_;
+  std::map<std::string, int64_t>& patterns_;
   std::vector<Scope> open_{1};
 };
 
@@ -76,7 +77,7 @@ StepPlan plan_step(Device device, const std::function<void()>& step) {
   captured();
   synchronize(device);
   reset_peak_memory(device);
-  Planner planner(plan.kernels);
+  Planner planner(plan);
   const Scoped<WorkWatcher*> watching(thread_context().watcher, &planner);
   captured();
   plan.peak_bytes = memory_use(device).peak;

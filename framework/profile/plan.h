@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -15,8 +16,6 @@ struct PlannedKernel {
   std::vector<std::string> ops;
   // "Mezzo", "generated", "cuBLASLt", "cuDNN" or "copy".
   std::string maker;
-  // The name of the pattern that chose it; empty for an op's own kernel, and for a generated one.
-  std::string pattern;
   // Of each tensor that it is given, once.
   int64_t bytes = 0;
   double flops = 0;  // of a matmul, a convolution or attention
@@ -32,6 +31,8 @@ struct StepPlan {
   Device device;
   std::vector<PlannedKernel> kernels;
   int64_t peak_bytes = 0;
+  // How often each fusion pattern matched.
+  std::map<std::string, int64_t> patterns;
 };
 
 // `step` must suit a CapturedStep, and its tensors must be on `device`, which is from Device::planned().

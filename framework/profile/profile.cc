@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "mezzo/framework/profile/timeline.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/graph/captured_step.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/pending_work.h"
 #include "mezzo/framework/runtime/require.h"

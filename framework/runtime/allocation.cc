@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/memory_pool.h"
 #include "mezzo/framework/runtime/require.h"
 

@@ -10,11 +10,10 @@
 namespace mezzo {
 
 class Fp8Watcher;
-class MemoryWatcher;
+class GraphReader;
 class ModelState;
 class Observer;
 class PendingWork;
-class Trace;
 class WorkWatcher;
 struct CudaContext;
 struct Draws;
@@ -62,8 +61,7 @@ class Context {
   bool recomputing = false;  // so `draws` are those of the first run
   Observer* observer = nullptr;
   Fp8Watcher* fp8_watcher = nullptr;
-  Trace* trace = nullptr;
-  MemoryWatcher* memory_watcher = nullptr;
+  GraphReader* graph_reader = nullptr;
   std::vector<std::weak_ptr<PendingWork>> pending;
 
   // Rises with each op, so that an overflow can be dated; see overflow_flag.h.

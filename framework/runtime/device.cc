@@ -4,7 +4,7 @@
 #include <charconv>
 
 #include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/pending_work.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/thread_pool.h"

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "mezzo/framework/runtime/allocation.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/pending_work.h"
 
 namespace mezzo {

@@ -22,4 +22,7 @@ class Revision : public std::enable_shared_from_this<Revision> {
   std::atomic<uint64_t> value_ = 0;
 };
 
+// Every step of this thread watches it.
+Revision& thread_revision();
+
 }  // namespace mezzo

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 
 namespace mezzo {
 

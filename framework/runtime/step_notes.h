@@ -7,7 +7,6 @@
 
 namespace mezzo {
 
-class ReplayCheck;
 
 // What a CapturedStep learns while its function runs.
 struct StepNotes {
@@ -15,7 +14,6 @@ struct StepNotes {
   std::vector<std::pair<std::shared_ptr<const Revision>, uint64_t>> watched;
   // While a graph is being recorded: what must run before each launch.
   std::vector<std::function<void()>>* feeds = nullptr;
-  ReplayCheck* check = nullptr;
 };
 
 }  // namespace mezzo

@@ -1,7 +1,7 @@
 #include "mezzo/framework/runtime/stream.h"
 
 #include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/error.h"
 #include "mezzo/framework/runtime/pending_work.h"
 

@@ -48,6 +48,7 @@ class WorkWatcher {
   virtual void touch(const void* memory, int64_t bytes) = 0;
   virtual void note(WorkNote note) = 0;
   virtual void launch(const PlannedLaunch&) {}
+  virtual void match(std::string_view /*pattern*/) {}
 };
 // Surrounds the launch of an op's kernels, for the watcher and as an NVTX range.
 class [[nodiscard]] WorkScope {

@@ -5,7 +5,7 @@
 #include <numbers>
 #include <utility>
 
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/thread_pool.h"

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "mezzo/framework/runtime/captured_step.h"
-#include "mezzo/framework/runtime/replay_check.h"
+#include "mezzo/framework/runtime/capture.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
@@ -32,13 +32,13 @@ void copy_bytes(Device device, void* to, const void* from, int64_t bytes) {
 }
 
 void fill_elements(const Tensor& tensor, float value) {
-  note_host_values(value);
+  if (GraphReader* reader = thread_context().graph_reader) reader->on_fill(value);
   if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { fill(backend, tensor, value); });
 }
 
 // Ends what held only for the values so far.
 void prepare_for_write(Storage& storage) {
-  storage.column_sums = {};
+  storage.by_products.clear();
   const int64_t bytes = std::exchange(storage.copy_on_write, 0);
   if (bytes == 0 || storage.allocation.use_count() == 1) return;
   const auto shared = std::exchange(storage.allocation, std::make_shared<Allocation>(storage.device, bytes));
@@ -48,8 +48,8 @@ void prepare_for_write(Storage& storage) {
 template <class Change>
 void change_in_place(const Tensor& tensor, Change change) {
   finish_pending_work();
-  if (MemoryWatcher* watcher = thread_context().memory_watcher) watcher->on_write(tensor);
-  tensor.impl().storage->stand_in = {};
+  if (GraphReader* reader = thread_context().graph_reader) reader->on_write(tensor);
+  tensor.impl().storage->recomputed = {};
   prepare_for_write(*tensor.impl().storage);
   change();
   if (const auto keeper = tensor.impl().storage->keeper.lock()) keeper->on_write(tensor);
@@ -80,9 +80,14 @@ void* own_address(const Tensor& tensor) {
   Allocation& allocation = *impl.storage->allocation;
   void* memory = static_cast<std::byte*>(allocation.use()) + impl.byte_offset;
   if (WorkWatcher* watcher = thread_context().watcher) watcher->touch(memory, tensor.bytes());
-  if (MemoryWatcher* watcher = thread_context().memory_watcher) watcher->on_access(tensor);
-  if (ReplayCheck* check = replay_check()) check->touch(allocation.serial(), memory);
+  if (GraphReader* reader = thread_context().graph_reader) reader->on_access(tensor);
   return memory;
+}
+
+bool is_last_handle(const Tensor& tensor) {
+  const std::shared_ptr<Storage>& storage = tensor.impl().storage;
+  return storage.use_count() == 1 && storage->allocation.use_count() == 1 && storage->allocation->serial() != 0 &&
+         !is_shared(tensor);
 }
 
 int axis_of(std::string_view op, const Tensor& x, int axis) {
@@ -160,7 +165,7 @@ void* Tensor::address(bool may_write) const {
     const bool has_others = impl_.use_count() > 1 || impl_->storage.use_count() > 1;
     if (storage.readers > 0 || (has_others && !thread_context().work.backward)) finish_pending_work();
     prepare_for_write(storage);
-    if (!thread_context().in_kernel && storage.stand_in.defined()) storage.stand_in = {};
+    if (!thread_context().in_kernel && storage.recomputed.defined()) storage.recomputed = {};
     if (const auto keeper = storage.keeper.lock()) keeper->on_lend(*this);
   }
   return own_address(*this);
@@ -172,9 +177,9 @@ Tensor Tensor::view(Shape shape, int64_t offset) const {
           impl_->shape);
   const int64_t byte_offset = offset * size_of(dtype());
   require(byte_offset % 16 == 0, "view: offset {} does not lie on a multiple of 16 bytes", offset);
-  const Deferred* pending = impl_->storage->deferred.get();
-  if (pending != nullptr && shape != impl_->shape && !(count == numel() && pending->takes_any_shape()))
-    impl_->storage->finish();
+  // So a node always describes the whole of its tensor.
+  if (impl_->storage->pending && shape != impl_->shape)
+    count == numel() ? impl_->storage->finish_for_another_shape() : impl_->storage->finish();
   return Tensor(std::make_shared<TensorImpl>(TensorImpl{impl_->storage, impl_->byte_offset + byte_offset,
                                                         std::move(shape), count, dtype(), impl_->provenance}));
 }
@@ -193,7 +198,7 @@ Tensor lazy_copy(const Tensor& x) {
   Tensor copy = make_unfilled(x.shape(), x.dtype(), x.device());
   Storage& own = *copy.impl().storage;
   own.allocation = source.allocation;
-  own.stand_in = source.stand_in;
+  own.recomputed = source.recomputed;
   own.copy_on_write = x.bytes();
   return copy;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <atomic>
 #include <limits>
 #include <memory>
@@ -11,7 +12,7 @@
 
 namespace mezzo {
 
-class Deferred;
+class GraphNode;
 struct Node;
 struct Origin;
 
@@ -26,31 +27,23 @@ class StorageKeeper {
   virtual Tensor copy_as(const Tensor& part, DType dtype) const = 0;
 };
 
-// Hears of every use of a tensor's memory.
-class MemoryWatcher {
- public:
-  virtual ~MemoryWatcher() = default;
-  virtual void on_access(const Tensor& tensor) = 0;
-  virtual void on_write(const Tensor& tensor) = 0;
-};
-
-// Holds either memory, or the recipe for it.
+// Holds either memory, or the graph's node that will fill it. framework/graph defines the two functions.
 struct Storage final : PendingWork {
   void finish() override;
+  void finish_for_another_shape();
 
   Device device;
   std::shared_ptr<Allocation> allocation;
-  std::shared_ptr<const Deferred> deferred;
+  std::shared_ptr<const GraphNode> pending;
   std::weak_ptr<StorageKeeper> keeper;
-  Tensor stand_in;                       // see stand_in.h
+  Tensor recomputed;  // see recompute.h
   std::shared_ptr<const Origin> origin;  // while it is pending; see origin.h
   // How many pending graph nodes, and entries of a backward pass, will read it.
   std::atomic<int> readers = 0;
   // Something outside the graph is likely to read it too.
   bool is_reused = false;
-  // Of a gradient of `summed_elements`, if they came with it: FP32 [parts, 1, width].
-  Tensor column_sums;
-  int64_t summed_elements = 0;
+  // Each with the number of elements that it is of; see by_products.h.
+  std::vector<std::pair<std::any, int64_t>> by_products;
   // The bytes that it must copy before they are written; see lazy_copy().
   int64_t copy_on_write = 0;
 };
@@ -102,7 +95,7 @@ inline bool is_shared(const Tensor& tensor) {
   return tensor.defined() && tensor.impl().storage->allocation && tensor.impl().storage->allocation->shared;
 }
 
-// A tensor that has neither memory nor a recipe yet.
+// A tensor that has neither memory nor a node yet.
 Tensor make_unfilled(Shape shape, DType dtype, Device device);
 
 // A copy that shares the memory of x until it is written. Nobody may write x itself.
@@ -113,6 +106,12 @@ Tensor converted(const Tensor& x, DType dtype);
 Tensor moved(const Tensor& x, Device device);
 // The same between two tensors of one shape and device, unknown to a keeper.
 void copy_elements(const Tensor& to, const Tensor& from);
+
+// Runs the node that is pending on it, if one is.
+inline void materialize(const Tensor& tensor) { tensor.data<const void>(); }
+
+// Whether a kernel may write its result over it, because nothing else can read it.
+bool is_last_handle(const Tensor& tensor);
 
 // The address for Mezzo's own use, which lends nothing.
 void* own_address(const Tensor& tensor);

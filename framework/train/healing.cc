@@ -4,7 +4,7 @@
 #include <span>
 
 #include "mezzo/framework/optim/transaction.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/graph/captured_step.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/work.h"
 #include "mezzo/framework/train/recovery.h"

@@ -3,17 +3,19 @@
 #include <algorithm>
 
 #include "mezzo/framework/amp/op_interior.h"
-#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/attention/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/attention/task.h"
 #include "mezzo/ops/dropout/kernels.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/softmax/masked.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/ops/softmax/softmax.h"
 
 namespace mezzo {
 namespace {
@@ -38,6 +40,16 @@ std::pair<Tensor, Tensor> without_repeated_heads(const Tensor& keys, const Tenso
                                                                   : std::pair(keys, values);
 }
 
+float scale_of(const AttentionOptions& options, const Tensor& keys) {
+  return options.scale.value_or(1 / std::sqrt(static_cast<float>(keys.size(3))));
+}
+
+Attributes attributes_of(const AttentionOptions& options, const Tensor& keys) {
+  Attributes all = {{"scale", scale_of(options, keys)}, {"causal", int64_t{options.causal}}, {"lower_right", int64_t{options.lower_right}}, {"masked", kMasked}};
+  if (options.dropout != 0) all.merge(attributes_of_draw(options.dropout, keys.device()));
+  return all;
+}
+
 Tensor compact_mask(const Tensor& mask) {
   Shape shape = mask.shape();
   shape.insert(shape.begin(), 4 - shape.size(), 1);
@@ -48,24 +60,21 @@ Tensor compact_mask(const Tensor& mask) {
 
 Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const AttentionOptions& options) {
   check_shapes(queries, keys, values);
-  if (is_tracing() && options.dropout == 0)
-    return traced(attention, onnx_form::attention, queries, with_heads(keys, queries.size(1)),
-                  with_heads(values, queries.size(1)), options);
+  if (is_graph_read()) return as_node({"attention", {queries, keys, values, options.mask}, attributes_of(options, keys)}, [&] { return attention(queries, keys, values, options); });
   const OpTypes types = types_for(Op::kAttention, {queries, keys, values});
   if (options.mask.defined())
     check_mask("attention", options.mask, {keys.size(0), queries.size(1), queries.size(2), keys.size(2)},
                keys.device());
   if (queries.numel() == 0 || keys.numel() == 0)
     return record_constant(name_of(Op::kAttention), queries.shape(), types.output, {queries, keys, values});
-  const float scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(keys.size(3))));
+  const float scale = scale_of(options, keys);
   require(scale > 0 && std::isfinite(scale), "attention: the scale must be above 0, not {}", scale);
   require(options.dropout >= 0 && options.dropout < 1, "attention: dropout must be at least 0 and below 1, not {}",
           options.dropout);
   require(options.causal || !options.lower_right, "attention: lower_right needs causal");
 
-  if (const std::vector<Tensor> packed = rewritten(Op::kAttention, {queries, keys, values}); !packed.empty())
-    return attention(packed[0], packed[1], packed[2], options);
-  note_host_values(scale, options.causal, options.dropout, options.lower_right);
+  if (const auto packed = fused(AttentionInputsCall{{queries, keys, values}}))
+    return attention((*packed)[0], (*packed)[1], (*packed)[2], options);
   const auto [own_keys, own_values] = without_repeated_heads(keys, values);
   const Tensor mask = options.mask.defined() ? compact_mask(options.mask) : Tensor();
   const AttentionTask task{cast(queries, types.input),

@@ -4,6 +4,8 @@
 
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/ops/softmax/kernels.h"
+#include <array>
+#include <optional>
 
 namespace mezzo {
 
@@ -24,6 +26,13 @@ struct AttentionTask {
   Tensor mask;
   AttentionRule rule;
   bool mask_is_learned;
+};
+
+// For patterns, which give other tensors on the tape with the same values.
+struct AttentionInputsCall {
+  using Result = std::optional<std::array<Tensor, 3>>;
+
+  std::array<Tensor, 3> inputs;  // queries, keys and values
 };
 
 struct AttentionPass {

@@ -1,10 +1,12 @@
 #include "mezzo/ops/batch_norm/batch_norm.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/batch_norm/onnx_form.h"
-#include "mezzo/ops/batch_norm/pending_norm.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/batch_norm/task.h"
+#include "mezzo/framework/graph/patterns.h"
 
 namespace mezzo {
 namespace {
@@ -35,17 +37,14 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
 }  // namespace
 
 Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
-  if (is_tracing() && !options.training) return traced(batch_norm, onnx_form::batch_norm, x, weight, bias, options);
+  if (is_graph_read()) return as_node({"batch_norm", {x, weight, bias, options.running_mean, options.running_variance}, {{"training", int64_t{options.training}}, {"momentum", options.momentum}, {"epsilon", options.epsilon}}}, [&] { return batch_norm(x, weight, bias, options); });
   check(x, weight, bias, options);
   const DType dtype = types_for(Op::kBatchNorm, {x}).input;
   if (x.numel() == 0) return record_constant(name_of(Op::kBatchNorm), x.shape(), dtype, {x, weight, bias});
-  note_host_values(options.training, options.momentum, options.epsilon);
   const Statistics statistics{{cast(x, dtype)},         weight,           bias,           options.running_mean,
                               options.running_variance, options.momentum, options.epsilon};
-  if (const auto producer = options.training ? recipe_of<NormProducer>(statistics.x.values) : nullptr) {
-    if (Tensor fused = producer->absorb_norm(statistics); fused.defined()) return fused;
-  }
-  return norm_of_stored(statistics, options.training);
+  if (Tensor result = options.training ? fused(BatchNormCall{statistics}) : Tensor(); result.defined()) return result;
+  return submit(prepare_norm(statistics, options.training));
 }
 
 }  // namespace mezzo

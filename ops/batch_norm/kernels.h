@@ -5,7 +5,7 @@
 #include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/runtime/overflow_flag.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/ops/elementwise/sample_gain.h"
+#include "mezzo/ops/elementwise/epilogue.h"
 
 namespace mezzo {
 
@@ -58,12 +58,6 @@ MEZZO_PORTABLE float gated(float g, bool is_open) { return is_open ? g : g * 0; 
 // Returns g, with the sums of g and of g * (x - mean).
 WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate);
 WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate);
-
-// For a gate of halves that has an activation or finds its ReLU from x, and nothing else. The first two are those of
-// sample_gain.h on the activation, and raise the overflow flag as normalize() does.
-void scale_activated_samples(Cuda, const Gate& gate, const SampleScaling& scaling, const Tensor& out);
-void sum_activated_samples(Cuda, const Gate& gate, const Tensor& other, float factor, const Tensor& out);
-WithSums gate_scaled_samples(Cuda, const SampleScaling& dy, const Gate& gate);
 
 // g's sums for the gradient that passes the drop.
 Tensor sums_behind_drop(Cpu, const WithSums& g, const Gate& gate, const SampleDrop& drop);

@@ -1,46 +1,41 @@
 #include "mezzo/ops/conv/conv.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/batch_norm/pending_norm.h"
 #include "mezzo/ops/conv/kernels.h"
-#include "mezzo/ops/conv/normalized_depthwise.h"
-#include "mezzo/ops/conv/onnx_form.h"
-#include "mezzo/ops/conv/pending_conv.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/conv/task.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/graph/recompute.h"
 
 namespace mezzo {
 namespace {
 
-// The task has x, or `recipe_of_x` is the way to get it back.
-Tensor weight_gradient(ConvTask task, const Deferred* recipe_of_x) {
+Tensor weight_gradient(ConvTask task) {
   task.pass = ConvPass::kWeightGradient;
-  if (recipe_of_x != nullptr) {
-    const auto label = recipe_of_x->as_its_op();
-    task.x = recipe_of_x->compute();
-  }
+  materialize(task.x);  // if it is recomputed
   return run_conv(task).values;
 }
 
-// It starts behind the input's gradient, and so runs beside the passes of the batch norm that reads that one.
-struct WeightGradientAside final : Deferred {
-  Tensor compute() const override {
+// It starts behind the dgrad, and so runs beside the passes of the batch norm that reads that one.
+struct WgradAside {
+  Tensor compute() const {
     Tensor result;
-    run_on_side_branch(task.device, [&] { result = weight_gradient(task, recipe_of_x.get()); });
+    run_on_side_branch(task.device, [&] { result = weight_gradient(task); });
     return result;
   }
-  bool awaits_stand_in() const override { return true; }
 
-  ConvTask task{};
-  std::shared_ptr<const Deferred> recipe_of_x;
+  ConvTask task;
 };
 
-void run_backward(ConvTask task, const std::shared_ptr<const Deferred>& recipe_of_x, Gradients& gradients) {
+void run_backward(ConvTask task, Gradients& gradients) {
   task.dy = gradients.of_output();
   materialize(task.dy);
   // A larger product gains little from the gaps that it fills, and its operands would be held for longer.
@@ -48,13 +43,11 @@ void run_backward(ConvTask task, const std::shared_ptr<const Deferred>& recipe_o
   Tensor aside;
   if (gradients.is_leaf(1) && task.device.is_cuda() &&
       std::max(task.dy.numel(), task.geometry.in_elements()) <= kMaxSideElements) {
-    const auto recipe = std::make_shared<WeightGradientAside>();
-    recipe->task = task;
-    if (!recipe_of_x) if_cuda(task.device, [&](auto cuda) { recipe->task.operands_date_from = launches_so_far(cuda); });
-    recipe->recipe_of_x = recipe_of_x;
-    gradients.set(1, aside = defer_like(task.weight, recipe));
+    WgradAside wgrad{task};
+    if (!node_of(task.x)) if_cuda(task.device, [&](auto cuda) { wgrad.task.operands_date_from = launches_so_far(cuda); });
+    gradients.set(1, aside = add_task(wgrad, task.weight, {.gains_by_waiting = [] { return true; }}));
   } else if (gradients.wanted(1)) {
-    gradients.set(1, weight_gradient(task, recipe_of_x.get()));
+    gradients.set(1, weight_gradient(task));
   }
   if (!gradients.wanted(0)) return;
   task.pass = ConvPass::kInputGradient;
@@ -63,11 +56,8 @@ void run_backward(ConvTask task, const std::shared_ptr<const Deferred>& recipe_o
 }
 
 Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry, bool tf32) {
-  if (Tensor fused = absorb_depthwise(x, weight, geometry); fused.defined()) return fused;
-  // Batch norm keeps its own input for backward, and its output is one pass away from that.
-  const bool saves_memory =
-      x.numel() >= execution().recompute_from && memory_use(x.device()).current >= execution().recompute_above;
-  const auto recipe_of_x = saves_memory ? simple_norm_of(x) : nullptr;
+  if (Tensor result = fused(ConvCall{x, weight, geometry}); result.defined()) return result;
+  const Tensor recomputed = recomputed_by_reader(x);
   materialize(weight);
   ConvTask task{.pass = ConvPass::kForward,
                 .geometry = geometry,
@@ -79,13 +69,10 @@ Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometr
   materialize(x);
   if (!geometry.rows.reads_all() || !geometry.columns.reads_all()) check_if_unchecked(x);
   task.x = x.detach();
-  const auto recipe = std::make_shared<PendingConv>(task, x, weight);
-  const Tensor product = defer(geometry.y_shape(), task.dtype, task.device, recipe);
-  if (recipe_of_x || !is_recording(weight)) task.x = {};
-  Tensor y = record(name_of(Op::kConv2d), Sight::kSpreads, product, {x, weight},
-                    [task, recipe_of_x](Gradients& gradients) { run_backward(task, recipe_of_x, gradients); });
-  recipe->node = y.impl().node;
-  return y;
+  const Tensor y = add_node(make_node(ConvPassTask{task}, geometry.y_shape(), task.dtype, task.device, {Laziness::kOnTape}));
+  if (!is_recording(weight) || recomputed.defined()) task.x = is_recording(weight) ? recomputed : Tensor();
+  return record(name_of(Op::kConv2d), Sight::kSpreads, y, {x, weight},
+                [task](Gradients& gradients) { run_backward(task, gradients); });
 }
 
 ConvGeometry geometry_of(const Tensor& x, const Tensor& weight, const Conv2dOptions& options) {
@@ -130,6 +117,16 @@ ConvGeometry geometry_of(const Tensor& x, const Tensor& weight, const Conv2dOpti
   return geometry;
 }
 
+// As ONNX names them.
+Attributes attributes_of(const ConvGeometry& geometry, const Tensor& x) {
+  const auto& [batch, rows, columns, in, out, groups] = geometry;
+  return {{"kernel_shape", Shape{rows.filter, columns.filter}},
+          {"strides", Shape{rows.stride, columns.stride}},
+          {"pads", Shape{rows.padding, columns.padding, rows.padding + rows.length - x.size(1), columns.padding + columns.length - x.size(2)}},
+          {"dilations", Shape{rows.dilation, columns.dilation}},
+          {"group", groups}};
+}
+
 ConvGeometry padded_for_tensor_cores(ConvGeometry geometry) {
   const int64_t in = geometry.in_channels / geometry.groups;
   const int64_t out = geometry.out_channels / geometry.groups;
@@ -158,7 +155,7 @@ void mark_as_filter(const Tensor& weight) {
 }  // namespace
 
 Tensor conv2d(const Tensor& input, const Tensor& weight, const Conv2dOptions& options) {
-  if (is_tracing()) return traced(conv2d, onnx_form::conv2d, input, weight, options);
+  if (is_graph_read()) return as_node({"conv2d", {input, weight, options.bias}, attributes_of(geometry_of(input, weight, options), input)}, [&] { return conv2d(input, weight, options); });
   const ConvGeometry given = geometry_of(input, weight, options);
   mark_as_filter(weight);
   const OpTypes types = types_for(Op::kConv2d, {input, weight});
@@ -166,7 +163,6 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Conv2dOptions& op
     const Tensor zeros = record_constant(name_of(Op::kConv2d), given.y_shape(), types.output, {input, weight});
     return options.bias.defined() ? zeros + cast(options.bias, zeros.dtype()) : zeros;
   }
-  for (const ConvAxis& axis : {given.rows, given.columns}) note_host_values(axis.stride, axis.padding, axis.dilation);
   const Tensor x = with_odd_zeros(input, given);
   const ConvGeometry padded = wants_padding(x.device(), types) ? padded_for_tensor_cores(given) : given;
   const int64_t groups = given.groups;

@@ -6,7 +6,7 @@
 
 #include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/framework/runtime/allocation.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/require.h"

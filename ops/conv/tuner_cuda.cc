@@ -4,7 +4,7 @@
 #include <map>
 #include <sstream>
 
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/execution.h"

@@ -2,11 +2,12 @@
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/replay_check.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/ops/dropout/kernels.h"
-#include "mezzo/ops/elementwise/epilogue.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/ops/dropout/calls.h"
 
 namespace mezzo {
 
@@ -14,16 +15,14 @@ namespace {
 
 // Runs of `run` neighbouring elements share a draw.
 Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
+  if (probability != 0 && is_graph_read()) return as_node({name_of(op), {input}, attributes_of_draw(probability, input.device())}, [&] { return drop_runs(op, input, probability, run); });
   const OpTypes types = types_for(op, {input});
   require(probability >= 0 && probability <= 1, "{}: the probability must be from 0 to 1, not {}", name_of(op),
           probability);
   if (probability == 0 || input.numel() == 0) return input;
   const Tensor key = next_draw_key(input.device());
   const Tensor x = cast(input, types.input);
-  note_host_values(probability);
-  if (const auto producer = op == Op::kDropPath ? recipe_of<Producer>(x) : nullptr) {
-    if (Tensor fused = producer->absorb(x, {.drop = {key, probability}}); fused.defined()) return fused;
-  }
+  if (Tensor result = op == Op::kDropPath ? fused(DropPathCall{x, {key, probability}}) : Tensor(); result.defined()) return result;
   const DropRule rule{probability, run};
   return record(name_of(op), Sight::kSpreads, settled(dropped(x, key, rule), {x}), {x},
                 [key, rule](Gradients& gradients) { gradients.set(0, dropped(gradients.of_output(), key, rule)); });
@@ -31,10 +30,13 @@ Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
 
 }  // namespace
 
+Attributes attributes_of_draw(float probability, Device device) {
+  return {{"probability", probability}, {"seed", static_cast<int64_t>(draws_on(device).seed)}};
+}
+
 Tensor next_draw_key(Device device) {
   const Draws draws = draws_on(device);
   Tensor key = empty_like(draws.counter);
-  note_host_values(draws.seed);
   dispatch(device, [&](auto backend) { draw_key(backend, ~draws.seed, draws.counter, key); });
   return key;
 }

@@ -4,18 +4,20 @@
 #include <cmath>
 
 #include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/graph/sums.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/elementwise/epilogue.h"
-#include "mezzo/ops/elementwise/onnx_form.h"
-#include "mezzo/ops/elementwise/patterns.h"
-#include "mezzo/ops/elementwise/sample_gain.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/graph/recompute.h"
+#include "mezzo/ops/elementwise/calls.h"
 
 namespace mezzo {
 namespace {
@@ -33,16 +35,6 @@ Shape result_shape(Op op, Shape shape, const Tensor& other) {
   require(both.has_value(), "{}: shapes {} and {} do not match; from the end, their sizes must be equal or 1",
           name_of(op), shape, other.shape());
   return *both;
-}
-
-MapWatch watch_for(const MapRule& rule, const Tensor& a, const Tensor& b) {
-  const bool adds = (rule.op == Op::kAdd || rule.op == Op::kSubtract) && b.defined();
-  const bool scales_hugely = rule.op == Op::kScale && std::abs(rule.b) >= -MapWatch::kLowest;
-  return {is_unchecked(a), is_unchecked(b),
-          !is_learned(a) && !is_learned(b) && (adds || scales_hugely || rule.op == Op::kLog), adds && !is_learned(a),
-          !adds || is_learned(b) ? 0.0F
-          : rule.op == Op::kAdd  ? 1.0F
-                                 : -1.0F};
 }
 
 // Its derivative shows in its output, which the next op keeps anyway.
@@ -64,22 +56,13 @@ Tensor operand_for(const Tensor& x, DType dtype) {
   return dtype == DType::kFloat32 && execution().fuse ? x : cast(x, dtype);
 }
 
-// The op as a part of x's epilogue, if it is one.
-std::optional<Epilogue> step_on(const Tensor& x, Op op, const Tensor& other, DType dtype) {
-  if (op == Op::kRelu && x.dtype() == dtype) return Epilogue{.relu = true};
-  const bool activates =
-      op == Op::kGelu || op == Op::kGeluTanh || op == Op::kSilu || op == Op::kHardSwish || op == Op::kRelu6;
-  if (activates && x.dtype() == dtype) return Epilogue{.activation = op};
-  if (op == Op::kAdd && other.defined() && other.shape() == x.shape())
-    return Epilogue{.residual = other, .type_of_sum = dtype};
-  return std::nullopt;
-}
-
-// Undefined, unless the op becomes part of its input's producer, backward too.
-Tensor absorbed(Op op, const Tensor& x, const Tensor& other, DType dtype) {
-  const auto producer = x.defined() ? recipe_of<Producer>(x) : nullptr;
-  const std::optional<Epilogue> step = producer ? step_on(x, op, other, dtype) : std::nullopt;
-  return step ? producer->absorb(x, *step) : Tensor();
+// One pass writes dx, and takes the sums for a bias before the gain too.
+ThroughGain gradients_through_gain(const GainGradientCall& call) {
+  if (std::optional<ThroughGain> through = fused(call)) return *std::move(through);
+  const int64_t width = call.gain.numel();
+  const Tensor dx = pointwise(Op::kMultiply, call.dy, call.gain, call.dtype);
+  const std::vector terms = {dx, pointwise(Op::kMultiply, call.dy, call.x)};
+  return {.dx = dx, .sums = totals_of(evaluate({.stored = {dx}, .terms = terms, .width = width}), {2, width})};
 }
 
 struct PointwiseBackward {
@@ -96,11 +79,11 @@ struct PointwiseBackward {
     for (size_t i = 0; i < 2 && wants_both && rule.op == Op::kMultiply && execution().fuse; ++i) {
       const Tensor& gain = kept[1 - i];
       if (!is_per_channel(gain, kept[i]) || !has_packed_rows(kept[i], gain.numel())) continue;
-      const auto [of_x, of_gain] = gradients_through_gain(dy, kept[i], gain, type_of(i));
-      gradients.set(i, of_x);
-      return gradients.set(1 - i, of_gain);
+      const ThroughGain through = gradients_through_gain({dy, kept[i], gain, type_of(i)});
+      gradients.set(i, with_sums(through.dx, through.sums.view({1, 1, gain.numel()})));
+      return gradients.set(1 - i, through.sums.view(gain.shape(), gain.numel()));
     }
-    if (Tensor dx = gradient_from_producer(rule.op, kept[0], dy, stand_in); dx.defined()) return gradients.set(0, dx);
+    if (Tensor dx = fused(ActivationGradientCall{{rule.op, kept[0], dy}}); dx.defined()) return gradients.set(0, dx);
     // A sum runs at once, so it comes last: by then the graph knows whether dy has another reader.
     const size_t first = operands[0].shape == dy.shape() ? 0 : 1;
     for (const size_t i : {first, 1 - first}) {
@@ -122,32 +105,26 @@ struct PointwiseBackward {
   std::array<Tensor, 2> kept;
   std::array<Operand, 2> operands;
   DType dtype;
-  StandIn stand_in;
 };
 
 Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
-  if (is_tracing()) return traced(apply_rule, onnx_form::map, rule, first, second, condition);
+  if (is_graph_read()) return as_node({name_of(rule.op), {first, second, condition}, {{"b", rule.b}, {"c", rule.c}}}, [&] { return apply_rule(rule, first, second, condition); });
   const Op op = rule.op;
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
   const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
   if (std::ranges::count(shape, 0) > 0) return record_constant(name_of(op), shape, types.output, {first, second});
   Tensor a = operand_for(first, types.input);
   Tensor b = second.defined() ? operand_for(second, types.input) : second;
-  if (op == Op::kMultiply && shape.size() == 4 && a.dtype() == types.output && b.dtype() == types.output) {
-    if (is_gain_of_samples(a, b) && !node_of(b)) std::swap(a, b);
-    if (is_gain_of_samples(b, a) && !node_of(a)) return multiply_samples(a, b, watch_for(rule, a, b));
-  }
+  name_work(name_of(op));
+  if (Tensor result = fused(PointwiseCall{rule, a, b, types}); result.defined()) return result;
   a = fit(a, shape);
   if (b.defined()) b = fit(b, shape);
   check_if_unchecked(condition);
   const Tensor third = condition.defined() ? fit(condition.detach(), shape) : condition;
   name_work(name_of(op));
-  note_host_values(rule.b, rule.c);
-  if (Tensor fused = absorbed(op, a, b, types.input); fused.defined()) return fused;
-  if (Tensor fused = absorbed(op, b, a, types.input); fused.defined()) return fused;
 
   const Tensor y = pointwise({rule, watch_for(rule, a, b)}, {a, b, third}, shape, types.output);
-  const std::shared_ptr<const Deferred> node = node_of(y);
+  const std::shared_ptr<const GraphNode> node = node_of(y);
   settled(y, {a, b, third});
   PointwiseBackward backward{rule, kept_for_backward(rule, a, b, third, y), {{{a.shape(), a.dtype()}}}, types.input};
   if (b.defined()) backward.operands[1] = {b.shape(), b.dtype()};
@@ -155,7 +132,7 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
     std::ranges::for_each(backward.kept, expect_reuse);
     const bool keeps_inputs = !keeps_output(rule) && op != Op::kWhere && backward.kept[0].defined() &&
                               backward.kept[1].defined() == b.defined();
-    if (node && keeps_inputs && is_half(y.dtype())) backward.stand_in.offer(y, node);
+    if (node && keeps_inputs && is_half(y.dtype())) allow_recomputation(y, node);
   }
   return record(name_of(op), Sight::kWatches, y, {a, b}, std::move(backward));
 }
@@ -183,6 +160,16 @@ Tensor mean_loss(Op op, const Tensor& outputs, const Tensor& targets) {
 }
 
 }  // namespace
+
+MapWatch watch_for(const MapRule& rule, const Tensor& a, const Tensor& b) {
+  const bool adds = (rule.op == Op::kAdd || rule.op == Op::kSubtract) && b.defined();
+  const bool scales_hugely = rule.op == Op::kScale && std::abs(rule.b) >= -MapWatch::kLowest;
+  return {is_unchecked(a), is_unchecked(b),
+          !is_learned(a) && !is_learned(b) && (adds || scales_hugely || rule.op == Op::kLog), adds && !is_learned(a),
+          !adds || is_learned(b) ? 0.0F
+          : rule.op == Op::kAdd  ? 1.0F
+                                 : -1.0F};
+}
 
 Tensor operator+(const Tensor& a, const Tensor& b) { return apply_to_both(Op::kAdd, a, b); }
 Tensor operator-(const Tensor& a, const Tensor& b) { return apply_to_both(Op::kSubtract, a, b); }

@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/tensor/stand_in.h"
 
 namespace mezzo {
 
@@ -51,17 +50,6 @@ struct WithSums {
   Tensor partial_sums;
 };
 
-// A deferred tensor whose kernel can do some of that work. Each of these declines what it cannot do.
-class Producer : public Deferred {
- public:
-  // For one whose backward pass shares the work too: `result` after that step, on the tape.
-  virtual Tensor absorb(const Tensor& /*result*/, const Epilogue& /*step*/) const { return {}; }
-  // With each channel's sums of the values and of their squares. It also fulfils `result`.
-  virtual std::optional<WithSums> compute_with_moments(const Tensor& /*result*/) const { return {}; }
-  // With g's sums, and behind a norm those of g * (x - mean).
-  virtual std::optional<WithSums> compute_through(const Gate&) const { return {}; }
-};
-
 // The input of a kernel that computes it as it loads, and stores it in `out`. It has a shift, a gain or a residual.
 // It raises the overflow flag for any inf or NaN, but for one in a residual that was checked, which is a mask's.
 struct EpiloguePass {
@@ -70,23 +58,30 @@ struct EpiloguePass {
   Tensor out;
 };
 
-// dy times the derivative at x, if dy's producer can apply it. That kernel then fills the stand-in too.
-Tensor gradient_from_producer(Op op, const Tensor& x, const Tensor& dy, const StandIn& stand_in);
-
-// Of x * gain, in x's type and in FP32.
-std::pair<Tensor, Tensor> gradients_through_gain(const Tensor& dy, const Tensor& x, const Tensor& gain, DType dtype);
-
-// Those of x and of the gain, from a kernel that also wrote dy: `sums` has those of dx, and of dy * x.
+// The gradients of x * gain, from a kernel that also wrote dy: `sums` has those of dx, and of dy * x.
 struct ThroughGain {
   Tensor x;
   Tensor gain;
   Tensor dx;
   Tensor sums;
 };
-// A gradient that spares gradients_through_gain() its pass, if that is what reads it.
-Tensor with_gain_taken(const Tensor& dy, ThroughGain through);
+
+// An activation of x or, with dy, its gradient.
+struct Activation {
+  Op op;
+  Tensor x;
+  Tensor dy;
+};
 
 // Whether the kernels take rows of that width.
-bool has_packed_rows(const Tensor& x, int64_t width);
+inline bool has_packed_rows(const Tensor& x, int64_t width) {
+  return width % 8 == 0 && x.numel() > 0 && x.numel() < int64_t{1} << 33;
+}
+
+// One number for each of x's channels.
+inline bool is_per_channel(const Tensor& vector, const Tensor& x) {
+  return vector.rank() >= 1 && x.rank() >= vector.rank() && vector.size(-1) == x.size(-1) &&
+         vector.numel() == x.size(-1) && x.numel() > vector.numel();
+}
 
 }  // namespace mezzo

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mezzo/framework/amp/fp8.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/light_ops.h"
 
 namespace mezzo {
 
@@ -42,19 +42,12 @@ struct RowScale {
   float share;  // of one element in the divisor's sum; 0 where epsilon is the divisor
 };
 
+// A row norm's result. Once the norm has run, a cast finds it from the norm's input as it loads.
 struct NormalizedRows {
   Tensor x;
   Tensor weight;
   Tensor bias;
   Tensor scales;  // a RowScale for each row
-};
-
-// A row norm's result. Once the norm has run, a cast finds it from the norm's input as it loads.
-class RowNormRecipe : public Deferred {
- public:
-  virtual NormalizedRows rows() const = 0;
-  // If the norm has yet to run, it runs as that cast's first turn, and this is true. It writes no transpose.
-  virtual bool take_first_turn(const Fp8Cast& cast) const = 0;
 };
 
 }  // namespace mezzo

@@ -16,12 +16,10 @@ struct AsStored {
 }  // namespace
 
 void scale_samples(Cuda, const SampleScaling& scaling, const Tensor& out) {
-  if (const auto source = recipe_of<SampleSource>(scaling.x); source && source->scale_unstored(scaling, out)) return;
   with_float_type(out.dtype(), [&]<class T>(T) { launch_scaling<T>(scaling.x, AsStored(), scaling, out); });
 }
 
 void sum_samples(Cuda, const Tensor& x, const Tensor& other, float factor, const Tensor& out) {
-  if (const auto source = recipe_of<SampleSource>(x); source && source->sum_unstored(x, other, factor, out)) return;
   with_float_type(x.dtype(), [&]<class T>(T) { launch_sums<T>(x, AsStored(), other, factor, out); });
 }
 

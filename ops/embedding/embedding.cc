@@ -6,12 +6,14 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/embedding/kernels.h"
-#include "mezzo/ops/embedding/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 
 namespace mezzo {
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
-  if (is_tracing()) return traced(embedding, onnx_form::embedding, ids, table);
+  if (is_graph_read()) return as_node({"embedding", {ids, table}}, [&] { return embedding(ids, table); });
   const OpTypes types = types_for(Op::kEmbedding, {table});
   const Device device = table.device();
   require(table.rank() == 2, "embedding: the table must be [count, width], not {}", table.shape());

@@ -1,11 +1,12 @@
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/elementwise/patterns.h"
-#include "mezzo/ops/fusion/rewrites.h"
+#include "mezzo/ops/fusion/light_patterns.h"
+#include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/matmul/matmul.h"
 #include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/fusion/rewriting.h"
 
 namespace mezzo {
 namespace {
@@ -16,7 +17,7 @@ std::shared_ptr<const Origin> projection_behind(const Tensor& heads) {
   if (!turn || turn->op != "permute" || turn->shape != heads.shape()) return nullptr;
   const std::shared_ptr<const Origin> layer = origin_of(turn->inputs[0]);
   const int64_t row = heads.size(1) * heads.size(3);
-  const bool fits = layer && layer->op == name_of(Op::kLinear) && recipe_of<PendingProduct>(turn->inputs[0]) &&
+  const bool fits = layer && layer->op == name_of(Op::kLinear) && TaskOf<GemmTask>(turn->inputs[0]) &&
                     layer->shape == Shape{heads.size(0), heads.size(2), row} &&
                     view_of(heads).layout.strides == Shape{heads.size(2) * row, heads.size(3), row, 1};
   return fits ? layer : nullptr;
@@ -26,9 +27,12 @@ bool is_one_input(const Tensor& a, const Tensor& b) { return is_same(a, b) && a.
 
 }  // namespace
 
+// Queries, keys and values that three linear layers make of one input, as parts of one layer's result.
 // The weights are copied side by side, which pays where the input is the much larger matrix. Those that do not train
 // would get a gradient computed for nothing.
-std::vector<Tensor> merge_projections(const std::vector<Tensor>& inputs) {
+AttentionInputsCall::Result merge_projections(const AttentionInputsCall& call) {
+  const std::array<Tensor, 3>& inputs = call.inputs;
+  if (!may_rewrite()) return {};
   const std::shared_ptr<const Origin> first = projection_behind(inputs[0]);
   std::vector<Tensor> weights;
   std::vector<Tensor> biases;
@@ -47,7 +51,7 @@ std::vector<Tensor> merge_projections(const std::vector<Tensor>& inputs) {
   const Tensor all = linear(x, concatenate(weights, 0), biases.empty() ? Tensor() : concatenate(biases, 0));
   const Shape& shape = inputs[0].shape();
   const int64_t row = shape[1] * shape[3];
-  std::vector<Tensor> parts(3);
+  std::array<Tensor, 3> parts;
   for (int64_t i = 0; i < 3; ++i)
     parts[i] =
         transpose(reshape(slice(all, 2, i * row, (i + 1) * row), {shape[0], shape[2], shape[1], shape[3]}), 1, 2);

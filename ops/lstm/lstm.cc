@@ -4,7 +4,9 @@
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/ops/lstm/kernels.h"
-#include "mezzo/ops/lstm/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
@@ -134,7 +136,13 @@ void check(const Tensor& x, const LstmWeights& weights, const LstmState& first) 
 
 // Units that are added as padding have zero weights, and stay 0.
 LstmResult lstm(const Tensor& x, const LstmWeights& weights, const LstmState& first) {
-  if (is_tracing()) return onnx_form::traced_lstm(x, weights, first);
+  if (is_graph_read()) {
+    const std::vector<Tensor> all = as_node({"lstm", {x, weights.of_input, weights.of_hidden, weights.bias, first.hidden, first.cell}}, [&] {
+      const LstmResult result = lstm(x, weights, first);
+      return std::vector{result.output, result.last.hidden, result.last.cell};
+    });
+    return {all[0], {all[1], all[2]}};
+  }
   const OpTypes types = types_for(Op::kLstm, {x, weights.of_input, weights.of_hidden});
   check(x, weights, first);
   const int64_t batch = x.size(0);

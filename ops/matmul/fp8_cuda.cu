@@ -3,7 +3,6 @@
 
 #include "mezzo/ops/elementwise/epilogue.cuh"
 #include "mezzo/ops/elementwise/fp8_cast.cuh"
-#include "mezzo/ops/elementwise/patterns.h"
 #include "mezzo/ops/matmul/fp8_kernels.h"
 
 namespace mezzo {
@@ -220,13 +219,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 Job job_of(const Fp8Job& given) {
   Job job{given.cast};
   Tensor x = given.matrix;
-  if (const auto pending = activation_of(x)) {
+  if (const auto* pending = given.prologue ? std::get_if<Activation>(&*given.prologue) : nullptr) {
     job.source = pending->dy.defined() ? Source::kSlope : Source::kActivation;
     job.dy = data_or_null<__half>(pending->dy);
     job.activation = pending->op;
     x = pending->x;
-  } else if (const auto norm = norm_behind(x, given.cast.columns)) {
-    const NormalizedRows rows = norm->rows();
+  } else if (given.prologue) {
+    const auto& rows = std::get<NormalizedRows>(*given.prologue);
     job.source = Source::kNorm;
     job.scales = rows.scales.data<RowScale>();
     job.weight = data_or_null<float>(rows.weight);

@@ -5,6 +5,7 @@
 #include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/elementwise/fp8_cast.h"
 #include "mezzo/ops/matmul/gemm.h"
+#include <variant>
 
 namespace mezzo {
 
@@ -15,21 +16,19 @@ struct Fp8Rows {
   Fp8Format format;
 };
 
+// What a cast can compute as it loads, so that its matrix is never stored.
+using Fp8Prologue = std::variant<Activation, NormalizedRows>;
+
 struct Fp8Job {
   Fp8Cast cast;
   Tensor matrix;
   bool had_first_turn = false;  // in the kernel that makes the matrix
+  std::optional<Fp8Prologue> prologue;
 };
-// Up to three casts, which share their launches. If one ran an activation's backward pass in place of its matrix's
-// recipe, this returns the partial sums of that matrix's columns.
+// Up to three casts, which share their launches. If one has an activation's gradient as its prologue, this returns the
+// partial sums of that matrix's columns.
 Tensor cast_to_fp8(Cpu, std::span<const Fp8Job> jobs);
 Tensor cast_to_fp8(Cuda, std::span<const Fp8Job> jobs);
-
-// The matrix's recipe, if it is a row norm's that a cast can run.
-inline std::shared_ptr<const RowNormRecipe> norm_behind(const Tensor& matrix, int64_t columns) {
-  auto norm = recipe_of<RowNormRecipe>(matrix);
-  return norm && norm->rows().x.dtype() == DType::kFloat16 && norm->rows().x.size(-1) == columns ? norm : nullptr;
-}
 
 // Tensor Cores add FP8 products with fewer bits than FP32 has. A longer sum moves its parts to FP32 as it goes.
 inline constexpr int64_t kLongestQuickSum = 5120;

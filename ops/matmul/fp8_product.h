@@ -12,7 +12,7 @@ class Fp8Product {
   static std::optional<Fp8Product> choose(Op op, const LinearShape& sizes);
 
   Tensor forward(const Tensor& x, const Tensor& w, const Tensor& bias, const Shape& shape) const;
-  // As stand_in_for(), once forward has run.
+  // As saved_for_backward(), once forward has run.
   Tensor kept_of(const Tensor& x) const;
 
   struct Backward {

@@ -5,11 +5,11 @@
 
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/kernels/strided.h"
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/shape/padding.h"
 

@@ -1,37 +1,35 @@
 #include "mezzo/ops/matmul/matmul.h"
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/stand_in.h"
+#include "mezzo/framework/graph/recompute.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/elementwise/fp8_cast.h"
-#include "mezzo/ops/elementwise/patterns.h"
 #include "mezzo/ops/matmul/fp8_product.h"
-#include "mezzo/ops/matmul/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/matmul/product.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/ops/matmul/fp8_task.h"
 
 namespace mezzo {
 namespace {
 
-Tensor deferred_product(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape,
-                        const Tensor& bias = {}, const Tensor& addend = {}) {
-  auto recipe = std::make_shared<PendingProduct>();
-  recipe->problem = problem;
-  recipe->a = a.detach();
-  recipe->b = b.detach();
-  recipe->shape = shape;
-  recipe->bias = bias;
-  recipe->addend = addend;
-  return defer(shape, a.dtype(), a.device(), std::move(recipe));
+Tensor pending_gemm(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape, const Tensor& bias = {},
+                    const Tensor& addend = {}) {
+  const GemmTask task{problem, a.detach(), b.detach(), shape, bias, addend};
+  return add_node(make_node(task, shape, a.dtype(), a.device(),
+                            {.laziness = thread_context().work.backward ? Laziness::kTwoOps : Laziness::kAnyShape,
+                             .gains_by_waiting = [a = task.a, b = task.b] { return node_of(a) || node_of(b); }}));
 }
 
 Tensor with_zeros_after(const Tensor& x, const Shape& shape) {
@@ -56,7 +54,7 @@ struct Affine {
       if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).view({out}));
     };
     // A cast that computes dy as it loads gives its sums too.
-    const bool cast_comes_first = fp8 && activation_of(dy);
+    const bool cast_comes_first = fp8 && runs_in_cast(dy, sizes.out);
     if (!cast_comes_first) {
       send_to_bias();
       materialize(dy);
@@ -68,7 +66,7 @@ struct Affine {
     if (cast_comes_first) send_to_bias();
     if (gradients.wanted(0)) fp8 ? gradients.set(0, dx8) : send_to_input(dy, gradients);
     if (!gradients.wanted(1)) return;
-    if (!fp8) expect_read(x);
+    if (!fp8 || !runs_in_cast(x, sizes.in)) expect_read(x);
     const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
     gradients.set(1, out == sizes.out ? dw : dw.view({out, sizes.in}));
   }
@@ -77,16 +75,16 @@ struct Affine {
     Gemm problem = sizes.input_gradient();
     problem.transpose_b = !transposed;
     const Tensor earlier = gradients.earlier(0);
-    if (!earlier.defined() || node_of(earlier) || !can_add_to(problem, earlier, w.dtype()))
-      return gradients.set(0, deferred_product(problem, dy, w, shape_of_x));
+    if (!earlier.defined() || light_node_of(earlier) || !can_add_to(problem, earlier, w.dtype()))
+      return gradients.set(0, pending_gemm(problem, dy, w, shape_of_x));
     materialize(earlier);
-    gradients.set_total(0, deferred_product(problem, dy, w, shape_of_x, {}, earlier));
+    gradients.set_total(0, pending_gemm(problem, dy, w, shape_of_x, {}, earlier));
   }
 
   Tensor weight_gradient(const Tensor& dy) const {
     Gemm problem = sizes.weight_gradient();
     if (!transposed) std::swap(problem.rows, problem.columns);
-    return deferred_product(problem, transposed ? dy : x, transposed ? x : dy, w.shape());
+    return pending_gemm(problem, transposed ? dy : x, transposed ? x : dy, w.shape());
   }
 
   LinearShape sizes;
@@ -145,9 +143,9 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
     y = settled(tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result)), {x});
   } else {
     const bool defers = !affine.fp8 && (may_defer(x) || may_defer(w));
-    y = defers ? deferred_product(forward, x, w, result, bias) : compute(result, bias);
+    y = defers ? pending_gemm(forward, x, w, result, bias) : compute(result, bias);
   }
-  if (is_recording(w)) affine.x = affine.fp8 ? affine.fp8->kept_of(x) : stand_in_for(x);
+  if (is_recording(w)) affine.x = affine.fp8 ? affine.fp8->kept_of(x) : saved_for_backward(x);
   return record(name_of(op), Sight::kSpreads, y, {x, w, bias},
                 [affine](Gradients& gradients) { affine.send_back(gradients); });
 }
@@ -173,11 +171,11 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
   const Tensor a = whole(left);
   const Tensor b = whole(right);
   name_work(name_of(Op::kMatmul));
-  if (const std::vector<Tensor> result = rewritten(Op::kMatmul, {a, b}); !result.empty()) return result[0];
+  if (Tensor result = fused(BatchedMatmulCall{a, b}); result.defined()) return result;
   Shape shape = a.shape();
   shape.back() = b.size(-1);
-  const auto product = std::make_shared<PendingCall>([a, b, types] { return batched_product(a, b, {}, types.tf32); });
-  return record(name_of(Op::kMatmul), Sight::kSpreads, settled(defer(shape, a.dtype(), a.device(), product), {a, b}),
+  const auto node = make_node(BatchedGemmTask{a, b, types.tf32}, shape, a.dtype(), a.device(), {Laziness::kAnyOps});
+  return record(name_of(Op::kMatmul), Sight::kSpreads, settled(add_node(node), {a, b}),
                 {a, b}, [a, b, types](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
                   if (gradients.wanted(0)) gradients.set(0, batched_product(dy, b, {.b = true}, types.tf32));
@@ -207,7 +205,7 @@ Tensor batched_product(const Tensor& a, const Tensor& b, Transposes transposes, 
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
-  if (is_tracing()) return traced(matmul, onnx_form::matmul, a, b);
+  if (is_graph_read()) return as_node({"matmul", {a, b}}, [&] { return matmul(a, b); });
   if (b.rank() > 2) return product_of_batches(a, b);
   if (b.rank() != 1) return product(Op::kMatmul, a, b);
   const DType dtype = types_for(Op::kMatmul, {a, b}).input;
@@ -216,7 +214,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  if (is_tracing()) return traced(linear, onnx_form::linear, x, weight, bias);
+  if (is_graph_read()) return as_node({"linear", {x, weight, bias}}, [&] { return linear(x, weight, bias); });
   return product(Op::kLinear, x, weight, bias);
 }
 

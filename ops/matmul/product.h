@@ -5,30 +5,40 @@
 
 namespace mezzo {
 
-// A product that waits to see whether an activation follows it, or lies behind it in backward.
-struct PendingProduct final : Producer {
-  Tensor compute() const override;
-  bool compute_checked(const Tensor& result) const override;
-  bool keeps_origin() const override { return is_forward; }
-  bool takes_any_shape() const override { return is_forward; }
-  bool awaits_stand_in() const override { return any_recipe_of(a) || any_recipe_of(b); }
-  bool compute_with_readers(const Tensor& result, const Request& request) const override;
-  std::optional<WithSums> compute_through(const Gate& gate) const override;
+// The task of a pending matmul.
+struct GemmTask {
+  Tensor compute() const;
 
   Gemm problem{};
   Tensor a;
   Tensor b;
   Shape shape;
   Tensor bias;
-  bool is_forward = !thread_context().work.backward;
   Tensor addend;  // only if can_add_to(); it joins the sum before that rounds
+};
+
+// Of a batch of matrices. It is put off only so that a pattern can see it.
+struct BatchedGemmTask {
+  Tensor compute() const { return batched_product(a, b, {}, tf32); }
+
+  Tensor a;
+  Tensor b;
+  bool tf32;
+};
+
+// For patterns: that op, after its casts and broadcasts. Its result is on the tape.
+struct BatchedMatmulCall {
+  using Result = Tensor;
+
+  Tensor a;
+  Tensor b;
 };
 
 // Forward writes the product to `x`, and raises the overflow flag unless it is finite. Backward writes the product
 // times the slope at `x` to `gated`. Both write x's activation, if there is a tensor for it.
 // With `up`, the activation is that of a gated unit, activation(x) * up. Forward then reads x, and the product is `up`.
 struct ActivatedProduct {
-  const PendingProduct& product;
+  const GemmTask& product;
   Op activation;
   Tensor x;
   Tensor activated;

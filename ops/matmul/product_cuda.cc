@@ -26,7 +26,7 @@ Tensor run(size_t way, const ActivatedProduct& task) {
 }  // namespace
 
 Tensor multiply_then_activate(Cuda, const ActivatedProduct& task) {
-  const PendingProduct& product = task.product;
+  const GemmTask& product = task.product;
   const Tensor& x = task.x;
   const bool backward = task.gated.defined();
   const auto node = [&](const MapRule& rule, std::vector<Tensor> operands) {

@@ -212,7 +212,7 @@ bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward
 }
 
 Tensor multiply_and_activate(Cuda, const ActivatedProduct& task, bool in_pairs) {
-  const PendingProduct& product = task.product;
+  const GemmTask& product = task.product;
   const bool backward = task.gated.defined();
   const Operands operands = operands_of(product.problem, product.a, product.b, in_pairs);
   const bool has_up = task.up.defined();

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/runtime/captured_step.h"
+#include "mezzo/framework/runtime/capture.h"
 #include "mezzo/framework/runtime/context_cuda.h"
 #include "mezzo/framework/runtime/plan_cache.h"
 

@@ -1,13 +1,15 @@
 #include "mezzo/ops/pool/pool.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/elementwise/sample_gain.h"
 #include "mezzo/ops/pool/kernels.h"
-#include "mezzo/ops/pool/normalized_pool.h"
-#include "mezzo/ops/pool/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/ops/pool/calls.h"
 
 namespace mezzo {
 namespace {
@@ -40,23 +42,29 @@ PoolGeometry geometry_of(Op op, const Tensor& x, const Pool2dOptions& options) {
   return {axis(x.size(1)), axis(x.size(2))};
 }
 
+Attributes attributes_of(const Pool2dOptions& options) {
+  return {{"kernel_shape", Shape(2, options.size)},
+          {"strides", Shape(2, options.stride > 0 ? options.stride : options.size)},
+          {"pads", Shape(4, options.padding)}};
+}
+
 Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   const DType dtype = types_for(op, {input}).input;
   const Shape shape{input.size(0), geometry.rows.windows(), geometry.columns.windows(), input.size(3)};
   if (input.numel() == 0) return record_constant(name_of(op), shape, dtype, {input});
-  note_host_values(geometry.rows.size, geometry.rows.stride, geometry.rows.padding);
   const Tensor x = cast(input, dtype);
-  if (Tensor fused = op == Op::kMaxPool ? absorb_max_pool(x, geometry) : Tensor(); fused.defined()) return fused;
+  if (Tensor result = op == Op::kMaxPool ? fused(MaxPoolCall{x, geometry}) : Tensor(); result.defined()) return result;
   Pooling pooling{.geometry = geometry, .x = x, .out = Tensor::empty(shape, dtype, x.device())};
   require(pooling.out.numel() < int64_t{1} << 31, "{}: an output of shape {} is too large", name_of(op), shape);
   if (op == Op::kMaxPool) pooling.winners = Tensor::empty(shape, DType::kUInt8, x.device());
   pooling.checks = op == Op::kMaxPool && is_unchecked(x);
-  dispatch(x.device(), [&](auto backend) { pool(backend, pooling); });
+  if (!is_mean_of_samples(geometry, pooling.winners) || !fused(SampleSumsCall{x, {}, geometry.share(), pooling.out}))
+    dispatch(x.device(), [&](auto backend) { pool(backend, pooling); });
   return record(name_of(op), pooling.checks ? Sight::kWatches : Sight::kBlind, pooling.out, {x},
                 [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
                   if (is_mean_of_samples(geometry, winners)) {
-                    const Tensor total = with_shift_of_samples(gradients.earlier(0), dy, geometry.share());
+                    const Tensor total = fused(GlobalPoolGradientCall{gradients.earlier(0), dy, geometry.share()});
                     if (total.defined()) return gradients.set_total(0, total);
                   }
                   const Tensor dx = Tensor::empty(original, dy.dtype(), dy.device());
@@ -68,17 +76,17 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
 }  // namespace
 
 Tensor max_pool2d(const Tensor& x, const Pool2dOptions& options) {
-  if (is_tracing()) return traced(max_pool2d, onnx_form::max_pool2d, x, options);
+  if (is_graph_read()) return as_node({"max_pool", {x}, attributes_of(options)}, [&] { return max_pool2d(x, options); });
   return pool(Op::kMaxPool, x, geometry_of(Op::kMaxPool, x, options));
 }
 
 Tensor avg_pool2d(const Tensor& x, const Pool2dOptions& options) {
-  if (is_tracing()) return traced(avg_pool2d, onnx_form::avg_pool2d, x, options);
+  if (is_graph_read()) return as_node({"avg_pool", {x}, attributes_of(options)}, [&] { return avg_pool2d(x, options); });
   return pool(Op::kAvgPool, x, geometry_of(Op::kAvgPool, x, options));
 }
 
 Tensor global_avg_pool(const Tensor& x) {
-  if (is_tracing()) return traced(global_avg_pool, onnx_form::global_avg_pool, x);
+  if (is_graph_read()) return as_node({"global_avg_pool", {x}}, [&] { return global_avg_pool(x); });
   check_image(Op::kAvgPool, x);
   const auto whole = [&](int axis) {
     const auto length = static_cast<int>(x.size(axis));

@@ -6,11 +6,13 @@
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"
-#include "mezzo/ops/reduce/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/reduce/task.h"
 
 namespace mezzo {
 namespace {
@@ -18,12 +20,13 @@ namespace {
 Tensor reduce(Op op, const Tensor& input, const Shape& result, int64_t groups) {
   const OpTypes types = types_for(op, {input});
   if (input.numel() == 0) return record_constant(name_of(op), result, types.output, {input}, op == Op::kMean ? NAN : 0);
-  note_host_values(groups);
   const Tensor x = cast(input, types.input);
   const int64_t width = numel_of(result) / groups;
   const int64_t rows = x.numel() / groups / width;
   const float factor = op == Op::kMean ? 1 / static_cast<float>(rows) : 1;
-  return record(name_of(op), Sight::kSpreads, summed(x, result, groups, factor), {x},
+  const bool is_of_rows = op == Op::kMean && x.rank() > 1 && std::ssize(result) == x.rank() && width == 1 && rows == x.size(-1);
+  const Tensor y = is_of_rows ? settled(add_node(make_node(RowMeanTask{x.detach(), result}, result, DType::kFloat32, x.device(), {Laziness::kAnyOps})), {x}) : summed(x, result, groups, factor);
+  return record(name_of(op), Sight::kSpreads, y, {x},
                 [=, shape = x.shape()](Gradients& gradients) {
                   const Tensor spread = broadcast(gradients.of_output(), {groups, 1, width}, {groups, rows, width});
                   gradients.set(0, pointwise({{Op::kScale, MapResult::kValue, factor}}, {spread}, shape, types.input));
@@ -41,13 +44,15 @@ std::pair<AxisView, Shape> around(std::string_view op, const Tensor& x, int axis
   return {view, shape};
 }
 
+Attributes attributes_of(int axis, bool keep_axis) { return {{"axis", int64_t{axis}}, {"keepdims", int64_t{keep_axis}}}; }
+
 Tensor reduce_all(Op op, const Tensor& x) {
-  if (is_tracing()) return traced(reduce_all, onnx_form::reduce_all, op, x);
+  if (is_graph_read()) return as_node({name_of(op), {x}}, [&] { return reduce_all(op, x); });
   return reduce(op, x, {}, 1);
 }
 
 Tensor reduce_along(Op op, const Tensor& x, int axis, bool keep_axis) {
-  if (is_tracing()) return traced(reduce_along, onnx_form::reduce_along, op, x, axis, keep_axis);
+  if (is_graph_read()) return as_node({name_of(op), {x}, attributes_of(axis, keep_axis)}, [&] { return reduce_along(op, x, axis, keep_axis); });
   const auto [view, shape] = around(name_of(op), x, axis, keep_axis);
   return reduce(op, x, shape, view.groups);
 }
@@ -56,7 +61,6 @@ Maxima maxima_along(std::string_view op, const Tensor& x, int axis, bool keep_ax
   const auto [view, shape] = around(op, x, axis, keep_axis);
   require(view.length >= 1 && view.length < 1 << 24, "{}: axis {} of shape {} must have a size of 1 to 2^24", op, axis,
           x.shape());
-  note_host_values(view.groups, view.length);
   Maxima maxima{view, Tensor::empty(shape, x.dtype(), x.device()), Tensor::empty(shape, DType::kInt32, x.device())};
   if (x.numel() > 0) dispatch(x.device(), [&](auto backend) { find_maxima(backend, x, maxima); });
   return maxima;
@@ -70,7 +74,7 @@ Tensor sum_along(const Tensor& x, int axis, bool keep_axis) { return reduce_alon
 Tensor mean_along(const Tensor& x, int axis, bool keep_axis) { return reduce_along(Op::kMean, x, axis, keep_axis); }
 
 Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
-  if (is_tracing()) return traced(max_along, onnx_form::max_along, input, axis, keep_axis);
+  if (is_graph_read()) return as_node({"max", {input}, attributes_of(axis, keep_axis)}, [&] { return max_along(input, axis, keep_axis); });
   const Tensor x = cast(input, types_for(Op::kMax, {input}).input);
   const Maxima maxima = maxima_along("max_along", x, axis, keep_axis);
   return record(name_of(Op::kMax), maxima.values, {x},
@@ -84,7 +88,7 @@ Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
 }
 
 Tensor argmax(const Tensor& x, int axis, bool keep_axis) {
-  if (is_tracing()) return traced(argmax, onnx_form::argmax, x, axis, keep_axis);
+  if (is_graph_read()) return as_node({"argmax", {x}, attributes_of(axis, keep_axis)}, [&] { return argmax(x, axis, keep_axis); });
   name_work("argmax");
   const NoGrad no_grad;
   return record("argmax", maxima_along("argmax", x, axis, keep_axis).places, {x}, nullptr);

@@ -5,11 +5,12 @@
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/ops/row_norm/checks.h"
 #include "mezzo/ops/row_norm/group_kernels.h"
-#include "mezzo/ops/row_norm/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/row_norm/row_norm.h"
 
 namespace mezzo {
@@ -95,7 +96,7 @@ class GroupNormalization {
 }  // namespace
 
 Tensor group_norm(const Tensor& input, int64_t groups, const Tensor& weight, const Tensor& bias, float epsilon) {
-  if (is_tracing()) return traced(group_norm, onnx_form::group_norm, input, groups, weight, bias, epsilon);
+  if (is_graph_read()) return as_node({"group_norm", {input, weight, bias}, {{"groups", groups}, {"epsilon", epsilon}}}, [&] { return group_norm(input, groups, weight, bias, epsilon); });
   constexpr std::string_view kName = name_of(Op::kGroupNorm);
   const OpTypes types = types_for(Op::kGroupNorm, {input});
   check_norm(Op::kGroupNorm, input, weight, bias, epsilon);
@@ -105,7 +106,6 @@ Tensor group_norm(const Tensor& input, int64_t groups, const Tensor& weight, con
   if (input.numel() == 0) return record_constant(kName, input.shape(), types.output, {input, weight, bias});
   require(input.size(0) * groups < int64_t{1} << 31, "group_norm: an input of shape {} has too many groups",
           input.shape());
-  note_host_values(groups);
   const Tensor x = cast(input, types.input);
   const GroupNormalization norm(x, groups, weight, epsilon);
   return record(kName, Sight::kSpreads, settled(norm.result(bias), {x, weight, bias}), {x, weight, bias}, norm);

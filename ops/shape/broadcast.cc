@@ -6,7 +6,9 @@
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/shape/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
@@ -64,7 +66,7 @@ Tensor unexpanded(const Tensor& x, std::optional<int> tiled, std::optional<int> 
 }
 
 Tensor expand(const Tensor& x, const Shape& shape) {
-  if (is_tracing()) return traced(expand, onnx_form::expand, x, shape);
+  if (is_graph_read()) return as_node({"expand", {x}}, [&] { return expand(x, shape); });
   if (shape == x.shape()) return x;
   require(broadcast_shape(x.shape(), shape) == shape, "expand: shape {} does not repeat into {}", x.shape(), shape);
   name_work("expand");

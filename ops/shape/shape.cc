@@ -7,15 +7,16 @@
 #include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/replay_check.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/shape/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 
 namespace mezzo {
 
 Tensor reshape(const Tensor& x, Shape shape) {
-  if (is_tracing()) return traced(reshape, onnx_form::reshape, x, shape);
+  if (is_graph_read()) return as_node({"reshape", {x}}, [&] { return reshape(x, shape); });
   const auto open = std::ranges::find(shape, -1);
   double given = 1;  // which cannot wrap around
   for (auto size = shape.begin(); size != shape.end(); ++size) {
@@ -34,7 +35,7 @@ Tensor reshape(const Tensor& x, Shape shape) {
 }
 
 Tensor permute(const Tensor& x, const std::vector<int>& order) {
-  if (is_tracing()) return traced(permute, onnx_form::permute, x, order);
+  if (is_graph_read()) return as_node({"permute", {x}, {{"order", Shape(order.begin(), order.end())}}}, [&] { return permute(x, order); });
   name_work("permute");
   View view = view_of(x);
   const Shape strides = std::exchange(view.layout.strides, {});
@@ -60,7 +61,7 @@ Tensor transpose(const Tensor& x, int first, int second) {
 }
 
 Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
-  if (is_tracing()) return traced(slice, onnx_form::slice, x, axis, begin, end);
+  if (is_graph_read()) return as_node({"slice", {x}, {{"axis", int64_t{axis}}, {"begin", begin}, {"end", end}}}, [&] { return slice(x, axis, begin, end); });
   name_work("slice");
   axis = axis_of("slice", x, axis);
   const int64_t length = x.size(axis);
@@ -91,7 +92,7 @@ Tensor select(const Tensor& x, int axis, int64_t position) {
 }
 
 Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
-  if (is_tracing()) return traced(concatenate, onnx_form::concatenate, parts, axis);
+  if (is_graph_read()) return as_node({"concatenate", parts, {{"axis", int64_t{axis}}}}, [&] { return concatenate(parts, axis); });
   const DType dtype = types_for(Op::kConcatenate, parts).input;
   axis = axis_of("concatenate", parts.front(), axis);
   Shape shape = parts.front().shape();
@@ -114,10 +115,9 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
     places.begins.push_back(starts[i]);
     filled.push_back(inputs[i]);
   }
-  note_host_values(axis, starts);
   starts.push_back(shape[axis]);
   const Tensor out = filled.empty() ? Tensor::empty(shape, dtype, parts.front().device())
-                                    : settled(add_node(places, filled, shape, dtype), inputs);
+                                    : settled(add_light_node(places, filled, shape, dtype), inputs);
   return record(name_of(Op::kConcatenate), Sight::kCarries, out, inputs, [starts, axis](Gradients& gradients) {
     for (size_t i = 0; i + 1 < starts.size(); ++i) {
       if (gradients.wanted(i)) gradients.set(i, slice(gradients.of_output(), axis, starts[i], starts[i + 1]));

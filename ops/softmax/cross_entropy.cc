@@ -1,7 +1,7 @@
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/sight.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/replay_check.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
@@ -20,6 +20,10 @@ void check_labels(std::string_view op, const Tensor& labels, Device device, cons
           "{}: the class weights must be an fp32 vector on {}", op, device.name());
 }
 
+Attributes attributes_of(const CrossEntropyOptions& options) {
+  return {{"label_smoothing", options.label_smoothing}, {"ignored_label", int64_t{options.ignored_label}}, {"sum", int64_t{options.sum}}};
+}
+
 Tensor against_probabilities(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options,
                              const Tensor& class_weights) {
   const float smoothing = options.label_smoothing;
@@ -32,9 +36,8 @@ Tensor against_probabilities(const Tensor& logits, const Tensor& labels, const C
 }
 
 // Many logits are read once, by the backward pass, unless somebody asks for the loss before that.
-struct PendingLoss final : Deferred {
-  explicit PendingLoss(std::shared_ptr<const CrossEntropy> of) : problem(std::move(of)) {}
-  Tensor compute() const override {
+struct LossTask {
+  Tensor compute() const {
     Tensor loss = empty_like(problem->row_weight);
     dispatch(loss.device(), [&](auto backend) { run_cross_entropy(backend, *problem, {loss}); });
     return loss;
@@ -43,16 +46,10 @@ struct PendingLoss final : Deferred {
   std::shared_ptr<const CrossEntropy> problem;
 };
 
-bool is_last_handle(const Tensor& tensor) {
-  const std::shared_ptr<Storage>& storage = tensor.impl().storage;
-  return storage.use_count() == 1 && storage->allocation.use_count() == 1 && storage->allocation->serial() != 0 &&
-         !is_shared(tensor);
-}
-
 Tensor gradient_of_logits(const CrossEntropy& problem, const Tensor& loss, const Tensor& dy) {
   materialize(problem.logits);
   const LossResults results{
-      any_recipe_of(loss) ? empty_like(loss) : Tensor(), dy,
+      node_of(loss) ? empty_like(loss) : Tensor(), dy,
       execution().fuse && is_last_handle(problem.logits) ? problem.logits : empty_like(problem.logits)};
   dispatch(dy.device(), [&](auto backend) { run_cross_entropy(backend, problem, results); });
   if (results.loss.defined()) fulfil(loss, results.loss);
@@ -76,11 +73,11 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
           "cross_entropy: there must be a weight for each of the {} classes", logits.size(1));
   if (is_soft) return against_probabilities(logits, labels, options, class_weights);
 
+  if (is_graph_read()) return as_node({"cross_entropy", {logits, labels, class_weights}, attributes_of(options)}, [&] { return cross_entropy(logits, labels, options, class_weights); });
   const OpTypes types = types_for(Op::kCrossEntropy, {logits});
   const Device device = logits.device();
   check_labels("cross_entropy", labels, device, class_weights);
   if (logits.numel() == 0) return record_constant(name_of(Op::kCrossEntropy), {}, types.output, {logits});
-  note_host_values(options.label_smoothing, options.ignored_label, options.sum);
   require(std::max(logits.size(0), logits.size(1)) < int64_t{1} << 30,
           "cross_entropy: logits {} must have under 2^30 rows and classes", logits.shape());
   const Tensor x = cast(logits, types.input);
@@ -89,7 +86,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
   const auto problem = std::make_shared<const CrossEntropy>(
       CrossEntropy{pitch > 0 && pitch < 2 * x.size(1) ? view.base.detach() : x.detach(), x.size(1), labels, options,
                    class_weights, Tensor::empty({}, DType::kFloat32, device), is_unchecked(x)});
-  const Tensor loss = defer_like(problem->row_weight, std::make_shared<PendingLoss>(problem));
+  const Tensor loss = add_task(LossTask{problem}, problem->row_weight, {.runs_in_backward = true});
   if (!is_recording(x) || x.numel() < execution().recompute_from || is_shared(labels)) materialize(loss);
   return record(name_of(Op::kCrossEntropy), Sight::kWatches, loss, {x}, [problem, loss](Gradients& gradients) {
     gradients.set(0, gradient_of_logits(*problem, loss, gradients.of_output()));
@@ -97,9 +94,9 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
 }
 
 Tensor counted_share(const Tensor& labels, const CrossEntropyOptions& options, const Tensor& class_weights) {
+  if (is_graph_read()) return as_node({"counted_share", {labels, class_weights}, attributes_of(options)}, [&] { return counted_share(labels, options, class_weights); });
   check_labels("counted_share", labels, labels.device(), class_weights);
   if (labels.numel() == 0) return Tensor::zeros({}, DType::kFloat32, labels.device());
-  note_host_values(options.ignored_label);
   const Tensor weights = Tensor::empty(labels.shape(), DType::kFloat32, labels.device());
   dispatch(labels.device(), [&](auto backend) {
     row_weights(backend, {options, class_weights, class_weights.defined() ? class_weights.numel() : 0}, labels,

@@ -6,7 +6,9 @@
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/ops/softmax/onnx_form.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/tensor/op_node.h"
 
 namespace mezzo {
 
@@ -43,7 +45,7 @@ Tensor gradient_of_scores(const Tensor& probabilities, const Tensor& dy, DType d
 }
 
 Tensor masked_softmax(const Tensor& logits, const Tensor& mask) {
-  if (is_tracing()) return traced(masked_softmax, onnx_form::masked_softmax, logits, mask);
+  if (is_graph_read()) return as_node({"masked_softmax", {logits, mask}, {{"masked", kMasked}}}, [&] { return masked_softmax(logits, mask); });
   const OpTypes types = types_for(Op::kSoftmax, {logits});
   require(logits.rank() >= 1, "softmax: a scalar has no axis to take it over");
   check_mask("softmax", mask, logits.shape(), logits.device());

@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "mezzo/framework/export/traced_model.h"
+#include "mezzo/framework/export/exported_model.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
@@ -8,29 +8,29 @@
 namespace mezzo {
 namespace {
 
-MEZZO_DEVICE_SUITE(Tracing);
+MEZZO_DEVICE_SUITE(Export);
 
-std::string ops_of(const TracedModel& traced) {
+std::string ops_of(const ExportedModel& exported) {
   std::string ops;
-  for (const Trace::Step& step : traced.trace.steps) ops += step.op + " ";
+  for (const OnnxGraph::Step& step : exported.graph.steps) ops += step.op + " ";
   return ops;
 }
 
 // `make ecosystem` holds every op's values against onnxruntime.
-TEST_P(Tracing, ImagesStayChannelsFirstAndWeightsKeepTheirNames) {
+TEST_P(Export, ImagesStayChannelsFirstAndWeightsKeepTheirNames) {
   Sequential model(Conv2d(3, 4, 3), BatchNorm(4), Lambda(relu), Dropout(),
                    Lambda([](const Tensor& x) { return max_pool2d(x * 2); }), Lambda(global_avg_pool), Linear(4, 2));
   model.to(device);
   const Checkpoint before(model);
-  const TracedModel traced = trace_model(model, Tensor::zeros({1, 6, 8, 3}, DType::kFloat32, device), {});
-  EXPECT_EQ(ops_of(traced), "Conv BatchNormalization Relu Mul MaxPool GlobalAveragePool Flatten Gemm Identity ");
-  EXPECT_EQ(traced.input.shape, (Shape{-1, 3, 6, 8}));
-  EXPECT_EQ(traced.output.shape, (Shape{-1, 2}));
-  EXPECT_TRUE(traced.trace.constants.at("0.weight").channels_first);
+  const ExportedModel exported = exported_model(model, Tensor::zeros({1, 6, 8, 3}, DType::kFloat32, device), {});
+  EXPECT_EQ(ops_of(exported), "Conv BatchNormalization Relu Mul MaxPool GlobalAveragePool Flatten Gemm Identity ");
+  EXPECT_EQ(exported.input.shape, (Shape{-1, 3, 6, 8}));
+  EXPECT_EQ(exported.output.shape, (Shape{-1, 2}));
+  EXPECT_TRUE(exported.graph.constants.at("0.weight").channels_first);
   EXPECT_TRUE(model.is_training() && Checkpoint(model).tensors == before.tensors);
 }
 
-TEST(TracingErrors, NothingThatIdsDecideBecomesAConstant) {
+TEST(ExportErrors, NothingThatIdsDecideBecomesAConstant) {
   const auto written = [](const Tensor& y, const Tensor& from) {
     y.copy_from(from);
     return y;
@@ -45,14 +45,14 @@ TEST(TracingErrors, NothingThatIdsDecideBecomesAConstant) {
     Sequential model(Lambda{function});
     model.to(Device::cpu());
     EXPECT_TRUE(
-        refuses([&] { trace_model(model, Tensor::zeros({1, 2}, DType::kInt32), {}); }, {"layer 0", "outside ops"}));
+        refuses([&] { exported_model(model, Tensor::zeros({1, 2}, DType::kInt32), {}); }, {"layer 0", "outside ops"}));
   }
   Sequential mask(Lambda([&](const Tensor& ids) { return (floats(ids) > 0) * exp(Tensor::zeros({})).item(); }));
   mask.to(Device::cpu());
-  EXPECT_EQ(ops_of(trace_model(mask, Tensor::zeros({1, 2}, DType::kInt32), {})), "Cast Less Cast Mul Identity ");
+  EXPECT_EQ(ops_of(exported_model(mask, Tensor::zeros({1, 2}, DType::kInt32), {})), "Cast Less Cast Mul Identity ");
 }
 
-TEST(TracingErrors, WhatCannotBeExportedIsNamedWithItsLayer) {
+TEST(ExportErrors, WhatCannotBeExportedIsNamedWithItsLayer) {
   const std::vector<std::pair<std::function<Tensor(const Tensor&)>, std::string>> cases = {
       {[](const Tensor& x) { return record("mish", x.clone(), {x}, nullptr); }, "the op 'mish'"},
       {[](const Tensor& x) { return dropout(x, 0.5F); }, "the op 'dropout'"},
@@ -63,7 +63,7 @@ TEST(TracingErrors, WhatCannotBeExportedIsNamedWithItsLayer) {
   for (const auto& [function, cause] : cases) {
     Sequential model(Linear(2, 2), Lambda(function));
     model.to(Device::cpu());
-    EXPECT_TRUE(refuses([&] { trace_model(model, Tensor::zeros({1, 2}), {}); }, {"layer 1", cause}));
+    EXPECT_TRUE(refuses([&] { exported_model(model, Tensor::zeros({1, 2}), {}); }, {"layer 1", cause}));
   }
 }
 

@@ -1,7 +1,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/tests/support/on_device_and_path.h"
 
 namespace mezzo {
@@ -93,7 +93,7 @@ TEST_P(Transaction, AFaultLeavesFusionElsewhereAlone) {
   model(filled({4}, 1));  // a step begins with nothing pending
   const Tensor pending = batch_norm(filled({2, 8}, 1), filled({8}, 1), filled({8}, 0));
   model(filled({4}, 1));
-  EXPECT_NE(any_recipe_of(pending), nullptr);
+  EXPECT_NE(node_of(pending), nullptr);
 }
 
 TEST_P(Transaction, APausedOptimizerHoldsTheFailedStepsWeights) {

@@ -199,7 +199,7 @@ TEST_P(Attention, WrittenOutItRunsAsTheOp) {
       const Tensor weights = softmax(scores(parts, x[0], x[1]));
       const Tensor y = matmul(weights, x[2]);
       backward(y, x[2].to(y.dtype()));
-      EXPECT_EQ(any_recipe_of(weights) != nullptr, fuse);
+      EXPECT_EQ(node_of(weights) != nullptr, fuse);
       EXPECT_FALSE(overflows.reader()());
       return std::vector{y.values(), weights.values(), grad(parts.leaves[0]).values(), grad(parts.leaves[3]).values(),
                          parts.gradients().back()};

@@ -148,7 +148,7 @@ TEST_P(Epilogues, ThreeProjectionsOfOneInputRunAsOne) {
     const Tensors projected = {parts.linear(x, 32), parts.linear(x, 32), parts.linear(x, 32)};
     const auto heads = [&](int i) { return transpose(reshape(projected[i], {3, 47, 2, 16}), 1, 2); };
     const Tensor mixed = reshape(transpose(attention(heads(0), heads(1), heads(2)), 1, 2), {3, 47, 32});
-    EXPECT_EQ(any_recipe_of(projected[0]) != nullptr, execution().fuse);
+    EXPECT_EQ(node_of(projected[0]) != nullptr, execution().fuse);
     return mixed + projected[1];
   };
   const ExecutionOptions fused[] = {{.deterministic = true}};
@@ -198,7 +198,7 @@ using ActivatingKernel = OnGpu;
 TEST_F(ActivatingKernel, TheFormWithTwoKernelsChecksItsProductToo) {
   for (const float value : {10'000.0F, 1.0F}) {
     const OverflowScope overflows(device);
-    PendingProduct product;
+    GemmTask product;
     product.problem = {130, 8, 8, false, true};
     product.a = Tensor::full({130, 8}, value, DType::kFloat16, device);
     product.b = Tensor::full({8, 8}, -1, DType::kFloat16, device);
@@ -220,7 +220,7 @@ TEST_F(ActivatingKernel, MatchesTheCpu) {
       const double tolerance = tolerance_of(dtype == DType::kFloat16 ? Precision::kFp16 : Precision::kBf16);
       const auto blank = [&] { return Tensor::full(x.shape(), kNan, dtype, device); };
       if_cuda(device, [&](auto cuda) {
-        PendingProduct product;
+        GemmTask product;
         product.problem = {rows, columns, inner, false, true};
         if (!has_activating_kernel(cuda, product.problem, dtype, false)) return;
         product.a = a.to(device);

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "mezzo/framework/autograd/node.h"
-#include "mezzo/framework/tensor/deferred.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/tests/support/parts.h"
 
@@ -172,7 +172,7 @@ TEST_P(Fusion, SqueezeAndExciteOfAnActivationThatIsNeverStored) {
         [=](Parts& parts, const Tensor& x) {
           const Tensor y = activation(parts.batch_norm(conv2d(x, parts.leaf({272, 1, 1, x.size(3)}))));
           const Tensor result = parts.squeeze_and_excite(y);
-          EXPECT_EQ(any_recipe_of(y) != nullptr, x.device().is_cuda() && execution().fuse);
+          EXPECT_EQ(node_of(y) != nullptr, x.device().is_cuda() && execution().fuse);
           return result;
         },
         device);

@@ -224,9 +224,9 @@ TEST_P(Graph, SynchronizeRunsWhatIsPending) {
   Sequential model(Linear(8, 8), Lambda(tanh));
   model.to(device);
   const Tensor y = model(Tensor::zeros({2, 8}, DType::kFloat32, device));
-  EXPECT_NE(any_recipe_of(y), nullptr);
+  EXPECT_NE(node_of(y), nullptr);
   synchronize(device);
-  EXPECT_EQ(any_recipe_of(y), nullptr);
+  EXPECT_EQ(node_of(y), nullptr);
 }
 
 TEST_P(Graph, AnOpKeepsTheOptionsThatItWasCalledUnder) {

@@ -1,6 +1,6 @@
 // The GPU's depthwise kernels that take in a batch norm, against the CPU's separate passes.
 
-#include "mezzo/ops/conv/normalized_depthwise.h"
+#include "mezzo/ops/fusion/normalized_depthwise.h"
 
 #include "mezzo/tests/support/op_check.h"
 

@@ -42,17 +42,22 @@ void print_profile(Device device, const std::function<void()>& work) {
   std::cerr << '\n';
 }
 
+std::string listed(const std::vector<std::string>& words) {
+  std::string list;
+  for (const std::string& word : words) list += (list.empty() ? "\"" : ",\"") + word + '"';
+  return list;
+}
+
 void print_plan(const StepPlan& plan) {
   for (const PlannedKernel& kernel : plan.kernels) {
-    std::string ops;
-    for (const std::string& op : kernel.ops) ops += (ops.empty() ? "\"" : ",\"") + op + '"';
     std::cout << R"({"event":"row","layer":")" << kernel.layer << R"(","pass":")"
-              << (kernel.backward ? "backward" : "forward") << R"(","ops":[)" << ops << R"(],"pattern":")"
-              << kernel.pattern << R"(","kernel":")" << kernel.maker << R"(","bytes":)" << kernel.bytes << "}\n";
+              << (kernel.backward ? "backward" : "forward") << R"(","ops":[)" << listed(kernel.ops) << R"(],"kernel":")" << kernel.maker << R"(","bytes":)" << kernel.bytes << "}\n";
   }
   compile_kernels(plan);
+  std::vector<std::string> patterns;
+  for (const auto& [name, count] : plan.patterns) patterns.push_back(std::to_string(count) + " x " + name);
   std::cout << R"({"kernels":)" << plan.kernels.size() << R"(,"bytes":)" << plan.bytes() << R"(,"peak_gib":)"
-            << static_cast<double>(plan.peak_bytes) * 0x1p-30 << "}\n";
+            << static_cast<double>(plan.peak_bytes) * 0x1p-30 << R"(,"patterns":[)" << listed(patterns) << "]}\n";
 }
 
 }  // namespace

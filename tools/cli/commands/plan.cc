@@ -20,7 +20,6 @@ void report_kernels(const StepPlan& plan, Console& console) {
                     {"layer", kernel.layer},
                     {"pass", pass},
                     {"ops", kernel.ops},
-                    {"pattern", kernel.pattern},
                     {"kernel", kernel.maker},
                     {"bytes", kernel.bytes},
                     {"flops", kernel.flops}},
@@ -41,13 +40,16 @@ void plan_command(const CliRequest& request, Console& console) {
   if (request.explain) explain_kernels(console);
   report_kernels(plan, console);
   if (request.compiles) console.notice(fmt::format("{} generated kernels are compiled", compile_kernels(plan)));
+  std::vector<std::string> patterns;
+  for (const auto& [name, count] : plan.patterns) patterns.push_back(fmt::format("{} x {}", count, name));
   const double peak_gib = static_cast<double>(plan.peak_bytes) * 0x1p-30;
   console.result({{"model", workload.run.model()},
                   {"batch", int64_t{workload.run.batch_size()}},
                   {"gpu", plan.device.description()},
                   {"kernels", std::ssize(plan.kernels)},
                   {"bytes", plan.bytes()},
-                  {"peak_gib", peak_gib}},
+                  {"peak_gib", peak_gib},
+{"patterns", patterns}},
                  fmt::format("\nA step launches {} kernels, which move {:.2f} GB. Its tensors take {:.2f} GiB at most.",
                              plan.kernels.size(), static_cast<double>(plan.bytes()) / 1e9, peak_gib));
 }

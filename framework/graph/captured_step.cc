@@ -1,0 +1,90 @@
+#include "mezzo/framework/graph/captured_step.h"
+
+#include <algorithm>
+
+#include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/memory_pool.h"
+#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/pending_work.h"
+#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/step_notes.h"
+#include <optional>
+#include "mezzo/framework/graph/step_signature.h"
+
+namespace mezzo {
+struct CapturedStep::Recording {
+  bool is_current() const {
+    return options == execution() &&
+           std::ranges::all_of(notes.watched, [](const auto& entry) { return entry.first->value() == entry.second; });
+  }
+
+  ExecutionOptions options = execution();
+  StepNotes notes;
+  std::optional<StepSignature> signature;  // on the CPU, of the second call
+  std::function<void()> replay;
+};
+
+CapturedStep::CapturedStep(Device device, std::function<void()> step) : device_(device), step_(std::move(step)) {}
+
+void CapturedStep::operator()() {
+  forbid_in_capture("running another captured step");
+  finish_pending_work();
+  if (!recording_ || !recording_->is_current()) return start_over();
+  if (!device_.is_cuda()) return check_replay();
+  if (!recording_->replay) record();
+  recording_->replay();
+}
+
+void CapturedStep::start_over() {
+  if (recording_ && recording_->replay) synchronize(device_);
+  recording_ = nullptr;
+  auto fresh = std::make_shared<Recording>();
+  const Scoped noting(thread_context().step, &fresh->notes);
+  thread_revision().watch();
+  step_();
+  recording_ = std::move(fresh);
+}
+
+void CapturedStep::check_replay() {
+  Context& context = thread_context();
+  const Scoped noting(context.step, &recording_->notes);
+  StepSignature signature;
+  const Scoped<GraphReader*> reading(context.graph_reader, &signature);
+  const Scoped<bool> capture(context.capturing, true);
+  step_();
+  finish_pending_work();
+  if (recording_->signature) return signature.require_same_as(*recording_->signature);
+  recording_->signature = std::move(signature);
+}
+
+void CapturedStep::record() {
+  overflow_flag(device_);  // its cell must not come from the graph's pool
+  synchronize(device_);
+  current_pool(device_)->release_unused();
+
+  // The graph's temporaries come from a pool that nothing else draws on, and all else that it touches is kept alive.
+  const std::shared_ptr<MemoryPool> pool = make_pool(device_);
+  UseLog log{.except = pool.get()};
+  std::function<void()> launch;
+  std::vector<std::function<void()>> feeds;
+  if_cuda(device_, [&](auto cuda) {
+    Context& context = thread_context();
+    const Scoped own_pool(current_pool(device_), pool);
+    const Scoped own_log(context.use_log, &log);
+    const Scoped noting(context.step, &recording_->notes);
+    const Scoped own_feeds(recording_->notes.feeds, &feeds);
+    const Scoped<bool> capture(context.capturing, true);
+    launch = record_graph(cuda, [&] {
+      lower_overflow_flag(cuda, overflow_flag(device_).cell);
+      step_();
+      finish_pending_work();
+    });
+    ++context.stamp;  // what runs between two replays is no part of them
+  });
+  recording_->replay = [device = device_, feeds, launch, pool, kept = std::move(log.used)] {
+    for (const auto& feed : feeds) feed();
+    if_cuda(device, [&](auto) { launch(); });
+  };
+}
+
+}  // namespace mezzo

@@ -1,0 +1,129 @@
+#include "mezzo/ops/batch_norm/task.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/views.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/graph/patterns.h"
+
+namespace mezzo {
+namespace {
+
+bool is_simple_norm(const Tensor& x) {
+  const TaskOf<BatchNormTask> norm(x);
+  return norm && norm->is_simple();
+}
+
+WithSums with_moments(const Tensor& x) {
+  if (std::optional<WithSums> result = fused(MomentsCall{x})) return *std::move(result);
+  if (!light_node_of(x)) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
+  const int64_t channels = x.size(-1);
+  const Tensor sums = evaluate({.stored = {x}, .terms = {x, pointwise(Op::kMultiply, x, x)}, .width = channels});
+  return {x, sums.view({sums.size(1), 2, channels})};
+}
+
+// As norm_input_gradient() for a g that has passed its gate, but pending, so that it shares a pass with its readers.
+Tensor pending_input_gradient(const Tensor& g, const Tensor& x, const GradientSums& sums) {
+  dispatch(x.device(), [&](auto backend) { finish_gradient_sums(backend, sums); });
+  const auto row = [&](const Tensor& table, int64_t which) { return table.view({x.size(-1)}, which * x.size(-1)); };
+  const Tensor centred = pointwise(Op::kSubtract, x, row(sums.coefficients, kMean));
+  const Tensor through_variance = pointwise(Op::kMultiply, centred, row(sums.terms, kThroughVariance));
+  const Tensor through_both = pointwise(Op::kAdd, through_variance, row(sums.terms, kThroughMean));
+  return pointwise(Op::kMultiply, pointwise(Op::kSubtract, g, through_both), row(sums.coefficients, kScale), x.dtype());
+}
+
+// As in a network that normalises a stream before each branch.
+bool meets_earlier_gradient(const Gradients& gradients, const Gate& gate) {
+  return gradients.earlier(0).defined() && has_packed_rows(gate.x, gate.x.size(-1));
+}
+
+}  // namespace
+
+Normalized BatchNormTask::run() const {
+  const Tensor& addend = epilogue.residual;
+  Normalization work{x, coefficients, addend, {}, epilogue.relu, !is_unchecked(addend), epilogue.drop, epilogue.activation};
+  if (const TaskOf<BatchNormTask> shortcut(addend); shortcut && shortcut->is_linear()) {
+    work.addend_may_mask = false;
+    work.addend = shortcut->x;
+    work.addend_coefficients = shortcut->coefficients;
+  }
+  return dispatch(x.device(), [&](auto backend) { return normalize(backend, work); });
+}
+
+Gate BatchNormTask::gate() const {
+  return {.x = x,
+          .coefficients = coefficients,
+          .relu_from_x = epilogue.relu && !epilogue.residual.defined(),
+          .activation = epilogue.activation};
+}
+
+BatchNormTask prepare_norm(Statistics statistics, bool measures) {
+  BatchNormTask norm;
+  norm.x = statistics.x.values;
+  norm.weight = statistics.weight;
+  norm.bias = statistics.bias;
+  norm.batch_statistics = measures;
+  if (measures) statistics.x = with_moments(norm.x);
+  materialize(norm.x);
+  norm.coefficients = dispatch(norm.x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
+  return norm;
+}
+
+WithSums gated_gradient(Tensor dy, Gate gate) {
+  if (const auto terms = terms_of(dy);
+      terms && terms->first.dtype() == dy.dtype() && terms->second.dtype() == dy.dtype()) {
+    std::tie(gate.other, dy) = *terms;
+    materialize(gate.other);
+  }
+  if (std::optional<WithSums> result = fused(GateCall{dy, gate})) return *std::move(result);
+  return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
+}
+
+GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row) {
+  const auto table = [&](Shape shape) {
+    shape.push_back(gate.x.size(-1));
+    return Tensor::empty(std::move(shape), DType::kFloat32, gate.x.device());
+  };
+  return {g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
+}
+
+void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients,
+                       const SampleDrop& drop) {
+  const GradientSums sums = sums_to_finish(g, gate, share_of_row);
+  if (gate.always_store && meets_earlier_gradient(gradients, gate) && !drop.defined()) {
+    gradients.set(0, pending_input_gradient(g.values, gate.x, sums));
+  } else {
+    dispatch(gate.x.device(), [&](auto backend) {
+      if (!gradients.wanted(0)) return finish_gradient_sums(backend, sums);
+      gradients.set(0, norm_input_gradient(backend, g.values, gate, sums, drop));
+    });
+  }
+  gradients.set(1, sums.of_weight);
+  gradients.set(2, sums.of_bias);
+}
+
+Tensor submit(const BatchNormTask& norm) {
+  const Epilogue& epilogue = norm.epilogue;
+  // Or a long stream of residual sums would be computed by one deep recursion.
+  if (epilogue.residual.defined() && !is_simple_norm(epilogue.residual)) materialize(epilogue.residual);
+  // With both an addend and a ReLU there is nothing left to wait for.
+  const bool complete = epilogue.relu && epilogue.residual.defined();
+  const Normalized result = complete ? norm.run() : Normalized{add_task(norm, norm.x, {Laziness::kOnTape, norm.is_simple()})};
+  Gate gate = norm.gate();
+  gate.mask = result.mask;
+  return record(name_of(Op::kBatchNorm), Sight::kWatches, result.values, {norm.x, norm.weight, norm.bias, epilogue.residual},
+             [gate, share = norm.share_of_row(), drop = epilogue.drop](Gradients& gradients) mutable {
+               gate.always_store = meets_earlier_gradient(gradients, gate);
+               WithSums g = gated_gradient(gradients.of_output(), gate);
+               if (drop.defined())
+                 g.partial_sums =
+                     dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
+               // Unlike a ReLU's, another slope must be applied just once.
+               Gate rest = gate;
+               if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
+               send_through_norm(g, rest, share, gradients, drop);
+               gradients.set(3, g.values);
+             });
+}
+
+}  // namespace mezzo

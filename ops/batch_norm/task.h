@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/graph/node.h"
+#include "mezzo/ops/batch_norm/kernels.h"
+
+namespace mezzo {
+
+// The pass that writes a batch norm's output, once its statistics are known. It has an epilogue, which shares its passes
+// backward too: a drop of samples, an addition and a ReLU, or else another activation.
+struct BatchNormTask {
+  Tensor compute() const { return run().values; }
+  Normalized run() const;
+
+  bool is_simple() const { return !epilogue.residual.defined() && !epilogue.drop.defined(); }
+  bool is_linear() const { return is_simple() && !epilogue.relu && !epilogue.activation; }
+  double share_of_row() const {
+    return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0;
+  }
+  // Without the mask of a ReLU behind an addend.
+  Gate gate() const;
+  // Its inputs on the tape.
+  std::vector<Tensor*> inputs() { return {&x, &weight, &bias, &epilogue.residual}; }
+
+  Tensor x;
+  Tensor weight;
+  Tensor bias;
+  Tensor coefficients;
+  bool batch_statistics = true;
+  Epilogue epilogue;
+};
+
+// With `measures`, it goes by the batch's statistics.
+BatchNormTask prepare_norm(Statistics statistics, bool measures);
+
+// The result, on the tape.
+Tensor submit(const BatchNormTask& norm);
+
+// g and its sums.
+WithSums gated_gradient(Tensor dy, Gate gate);
+GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row);
+// Sets the gradients of x, the weight and the bias, which are inputs 0 to 2.
+void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients,
+                       const SampleDrop& drop = {});
+
+// What batch norm offers to the patterns.
+
+// The whole op, by the batch's statistics. Its result is on the tape.
+struct BatchNormCall : Statistics {
+  using Result = Tensor;
+};
+
+// sum_moments(), which also computes x.
+struct MomentsCall {
+  using Result = std::optional<WithSums>;
+
+  Tensor x;
+};
+
+// gate_and_sum().
+struct GateCall {
+  using Result = std::optional<WithSums>;
+
+  Tensor dy;
+  Gate gate;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,94 @@
+// Activations in the epilogue of a 16-bit matmul, both ways.
+
+#include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/sums.h"
+#include "mezzo/ops/fusion/light_patterns.h"
+#include "mezzo/ops/fusion/patterns.h"
+#include "mezzo/ops/matmul/routes.h"
+
+namespace mezzo {
+namespace {
+
+bool can_activate(const TaskOf<GemmTask>& gemm, bool backward) {
+  bool can = false;
+  if (!gemm || gemm->addend.defined() || execution().matmul_unit == MatmulUnit::kCudaCores) return false;
+  if_cuda(gemm->a.device(), [&](auto cuda) { can = has_activating_kernel(cuda, gemm->problem, gemm->a.dtype(), backward); });
+  return can;
+}
+
+// Each pending tensor gets the memory that the task writes in that place. Returns the task's partial sums.
+Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedProduct& task, const std::vector<std::pair<Tensor, Tensor*>>& outputs) {
+  for (const auto& [pending, memory] : outputs) {
+    if (pending.defined()) *memory = empty_like(pending);
+  }
+  Tensor partial_sums;
+  {
+    const auto label = gemm.as_its_op();
+    const WorkScope scope(task.x.device());
+    if_cuda(task.x.device(), [&](auto cuda) { partial_sums = run_fastest(cuda, task); });
+  }
+  for (const auto& [pending, memory] : outputs) {
+    if (!pending.defined()) continue;
+    if (!task.gated.defined()) note_checked(pending);
+    fulfil(pending, *memory);
+  }
+  return partial_sums;
+}
+
+// The recomputed activation that the weight's gradient of the same layer is about to read, if there is one.
+Tensor expected_activation(const Activation& gradient) {
+  for (const Tensor& expected : expected_reads()) {
+    const std::optional<Activation> own = activation_of(expected);
+    if (own && !own->dy.defined() && own->op == gradient.op && is_same(own->x, gradient.x)) return expected;
+  }
+  return {};
+}
+
+}  // namespace
+
+bool check_in_gemm(const OverflowCheckCall& call) {
+  const TaskOf<GemmTask> gemm(call.x);
+  if (!can_activate(gemm, false)) return false;
+  ActivatedProduct task{*gemm, Op::kRelu};
+  run_for(gemm, task, {{call.x, &task.x}});
+  return true;
+}
+
+bool activate_in_gemm(const Request& request) {
+  const std::optional<Activation> activation = activation_of(request.stored[0]);
+  const TaskOf<GemmTask> gemm(activation && !activation->dy.defined() ? activation->x : Tensor());
+  if (!activation || !can_activate(gemm, false)) return false;
+  ActivatedProduct task{*gemm, activation->op};
+  run_for(gemm, task, {{activation->x, &task.x}, {request.stored[0], &task.activated}});
+  return true;
+}
+
+bool gate_in_gemm(const Request& request) {
+  const std::optional<GatedUnit> unit = gated_unit_of(request.stored[0]);
+  const TaskOf<GemmTask> gemm(unit && !is_same(unit->gate, unit->up) ? unit->up : Tensor());
+  if (!unit || !can_activate(gemm, false)) return false;
+  ActivatedProduct task{*gemm, unit->op, unit->gate};
+  run_for(gemm, task, {{unit->up, &task.up}, {request.stored[0], &task.activated}});
+  return true;
+}
+
+Tensor activation_gradient_in_gemm(const ActivationGradientCall& call) {
+  const TaskOf<GemmTask> gemm(call.dy);
+  if (!gemm || !call.x.defined() || !is_epilogue_activation(call.op, call.x, call.dy.dtype()) || light_node_of(call.x) ||
+      !can_activate(gemm, true))
+    return {};
+  ActivatedProduct task{*gemm, call.op, call.x, {}, empty_like(call.x)};
+  const Tensor partial_sums = run_for(gemm, task, {{expected_activation(call), &task.activated}});
+  return with_sums(task.gated, partial_sums);
+}
+
+bool gated_unit_gradients_in_gemm(const Request& request) {
+  const std::optional<GatedUnitGradients> unit = gated_unit_gradients(request.stored[0], request.siblings);
+  const TaskOf<GemmTask> gemm(unit ? unit->dy : Tensor());
+  if (!unit || !can_activate(gemm, true)) return false;
+  ActivatedProduct task{.product = *gemm, .activation = unit->op, .x = unit->gate, .up = unit->up};
+  run_for(gemm, task, {{request.stored[0], &task.gated}, {unit->of_up, &task.of_up}, {unit->result, &task.activated}});
+  return true;
+}
+
+}  // namespace mezzo

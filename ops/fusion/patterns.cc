@@ -1,0 +1,63 @@
+#include "mezzo/ops/fusion/patterns.h"
+
+#include "mezzo/framework/graph/patterns.h"
+
+namespace mezzo {
+namespace {
+
+// A row has the ops that run as one, and the function that checks for them and runs the kernel. It is tried when the
+// last of those ops offers that call. Rows for the same call are tried in order.
+template <class Call>
+void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
+  patterns_for<Call>().push_back({ops, apply});
+}
+
+// clang-format off
+[[maybe_unused]] const bool kHasRows = [] {
+  // Ops that were written out run as the op that they spell, backward too.
+  row<BatchedMatmulCall>     ("matmul + softmax + matmul",               rewrite_attention);
+  row<PointwiseCall>         ("mean + rsqrt + multiply",                 rewrite_norm);
+  row<PointwiseCall>         ("norm + gain + bias",                      join_written_norm);
+  row<AttentionInputsCall>   ("linear + linear + linear",                merge_projections);
+
+  // Convolutional networks. These first ones take the ops' places on the tape.
+  row<PointwiseCall>         ("expand + multiply",                       multiply_samples);
+  row<PointwiseCall>         ("batch_norm + epilogue",                   join_batch_norm);
+  row<DropPathCall>          ("batch_norm + drop_path",                  join_batch_norm);
+  row<BatchNormCall>         ("conv2d + batch_norm",                     project_norm);
+  row<PointwiseCall>         ("conv2d + batch_norm + epilogue",          join_projected_norm);
+  row<DropPathCall>          ("conv2d + batch_norm + drop_path",         join_projected_norm);
+  row<ConvCall>              ("batch_norm + activation + depthwise",     normalize_in_depthwise);
+  row<MaxPoolCall>           ("batch_norm + relu + max_pool",            normalize_in_max_pool);
+  row<MomentsCall>           ("conv2d + norm sums",                      sum_in_convolution);
+  row<MomentsCall>           ("depthwise + norm sums",                   sums_from_depthwise);
+  row<SampleScalingCall>     ("batch_norm + activation + multiply",      normalize_in_scaling);
+  row<SampleSumsCall>        ("batch_norm + activation + sum",           normalize_in_sums);
+  row<GateCall>              ("dgrad + add + relu + norm sums",          gate_in_dgrad);
+  row<GateCall>              ("multiply + activation + norm sums",       gate_scaled_samples);
+  row<GlobalPoolGradientCall>("multiply + avg_pool",                     shift_samples);
+
+  // Transformers.
+  row<OverflowCheckCall>     ("linear + overflow check",                 check_in_gemm);
+  row<Request>               ("linear + activation",                     activate_in_gemm);
+  row<Request>               ("linear + gated unit",                     gate_in_gemm);
+  row<Request>               ("dgrad + gated unit",                      gated_unit_gradients_in_gemm);
+  row<ActivationGradientCall>("dgrad + activation + bias sums",          activation_gradient_in_gemm);
+  row<HeldRowsCall>          ("gain + add + norm",                       add_in_row_norm);
+  row<CastCall>              ("norm + cast",                             narrow_in_row_norm);
+  row<GainGradientCall>      ("norm + add + gain",                       gain_gradients_from_row_norm);
+
+  // FP8.
+  row<Fp8PrologueCall>       ("activation + fp8 cast",                   activate_in_cast);
+  row<Fp8PrologueCall>       ("recomputed norm + fp8 cast",              normalize_in_cast);
+  row<Fp8InputCall>          ("norm + fp8 cast",                         cast_in_row_norm);
+  row<Fp8InputCall>          ("linear + activation + fp8 cast",          cast_in_gemm);
+  row<Fp8GradientCall>       ("dgrad + activation + fp8 cast",           cast_in_gemm);
+  row<OverflowCheckCall>     ("fp8 linear + overflow check",             check_in_fp8_gemm);
+  return true;
+}();
+// clang-format on
+
+}  // namespace
+
+}  // namespace mezzo

@@ -1,0 +1,47 @@
+// What joins the passes of a layer norm or an RMS norm: the residual sum before it, and the cast behind it.
+
+#include "mezzo/framework/graph/by_products.h"
+#include "mezzo/ops/fusion/light_patterns.h"
+#include "mezzo/ops/fusion/patterns.h"
+
+namespace mezzo {
+
+HeldRowsCall::Result add_in_row_norm(const HeldRowsCall& call) {
+  RowNorm norm = call.norm;
+  const Tensor sum = norm.x;
+  std::optional<EpiloguePass> before = epilogue_of(sum);
+  if (!before) return std::nullopt;
+  before->out = norm.x = empty_like(sum);
+  const WorkScope scope(sum.device());
+  if_cuda(sum.device(), [&](auto cuda) { normalize_held_rows(cuda, norm, *before, call.out, call.cast); });
+  note_checked(sum);
+  if (node_of(sum)) fulfil(sum, before->out);
+  return before;
+}
+
+Tensor narrow_in_row_norm(const CastCall& call) {
+  const TaskOf<RowNormTask> norm(call.x);
+  if (!norm || norm->dtype != DType::kFloat32) return {};
+  RowNormState& state = *norm->state;
+  const auto label = norm.as_its_op();
+  // A gain may yet follow the cast.
+  if (state.is_rewritten && !state.norm.weight.defined())
+    return add_node(make_node(RowNormTask{norm->state, call.dtype}, call.x.shape(), call.dtype, call.x.device(), {Laziness::kOnTape}));
+  const bool is_first = !norm->narrow.defined();
+  if (is_first || norm->narrow.dtype() != call.dtype) norm->narrow = state.run(call.dtype);
+  // Beside an FP32 stream, L2 has no room to hide backward's extra write. So that pays only for larger results.
+  const bool is_wide = state.norm.x.dtype() == DType::kFloat32;
+  if (is_first && (is_wide ? call.x.numel() >= execution().recompute_from / 2 : call.dtype == state.norm.x.dtype()))
+    allow_recomputation(norm->narrow, norm->state);
+  return lazy_copy(norm->narrow);
+}
+
+GainGradientCall::Result gain_gradients_from_row_norm(const GainGradientCall& call) {
+  auto* known = by_product_of<ThroughGain>(call.dy);
+  if (known == nullptr || !known->dx.defined() || !is_same(known->x, call.x) || !is_same(known->gain, call.gain) ||
+      known->dx.dtype() != call.dtype)
+    return std::nullopt;
+  return std::exchange(*known, {});  // or dy would hold dx
+}
+
+}  // namespace mezzo

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "mezzo/ops/batch_norm/kernels.h"
+#include "mezzo/ops/elementwise/sample_gain.h"
+
+namespace mezzo {
+
+// For a gate of halves that has an activation or finds its ReLU from x, and nothing else. The first two are
+// scale_samples() and sum_samples() on the activation, and raise the overflow flag as normalize() does.
+void scale_activated_samples(Cuda, const Gate& gate, const SampleScaling& scaling, const Tensor& out);
+void sum_activated_samples(Cuda, const Gate& gate, const Tensor& other, float factor, const Tensor& out);
+WithSums gate_scaled_samples(Cuda, const SampleScaling& dy, const Gate& gate);
+
+}  // namespace mezzo
