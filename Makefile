@@ -1,4 +1,4 @@
-# make train | test | ecosystem | sanitize | lint | format | install | package | check-package | bench | bazel
+# make train | test | ecosystem | sanitize | lint | format | install | package | check-package | bench | plans | bazel
 #   CUDA=0|1   build without or with CUDA; 1 where there is an NVIDIA driver
 #   ARCH=90    compile kernels for these compute capabilities alone (comma-separated); by default for this machine's GPUs,
 #              and in install and package for all
@@ -22,7 +22,7 @@ FOUND := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev
 FLAGS = $(if $(ARCH)$(FOUND),--cuda_archs=$(or $(ARCH),$(FOUND)))
 products: FOUND :=
 
-.PHONY: train test ecosystem sanitize lint format install package check-package bench bazel build products environment linters where
+.PHONY: train test ecosystem sanitize lint format install package check-package bench plans bazel build products environment linters where
 
 train: build
 	@$(BIN)/tools/cli/mezzo train $(ARGS)
@@ -73,6 +73,10 @@ products: environment
 bench: environment
 	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tools/benchmarks:user_networks
 	@python3 tools/benchmarks/compare.py --mezzo $(BIN)/tools/cli/mezzo --own $(BIN)/tools/benchmarks/user_networks $(ARGS)
+
+plans: environment
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tools/benchmarks:user_networks
+	@$(ENV)/bin/python tests/plans/check.py $(BIN)/tools/cli/mezzo $(BIN)/tools/benchmarks/user_networks --update
 
 bazel: environment
 	@$(BAZEL) $(ARGS)

@@ -40,9 +40,10 @@ inline ::testing::AssertionResult skips_cleanly(const Module& model, const Optim
 }
 
 inline ::testing::AssertionResult all_finite(const Tensor& tensor) {
-  const Census census = take_census(tensor);
-  if (census.all_finite()) return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure() << census.nans << " NaN and " << census.infinities << " inf in " << census.count;
+  const Histogram histogram = histogram_of(tensor);
+  if (histogram.all_finite()) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << histogram.nans << " NaN and " << histogram.infinities << " inf in "
+                                       << histogram.count;
 }
 
 // Its parameters and running statistics.

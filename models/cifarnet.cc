@@ -1,6 +1,6 @@
 // A shallow, wide network for images of about 32 pixels, shaped like that of Keller Jordan's CIFAR-10 speed record.
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/blocks.h"
 #include "mezzo/models/entries.h"
 #include "mezzo/models/whitening.h"

@@ -1,7 +1,7 @@
 #include "mezzo/models/entries.h"
 
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 

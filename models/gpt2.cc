@@ -1,6 +1,6 @@
 #include "mezzo/models/gpt2.h"
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/blocks.h"
 #include "mezzo/models/entries.h"
 #include "mezzo/models/initial_values.h"

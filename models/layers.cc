@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/initial_values.h"
 #include "mezzo/ops/batch_norm/batch_norm.h"
 #include "mezzo/ops/dropout/dropout.h"

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/pool/pool.h"

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/published.h"
 
 namespace mezzo {

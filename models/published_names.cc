@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/published.h"
 
 namespace mezzo {

@@ -4,7 +4,7 @@
 #include <list>
 #include <mutex>
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/entries.h"
 
 namespace mezzo {

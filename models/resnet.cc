@@ -3,7 +3,7 @@
 #include <array>
 
 #include <numeric>
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/pool/pool.h"
 #include "mezzo/ops/shape/shape.h"

@@ -1,6 +1,6 @@
 #include "mezzo/models/entries.h"
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/resnet.h"
 
 namespace mezzo {

@@ -1,6 +1,6 @@
 #include "mezzo/models/sequence_layers.h"
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/initial_values.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/embedding/embedding.h"

@@ -1,6 +1,6 @@
 #include "mezzo/models/vit.h"
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/blocks.h"
 #include "mezzo/models/initial_values.h"
 #include "mezzo/ops/elementwise/elementwise.h"

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <span>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/blocks.h"
 #include "mezzo/models/entries.h"
 #include "mezzo/models/pretrained.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/runtime/files.h"
+#include "mezzo/framework/runtime/util/files.h"
 
 namespace mezzo {
 namespace {

@@ -5,7 +5,7 @@
 #include "mezzo/framework/data/csv.h"
 #include "mezzo/framework/data/data_record.h"
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/train/recovery.h"
 #include "mezzo/vision/config_file.h"
 #include "mezzo/vision/probabilities.h"

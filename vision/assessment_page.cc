@@ -5,7 +5,7 @@
 
 #include "mezzo/framework/image/framing.h"
 #include "mezzo/framework/profile/html.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/vision/curves.h"
 #include "mezzo/vision/trained_model.h"
 

@@ -5,8 +5,8 @@
 #include <sstream>
 
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

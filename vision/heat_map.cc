@@ -6,7 +6,7 @@
 #include <ranges>
 
 #include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/ops/conv/conv.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/reduce/reduce.h"

@@ -2,7 +2,7 @@
 
 #include "mezzo/framework/io/run_state.h"
 #include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/vision/config_file.h"
 #include "mezzo/vision/resume.h"
 #include "mezzo/vision/setup.h"

@@ -4,8 +4,8 @@
 
 #include "mezzo/framework/data/folder_walk.h"
 #include "mezzo/framework/io/checkpoint.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

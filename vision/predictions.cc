@@ -6,7 +6,7 @@
 
 #include "mezzo/framework/data/csv.h"
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/files.h"
+#include "mezzo/framework/runtime/util/files.h"
 
 namespace mezzo {
 

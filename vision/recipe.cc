@@ -7,7 +7,7 @@
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/net/hub.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/models/layers.h"
 #include "mezzo/vision/test_views.h"

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "mezzo/framework/data/mirroring.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/vision/recipe.h"
 
 namespace mezzo {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/ops/muon/muon.h"
 #include "mezzo/vision/recipe.h"
 

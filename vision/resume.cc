@@ -8,7 +8,7 @@
 #include "mezzo/framework/io/run_state.h"
 #include "mezzo/framework/run/stored_record.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/vision/config_file.h"
 
 namespace mezzo {

@@ -1,6 +1,6 @@
 #include "mezzo/vision/setup.h"
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/vision/resume.h"
 
 namespace mezzo {

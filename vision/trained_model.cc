@@ -9,7 +9,7 @@
 #include "mezzo/framework/export/onnx.h"
 #include "mezzo/framework/run/stored_record.h"
 #include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/vision/config_file.h"
 #include "mezzo/vision/outputs.h"

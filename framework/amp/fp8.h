@@ -6,7 +6,7 @@
 #include <bit>
 #include <cmath>
 
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 
 namespace mezzo {
 
@@ -66,8 +66,8 @@ constexpr Fp8Format format_of(Fp8Tensor tensor) { return tensor == Fp8Tensor::kG
 // A step in which a larger share of one tensor is clipped is skipped.
 inline constexpr float kFp8MostClipped = 1e-4F;
 
-// What a step's casts have seen of one tensor. All are floats, so that ranks can average them.
-struct Fp8Sighting {
+// The amax that a step's casts have seen of one tensor, and what they clipped. All are floats, for ranks to average.
+struct Fp8Amax {
   float maximum = 0;  // of the finite sizes
   float clipped = 0;
   float count = 0;
@@ -77,13 +77,13 @@ struct Fp8Sighting {
 struct Fp8Scale {
   constexpr bool is_trusted() const { return trusted != 0; }
 
-  constexpr bool fails(const Fp8Sighting& seen, const Fp8Format& format) const {
+  constexpr bool fails(const Fp8Amax& seen, const Fp8Format& format) const {
     return seen.clipped > seen.count * kFp8MostClipped ||
            (is_trusted() && seen.maximum > 0 && seen.maximum * format.collapse < maximum);
   }
 
   // After an update.
-  constexpr void follow(const Fp8Sighting& seen, const Fp8Format& format) {
+  constexpr void follow(const Fp8Amax& seen, const Fp8Format& format) {
     if (seen.count == 0) return;
     const bool is_steady =
         seen.maximum > 0 && seen.maximum <= maximum * format.headroom * 0.75F && seen.maximum * 64 >= maximum;
@@ -94,7 +94,7 @@ struct Fp8Scale {
 
   // After a step that was skipped for any scale. One clipped tensor hides the growth of those after it, so all are
   // measured again.
-  constexpr void give_up(const Fp8Sighting& seen, const Fp8Format& format) {
+  constexpr void give_up(const Fp8Amax& seen, const Fp8Format& format) {
     const bool failed = fails(seen, format);
     failed_maximum = failed ? seen.maximum : 0;
     failed_share = failed ? seen.clipped / seen.count : 0;

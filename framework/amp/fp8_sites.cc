@@ -6,7 +6,7 @@ namespace mezzo {
 
 Fp8Scales::Fp8Scales(int64_t layers, Device device)
     : scales(Tensor::zeros({layers * kPerLayer, sizeof(Fp8Scale) / sizeof(float)}, DType::kFloat32, device)),
-      sightings(Tensor::zeros({layers * kPerLayer, sizeof(Fp8Sighting) / sizeof(float)}, DType::kFloat32, device)) {}
+      amaxes(Tensor::zeros({layers * kPerLayer, sizeof(Fp8Amax) / sizeof(float)}, DType::kFloat32, device)) {}
 
 std::vector<Fp8Scale> Fp8Scales::read() const {
   std::vector<Fp8Scale> all(scales.size(0));

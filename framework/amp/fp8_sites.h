@@ -11,7 +11,7 @@ constexpr std::string_view name_of(Fp8Tensor tensor) {
   return tensor == Fp8Tensor::kInput ? "input" : tensor == Fp8Tensor::kWeight ? "weight" : "gradient";
 }
 
-// An Fp8Scale and an Fp8Sighting, on the device, for each tensor of each site that a model could have.
+// An Fp8Scale and an Fp8Amax, on the device, for each tensor of each site that a model could have.
 struct Fp8Scales {
   static constexpr int64_t kPerLayer = std::ssize(kFp8Ops) * kFp8TensorsPerSite;
 
@@ -24,11 +24,11 @@ struct Fp8Scales {
   std::vector<Fp8Scale> read() const;
 
   Tensor scales;
-  Tensor sightings;
+  Tensor amaxes;
   bool in_use = false;  // until then a step has nothing to do for them
 };
 
-// A product that runs in FP8.
+// A GEMM that runs in FP8.
 struct Fp8Site {
   const Site* site = nullptr;
   // Null where no step's decision will follow. Each cast then measures its tensor.

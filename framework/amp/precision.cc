@@ -8,13 +8,13 @@
 
 #include "mezzo/framework/amp/fp8_sites.h"
 #include "mezzo/framework/autograd/node.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/work.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/node.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/work.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 namespace {
@@ -164,7 +164,7 @@ Tensor cast(const Tensor& x, DType dtype) {
     result.impl().node = x.impl().node;
     result.impl().provenance = {.since = thread_context().stamp, .learned = true};
   } else {
-    result = record("cast", Sight::kCarries, copy, {x},
+    result = record("cast", OverflowCheck::kCarries, copy, {x},
                     [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
   }
   if (kept.defined()) result.impl().provenance.unchecked = true;  // nothing has looked whether the master fitted

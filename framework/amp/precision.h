@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "mezzo/framework/kernels/op.h"
-#include "mezzo/framework/runtime/hardware.h"
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/device/hardware.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {

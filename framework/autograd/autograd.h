@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {

@@ -5,8 +5,8 @@
 #include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/graph/evaluate.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/side_branch.h"
+#include "mezzo/framework/runtime/device/side_branch.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {

@@ -6,10 +6,10 @@
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/autograd/origin.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/light_ops.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
-#include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -17,17 +17,18 @@ namespace {
 
 std::atomic<uint64_t> next_sequence = 0;
 
-Provenance provenance_of(Sight sight, const std::vector<Tensor>& inputs) {
+Provenance provenance_of(OverflowCheck check_kind, const std::vector<Tensor>& inputs) {
   Context& context = thread_context();
-  Provenance result{.since = context.stamp, .unchecked = sight == Sight::kSpreads || sight == Sight::kMakes};
+  Provenance result{.since = context.stamp,
+                    .unchecked = check_kind == OverflowCheck::kSpreads || check_kind == OverflowCheck::kMakes};
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
-    if (sight == Sight::kBlind || sight == Sight::kMakes) check_if_unchecked(input);
+    if (check_kind == OverflowCheck::kBlind || check_kind == OverflowCheck::kMakes) check_if_unchecked(input);
     const Provenance& given = input.impl().provenance;
     // Data that was prepared before an earlier step is no part of this one.
     if (given.learned || given.since > context.stamp_of_last_step) result.since = std::min(result.since, given.since);
     result.learned = result.learned || is_learned(input);
-    result.unchecked = result.unchecked || (sight == Sight::kCarries && given.unchecked);
+    result.unchecked = result.unchecked || (check_kind == OverflowCheck::kCarries && given.unchecked);
   }
   if (!context.work.settled) ++context.stamp;
   return result;
@@ -36,7 +37,8 @@ Provenance provenance_of(Sight sight, const std::vector<Tensor>& inputs) {
 void note_origin(std::string_view op, const Tensor& output, std::vector<Tensor> inputs) {
   Storage& storage = *output.impl().storage;
   const auto is_same = [&](const Tensor& input) { return input.defined() && input.impl().storage.get() == &storage; };
-  if (!storage.pending || storage.pending->traits.laziness < Laziness::kOnTape || storage.origin || std::ranges::any_of(inputs, is_same))
+  if (!storage.pending || storage.pending->traits.laziness < Laziness::kOnTape || storage.origin ||
+      std::ranges::any_of(inputs, is_same))
     return;
   for (Tensor& input : inputs) {
     if (input.defined() && requires_grad(input) && !is_recording(input)) input = input.detach();
@@ -54,7 +56,12 @@ Site* site_of(std::string_view op, const std::vector<Tensor>& inputs) {
 }  // namespace
 
 Node::Node(const Tensor& output, std::string_view op_name)
-    : sequence(next_sequence++), op(op_name), layer(current_layer()), pattern(thread_context().work.pattern), shape(output.shape()), dtype(output.dtype()) {}
+    : sequence(next_sequence++),
+      op(op_name),
+      layer(current_layer()),
+      pattern(thread_context().work.pattern),
+      shape(output.shape()),
+      dtype(output.dtype()) {}
 
 // Unlinks the tape in a loop, because a long one would overflow the stack if each node destroyed the next.
 Node::~Node() {
@@ -137,16 +144,16 @@ Tensor grad(const Tensor& leaf) {
 
 Tensor record(std::string_view op, Tensor output, const std::vector<Tensor>& inputs,
               std::function<void(Gradients&)> backward) {
-  return record(op, Sight::kBlind, std::move(output), inputs, std::move(backward));
+  return record(op, OverflowCheck::kBlind, std::move(output), inputs, std::move(backward));
 }
 
-Tensor record(std::string_view op, Sight sight, Tensor output, const std::vector<Tensor>& inputs,
+Tensor record(std::string_view op, OverflowCheck check_kind, Tensor output, const std::vector<Tensor>& inputs,
               std::function<void(Gradients&)> backward) {
   if (std::ranges::any_of(inputs, is_shared)) materialize(output);
 
   // A new handle, so that an op which returns its input, or a tensor that its closure holds, makes no cycle.
   output = output.detach();
-  output.impl().provenance = provenance_of(sight, inputs);
+  output.impl().provenance = provenance_of(check_kind, inputs);
   if (Observer* observer = thread_context().observer) observer->on_forward(op, inputs, output);
   if (GraphReader* reader = thread_context().graph_reader) reader->on_node({op, inputs, {}, {output}, true});
   note_origin(op, output, inputs);

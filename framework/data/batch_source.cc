@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "mezzo/framework/runtime/allocation.h"
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/memory/allocation.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "mezzo/framework/data/loader.h"
-#include "mezzo/framework/data/retouch.h"
+#include "mezzo/framework/data/rand_augment.h"
 #include "mezzo/framework/data/sampling.h"
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 
 namespace mezzo {
 
@@ -29,10 +29,10 @@ struct BatchTask {
 
   // Each edit writes a copy of its own.
   MEZZO_PORTABLE uint8_t* after_edit(int number, int64_t slot) const {
-    return retouched + (slot * Retouch::kPerImage + number) * image_bytes();
+    return with_op + (slot * RandAugmentOp::kPerImage + number) * image_bytes();
   }
-  MEZZO_PORTABLE RetouchPass retouch_pass(const Draw& from, int64_t slot, int number) const {
-    return {Retouch::draw(from.key, number, augmentation.randaugment),
+  MEZZO_PORTABLE RandAugmentPass rand_augment_pass(const Draw& from, int64_t slot, int number) const {
+    return {RandAugmentOp::draw(from.key, number, augmentation.randaugment),
             number == 0 ? pixels + from.image * image_bytes() : after_edit(number - 1, slot),
             after_edit(number, slot),
             height,
@@ -49,7 +49,7 @@ struct BatchTask {
       w = reflected(w, width);
     }
     if (from.image < 0 || h < 0 || h >= height || w < 0 || w >= width) return nullptr;
-    return (retouched != nullptr ? after_edit(Retouch::kPerImage - 1, slot) : pixels + from.image * image_bytes()) +
+    return (with_op != nullptr ? after_edit(RandAugmentOp::kPerImage - 1, slot) : pixels + from.image * image_bytes()) +
            (int64_t{h} * width + w) * channels;
   }
 
@@ -91,7 +91,7 @@ struct BatchTask {
   float* out_targets;
   int64_t classes;
   const uint8_t* label_sets;  // [sets, classes], if labels stand for sets
-  uint8_t* retouched;         // null without RandAugment
+  uint8_t* with_op;           // null without RandAugment
   // The whole set; or one batch of a set that streams, with the draws that the host made for it.
   const uint8_t* pixels;
   const int32_t* labels;

@@ -1,13 +1,13 @@
 #include <array>
 
 #include "mezzo/framework/data/batch_task.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 
 namespace mezzo {
 namespace {
 
-void retouch(const RetouchPass& pass) {
-  constexpr int kLevels = Retouch::kLevels;
+void augment_op(const RandAugmentPass& pass) {
+  constexpr int kLevels = RandAugmentOp::kLevels;
   const int pixels = pass.height * pass.width;
   std::array<int, size_t{3} * kLevels> counts{};
   std::array<uint8_t, counts.size()> levels{};
@@ -21,10 +21,10 @@ void retouch(const RetouchPass& pass) {
 }  // namespace
 
 void make_batch(Cpu, const BatchTask& task) {
-  parallel_for(task.retouched != nullptr ? task.sampling.batch_size : 0, 1, [&](int64_t slot, int64_t) {
+  parallel_for(task.with_op != nullptr ? task.sampling.batch_size : 0, 1, [&](int64_t slot, int64_t) {
     const Draw draw = task.draw(slot);
-    for (int number = 0; draw.image >= 0 && number < Retouch::kPerImage; ++number)
-      retouch(task.retouch_pass(draw, slot, number));
+    for (int number = 0; draw.image >= 0 && number < RandAugmentOp::kPerImage; ++number)
+      augment_op(task.rand_augment_pass(draw, slot, number));
   });
   parallel_for(task.sampling.batch_size, 1, [&](int64_t slot, int64_t) {
     const BatchTask::Sources sources = task.sources_of(slot);

@@ -1,5 +1,5 @@
 #include "mezzo/framework/data/batch_task.h"
-#include "mezzo/framework/runtime/launch.cuh"
+#include "mezzo/framework/runtime/device/launch.cuh"
 
 namespace mezzo {
 namespace {
@@ -7,16 +7,16 @@ namespace {
 constexpr int kImageThreads = 512;
 
 // A block for each image. Its counts are whole numbers, so the order of the atomics does not show.
-__global__ void __launch_bounds__(kImageThreads) retouch_kernel(BatchTask task) {
-  constexpr int kLevels = Retouch::kLevels;
+__global__ void __launch_bounds__(kImageThreads) rand_augment_kernel(BatchTask task) {
+  constexpr int kLevels = RandAugmentOp::kLevels;
   __shared__ int counts[3 * kLevels];
   __shared__ uint8_t levels[3 * kLevels];
   await_inputs();
   const Draw draw = task.draw(blockIdx.x);
   const int pixels = task.height * task.width;
   const int entries = task.channels * kLevels;
-  for (int number = 0; draw.image >= 0 && number < Retouch::kPerImage; ++number) {
-    const RetouchPass pass = task.retouch_pass(draw, blockIdx.x, number);
+  for (int number = 0; draw.image >= 0 && number < RandAugmentOp::kPerImage; ++number) {
+    const RandAugmentPass pass = task.rand_augment_pass(draw, blockIdx.x, number);
     for (int i = threadIdx.x; i < entries; i += kImageThreads) counts[i] = 0;
     __syncthreads();
     for (int pixel = threadIdx.x; pass.edit.counts_levels() && pixel < pixels; pixel += kImageThreads) {
@@ -52,7 +52,7 @@ __global__ void advance_kernel(int64_t* cursor) {
 
 void make_batch(Cuda, const BatchTask& task) {
   const Grid grid{static_cast<unsigned>(task.sampling.batch_size), kImageThreads};
-  if (task.retouched != nullptr) launch(retouch_kernel, grid, task);
+  if (task.with_op != nullptr) launch(rand_augment_kernel, grid, task);
   launch(batch_kernel, grid, task);
   launch(advance_kernel, {1, 1}, task.cursor);
 }

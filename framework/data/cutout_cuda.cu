@@ -1,5 +1,5 @@
 #include "mezzo/framework/data/cutout_cuda.h"
-#include "mezzo/framework/runtime/launch.cuh"
+#include "mezzo/framework/runtime/device/launch.cuh"
 
 namespace mezzo {
 namespace {

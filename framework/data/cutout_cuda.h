@@ -2,7 +2,7 @@
 
 #include "mezzo/framework/image/cutout.h"
 #include "mezzo/framework/image/footprint.h"
-#include "mezzo/framework/runtime/context_cuda.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
 
 namespace mezzo {
 

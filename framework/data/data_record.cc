@@ -4,7 +4,7 @@
 
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

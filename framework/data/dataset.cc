@@ -10,8 +10,8 @@
 #include "mezzo/framework/data/remote_sets.h"
 #include "mezzo/framework/data/split.h"
 #include "mezzo/framework/image/framing.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 
 // The picture is a column of images, whose labels run 0 to 9 again and again.
 asm(R"(

@@ -7,7 +7,7 @@
 #include "mezzo/framework/data/readers.h"
 #include "mezzo/framework/image/framing.h"
 #include "mezzo/framework/runtime/error.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 
 namespace mezzo {
 

@@ -5,8 +5,8 @@
 
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/image/image.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {
@@ -39,9 +39,9 @@ Entries visible_entries(const fs::path& folder) {
 }
 
 bool is_named_as_image(const fs::path& path) {
-  static const std::set<std::string> kEndings = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe",
-                                                 ".jpeg", ".jpg", ".png", ".tif",  ".tiff", ".webp"};
-  return kEndings.contains(lower_case(path.extension()));
+  static const std::set<std::string> kEpilogues = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe",
+                                                   ".jpeg", ".jpg", ".png", ".tif",  ".tiff", ".webp"};
+  return kEpilogues.contains(lower_case(path.extension()));
 }
 
 bool starts_as_image(const fs::path& path) try {

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "mezzo/framework/image/cutout.h"
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 
 namespace mezzo {
 

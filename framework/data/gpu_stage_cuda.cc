@@ -4,9 +4,9 @@
 
 #include "mezzo/framework/data/cutout_cuda.h"
 #include "mezzo/framework/data/gpu_stage.h"
-#include "mezzo/framework/runtime/recording_lock.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/capture/recording_lock.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {

@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 

@@ -5,8 +5,8 @@
 
 #include "mezzo/framework/data/readers.h"
 #include "mezzo/framework/image/framing.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 
 namespace mezzo {
 namespace {

@@ -10,7 +10,7 @@
 #include "mezzo/framework/data/readers.h"
 #include "mezzo/framework/data/table_columns.h"
 #include "mezzo/framework/image/image.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -9,7 +9,7 @@
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/data/readers.h"
 #include "mezzo/framework/data/table_columns.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

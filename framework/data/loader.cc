@@ -7,8 +7,8 @@
 #include "mezzo/framework/data/file_stream.h"
 #include "mezzo/framework/data/mirroring.h"
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {
@@ -79,8 +79,8 @@ bool should_mirror(const ImageSet& images, Mirroring mirroring) {
 void check_augmentation(const Augmentation& augmentation) {
   for (const auto& [name, alpha] : {std::pair{"mixup", augmentation.mixup}, {"cutmix", augmentation.cutmix}})
     require(alpha >= 0 && alpha <= 100, "{} must be from 0 to 100, not {}", name, alpha);
-  require(augmentation.randaugment >= 0 && augmentation.randaugment <= Retouch::kMaxMagnitude,
-          "randaugment must be from 0 to {}, not {}", Retouch::kMaxMagnitude, augmentation.randaugment);
+  require(augmentation.randaugment >= 0 && augmentation.randaugment <= RandAugmentOp::kMaxMagnitude,
+          "randaugment must be from 0 to {}, not {}", RandAugmentOp::kMaxMagnitude, augmentation.randaugment);
   require(augmentation.max_shift >= 0 && augmentation.max_shift <= 4096, "max_shift must be from 0 to 4096, not {}",
           augmentation.max_shift);
 }
@@ -160,9 +160,9 @@ Batch Loader::next() {
   Batch batch{Tensor::empty(shape, DType::kFloat32, device),
               has_targets ? Tensor::empty({shape[0], options_.classes}, DType::kFloat32, device)
                           : Tensor::empty({shape[0]}, DType::kInt32, device)};
-  const Tensor retouched = options_.augmentation.randaugment > 0
-                               ? Tensor::empty({Retouch::kPerImage * batch.images.numel()}, DType::kUInt8, device)
-                               : Tensor();
+  const Tensor with_op = options_.augmentation.randaugment > 0
+                             ? Tensor::empty({RandAugmentOp::kPerImage * batch.images.numel()}, DType::kUInt8, device)
+                             : Tensor();
   BatchTask task{*sampling_,
                  options_.augmentation,
                  static_cast<int>(shape[1]),
@@ -175,7 +175,7 @@ Batch Loader::next() {
                  has_targets ? batch.labels.data<float>() : nullptr,
                  has_targets ? options_.classes : 0,
                  is_multi_label() ? label_sets_.data<uint8_t>() : nullptr,
-                 retouched.defined() ? retouched.data<uint8_t>() : nullptr};
+                 with_op.defined() ? with_op.data<uint8_t>() : nullptr};
   const Tensor source = stream_ ? receive(stream_, device) : pixels_;
   if (stream_) {
     const FileStream::Parcel parcel = stream_->parcel_at(source.data());

@@ -8,10 +8,10 @@
 #include <unordered_map>
 
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 
 namespace mezzo {
 namespace {

@@ -5,8 +5,8 @@
 #include <sys/file.h>
 #include "mezzo/framework/data/remote_sets.h"
 #include "mezzo/framework/net/download.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

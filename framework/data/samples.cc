@@ -1,8 +1,8 @@
 #include "mezzo/framework/data/samples.h"
 
 #include "mezzo/framework/data/sampling.h"
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -10,7 +10,7 @@
 #include "mezzo/framework/data/data_record.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -7,7 +7,7 @@
 #include "mezzo/framework/data/folder_walk.h"
 #include "mezzo/framework/data/labels.h"
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "mezzo/framework/data/folder_walk.h"
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/text.h"
+#include "mezzo/framework/runtime/util/text.h"
 
 namespace mezzo {
 namespace {

@@ -8,7 +8,7 @@
 #include "mezzo/framework/data/labels.h"
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/data/table_columns.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

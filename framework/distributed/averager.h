@@ -1,7 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/distributed/world.h"
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 
 namespace mezzo {
 

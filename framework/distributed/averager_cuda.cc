@@ -6,10 +6,10 @@
 #include <thread>
 
 #include "mezzo/framework/distributed/averager.h"
-#include "mezzo/framework/runtime/context_cuda.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/scoped.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/scoped.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 
 namespace mezzo {
 namespace {

@@ -1,5 +1,5 @@
 #include "mezzo/framework/distributed/averager.h"
-#include "mezzo/framework/runtime/launch.cuh"
+#include "mezzo/framework/runtime/device/launch.cuh"
 
 namespace mezzo {
 namespace {

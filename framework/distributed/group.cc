@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "mezzo/framework/distributed/world.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

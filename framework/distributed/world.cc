@@ -9,8 +9,8 @@
 #include <numeric>
 #include <thread>
 
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 
 namespace mezzo {
 namespace {

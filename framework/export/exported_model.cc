@@ -7,7 +7,7 @@
 #include <set>
 
 #include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/framework/train/evaluate.h"
 

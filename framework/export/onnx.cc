@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/export/onnx.pb.h"
 #include "mezzo/framework/export/exported_model.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/export/onnx.pb.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

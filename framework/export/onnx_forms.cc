@@ -19,7 +19,8 @@ Name of_one_value(OnnxGraph& graph, const OpNode& node, const Name& x) {
   const auto hard_sigmoid = [&] { return graph.add("HardSigmoid", {x}, {{"alpha", 1.0F / 6}, {"beta", 0.5F}}); };
   switch (const Op op = parse_op(node.op)) {
     case Op::kGelu:
-      return with("Mul", times_x(with("Add", graph.add("Erf", {with("Div", x, std::numbers::sqrt2_v<float>)}), 1)), 0.5F);
+      return with("Mul", times_x(with("Add", graph.add("Erf", {with("Div", x, std::numbers::sqrt2_v<float>)}), 1)),
+                  0.5F);
     case Op::kGeluTanh:
       return times_x(graph.add("Sigmoid", {times_x(with("Add", with("Mul", times_x(x), kGeluCubic), kGeluLinear))}));
     case Op::kSilu:
@@ -50,7 +51,8 @@ Written pointwise_form(OnnxGraph& graph, const OpNode& node) {
       {Op::kDivide, "Div"}, {Op::kPow, "Pow"},      {Op::kMaximum, "Max"},  {Op::kMinimum, "Min"}};
   const Op op = parse_op(node.op);
   const std::vector<Tensor>& in = node.inputs;
-  const bool turned = node.outputs[0].rank() == 4 && (graph.was_made_channels_first(in[0]) || graph.was_made_channels_first(in[1]));
+  const bool turned =
+      node.outputs[0].rank() == 4 && (graph.was_made_channels_first(in[0]) || graph.was_made_channels_first(in[1]));
   const auto of = [&](const Tensor& x) { return turned ? graph.channels_first(x) : graph.of(x); };
   const Name a = of(in[0]);
   if (!in[1].defined() && !kOfTwo.contains(op)) return {{of_one_value(graph, node, a), turned}};
@@ -59,7 +61,10 @@ Written pointwise_form(OnnxGraph& graph, const OpNode& node) {
     case Op::kWhere:
       return {{graph.add("Where", {graph.cast(of(in[2]), OnnxGraph::kBool), a, b}), turned}};
     case Op::kCompare:
-      return {{graph.cast(graph.add(std::array{"Less", "LessOrEqual", "Equal"}[static_cast<int>(node.get<float>("c"))], {a, b}), OnnxGraph::kFloat), turned}};
+      return {{graph.cast(graph.add(std::array{"Less", "LessOrEqual", "Equal"}[static_cast<int>(node.get<float>("c"))],
+                                    {a, b}),
+                          OnnxGraph::kFloat),
+               turned}};
     case Op::kMse:
       return {{graph.add("Pow", {graph.add("Sub", {a, b}), graph.number(2)}), turned}};
     case Op::kBinaryCrossEntropy:
@@ -121,7 +126,8 @@ Written batch_norm_form(OnnxGraph& graph, const OpNode& node) {
   if (node.get<int64_t>("training") != 0) return std::nullopt;
   const Tensor& x = node.inputs[0];
   const bool is_image = x.rank() == 4;
-  const Name rows = is_image ? graph.channels_first(x) : graph.reshape(graph.of(x), {x.numel() / x.size(-1), x.size(-1)});
+  const Name rows =
+      is_image ? graph.channels_first(x) : graph.reshape(graph.of(x), {x.numel() / x.size(-1), x.size(-1)});
   std::vector<Name> inputs = inputs_of(graph, node, 1);
   inputs.insert(inputs.begin(), rows);
   const Name y = graph.add("BatchNormalization", inputs, {{"epsilon", node.get<float>("epsilon")}});
@@ -143,7 +149,8 @@ Written reduction_form(OnnxGraph& graph, const OpNode& node) {
 
 Name over_root_mean_square(OnnxGraph& graph, const Name& x, const Shape& axes, const OpNode& node) {
   const Name squares = graph.add("ReduceMean", {graph.add("Mul", {x, x})}, {{"axes", axes}});
-  return graph.add("Div", {x, graph.add("Sqrt", {graph.add("Add", {squares, graph.number(node.get<float>("epsilon"))})})});
+  return graph.add("Div",
+                   {x, graph.add("Sqrt", {graph.add("Add", {squares, graph.number(node.get<float>("epsilon"))})})});
 }
 
 Name with_weight_and_bias(OnnxGraph& graph, Name x, const OpNode& node) {
@@ -154,7 +161,8 @@ Name with_weight_and_bias(OnnxGraph& graph, Name x, const OpNode& node) {
 Written row_norm_form(OnnxGraph& graph, const OpNode& node) {
   const std::vector<Tensor>& in = node.inputs;
   const Name x = graph.of(in[0]);
-  if (node.op == name_of(Op::kRmsNorm)) return with_weight_and_bias(graph, over_root_mean_square(graph, x, {-1}, node), node);
+  if (node.op == name_of(Op::kRmsNorm))
+    return with_weight_and_bias(graph, over_root_mean_square(graph, x, {-1}, node), node);
   if (node.op == name_of(Op::kL2Normalize)) {
     const Name length = graph.add("ReduceL2", {x}, {{"axes", Shape{-1}}});
     return graph.add("Div", {x, graph.add("Max", {length, graph.number(node.get<float>("epsilon"))})});
@@ -168,9 +176,11 @@ Written group_norm_form(OnnxGraph& graph, const OpNode& node) {
   const Tensor& input = node.inputs[0];
   const int64_t channels = input.size(-1);
   const int64_t groups = node.get<int64_t>("groups");
-  const Name x = graph.reshape(graph.of(input), {input.size(0), input.numel() / input.size(0) / channels, groups, channels / groups});
+  const Name x = graph.reshape(graph.of(input),
+                               {input.size(0), input.numel() / input.size(0) / channels, groups, channels / groups});
   const Name centred = graph.add("Sub", {x, graph.add("ReduceMean", {x}, {{"axes", Shape{1, 3}}})});
-  return with_weight_and_bias(graph, graph.reshape(over_root_mean_square(graph, centred, {1, 3}, node), input.shape()), node);
+  return with_weight_and_bias(graph, graph.reshape(over_root_mean_square(graph, centred, {1, 3}, node), input.shape()),
+                              node);
 }
 
 // `hidden` is empty, or true where a position is hidden already. With a mask, a row that is hidden throughout gives
@@ -199,12 +209,16 @@ Written attention_form(OnnxGraph& graph, const OpNode& node) {
   const auto with_all_heads = [&](const Tensor& x) {
     Shape heads(queries.size(1));
     for (int64_t head = 0; head < queries.size(1); ++head) heads[head] = head * x.size(1) / queries.size(1);
-    return x.size(1) == queries.size(1) ? graph.of(x) : graph.add("Gather", {graph.of(x), graph.sizes(heads)}, {{"axis", int64_t{1}}});
+    return x.size(1) == queries.size(1)
+               ? graph.of(x)
+               : graph.add("Gather", {graph.of(x), graph.sizes(heads)}, {{"axis", int64_t{1}}});
   };
   const Name scaled = graph.add("Mul", {graph.of(queries), graph.number(node.get<float>("scale"))});
   const Name scores = graph.add("MatMul", {scaled, graph.transpose(with_all_heads(keys), {0, 1, 3, 2})});
   const int64_t diagonal = node.get<int64_t>("lower_right") != 0 ? keys.size(2) - queries.size(2) : 0;
-  const Name later = node.get<int64_t>("causal") == 0 ? "" : graph.add("Less", {places({queries.size(2), 1}, diagonal), places({1, keys.size(2)}, 0)});
+  const Name later = node.get<int64_t>("causal") == 0
+                         ? ""
+                         : graph.add("Less", {places({queries.size(2), 1}, diagonal), places({1, keys.size(2)}, 0)});
   const Tensor mask = node.inputs[3].defined() || diagonal >= 0 ? node.inputs[3] : Tensor::zeros({});
   return graph.add("MatMul", {softmax_under(graph, node, scores, mask, later), with_all_heads(node.inputs[2])});
 }
@@ -215,16 +229,21 @@ Written lstm_form(OnnxGraph& graph, const OpNode& node) {
   const int64_t hidden = in[2].size(1);
   // ONNX's gates are input, output, forget and cell.
   const auto reordered = [&](const Tensor& weight, const Shape& shape) {
-    return graph.reshape(graph.add("Gather", {graph.reshape(graph.of(weight), {4, -1}), graph.sizes({0, 3, 1, 2})}), shape);
+    return graph.reshape(graph.add("Gather", {graph.reshape(graph.of(weight), {4, -1}), graph.sizes({0, 3, 1, 2})}),
+                         shape);
   };
   const auto state = [&](const Tensor& given) {
     return given.defined() ? graph.reshape(graph.of(given), {1, in[0].size(0), hidden}) : "";
   };
-  const Name biases = !in[3].defined() ? "" : graph.add("Concat", {reordered(in[3], {1, -1}), graph.of(Tensor::zeros({1, 4 * hidden}))}, {{"axis", int64_t{1}}});
-  const std::vector<Name> outputs = graph.add_with_outputs(
-      3, "LSTM",
-      {graph.transpose(graph.of(in[0]), {1, 0, 2}), reordered(in[1], {1, 4 * hidden, -1}), reordered(in[2], {1, 4 * hidden, -1}), biases, "", state(in[4]), state(in[5])},
-      {{"hidden_size", hidden}});
+  const Name biases = !in[3].defined()
+                          ? ""
+                          : graph.add("Concat", {reordered(in[3], {1, -1}), graph.of(Tensor::zeros({1, 4 * hidden}))},
+                                      {{"axis", int64_t{1}}});
+  const std::vector<Name> outputs =
+      graph.add_with_outputs(3, "LSTM",
+                             {graph.transpose(graph.of(in[0]), {1, 0, 2}), reordered(in[1], {1, 4 * hidden, -1}),
+                              reordered(in[2], {1, 4 * hidden, -1}), biases, "", state(in[4]), state(in[5])},
+                             {{"hidden_size", hidden}});
   for (const size_t i : {1, 2}) graph.bind(node.outputs[i], graph.reshape(outputs[i], node.outputs[i].shape()));
   return graph.reshape(graph.transpose(outputs[0], {2, 0, 1, 3}), node.outputs[0].shape());
 }
@@ -241,14 +260,18 @@ const std::map<std::string_view, Form>& forms() {
       {"permute", permute_form},
       {"slice", slice_form},
       {"concatenate", [](Graph g, Node n) -> Written { return g.add("Concat", inputs_of(g, n), n.attributes); }},
-      {"expand", [](Graph g, Node n) -> Written { return g.add("Expand", {g.of(n.inputs[0]), g.sizes(n.outputs[0].shape())}); }},
+      {"expand",
+       [](Graph g, Node n) -> Written { return g.add("Expand", {g.of(n.inputs[0]), g.sizes(n.outputs[0].shape())}); }},
       {"matmul", [](Graph g, Node n) -> Written { return g.add("MatMul", inputs_of(g, n)); }},
       {"linear", linear_form},
       {"embedding", [](Graph g, Node n) -> Written { return g.add("Gather", {g.of(n.inputs[1]), g.of(n.inputs[0])}); }},
       {"conv2d", conv_form},
       {"max_pool", pool_form},
       {"avg_pool", pool_form},
-      {"global_avg_pool", [](Graph g, Node n) -> Written { return g.add("Flatten", {g.add("GlobalAveragePool", {g.channels_first(n.inputs[0])})}); }},
+      {"global_avg_pool",
+       [](Graph g, Node n) -> Written {
+         return g.add("Flatten", {g.add("GlobalAveragePool", {g.channels_first(n.inputs[0])})});
+       }},
       {"batch_norm", batch_norm_form},
       {"layer_norm", row_norm_form},
       {"rms_norm", row_norm_form},
@@ -257,10 +280,14 @@ const std::map<std::string_view, Form>& forms() {
       {"sum", reduction_form},
       {"mean", reduction_form},
       {"max", reduction_form},
-      {"argmax", [](Graph g, Node n) -> Written { return g.cast(g.add("ArgMax", inputs_of(g, n), n.attributes), OnnxGraph::kInt32); }},
+      {"argmax",
+       [](Graph g, Node n) -> Written {
+         return g.cast(g.add("ArgMax", inputs_of(g, n), n.attributes), OnnxGraph::kInt32);
+       }},
       {"softmax", [](Graph g, Node n) -> Written { return g.add("Softmax", inputs_of(g, n)); }},
       {"log_softmax", [](Graph g, Node n) -> Written { return g.add("LogSoftmax", inputs_of(g, n)); }},
-      {"masked_softmax", [](Graph g, Node n) -> Written { return softmax_under(g, n, g.of(n.inputs[0]), n.inputs[1]); }},
+      {"masked_softmax",
+       [](Graph g, Node n) -> Written { return softmax_under(g, n, g.of(n.inputs[0]), n.inputs[1]); }},
       {"attention", attention_form},
       {"lstm", lstm_form}};
   return all;

@@ -52,8 +52,9 @@ OnnxGraph::Name OnnxGraph::sizes(const Shape& values) {
   return name;
 }
 
-std::vector<OnnxGraph::Name> OnnxGraph::add_with_outputs(int count, const std::string& op, const std::vector<Name>& inputs,
-                                                 const Attributes& attributes) {
+std::vector<OnnxGraph::Name> OnnxGraph::add_with_outputs(int count, const std::string& op,
+                                                         const std::vector<Name>& inputs,
+                                                         const Attributes& attributes) {
   std::vector<Name> outputs(count);
   for (Name& output : outputs) output = new_name(op);
   const auto is_fixed = [&](const Name& name) {

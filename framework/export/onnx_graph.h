@@ -7,8 +7,8 @@
 #include <tuple>
 #include <variant>
 
-#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 

@@ -5,8 +5,8 @@
 
 namespace mezzo {
 
-// What a kernel found beside its result, such as sums, and what a later op would need a pass of its own for. It hangs on
-// the tensor's memory until that is written.
+// What a kernel found beside its result, such as sums, and what a later op would need a pass of its own for. It hangs
+// on the tensor's memory until that is written.
 
 template <class T>
 void attach(const Tensor& x, T by_product) {

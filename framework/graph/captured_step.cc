@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/runtime/allocation.h"
-#include "mezzo/framework/runtime/memory_pool.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
-#include "mezzo/framework/runtime/pending_work.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/step_notes.h"
 #include <optional>
 #include "mezzo/framework/graph/step_signature.h"
+#include "mezzo/framework/runtime/capture/step_notes.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
+#include "mezzo/framework/runtime/memory/allocation.h"
+#include "mezzo/framework/runtime/memory/memory_pool.h"
+#include "mezzo/framework/runtime/pending_work.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 struct CapturedStep::Recording {

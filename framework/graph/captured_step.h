@@ -5,8 +5,8 @@
 #include <memory>
 #include <string_view>
 
-#include "mezzo/framework/runtime/device.h"
-#include "mezzo/framework/runtime/capture.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/device/device.h"
 
 namespace mezzo {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "mezzo/framework/graph/program.h"
-#include "mezzo/framework/runtime/plan_cache.h"
+#include "mezzo/framework/runtime/device/plan_cache.h"
 
 namespace mezzo {
 

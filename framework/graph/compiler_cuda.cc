@@ -1,15 +1,15 @@
 #include <nvrtc.h>
 
 #include "mezzo/framework/graph/codegen.h"
-#include "mezzo/framework/runtime/context_cuda.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 
 // The name and the text of each header that generated kernels include, so that none has to be found at run time.
 asm(R"(
   .pushsection .rodata
   mezzo_kernel_headers:
-  .irp file, graph/generated.cuh, graph/schedule.h, kernels/activations.cuh, kernels/op.h, kernels/quick_math.cuh, kernels/rules.h, runtime/block.cuh, runtime/portable.h
+  .irp file, graph/generated.cuh, graph/schedule.h, kernels/activations.cuh, kernels/op.h, kernels/quick_math.cuh, kernels/rules.h, runtime/device/block.cuh, runtime/portable.h
   .asciz "mezzo/framework/\file"
   .incbin "framework/\file"
   .byte 0

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "mezzo/framework/graph/op_by_op.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 namespace {
@@ -74,7 +74,7 @@ bool run_as_one_kernel(const Request& request, Tensor& sums) {
   sums = *result;
   for (const auto& node : program.checked) node->awaits_check = false;
   for (const Program::Store& store : program.stores) {
-    if (node_of(store.pending)) fulfil(store.pending, store.memory);
+    if (node_of(store.pending)) materialize_as(store.pending, store.memory);
   }
   return true;
 }
@@ -86,9 +86,9 @@ Tensor evaluate(Request request) {
   const std::vector<Tensor> roots = request.roots();
   if (roots.empty()) return {};
   request.siblings = expected_reads();
-  std::erase_if(request.siblings, [&](const Tensor& x) { return !light_node_of(x) || node_of(x) == node_of(roots[0]); });
-  if (request.stored.size() == 1 && roots.size() == 1 && request.targets.empty() && fused(request))
-    return {};
+  std::erase_if(request.siblings,
+                [&](const Tensor& x) { return !light_node_of(x) || node_of(x) == node_of(roots[0]); });
+  if (request.stored.size() == 1 && roots.size() == 1 && request.targets.empty() && fused(request)) return {};
   Tensor sums;
   if (!is_worth_generating(request, roots[0]) || !run_as_one_kernel(request, sums)) sums = run_op_by_op(request);
   std::erase_if(thread_graph().unchecked->nodes, [](const PendingNode& entry) { return !entry.node->awaits_check; });

@@ -4,7 +4,7 @@
 
 #include "mezzo/framework/graph/schedule.h"
 #include "mezzo/framework/kernels/activations.cuh"
-#include "mezzo/framework/runtime/block.cuh"
+#include "mezzo/framework/runtime/device/block.cuh"
 
 #define MEZZO_INLINE __device__ __forceinline__
 #define MEZZO_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)

@@ -5,7 +5,7 @@
 
 #include "mezzo/framework/graph/program.h"
 #include "mezzo/framework/kernels/vectors.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {

@@ -5,10 +5,10 @@
 
 #include "mezzo/framework/graph/codegen.h"
 #include "mezzo/framework/graph/schedule.h"
-#include "mezzo/framework/runtime/context_cuda.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/recording_lock.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/capture/recording_lock.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

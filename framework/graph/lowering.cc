@@ -100,7 +100,8 @@ class Lowering {
   // It shares a large load with the program, and brings in no view and no tuned kernel.
   bool saves_loads(const Tensor& sibling) const {
     constexpr size_t kMostMembers = 48;
-    if (sibling.numel() != program_.count || !light_node_of(sibling) || members_.contains(storage_of(sibling))) return false;
+    if (sibling.numel() != program_.count || !light_node_of(sibling) || members_.contains(storage_of(sibling)))
+      return false;
     bool shares = false;
     bool is_plain = true;
     std::set<const Storage*> seen;

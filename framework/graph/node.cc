@@ -26,10 +26,15 @@ void Storage::finish_for_another_shape() {
   if (pending && pending->traits.laziness < Laziness::kAnyShape) finish();
 }
 
-GraphNode::GraphNode(std::any attributes, std::vector<Tensor> inputs, Shape of_result, DType type, Device on, Kernel own,
-                     NodeTraits of_op)
-    : op(std::move(attributes)), operands(std::move(inputs)), shape(std::move(of_result)), dtype(type), device(on),
-      traits(std::move(of_op)), kernel_(own) {
+GraphNode::GraphNode(std::any attributes, std::vector<Tensor> inputs, Shape of_result, DType type, Device on,
+                     Kernel own, NodeTraits of_op)
+    : op(std::move(attributes)),
+      operands(std::move(inputs)),
+      shape(std::move(of_result)),
+      dtype(type),
+      device(on),
+      traits(std::move(of_op)),
+      kernel_(own) {
   for (const Tensor& operand : operands) {
     if (operand.defined()) ++operand.impl().storage->readers;
   }
@@ -68,7 +73,7 @@ Tensor add_node(const std::shared_ptr<const GraphNode>& node) {
   return tensor;
 }
 
-void fulfil(const Tensor& pending, const Tensor& result) { adopt(*pending.impl().storage, result); }
+void materialize_as(const Tensor& pending, const Tensor& result) { adopt(*pending.impl().storage, result); }
 
 bool may_defer(const Tensor& x) {
   const Context& context = thread_context();

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 #include <vector>
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/framework/runtime/work.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
@@ -94,7 +94,7 @@ inline bool gains_by_waiting(const Tensor& x) {
 Tensor add_node(const std::shared_ptr<const GraphNode>& node);
 
 // Gives a pending tensor the memory of `result`, which was computed in place of its node.
-void fulfil(const Tensor& pending, const Tensor& result);
+void materialize_as(const Tensor& pending, const Tensor& result);
 
 // Whether an op on x is part of a model. Other work is done at once, since threads may go on to share its result.
 bool may_defer(const Tensor& x);

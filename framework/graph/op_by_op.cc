@@ -46,7 +46,7 @@ Tensor run_op_by_op(const Request& request) {
       for (const Tensor& operand : node->operands) {
         if (operand.defined()) materialize(operand);
       }
-      if (light_node_of(root)) fulfil(root, result_of(*node));
+      if (light_node_of(root)) materialize_as(root, result_of(*node));
     }
   }
   for (size_t i = 0; i < request.targets.size(); ++i) copy_elements(request.targets[i], request.stored[i]);

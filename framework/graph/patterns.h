@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 #include <vector>
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/framework/runtime/work.h"
 #include "mezzo/framework/tensor/tensor.h"
 

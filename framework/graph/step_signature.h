@@ -6,8 +6,8 @@
 
 namespace mezzo {
 
-// What a CUDA graph would freeze of one call of a step: its nodes, and which older tensors they use. On the CPU a replay
-// is a plain call, so this is how a step that would replay wrongly fails with no GPU too.
+// What a CUDA graph would freeze of one call of a step: its nodes, and which older tensors they use. On the CPU a
+// replay is a plain call, so this is how a step that would replay wrongly fails with no GPU too.
 class StepSignature final : public GraphReader {
  public:
   void on_node(const OpNode& node) override;

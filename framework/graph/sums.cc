@@ -1,10 +1,10 @@
 #include "mezzo/framework/graph/sums.h"
 
+#include "mezzo/framework/graph/by_products.h"
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/framework/graph/by_products.h"
 
 namespace mezzo {
 namespace {
@@ -37,7 +37,8 @@ Tensor sum_in_one_pass(const Tensor& x, const Shape& shape, int64_t groups, floa
   constexpr int64_t kMany = 1 << 20;
   constexpr int64_t kFewRows = 4;
   const int64_t width = numel_of(shape) / groups;
-  if (const auto* known = by_product_of<ColumnSums>(x); known != nullptr && groups == 1 && known->parts.size(-1) == width)
+  if (const auto* known = by_product_of<ColumnSums>(x);
+      known != nullptr && groups == 1 && known->parts.size(-1) == width)
     return totals_of(known->parts, shape, 1, factor);
   if (const int64_t rows = x.numel() / groups / width;
       execution().fuse && thread_context().work.backward && rows <= kFewRows)

@@ -88,7 +88,9 @@ Tensor tensor_of(const View& view) {
   if (view.is_contiguous() && view.is_private) return lazy_copy(base.view(view.shape));
   // Each repeat would compute a pending base again.
   const auto pending = node_of(base);
-  if (pending && (pending->traits.laziness < Laziness::kAnyOps || (pending->is_light() && numel_of(view.shape) > base.numel()))) materialize(base);
+  if (pending &&
+      (pending->traits.laziness < Laziness::kAnyOps || (pending->is_light() && numel_of(view.shape) > base.numel())))
+    materialize(base);
   return add_light_node(Strided{view.layout, view.is_private, view.rest_is_zero}, {base}, view.shape, base.dtype());
 }
 
@@ -131,7 +133,7 @@ std::pair<Tensor, bool> place_slice(const Shape& whole, int axis, int64_t begin,
   const auto begins = std::views::keys(parts);
   const auto tensors = std::views::values(parts);
   return {add_light_node(Concatenation{axis, {begins.begin(), begins.end()}}, {tensors.begin(), tensors.end()}, whole,
-                   dy.dtype()),
+                         dy.dtype()),
           joins};
 }
 

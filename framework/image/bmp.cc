@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "mezzo/framework/image/stored_picture.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 
 namespace mezzo {
 namespace {

@@ -6,7 +6,7 @@
 #include "mezzo/framework/image/cutout.h"
 #include "mezzo/framework/image/framing.h"
 #include "mezzo/framework/image/stored_picture.h"
-#include "mezzo/framework/runtime/files.h"
+#include "mezzo/framework/runtime/util/files.h"
 
 namespace mezzo {
 namespace {

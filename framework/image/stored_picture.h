@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "mezzo/framework/image/image.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 

@@ -4,8 +4,8 @@
 
 #include "mezzo/framework/io/run_state.h"
 #include "mezzo/framework/optim/transaction.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 
 namespace mezzo {
 namespace {

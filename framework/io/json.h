@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 

@@ -5,7 +5,7 @@
 
 #include "mezzo/framework/io/json.h"
 #include "mezzo/framework/optim/transaction.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

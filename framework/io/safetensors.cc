@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "mezzo/framework/runtime/files.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -7,7 +7,7 @@
 
 namespace mezzo {
 
-// Leaves the activation in x, and returns its slope. These forms are exact enough for a result of 16 bits.
+// Leaves the activation in x, and returns its derivative. These forms are exact enough for a result of 16 bits.
 template <Op kOp>
 __device__ __forceinline__ float activate_in_place(float& x) {
   const float given = x;

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "mezzo/framework/kernels/rules.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {

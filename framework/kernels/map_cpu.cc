@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "mezzo/framework/kernels/vectors.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {

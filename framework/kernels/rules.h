@@ -96,7 +96,7 @@ MEZZO_PORTABLE float value_of(Op op, float a, float b, float c) {
   }
 }
 
-MEZZO_PORTABLE float slope_of_gelu_tanh(float a) {
+MEZZO_PORTABLE float derivative_of_gelu_tanh(float a) {
   const float x = clamped(a, -kGeluFlat, kGeluFlat);
   const float inner = x * (kGeluLinear + kGeluCubic * x * x);
   return logistic(inner) * (1 + x * logistic(-inner) * (kGeluLinear + 3 * kGeluCubic * x * x));
@@ -149,7 +149,7 @@ MEZZO_PORTABLE float gradient_of_a(Op op, float a, float b, float c, float dy) {
     case Op::kWhere:
       return a != 0 ? dy : shut(dy);
     case Op::kGeluTanh:
-      return dy * slope_of_gelu_tanh(a);
+      return dy * derivative_of_gelu_tanh(a);
     case Op::kRelu6:
       return a <= 0 || a >= 6 ? shut(dy) : dy;
     case Op::kLeakyRelu:

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {

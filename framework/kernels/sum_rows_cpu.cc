@@ -2,7 +2,7 @@
 
 #include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {

@@ -1,7 +1,7 @@
 #include <bit>
 
 #include "mezzo/framework/kernels/sum_rows.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/elements.cuh"
 
 namespace mezzo {

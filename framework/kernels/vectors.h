@@ -16,7 +16,7 @@ bool sees_overflow(const MapWatch& watch, std::span<const float> a, std::span<co
 
 inline void apply_activation(Op op, std::span<float> values) { apply_in_vectors({op}, values, values, values); }
 
-inline void multiply_by_slope(Op op, std::span<const float> x, std::span<float> gradient) {
+inline void multiply_by_derivative(Op op, std::span<const float> x, std::span<float> gradient) {
   apply_in_vectors({op, MapResult::kGradientOfA}, x, x, gradient);
 }
 

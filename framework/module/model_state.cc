@@ -7,7 +7,7 @@
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/random.h"
 
 namespace mezzo {
@@ -103,7 +103,7 @@ void ModelState::undo_step() {
   if (!step_is_open && !awaits_decision) return;
   clear_gradients();
   reached.fill(0);
-  if (fp8->in_use) fp8->sightings.fill(0);
+  if (fp8->in_use) fp8->amaxes.fill(0);
   copy_elements(staged, committed);
   close_step();
 }

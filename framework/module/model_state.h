@@ -2,8 +2,8 @@
 
 #include "mezzo/framework/amp/fp8_sites.h"
 #include "mezzo/framework/module/module.h"
+#include "mezzo/framework/runtime/capture/revision.h"
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/revision.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 

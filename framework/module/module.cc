@@ -6,9 +6,9 @@
 
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/module/model_state.h"
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/hash.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/util/hash.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 

@@ -11,9 +11,9 @@
 #include <sstream>
 #include <thread>
 
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 
 namespace mezzo {
 namespace {

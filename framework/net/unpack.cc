@@ -3,9 +3,9 @@
 #include <fcntl.h>
 
 #include "mezzo/framework/net/download.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 
 namespace mezzo {
 

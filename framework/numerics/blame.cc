@@ -2,17 +2,18 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/numerics/witness.h"
+#include "mezzo/framework/numerics/anomaly_detector.h"
 
 namespace mezzo {
 namespace {
 
 std::optional<Blame> find_bad_state(const std::vector<NamedTensor>& tensors, bool may_mask) {
   for (const auto& [name, tensor] : tensors) {
-    const Census census = take_census(tensor);
+    const Histogram histogram = histogram_of(tensor);
     // A buffer may be a mask of -inf.
-    if (census.nans > 0 || (census.infinities > 0 && (!may_mask || std::ranges::max(tensor.values()) > kLargestFp16)))
-      return blame_state(Cause::kBadWeights, name, census);
+    if (histogram.nans > 0 ||
+        (histogram.infinities > 0 && (!may_mask || std::ranges::max(tensor.values()) > kLargestFp16)))
+      return blame_state(Cause::kBadWeights, name, histogram);
   }
   return std::nullopt;
 }
@@ -22,15 +23,15 @@ std::optional<Blame> find_bad_state(const std::vector<NamedTensor>& tensors, boo
 std::optional<Blame> find_blame(Module& model, const BatchLoss& loss, float loss_scale) {
   std::optional<Blame> blame = find_bad_state(model.parameters(), false);
   if (!blame) blame = find_bad_state(model.buffers(), true);
-  std::optional<Witness> witness;
-  if (!blame) blame = witness.emplace(model, loss, loss_scale, false).blame;
+  std::optional<AnomalyDetector> detector;
+  if (!blame) blame = detector.emplace(model, loss, loss_scale, false).blame;
   if (!blame) return std::nullopt;
   blame->loss_scale = loss_scale;
   if (blame->cause != Cause::kOverflow || blame->magnitude > 0) return blame;
 
   // FP32 shows how large the value really was. It has no place for a cast that only the lower precision needs.
-  const Witness reference(model, loss, loss_scale, true);
-  if (const auto found = reference.seen.find(witness->place); found != reference.seen.end()) {
+  const AnomalyDetector reference(model, loss, loss_scale, true);
+  if (const auto found = reference.seen.find(detector->place); found != reference.seen.end()) {
     if (found->second.overflows) {
       blame->cause = Cause::kArithmetic;
     } else {

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include "mezzo/framework/numerics/blame.h"
-#include "mezzo/framework/numerics/census.h"
+#include "mezzo/framework/numerics/histogram.h"
 
 namespace mezzo {
 namespace {

@@ -6,7 +6,7 @@
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -4,8 +4,8 @@
 #include <map>
 #include <ranges>
 
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/kernels.h"
 
 namespace mezzo {
@@ -60,7 +60,7 @@ FaultInjector::FaultInjector(Module& model, const std::vector<Fault>& faults) {
     hooks_.push_back(layer.on_output([site, &layer](const Tensor& output) {
       if (!layer.is_training()) return output;
       const bool forward = site->fault.pass == Pass::kForward;
-      return record(kInjectOp, Sight::kCarries, forward ? site->spoil(output) : output, {output},
+      return record(kInjectOp, OverflowCheck::kCarries, forward ? site->spoil(output) : output, {output},
                     [site, forward](Gradients& gradients) {
                       gradients.set(0, forward ? gradients.of_output() : site->spoil(gradients.of_output()));
                     });

@@ -5,17 +5,17 @@
 #include <cmath>
 
 #include "mezzo/framework/autograd/node.h"
-#include "mezzo/framework/numerics/witness.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/numerics/anomaly_detector.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {
 
-// BF16 has FP32's range, and keeps a product on Tensor Cores. Any other op is bound by memory, and gets all the bits.
+// BF16 has FP32's range, and keeps a GEMM on Tensor Cores. Any other op is bound by memory, and gets all the bits.
 Precision wider_for(const Site& site, Device device) {
-  const bool is_product = precision_of(parse_op(site.op)).input == TypeRule::kLow;
+  const bool is_gemm = precision_of(parse_op(site.op)).input == TypeRule::kLow;
   const bool has_bf16 = !device.is_cuda() || describe_gpu(device).has_tensor_cores(Math::kBf16);
-  return is_product && has_bf16 ? Precision::kBf16 : Precision::kFp32;
+  return is_gemm && has_bf16 ? Precision::kBf16 : Precision::kFp32;
 }
 
 // One that has only left FP8 can widen again.
@@ -66,9 +66,9 @@ struct Verdict {
 Verdict examine(Module& model, const std::vector<BatchLoss>& losses, float loss_scale) {
   Verdict verdict;
   for (const BatchLoss& loss : losses) {
-    const Witness witness(model, loss, loss_scale, false);
-    if (witness.blame) return {witness.blame->cause, witness.site};
-    verdict.mean_loss += witness.loss / static_cast<double>(losses.size());
+    const AnomalyDetector detector(model, loss, loss_scale, false);
+    if (detector.blame) return {detector.blame->cause, detector.site};
+    verdict.mean_loss += detector.loss / static_cast<double>(losses.size());
   }
   return verdict;
 }
@@ -79,21 +79,21 @@ struct Fp16Gradients final : Observer {
   void on_gradient(const Node& node, const Tensor& gradient, bool computed) override {
     if (node.site == nullptr || (computed && gradient.rank() < 2)) return;  // a vector's is summed in FP32
     if ((computed && node.op == node.site->op ? node.site->input : node.site->output) == DType::kFloat16)
-      all.emplace_back(node.site, take_census(gradient));
+      all.emplace_back(node.site, histogram_of(gradient));
   }
 
-  std::vector<std::pair<Site*, Census>> all;
+  std::vector<std::pair<Site*, Histogram>> all;
 };
 
 // The relative error that rounding to multiples of 2^-24 adds, after so many doublings. Tiny elements beside large ones
 // do no harm, so it is by squares and not by count.
-double flush_error(const Census& census, double doublings) {
+double flush_error(const Histogram& histogram, double doublings) {
   double lost = 0;
   double whole = 0;
-  for (int bin = 0; bin < std::ssize(census.exponents); ++bin) {
-    const double square = std::exp2(2 * (Census::kLowestExponent + bin + 0.5 + doublings));
-    whole += static_cast<double>(census.exponents[bin]) * square;
-    lost += static_cast<double>(census.exponents[bin]) * std::min(square, 0x1p-50);
+  for (int bin = 0; bin < std::ssize(histogram.exponents); ++bin) {
+    const double square = std::exp2(2 * (Histogram::kLowestExponent + bin + 0.5 + doublings));
+    whole += static_cast<double>(histogram.exponents[bin]) * square;
+    lost += static_cast<double>(histogram.exponents[bin]) * std::min(square, 0x1p-50);
   }
   return lost == 0 ? 0 : std::sqrt(lost / whole);
 }
@@ -136,10 +136,11 @@ std::vector<Promotion> promote_underflowing(Module& model, const BatchLoss& loss
     scaled_backward(loss(), loss_scale);
   }
   double doublings = std::log2(cap / loss_scale);
-  for (const auto& [site, census] : gradients.all) doublings = std::min(doublings, std::floor(census.headroom_bits()));
+  for (const auto& [site, histogram] : gradients.all)
+    doublings = std::min(doublings, std::floor(histogram.headroom_bits()));
   Attempt attempt(state);
-  for (const auto& [site, census] : gradients.all) {
-    if (can_widen(state, site) && flush_error(census, std::max(doublings, 0.0)) > kHarmfulError)
+  for (const auto& [site, histogram] : gradients.all) {
+    if (can_widen(state, site) && flush_error(histogram, std::max(doublings, 0.0)) > kHarmfulError)
       attempt.widen(*attempt.sites.emplace_back(site), step);
   }
   if (attempt.sites.empty()) return {};

@@ -6,8 +6,8 @@
 #include <deque>
 #include <map>
 
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/numerics/fp8_census.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/numerics/fp8_losses.h"
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -22,7 +22,7 @@ constexpr double kLargeGradientError = 0.9;
 
 struct Sample {
   void take(const Tensor& tensor) {
-    census = take_census(tensor);
+    histogram = histogram_of(tensor);
     head = tensor.view({std::min<int64_t>(tensor.numel(), 1 << 20)}).values();
   }
 
@@ -30,14 +30,14 @@ struct Sample {
   int earlier_calls;  // of that layer
   TensorKind kind;
   DType stored_as;
-  Census census;
+  Histogram histogram;
   std::vector<float> head;  // empty for a gradient that never came
 };
 
 struct Run {
   double loss;
   std::deque<Sample> samples;
-  Fp8Census fp8;
+  Fp8LossMeter fp8;
 };
 
 Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32) {
@@ -57,10 +57,11 @@ Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, boo
       const std::string name = layer->path().empty() ? "(model)" : layer->path();
       run.samples.emplace_back(name, call, TensorKind::kActivation, output.dtype()).take(output);
       Sample& gradient = run.samples.emplace_back(name, call, TensorKind::kGradient, output.dtype());
-      return last_output = record("probe", Sight::kCarries, output, {output}, [&gradient](Gradients& gradients) {
-               gradient.take(gradients.of_output());
-               gradients.set(0, gradients.of_output());
-             });
+      return last_output =
+                 record("probe", OverflowCheck::kCarries, output, {output}, [&gradient](Gradients& gradients) {
+                   gradient.take(gradients.of_output());
+                   gradients.set(0, gradients.of_output());
+                 });
     }));
   });
   const Tensor loss = batch_loss();
@@ -97,11 +98,11 @@ bool is_far_off(TensorKind kind, double error) {
                                          : error > kLargeGradientError && std::isfinite(error);
 }
 
-std::string risk_of(const Census& census) {
-  if (!census.all_finite()) return "not finite in FP32";
-  if (census.overflowing > 0) return "overflows";
-  if (census.headroom_bits() < kSafeHeadroomBits) return "near overflow";
-  if (census.share(census.flushed) > kSafeFlushedShare) return "flushes to zero";
+std::string risk_of(const Histogram& histogram) {
+  if (!histogram.all_finite()) return "not finite in FP32";
+  if (histogram.overflowing > 0) return "overflows";
+  if (histogram.headroom_bits() < kSafeHeadroomBits) return "near overflow";
+  if (histogram.share(histogram.flushed) > kSafeFlushedShare) return "flushes to zero";
   return "";
 }
 
@@ -134,12 +135,12 @@ NumericsReport measure_numerics(Module& model, const BatchLoss& loss, float loss
     // In an FP16 model, what is kept wider is safe. For any other model this tells what FP16 would do.
     const bool exposed = storage_type(model.precision()) != DType::kFloat16 || actual.stored_as == DType::kFloat16;
     const double error = relative_error(actual.head, truth.head);
-    std::string risk = exposed ? risk_of(truth.census) : "";
+    std::string risk = exposed ? risk_of(truth.histogram) : "";
     if (risk.empty() && is_far_off(truth.kind, error)) risk = "far from FP32";
-    report.tensors.push_back({truth.layer, truth.kind, truth.census, error, risk});
+    report.tensors.push_back({truth.layer, truth.kind, truth.histogram, error, risk});
     if (!exposed || truth.kind == TensorKind::kActivation) continue;
     const double fitting =
-        std::exp2(std::floor(std::log2(loss_scale) + truth.census.headroom_bits() - kSafeHeadroomBits));
+        std::exp2(std::floor(std::log2(loss_scale) + truth.histogram.headroom_bits() - kSafeHeadroomBits));
     report.recommended_loss_scale = static_cast<float>(std::min<double>(report.recommended_loss_scale, fitting));
   }
   std::ranges::stable_sort(report.tensors, {}, &TensorNumerics::kind);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/numerics/blame.h"
-#include "mezzo/framework/numerics/census.h"
+#include "mezzo/framework/numerics/histogram.h"
 
 namespace mezzo {
 
@@ -12,7 +12,7 @@ struct TensorNumerics {
   std::string layer;
   TensorKind kind = TensorKind::kActivation;
   // Of the FP32 run, which still has the values that FP16 would lose. Gradients are multiplied by the loss scale.
-  Census census;
+  Histogram histogram;
   // The model's own result against the FP32 one, as a relative L2 norm over the first 2^20 elements.
   double error = 0;
   // Why FP16 is a danger here; empty if it is none.

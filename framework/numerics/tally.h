@@ -2,15 +2,15 @@
 
 #include <cmath>
 
-#include "mezzo/framework/numerics/census.h"
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/numerics/histogram.h"
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 
 namespace mezzo {
 
-// The counters behind a Census: the bins of exponents, and then these.
+// The counters behind a Histogram: the bins of exponents, and then these.
 enum Counter : uint8_t {
-  kZeros = Census::kHighestExponent - Census::kLowestExponent + 1,
+  kZeros = Histogram::kHighestExponent - Histogram::kLowestExponent + 1,
   kNans,
   kInfinities,
   kFlushed,
@@ -29,9 +29,9 @@ MEZZO_PORTABLE float classify(float value, Count count) {
     return 0;
   }
   const int exponent = ilogbf(size);
-  count(exponent < Census::kLowestExponent    ? 0
-        : exponent > Census::kHighestExponent ? kZeros - 1
-                                              : exponent - Census::kLowestExponent);
+  count(exponent < Histogram::kLowestExponent    ? 0
+        : exponent > Histogram::kHighestExponent ? kZeros - 1
+                                                 : exponent - Histogram::kLowestExponent);
   // Each limit is a midpoint between two FP16 numbers, where a tie goes to the even one.
   if (size < 0x1p-14F - 0x1p-25F) count(size <= 0x1p-25F ? kFlushed : kSubnormal);
   if (size >= 65520) count(kOverflowing);

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "mezzo/framework/numerics/tally.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {

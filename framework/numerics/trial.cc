@@ -1,6 +1,6 @@
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {
@@ -31,7 +31,7 @@ ExecutionOptions unfused_by_rule() {
 Trial::Trial(const Module& model, bool in_fp32)
     : model_(whole_state_of(model, "examining a batch")),
       gradients_(saved({model_.gradients, model_.reached})),
-      others_(saved({model_.staged, model_.committed, model_.draws.counter, model_.fp8->sightings})),
+      others_(saved({model_.staged, model_.committed, model_.draws.counter, model_.fp8->amaxes})),
       unfused_(unfused_by_rule()),
       in_fp32_(everything_in_fp32(), in_fp32),
       step_is_open_(model_.step_is_open, model_.step_is_open),

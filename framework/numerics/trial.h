@@ -1,7 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/module/model_state.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 
 namespace mezzo {
 

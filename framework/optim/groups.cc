@@ -3,7 +3,7 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -134,24 +134,24 @@ struct SlotPass {
 void pass_over_slot(Cpu, const SlotPass& pass);
 void pass_over_slot(Cuda, const SlotPass& pass);
 
-// Before the decision, it looks for a scale that failed. After it, it moves the scales on and clears the sightings.
+// Before the decision, it looks for a scale that failed. After it, it moves the scales on and clears the amaxes.
 struct Fp8Pass {
   MEZZO_PORTABLE void at(int64_t i) const {
     const Fp8Format format = format_of(static_cast<Fp8Tensor>(i % kFp8TensorsPerSite));
     if (!is_decided) {
-      if (scales[i].fails(sightings[i], format)) state->bad_fp8_scale = true;
+      if (scales[i].fails(amaxes[i], format)) state->bad_fp8_scale = true;
       return;
     }
-    if (state->decision.update) scales[i].follow(sightings[i], format);
-    if (state->decision.gives_up_fp8_scales) scales[i].give_up(sightings[i], format);
-    sightings[i] = {};
+    if (state->decision.update) scales[i].follow(amaxes[i], format);
+    if (state->decision.gives_up_fp8_scales) scales[i].give_up(amaxes[i], format);
+    amaxes[i] = {};
   }
 
   bool is_decided;
   StepState* state;
   int64_t size;
   Fp8Scale* scales;
-  Fp8Sighting* sightings;
+  Fp8Amax* amaxes;
 };
 void pass_over_scales(Cpu, const Fp8Pass& pass);
 void pass_over_scales(Cuda, const Fp8Pass& pass);

@@ -2,7 +2,7 @@
 #include <span>
 
 #include "mezzo/framework/optim/kernels.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {

@@ -1,7 +1,7 @@
 #include "mezzo/framework/optim/optimizer.h"
 
 #include "mezzo/framework/optim/transaction.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "mezzo/framework/runtime/device/side_branch.h"
 #include "mezzo/framework/runtime/error.h"
-#include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -77,7 +77,7 @@ void Reducer::average_totals(const StepMemory& step) {
   dispatch(device_, [&](auto backend) {
     exchange_totals(backend, step, totals, false);
     averager_->start(totals);
-    if (model_->fp8->in_use) averager_->start(model_->fp8->sightings);
+    if (model_->fp8->in_use) averager_->start(model_->fp8->amaxes);
     averager_->finish();
     exchange_totals(backend, step, totals, true);
   });

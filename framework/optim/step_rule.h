@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "mezzo/framework/optim/optimizer.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/draws.h"
 
 namespace mezzo {

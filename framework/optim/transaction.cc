@@ -5,10 +5,10 @@
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/distributed/world.h"
 #include "mezzo/framework/graph/evaluate.h"
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {
@@ -109,9 +109,9 @@ Tensor Transaction::seed_for(const Tensor& loss, const Tensor& weight) {
   first_stamp_ = std::exchange(has_gradients_, true) ? first_stamp_ : since;
   Tensor seed = empty_like(loss);
   dispatch(loss.device(), [&](auto backend) {
-    seed_backward(backend, {state_.data<StepState>(), node_of(loss) ? nullptr : loss.data<float>(),
-                            floats_or_null({weight}, 0), overflow_flag(loss.device()), since,
-                            model_->draws.counter.data<uint64_t>(), seed.data<float>()});
+    seed_backward(backend,
+                  {state_.data<StepState>(), node_of(loss) ? nullptr : loss.data<float>(), floats_or_null({weight}, 0),
+                   overflow_flag(loss.device()), since, model_->draws.counter.data<uint64_t>(), seed.data<float>()});
   });
   ++context.stamp;
   return seed;
@@ -180,7 +180,7 @@ StepMemory Transaction::memory(const Tensor& terms) const {
 Fp8Pass Transaction::fp8_pass(bool is_decided) const {
   const Fp8Scales& fp8 = *model_->fp8;
   return {is_decided, state_.data<StepState>(), fp8.scales.size(0), fp8.scales.data<Fp8Scale>(),
-          fp8.sightings.data<Fp8Sighting>()};
+          fp8.amaxes.data<Fp8Amax>()};
 }
 
 void Transaction::step() {

@@ -16,7 +16,7 @@ UnaddedGradients::UnaddedGradients(const ModelState& model)
     : totals_(make_unfilled(model.gradients.shape(), DType::kFloat32, model.device())),
       reached_(model.reached),
       terms_(model.parameters.size()) {
-  fulfil(totals_, model.gradients);
+  materialize_as(totals_, model.gradients);
 }
 
 std::weak_ptr<const UnaddedGradients> UnaddedGradients::backward(const ModelState& model, const Tensor& loss,

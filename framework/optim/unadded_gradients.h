@@ -1,9 +1,9 @@
 #pragma once
 
 #include "mezzo/framework/autograd/leaf_sink.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/module/model_state.h"
 #include "mezzo/framework/optim/kernels.h"
-#include "mezzo/framework/graph/node.h"
 
 namespace mezzo {
 

@@ -4,9 +4,9 @@
 
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/autograd/node.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/side_branch.h"
 #include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/runtime/device/side_branch.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

@@ -1,7 +1,7 @@
 #include <map>
 
 #include "mezzo/framework/profile/timeline.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {
@@ -18,14 +18,14 @@ struct Finding {
 Finding examine(const ProfileRow& row, const Gpu* gpu) {
   const double gap = std::max(row.time - row.floor(), 0.0);
   if (gpu == nullptr) {
-    if (row.is_product) return {"Products run on the CPU. A GPU's Tensor Cores are made for them", row.time};
+    if (row.is_gemm) return {"Products run on the CPU. A GPU's Tensor Cores are made for them", row.time};
     return {"Passes over memory run on the CPU. Fewer or smaller activations shorten them", row.time};
   }
   if (row.op == "pad")
     return {"Operands are copied to pad them for Tensor Cores. Make channel counts multiples of 8", row.time};
   if (row.floor() < kShortKernel * static_cast<double>(row.kernels))
     return {"Kernels are too short to fill the GPU. A larger batch costs them little more", gap};
-  if (const double peak = gpu->peak_tflops(Math::kFp16, Unit::kTensorCoresFp32Sums); row.is_product && peak > 0) {
+  if (const double peak = gpu->peak_tflops(Math::kFp16, Unit::kTensorCoresFp32Sums); row.is_gemm && peak > 0) {
     if (row.math == Math::kFp32 || row.math == Math::kTf32) {
       return {
           fmt::format("Products run in {}. In fp16 they reach the fastest Tensor Core path, and move half the bytes",
@@ -38,7 +38,7 @@ Finding examine(const ProfileRow& row, const Gpu* gpu) {
       return {"Products run on CUDA cores; each row says why",
               row.time - std::max(row.memory_floor, row.flops / peak / 1e6)};
   }
-  if (!row.is_product)
+  if (!row.is_gemm)
     return {"Passes over memory do little arithmetic. Only fewer or smaller activations, or fusion, shorten them",
             row.time};
   if (row.is_memory_bound())

@@ -5,12 +5,12 @@
 #include <ranges>
 #include <set>
 
-#include "mezzo/framework/graph/codegen.h"
-#include "mezzo/framework/runtime/backend.h"
 #include "mezzo/framework/graph/captured_step.h"
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/graph/codegen.h"
+#include "mezzo/framework/runtime/device/backend.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 
 namespace mezzo {
 namespace {
@@ -34,8 +34,7 @@ class Planner final : public WorkWatcher {
 
   void launch(const PlannedLaunch& launch) override {
     const WorkLabel& label = thread_context().work;
-    PlannedKernel& kernel =
-        kernels_.emplace_back(label.layer, label.backward, launch.ops, std::string(launch.maker));
+    PlannedKernel& kernel = kernels_.emplace_back(label.layer, label.backward, launch.ops, std::string(launch.maker));
     if (kernel.ops.empty()) kernel.ops = ops_of(label.pattern.empty() ? label.op : label.pattern);
     for (const auto& [memory, bytes] : std::exchange(open_.back().touched, {}))
       kernel.bytes += open_.size() > 1 ? bytes : 0;

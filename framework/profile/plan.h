@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "mezzo/framework/runtime/device.h"
+#include "mezzo/framework/runtime/device/device.h"
 
 namespace mezzo {
 

@@ -4,12 +4,12 @@
 #include <map>
 #include <numeric>
 
-#include "mezzo/framework/profile/timeline.h"
 #include "mezzo/framework/graph/captured_step.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/profile/timeline.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/runtime/pending_work.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/framework/runtime/work.h"
 
 namespace mezzo {
@@ -53,7 +53,7 @@ class Counter final : public WorkWatcher {
       row.math = note.math;
       row.tensor_cores = note.tensor_cores;
     }
-    row.is_product = true;
+    row.is_gemm = true;
     row.flops += note.flops;
     if (row.why.find(note.why) == std::string::npos) row.why += (row.why.empty() ? "" : ". ") + note.why;
     if (row.misaligned.empty()) row.misaligned = std::move(note.misaligned);
@@ -143,7 +143,7 @@ void add_up_times(Profile& profile) {
   std::vector<ProfileRow> kept;
   for (ProfileRow& row : profile.rows) {
     moved_to.push_back(kept.size());
-    if (!row.is_product) row.flops = row.bytes / 4;
+    if (!row.is_gemm) row.flops = row.bytes / 4;
     if (row.kernels > 0) kept.push_back(std::move(row));
   }
   profile.rows = std::move(kept);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "mezzo/framework/runtime/hardware.h"
+#include "mezzo/framework/runtime/device/hardware.h"
 
 namespace mezzo {
 
@@ -15,11 +15,11 @@ struct ProfileRow {
   std::string op;
   bool backward = false;
   double time = 0;
-  double flops = 0;  // a product's; else one for each 4 bytes moved
+  double flops = 0;  // a GEMM's; else one for each 4 bytes moved
   double bytes = 0;  // each tensor that its kernels touch, once a launch
   int64_t kernels = 0;
   std::string kernel;  // the one that took longest
-  bool is_product = false;
+  bool is_gemm = false;
   Math math = Math::kFp32;
   bool tensor_cores = false;
   std::string why;

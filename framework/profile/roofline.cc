@@ -82,7 +82,7 @@ std::string roofline_plot(const Profile& profile) {
         "<circle cx='{:.1f}' cy='{:.1f}' r='{:.1f}' fill='{}' fill-opacity='.45'><title>{}: {:.1f} "
         "us</title></circle>\n",
         x.at(row->intensity()), y.at(tflops_of(*row)), 1.5 + 45 * std::sqrt(row->time / profile.kernel_time),
-        row->is_product ? kProducts : kOthers, escaped(row->name()), row->time);
+        row->is_gemm ? kProducts : kOthers, escaped(row->name()), row->time);
   }
   for (const Roof& roof : profile.roofs) {
     const double start = std::max(std::pow(10, x.low), std::pow(10, y.low) / slope);

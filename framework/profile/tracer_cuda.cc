@@ -5,8 +5,8 @@
 #include <mutex>
 
 #include "mezzo/framework/profile/timeline.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 
 namespace mezzo {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/run/record.h"
-#include "mezzo/framework/runtime/files.h"
+#include "mezzo/framework/runtime/util/files.h"
 
 namespace mezzo {
 

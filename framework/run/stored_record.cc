@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

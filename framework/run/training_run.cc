@@ -3,7 +3,7 @@
 #include "mezzo/framework/run/run_folder.h"
 #include "mezzo/framework/run/stop_signals.h"
 #include "mezzo/framework/run/stored_record.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 
 namespace mezzo {
 namespace {

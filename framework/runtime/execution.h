@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 
 namespace mezzo {
 

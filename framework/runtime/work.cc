@@ -1,6 +1,6 @@
 #include "mezzo/framework/runtime/work.h"
 
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 
 namespace mezzo {
 

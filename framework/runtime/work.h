@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/device.h"
-#include "mezzo/framework/runtime/hardware.h"
+#include "mezzo/framework/runtime/device/device.h"
+#include "mezzo/framework/runtime/device/hardware.h"
 
 namespace mezzo {
 
@@ -20,7 +20,7 @@ inline std::string layer_and_op(const std::string& layer, std::string_view op) {
   return (layer.empty() ? "" : layer + " ").append(op);
 }
 
-// What a product tells a profile of itself.
+// What a GEMM tells a profile of itself.
 struct WorkNote {
   double flops = 0;
   Math math = Math::kFp32;

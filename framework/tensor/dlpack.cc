@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {

@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "mezzo/framework/runtime/launch.cuh"
+#include "mezzo/framework/runtime/device/launch.cuh"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/backend.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {

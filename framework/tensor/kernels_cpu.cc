@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/framework/tensor/kernels.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <variant>
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/framework/tensor/tensor.h"
 
 namespace mezzo {

@@ -5,10 +5,10 @@
 #include <numbers>
 #include <utility>
 
-#include "mezzo/framework/runtime/capture.h"
+#include "mezzo/framework/runtime/capture/capture.h"
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/draws.h"
 
 namespace mezzo {

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/tensor/op_node.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/kernels.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "mezzo/framework/runtime/device.h"
+#include "mezzo/framework/runtime/device/device.h"
 #include "mezzo/framework/tensor/dtype.h"
 
 namespace mezzo {

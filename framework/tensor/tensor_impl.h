@@ -6,7 +6,7 @@
 #include <memory>
 #include <numeric>
 
-#include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/memory/allocation.h"
 #include "mezzo/framework/runtime/pending_work.h"
 #include "mezzo/framework/tensor/tensor.h"
 
@@ -36,7 +36,7 @@ struct Storage final : PendingWork {
   std::shared_ptr<Allocation> allocation;
   std::shared_ptr<const GraphNode> pending;
   std::weak_ptr<StorageKeeper> keeper;
-  Tensor recomputed;  // see recompute.h
+  Tensor recomputed;                     // see recompute.h
   std::shared_ptr<const Origin> origin;  // while it is pending; see origin.h
   // How many pending graph nodes, and entries of a backward pass, will read it.
   std::atomic<int> readers = 0;

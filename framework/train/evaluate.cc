@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/module/model_state.h"
-#include "mezzo/framework/numerics/census.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/numerics/histogram.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/train/scores.h"
 
 namespace mezzo {
@@ -113,7 +113,7 @@ Inference infer(Module& model, const Tensor& inputs, Wording wording) {
   const NoGrad no_grad;
   for (const bool in_fp32 : {false, true}) {
     const Answer answer = answer_for(model, 0, {inputs}, {}, in_fp32);
-    if (!answer.has_overflowed() && take_census(answer.outputs).nans == 0) return {answer.outputs, in_fp32};
+    if (!answer.has_overflowed() && histogram_of(answer.outputs).nans == 0) return {answer.outputs, in_fp32};
   }
   const std::optional<Blame> blame = model.store() ? find_blame(model, [&] { return model(inputs); }) : std::nullopt;
   fail<Diverged>("the model's output is not finite. {}", blame ? blame->message(wording) : "");

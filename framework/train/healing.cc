@@ -3,9 +3,9 @@
 #include <array>
 #include <span>
 
-#include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/graph/captured_step.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/optim/transaction.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/runtime/work.h"
 #include "mezzo/framework/train/recovery.h"
 

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <limits>
 
+#include "mezzo/framework/graph/captured_step.h"
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/transaction.h"
-#include "mezzo/framework/graph/captured_step.h"
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/train/divergence.h"
 #include "mezzo/framework/train/recovery.h"
 

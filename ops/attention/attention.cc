@@ -3,18 +3,18 @@
 #include <algorithm>
 
 #include "mezzo/framework/amp/op_interior.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/attention/task.h"
 #include "mezzo/ops/dropout/kernels.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/softmax/masked.h"
-#include "mezzo/framework/graph/patterns.h"
 #include "mezzo/ops/softmax/softmax.h"
 
 namespace mezzo {
@@ -45,7 +45,10 @@ float scale_of(const AttentionOptions& options, const Tensor& keys) {
 }
 
 Attributes attributes_of(const AttentionOptions& options, const Tensor& keys) {
-  Attributes all = {{"scale", scale_of(options, keys)}, {"causal", int64_t{options.causal}}, {"lower_right", int64_t{options.lower_right}}, {"masked", kMasked}};
+  Attributes all = {{"scale", scale_of(options, keys)},
+                    {"causal", int64_t{options.causal}},
+                    {"lower_right", int64_t{options.lower_right}},
+                    {"masked", kMasked}};
   if (options.dropout != 0) all.merge(attributes_of_draw(options.dropout, keys.device()));
   return all;
 }
@@ -60,7 +63,9 @@ Tensor compact_mask(const Tensor& mask) {
 
 Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const AttentionOptions& options) {
   check_shapes(queries, keys, values);
-  if (is_graph_read()) return as_node({"attention", {queries, keys, values, options.mask}, attributes_of(options, keys)}, [&] { return attention(queries, keys, values, options); });
+  if (is_graph_read())
+    return as_node({"attention", {queries, keys, values, options.mask}, attributes_of(options, keys)},
+                   [&] { return attention(queries, keys, values, options); });
   const OpTypes types = types_for(Op::kAttention, {queries, keys, values});
   if (options.mask.defined())
     check_mask("attention", options.mask, {keys.size(0), queries.size(1), queries.size(2), keys.size(2)},
@@ -95,7 +100,7 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
     if (keys.device().is_cuda() && is_half(types.input) && execution().fuse) pass = attend_fused(task, with_backward);
     if (!pass.output.defined()) pass = attend_in_steps(task, types.tf32);
   }
-  return record(name_of(Op::kAttention), Sight::kMakes, pass.output, inputs, std::move(pass.backward));
+  return record(name_of(Op::kAttention), OverflowCheck::kMakes, pass.output, inputs, std::move(pass.backward));
 }
 
 }  // namespace mezzo

@@ -1,10 +1,10 @@
 #include <map>
 
-#include "mezzo/framework/runtime/allocation.h"
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/context_cuda.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
 #include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/memory/allocation.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/cudnn_frontend.h"
 #include "mezzo/ops/attention/fused.h"

@@ -4,7 +4,7 @@
 
 #include <cudnn.h>
 
-#include "mezzo/ops/conv/cudnn_descriptor_cuda.h"
+#include "mezzo/ops/conv/cudnn/descriptor_cuda.h"
 
 #define cudnnBackendCreateDescriptor MEZZO_IMPORT(::mezzo::cudnn_library(), cudnnBackendCreateDescriptor)
 #define cudnnBackendDestroyDescriptor MEZZO_IMPORT(::mezzo::cudnn_library(), cudnnBackendDestroyDescriptor)

@@ -50,23 +50,23 @@ AttentionPass attend_in_steps(const AttentionTask& task, bool tf32) {
   const Tensor k = wide(with_heads(task.keys, q.size(1)));
   const Tensor v = wide(with_heads(task.values, q.size(1)));
   const Tensor weights =
-      probabilities_of(batched_product(q, k, {.b = true}, tf32) * rule.scale,
+      probabilities_of(batched_gemm(q, k, {.b = true}, tf32) * rule.scale,
                        task.mask.defined() || rule.causal ? split_with_causality(task, 1) : SplitMask());
   // Forward rounds the weights while the largest of a row is still 1.
   const Tensor largest = Tensor::empty({q.size(0), q.size(1), q.size(2), 1}, DType::kFloat32, q.device());
   dispatch(q.device(), [&](auto backend) { row_maxima(backend, weights, largest); });
-  const Tensor output = batched_product(rounded(thinned(weights / largest)), v, {}, tf32) * largest;
+  const Tensor output = batched_gemm(rounded(thinned(weights / largest)), v, {}, tf32) * largest;
   return {stored(output), [=, of_keys = task.keys.shape(),
                            of_mask = task.mask.defined() ? task.mask.shape() : Shape()](Gradients& gradients) {
             const OpInterior interior;
             const Tensor dy = wide(gradients.of_output());
             const Tensor of_scores =
-                gradient_of_scores(weights, thinned(batched_product(dy, v, {.b = true}, tf32)), DType::kFloat32);
+                gradient_of_scores(weights, thinned(batched_gemm(dy, v, {.b = true}, tf32)), DType::kFloat32);
             const Tensor of_products = rounded(of_scores * rule.scale);
             const auto by_key = [&](const Tensor& left, const Tensor& right) {
-              return summed_over_groups(stored(batched_product(left, right, {.a = true}, tf32)), of_keys);
+              return summed_over_groups(stored(batched_gemm(left, right, {.a = true}, tf32)), of_keys);
             };
-            if (gradients.wanted(0)) gradients.set(0, stored(batched_product(of_products, k, {}, tf32)));
+            if (gradients.wanted(0)) gradients.set(0, stored(batched_gemm(of_products, k, {}, tf32)));
             if (gradients.wanted(1)) gradients.set(1, by_key(of_products, q));
             if (gradients.wanted(2)) gradients.set(2, by_key(rounded(thinned(weights)), dy));
             if (gradients.wanted(3))

@@ -2,10 +2,10 @@
 
 #include <functional>
 
-#include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/ops/softmax/kernels.h"
 #include <array>
 #include <optional>
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/ops/softmax/kernels.h"
 
 namespace mezzo {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mezzo/ops/attention/scores.cuh"
-#include "mezzo/ops/matmul/bulk_copy.cuh"
+#include "mezzo/ops/matmul/sm90/tma.cuh"
 
 namespace mezzo {
 
@@ -47,7 +47,7 @@ using TileSums = Scores<kTileSide>;
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " rest __VA_ARGS__); \
   }
 
-// Starts the product of each row of one tile with each of the first 64 or 16 rows of another.
+// Starts the GEMM of each row of one tile with each of the first 64 or 16 rows of another.
 template <class T, int kChunks, int N>
 __device__ __forceinline__ void start_dots(float (&sums)[N], uint32_t rows, uint32_t columns) {
 #pragma unroll
@@ -95,14 +95,14 @@ __device__ __forceinline__ void pin(TileSums (&all)[kChunks]) {
 
 template <class Work, class... Sums>
 __device__ __forceinline__ void multiply_now(Work start, Sums&... sums) {
-  begin_products();
+  wgmma_fence();
   start();
-  end_products();
-  finish_products();
+  wgmma_commit();
+  wgmma_wait();
   (pin(sums), ...);
 }
 
-// Through a tile of shared memory that no product reads any more.
+// Through a tile of shared memory that no GEMM reads any more.
 template <class T>
 __device__ __forceinline__ void store_head_tile(const CUtensorMap& to, TilePlace place, int chunk, const TileSums& sums,
                                                 uint32_t tile) {

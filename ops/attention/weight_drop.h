@@ -1,6 +1,6 @@
 #pragma once
 
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/tensor/tensor.h"
 

@@ -1,4 +1,4 @@
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/ops/attention/weight_drop.h"
 
 namespace mezzo {

@@ -1,4 +1,4 @@
-#include "mezzo/framework/runtime/launch.cuh"
+#include "mezzo/framework/runtime/device/launch.cuh"
 #include "mezzo/ops/attention/weight_drop.h"
 
 namespace mezzo {

@@ -1,12 +1,11 @@
 #include "mezzo/ops/batch_norm/batch_norm.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/batch_norm/task.h"
-#include "mezzo/framework/graph/patterns.h"
 
 namespace mezzo {
 namespace {
@@ -37,7 +36,12 @@ void check(const Tensor& x, const Tensor& weight, const Tensor& bias, const Batc
 }  // namespace
 
 Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
-  if (is_graph_read()) return as_node({"batch_norm", {x, weight, bias, options.running_mean, options.running_variance}, {{"training", int64_t{options.training}}, {"momentum", options.momentum}, {"epsilon", options.epsilon}}}, [&] { return batch_norm(x, weight, bias, options); });
+  if (is_graph_read())
+    return as_node(
+        {"batch_norm",
+         {x, weight, bias, options.running_mean, options.running_variance},
+         {{"training", int64_t{options.training}}, {"momentum", options.momentum}, {"epsilon", options.epsilon}}},
+        [&] { return batch_norm(x, weight, bias, options); });
   check(x, weight, bias, options);
   const DType dtype = types_for(Op::kBatchNorm, {x}).input;
   if (x.numel() == 0) return record_constant(name_of(Op::kBatchNorm), x.shape(), dtype, {x, weight, bias});

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "mezzo/framework/kernels/vectors.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/batch_norm/channel_rule.h"
 #include "mezzo/ops/dropout/kernels.h"
@@ -95,20 +95,20 @@ struct TiledNorm {
   TiledNorm(const Parts& parts, const Tensor& coefficients)
       : mean(parts.tiled(coefficients, kMean)),
         scale(parts.tiled(coefficients, kScale)),
-        shift(parts.tiled(coefficients, kShift)) {}
+        bias(parts.tiled(coefficients, kBias)) {}
 
   Floats apply(Floats x, Floats into, const Elements& type) const {
-    for (size_t i = 0; i < x.size(); ++i) into[i] = normalized(x[i], mean[i], scale[i], shift[i]);
+    for (size_t i = 0; i < x.size(); ++i) into[i] = normalized(x[i], mean[i], scale[i], bias[i]);
     type.round(into);
     return into;
   }
 
-  // Times the slope of the gate's activation, if x gives that again.
-  void take_slope(const Gate& gate, Floats g, Floats x, Floats spare, const Elements& type) const {
-    if (gate.activation) {
-      multiply_by_slope(*gate.activation, apply(x, spare, type), g);
+  // Times the derivative of the backward epilogue's activation, if x gives that again.
+  void take_derivative(const BackwardEpilogue& epilogue, Floats g, Floats x, Floats spare, const Elements& type) const {
+    if (epilogue.activation) {
+      multiply_by_derivative(*epilogue.activation, apply(x, spare, type), g);
       type.round(g);
-    } else if (gate.relu_from_x) {
+    } else if (epilogue.relu_from_x) {
       const Floats output = apply(x, spare, type);
       for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], !(output[i] <= 0));
     }
@@ -116,7 +116,7 @@ struct TiledNorm {
 
   std::vector<float> mean;
   std::vector<float> scale;
-  std::vector<float> shift;
+  std::vector<float> bias;
 };
 
 void add_rounded(Floats values, Floats addend, const Elements& type) {
@@ -211,16 +211,16 @@ Normalized normalize(Cpu, const Normalization& normalization) {
   return result;
 }
 
-WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
+WithSums run_backward_epilogue(Cpu, const Tensor& dy, const BackwardEpilogue& epilogue) {
   const Parts parts(dy);
-  const TiledNorm norm(parts, gate.coefficients);
-  const bool stores = gate.must_store();
+  const TiledNorm norm(parts, epilogue.coefficients);
+  const bool stores = epilogue.must_store();
   const Tensor result = stores ? empty_like(dy) : dy;
-  const Elements input(gate.x);
+  const Elements input(epilogue.x);
   const Elements gradient(dy);
-  const Elements other(gate.other);
+  const Elements other(epilogue.other);
   const Elements out(result);
-  const uint8_t* mask = gate.mask.defined() ? gate.mask.data<uint8_t>() : nullptr;
+  const uint8_t* mask = epilogue.mask.defined() ? epilogue.mask.data<uint8_t>() : nullptr;
   const auto gated_and_centred = [&](const Part& part) {
     const Floats g = part.read(gradient, part.first);
     const Floats x = part.read(input, part.second);
@@ -229,7 +229,7 @@ WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
       const uint8_t* open = mask + part.offset;
       for (size_t i = 0; i < g.size(); ++i) g[i] = gated(g[i], open[i] != 0);
     }
-    norm.take_slope(gate, g, x, part.spare, input);
+    norm.take_derivative(epilogue, g, x, part.spare, input);
     if (stores) part.write(out, g);
     for (size_t i = 0; i < x.size(); ++i) x[i] -= norm.mean[i];
     return std::pair(g, x);
@@ -237,9 +237,9 @@ WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate) {
   return {result, parts.sums_of(gated_and_centred)};
 }
 
-Tensor sums_behind_drop(Cpu cpu, const WithSums& g, const Gate& gate, const SampleDrop& drop) {
-  const Tensor passed = dropped(g.values, drop.key, {drop.probability, gate.x.numel() / gate.x.size(0)});
-  return gate_and_sum(cpu, passed, {gate.x, gate.coefficients}).partial_sums;
+Tensor sums_behind_drop(Cpu cpu, const WithSums& g, const BackwardEpilogue& epilogue, const SampleDrop& drop) {
+  const Tensor passed = dropped(g.values, drop.key, {drop.probability, epilogue.x.numel() / epilogue.x.size(0)});
+  return run_backward_epilogue(cpu, passed, {epilogue.x, epilogue.coefficients}).partial_sums;
 }
 
 void finish_gradient_sums(Cpu, const GradientSums& sums) {
@@ -248,22 +248,22 @@ void finish_gradient_sums(Cpu, const GradientSums& sums) {
   for (int64_t c = 0; c < rule.channels; ++c) rule.use(totals[c], rule.inverse_deviations[c], c);
 }
 
-Tensor norm_input_gradient(Cpu cpu, const Tensor& g, const Gate& gate, const GradientSums& sums,
+Tensor norm_input_gradient(Cpu cpu, const Tensor& g, const BackwardEpilogue& epilogue, const GradientSums& sums,
                            const SampleDrop& drop) {
   finish_gradient_sums(cpu, sums);
   Tensor dx = empty_like(g);
-  const Parts parts(gate.x);
-  const TiledNorm norm(parts, gate.coefficients);
+  const Parts parts(epilogue.x);
+  const TiledNorm norm(parts, epilogue.coefficients);
   const std::vector<float> through_mean = parts.tiled(sums.terms, kThroughMean);
   const std::vector<float> through_variance = parts.tiled(sums.terms, kThroughVariance);
-  const Elements input(gate.x);
+  const Elements input(epilogue.x);
   const Elements gradient(g);
   const Elements out(dx);
   parts.each([&](const Part& part) {
     const Floats values = part.read(gradient, part.first);
     const Floats x = part.read(input, part.second);
-    norm.take_slope(gate, values, x, part.spare, input);
-    drop_rounded(values, part.offset, drop, gate.x);
+    norm.take_derivative(epilogue, values, x, part.spare, input);
+    drop_rounded(values, part.offset, drop, epilogue.x);
     for (size_t i = 0; i < x.size(); ++i) {
       values[i] = input_gradient(values[i], x[i] - norm.mean[i], norm.scale[i], through_mean[i], through_variance[i]);
     }

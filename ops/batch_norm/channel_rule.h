@@ -81,7 +81,7 @@ struct ChannelStatistics {
     float* own = coefficients + channel.index;
     own[kMean * channels] = static_cast<float>(moments.mean);
     own[kScale * channels] = channel.weight * inverse_deviation;
-    own[kShift * channels] = channel.bias;
+    own[kBias * channels] = channel.bias;
     own[kInverseDeviation * channels] = inverse_deviation;
   }
 

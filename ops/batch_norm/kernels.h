@@ -2,18 +2,18 @@
 
 #include <cmath>
 
-#include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/backend.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/ops/elementwise/epilogue.h"
 
 namespace mezzo {
 
 // The rows of the FP32 table [kCoefficientRows, channels] that describes a normalisation.
-enum Coefficient : uint8_t { kMean, kScale, kShift, kInverseDeviation, kCoefficientRows };
+enum Coefficient : uint8_t { kMean, kScale, kBias, kInverseDeviation, kCoefficientRows };
 
-// The mean is taken off first, so that a constant channel gives the shift exactly.
-MEZZO_PORTABLE float normalized(float x, float mean, float scale, float shift) { return fmaf(x - mean, scale, shift); }
+// The mean is taken off first, so that a constant channel gives the bias exactly.
+MEZZO_PORTABLE float normalized(float x, float mean, float scale, float bias) { return fmaf(x - mean, scale, bias); }
 
 // The sums are of x and of its square.
 WithSums sum_moments(Cpu, const Tensor& x);
@@ -56,12 +56,12 @@ Normalized normalize(Cuda, const Normalization& normalization);
 MEZZO_PORTABLE float gated(float g, bool is_open) { return is_open ? g : g * 0; }
 
 // Returns g, with the sums of g and of g * (x - mean).
-WithSums gate_and_sum(Cpu, const Tensor& dy, const Gate& gate);
-WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate);
+WithSums run_backward_epilogue(Cpu, const Tensor& dy, const BackwardEpilogue& epilogue);
+WithSums run_backward_epilogue(Cuda, const Tensor& dy, const BackwardEpilogue& epilogue);
 
 // g's sums for the gradient that passes the drop.
-Tensor sums_behind_drop(Cpu, const WithSums& g, const Gate& gate, const SampleDrop& drop);
-Tensor sums_behind_drop(Cuda, const WithSums& g, const Gate& gate, const SampleDrop& drop);
+Tensor sums_behind_drop(Cpu, const WithSums& g, const BackwardEpilogue& epilogue, const SampleDrop& drop);
+Tensor sums_behind_drop(Cuda, const WithSums& g, const BackwardEpilogue& epilogue, const SampleDrop& drop);
 
 // The rows of the FP32 table [kTermRows, channels] that carries the gradient's path through the batch's statistics.
 enum Term : uint8_t { kThroughMean, kThroughVariance, kTermRows };
@@ -79,8 +79,10 @@ void finish_gradient_sums(Cpu, const GradientSums& sums);
 void finish_gradient_sums(Cuda, const GradientSums& sums);
 
 // It finishes the sums too.
-Tensor norm_input_gradient(Cpu, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop);
-Tensor norm_input_gradient(Cuda, const Tensor& g, const Gate& gate, const GradientSums& sums, const SampleDrop& drop);
+Tensor norm_input_gradient(Cpu, const Tensor& g, const BackwardEpilogue& epilogue, const GradientSums& sums,
+                           const SampleDrop& drop);
+Tensor norm_input_gradient(Cuda, const Tensor& g, const BackwardEpilogue& epilogue, const GradientSums& sums,
+                           const SampleDrop& drop);
 
 MEZZO_PORTABLE float input_gradient(float g, float centred_x, float scale, float through_mean, float through_variance) {
   return scale * (g - fmaf(centred_x, through_variance, through_mean));

@@ -16,13 +16,13 @@ struct NormPack {
   __device__ NormPack(const float* coefficients, int64_t channels, int64_t channel)
       : mean(load_pack<N>(coefficients + kMean * channels + channel)),
         scale(load_pack<N>(coefficients + kScale * channels + channel)),
-        shift(load_pack<N>(coefficients + kShift * channels + channel)) {}
+        bias(load_pack<N>(coefficients + kBias * channels + channel)) {}
 
   template <class T>
   __device__ __forceinline__ Pack<T, N> rounded(const Pack<T, N>& x) const {
     Floats<N> values = widen(x);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = normalized(values[i], mean[i], scale[i], shift[i]);
+    for (int i = 0; i < N; ++i) values[i] = normalized(values[i], mean[i], scale[i], bias[i]);
     return narrow<T>(values);
   }
   template <class T>
@@ -38,9 +38,9 @@ struct NormPack {
     for (int i = 0; i < N; ++i) g[i] = gated(g[i], !(output[i] <= 0));
   }
 
-  // Multiplies g by the slope of another activation of the output.
+  // Multiplies g by the derivative of another activation of the output.
   template <class T>
-  __device__ __forceinline__ void take_slope(Op activation, Floats<N>& g, const Pack<T, N>& x) const {
+  __device__ __forceinline__ void take_derivative(Op activation, Floats<N>& g, const Pack<T, N>& x) const {
     Floats<N> output = apply(x);
     with_norm_activation(activation, [&](auto function) {
 #pragma unroll
@@ -51,7 +51,7 @@ struct NormPack {
 
   Floats<N> mean;
   Floats<N> scale;
-  Floats<N> shift;
+  Floats<N> bias;
 };
 
 template <int N>
@@ -121,16 +121,16 @@ struct SumsPack {
   Floats<N> second{};
 };
 
-// A Gate on the GPU. A mask has a bit for each element if channels come in whole packs, else a byte.
+// A BackwardEpilogue on the GPU. A mask has a bit for each element if channels come in whole packs, else a byte.
 template <class T>
-struct DeviceGate {
-  explicit DeviceGate(const Gate& gate)
-      : x(data_or_null<T>(gate.x)),
-        other(data_or_null<T>(gate.other)),
-        mask(data_or_null<uint8_t>(gate.mask)),
-        coefficients(data_or_null<float>(gate.coefficients)),
-        relu_from_x(gate.relu_from_x),
-        activation(gate.activation.value_or(Op::kRelu)) {}
+struct DeviceBackwardEpilogue {
+  explicit DeviceBackwardEpilogue(const BackwardEpilogue& epilogue)
+      : x(data_or_null<T>(epilogue.x)),
+        other(data_or_null<T>(epilogue.other)),
+        mask(data_or_null<uint8_t>(epilogue.mask)),
+        coefficients(data_or_null<float>(epilogue.coefficients)),
+        relu_from_x(epilogue.relu_from_x),
+        activation(epilogue.activation.value_or(Op::kRelu)) {}
 
   template <int N>
   struct Loaded {
@@ -168,7 +168,7 @@ struct DeviceGate {
       Floats<N> g = widen(dy);
       if (other != nullptr) add_rounded<T>(g, widen(loaded.other.pack()));
       if constexpr (kActivates) {
-        norm.take_slope(activation, g, input);
+        norm.take_derivative(activation, g, input);
       } else if (relu_from_x) {
         norm.shut(g, input);
       } else {
@@ -189,22 +189,23 @@ struct DeviceGate {
     constexpr bool kIsFp16 = std::is_same_v<T, __half>;
     using Pair = std::conditional_t<kIsFp16, __half2, __nv_bfloat162>;
     const auto pair_of = [](uint32_t word) { return reinterpret_cast<const Pair&>(word); };
-    Pair slopes[N / 2];
+    Pair derivatives[N / 2];
     if (relu_from_x) {
       const Pack<T, N> output = norm.rounded(loaded.x.pack());
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) slopes[i] = __hgtu2(reinterpret_cast<const Pair&>(output[2 * i]), pair_of(0));
+      for (int i = 0; i < N / 2; ++i)
+        derivatives[i] = __hgtu2(reinterpret_cast<const Pair&>(output[2 * i]), pair_of(0));
     } else {
       // Each odd bit goes into the upper half, and a product makes 1 of each bit.
       constexpr uint32_t kOne = kIsFp16 ? 0x3C00 : 0x3F80;
       const uint32_t bits = (loaded.open >> loaded.first_bit & 0xFF) * 0x8001;
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) slopes[i] = pair_of((bits & 0x10001 << 2 * i) * (kOne >> 2 * i));
+      for (int i = 0; i < N / 2; ++i) derivatives[i] = pair_of((bits & 0x10001 << 2 * i) * (kOne >> 2 * i));
     }
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       Pair& own = reinterpret_cast<Pair&>(g[2 * i]);
-      own = __hmul2_rn(__hadd2_rn(own, pair_of(loaded.other.words[i])), slopes[i]);
+      own = __hmul2_rn(__hadd2_rn(own, pair_of(loaded.other.words[i])), derivatives[i]);
     }
     return g;
   }

@@ -87,15 +87,16 @@ __global__ void __launch_bounds__(kBlockThreads)
   TwoPacks<T, N> slots[RowWalk::kRowsInFlight];
   // x is older than the coefficients, whose kernel lets this one start only once x is there.
   if constexpr (sizeof(T) > 2) await_inputs();
-  if (takes_part) walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) { slot.x.load_early(x + offset); });
+  if (takes_part)
+    walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) { slot.x.load_early(x + offset); });
   if constexpr (sizeof(T) == 2) await_inputs();
   if (!takes_part) return;
   if constexpr (kAddend != Addend::kNone)
-    walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) { slot.other.load(addend + offset); });
+    walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) { slot.other.load(addend + offset); });
   const NormPack<N> norm(coefficients, walk.channels, walk.channel());
   NormPack<N> addend_norm;
   if constexpr (kAddend == Addend::kNormalized) addend_norm = {addend_coefficients, walk.channels, walk.channel()};
-  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+  walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) {
     Floats<N> values = norm.apply(slot.x.pack());
     if constexpr (kDrops) drop.apply<T>(values, offset);
     if constexpr (kAddend == Addend::kPlain) add_watched(values, slot.other.pack(), addend_may_mask, flag);
@@ -116,22 +117,23 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 template <class T, int N, bool kActivates>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    gate_kernel(RowWalk walk, const T* dy, DeviceGate<T> gate, T* out, float* partial_sums) {
+    backward_epilogue_kernel(RowWalk walk, const T* dy, DeviceBackwardEpilogue<T> epilogue, T* out,
+                             float* partial_sums) {
   struct Slot {
     Pack<T, N> dy;
-    typename DeviceGate<T>::template Loaded<N> rest;
+    typename DeviceBackwardEpilogue<T>::template Loaded<N> rest;
   };
   await_inputs();
   SumsPack<N> sums;
   if (walk.channel() < walk.channels) {
-    const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
+    const NormPack<N> norm(epilogue.coefficients, walk.channels, walk.channel());
     walk.each<Slot>(
         [&](Slot& slot, int64_t offset) {
           slot.dy = load_pack<N>(dy + offset);
-          gate.load(slot.rest, offset);
+          epilogue.load(slot.rest, offset);
         },
         [&](Slot& slot, int64_t offset) {
-          const Pack<T, N> g = gate.template pass<kActivates>(slot.dy, slot.rest, norm, sums);
+          const Pack<T, N> g = epilogue.template pass<kActivates>(slot.dy, slot.rest, norm, sums);
           if (out != nullptr) store_pack(out + offset, g);
         });
   }
@@ -141,20 +143,20 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 // Few samples are dropped, so it reads those alone, and takes their sums off the `parts` sums of all.
 template <class T, int N>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    kept_sums_kernel(RowWalk walk, const T* g, DeviceGate<T> gate, DeviceDrop drop, const float* of_all, int64_t parts,
-                     float* partial_sums) {
+    kept_sums_kernel(RowWalk walk, const T* g, DeviceBackwardEpilogue<T> epilogue, DeviceDrop drop, const float* of_all,
+                     int64_t parts, float* partial_sums) {
   struct Slot : TwoPacks<T, N> {
     bool dropped;
   };
   await_inputs();
   SumsPack<N> sums;
   if (walk.channel() < walk.channels) {
-    const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
+    const NormPack<N> norm(epilogue.coefficients, walk.channels, walk.channel());
     walk.each<Slot>(
         [&](Slot& slot, int64_t offset) {
           slot.dropped = drop.factor(offset) == 0;
           if (!slot.dropped) return;
-          slot.x.load(gate.x + offset);
+          slot.x.load(epilogue.x + offset);
           slot.other.load(g + offset);
         },
         [&](Slot& slot, int64_t) {
@@ -183,27 +185,28 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 }
 
 template <class T, int N, bool kDrops, bool kActivates = false>
-__global__ void __launch_bounds__(kBlockThreads) input_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate,
-                                                                       const float* terms, DeviceDrop drop, T* dx) {
+__global__ void __launch_bounds__(kBlockThreads)
+    input_gradient_kernel(RowWalk walk, const T* given, DeviceBackwardEpilogue<T> epilogue, const float* terms,
+                          DeviceDrop drop, T* dx) {
   const bool takes_part = walk.channel() < walk.channels;
   TwoPacks<T, N> slots[RowWalk::kRowsInFlight];
   // Likewise, both are older than the terms.
   if constexpr (sizeof(T) > 2) await_inputs();
   if (takes_part) {
-    walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
-      slot.x.load_early(gate.x + offset);
+    walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) {
+      slot.x.load_early(epilogue.x + offset);
       slot.other.load_early(given + offset);
     });
   }
   if constexpr (sizeof(T) == 2) await_inputs();
   if (!takes_part) return;
-  const NormPack<N> norm(gate.coefficients, walk.channels, walk.channel());
+  const NormPack<N> norm(epilogue.coefficients, walk.channels, walk.channel());
   const TermsPack<N> through(terms, walk.channels, walk.channel());
-  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+  walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) {
     Floats<N> g = widen(slot.other.pack());
     if constexpr (kActivates) {
-      norm.take_slope(gate.activation, g, slot.x.pack());
-    } else if (gate.relu_from_x) {
+      norm.take_derivative(epilogue.activation, g, slot.x.pack());
+    } else if (epilogue.relu_from_x) {
       norm.shut(g, slot.x.pack());
     }
     if constexpr (kDrops) drop.apply<T>(g, offset);
@@ -218,7 +221,7 @@ constexpr int kMostSmallSums = 32 << 10;
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    small_gradient_kernel(RowWalk walk, const T* given, DeviceGate<T> gate, ChannelGradients rule,
+    small_gradient_kernel(RowWalk walk, const T* given, DeviceBackwardEpilogue<T> epilogue, ChannelGradients rule,
                           const float* partial_sums, int parts, T* dx) {
   constexpr int N = kPackSize;
   constexpr int kInFlight = 8;
@@ -231,12 +234,12 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   if (thread < channels && thread % N == 0) prefetch_line(rule.inverse_deviations + thread);
   await_inputs();
   TwoPacks<T, N> slots[RowWalk::kRowsInFlight];
-  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
-    slot.x.load(gate.x + offset);
+  walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) {
+    slot.x.load(epilogue.x + offset);
     slot.other.load(given + offset);
   });
   const float inverse_deviation = rule.inverse_deviations[min(thread, channels - 1)];
-  const NormPack<N> norm(gate.coefficients, channels, walk.channel());
+  const NormPack<N> norm(epilogue.coefficients, channels, walk.channel());
 
   Floats<4> own{};
   const int count = parts * channels / 2;
@@ -263,9 +266,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   __syncthreads();
 
   const TermsPack<N> through(terms, channels, walk.channel());
-  walk.in_band(walk.part(), slots, [&](auto& slot, int64_t offset) {
+  walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) {
     Floats<N> g = widen(slot.other.pack());
-    if (gate.relu_from_x) norm.shut(g, slot.x.pack());
+    if (epilogue.relu_from_x) norm.shut(g, slot.x.pack());
     store_pack(dx + offset, through.input_gradient_of(g, slot.x.pack(), norm));
   });
 }
@@ -317,46 +320,47 @@ Normalized normalize(Cuda, const Normalization& normalization) {
   return result;
 }
 
-WithSums gate_and_sum(Cuda, const Tensor& dy, const Gate& gate) {
-  WithSums result{gate.must_store() ? empty_like(dy) : dy};
+WithSums run_backward_epilogue(Cuda, const Tensor& dy, const BackwardEpilogue& epilogue) {
+  WithSums result{epilogue.must_store() ? empty_like(dy) : dy};
   with_channel_packs(dy, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(dy, N, kDescending, 2);
     result.partial_sums = new_sums(walk, dy.device());
-    launch(gate.activation ? gate_kernel<T, N, kCanActivate<T, N>> : gate_kernel<T, N, false>, walk.grid(), walk,
-           dy.data<T>(), DeviceGate<T>(gate), gate.must_store() ? result.values.data<T>() : nullptr,
-           result.partial_sums.data<float>());
+    launch(epilogue.activation ? backward_epilogue_kernel<T, N, kCanActivate<T, N>>
+                               : backward_epilogue_kernel<T, N, false>,
+           walk.grid(), walk, dy.data<T>(), DeviceBackwardEpilogue<T>(epilogue),
+           epilogue.must_store() ? result.values.data<T>() : nullptr, result.partial_sums.data<float>());
   });
   return result;
 }
 
-Tensor sums_behind_drop(Cuda, const WithSums& g, const Gate& gate, const SampleDrop& drop) {
+Tensor sums_behind_drop(Cuda, const WithSums& g, const BackwardEpilogue& epilogue, const SampleDrop& drop) {
   Tensor sums;
-  with_channel_packs(gate.x, [&]<class T, int N>(T, Int<N>) {
-    const RowWalk walk(gate.x, N, kDescending, 2);
-    sums = new_sums(walk, gate.x.device());
-    launch(kept_sums_kernel<T, N>, walk.grid(), walk, g.values.data<T>(), DeviceGate<T>(gate), DeviceDrop(drop, gate.x),
-           g.partial_sums.data<float>(), g.partial_sums.size(0), sums.data<float>());
+  with_channel_packs(epilogue.x, [&]<class T, int N>(T, Int<N>) {
+    const RowWalk walk(epilogue.x, N, kDescending, 2);
+    sums = new_sums(walk, epilogue.x.device());
+    launch(kept_sums_kernel<T, N>, walk.grid(), walk, g.values.data<T>(), DeviceBackwardEpilogue<T>(epilogue),
+           DeviceDrop(drop, epilogue.x), g.partial_sums.data<float>(), g.partial_sums.size(0), sums.data<float>());
   });
   return sums;
 }
 
-Tensor norm_input_gradient(Cuda cuda, const Tensor& g, const Gate& gate, const GradientSums& sums,
+Tensor norm_input_gradient(Cuda cuda, const Tensor& g, const BackwardEpilogue& epilogue, const GradientSums& sums,
                            const SampleDrop& drop) {
   Tensor dx = empty_like(g);
   with_channel_packs(g, [&]<class T, int N>(T, Int<N>) {
     const RowWalk walk(g, N, kAscending);
     if constexpr (kCanActivate<T, N>) {
-      if (!drop.defined() && !gate.activation && suits_small_kernel(walk, sums.partial_sums)) {
-        return launch(small_gradient_kernel<T>, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate),
+      if (!drop.defined() && !epilogue.activation && suits_small_kernel(walk, sums.partial_sums)) {
+        return launch(small_gradient_kernel<T>, walk.grid(), walk, g.data<T>(), DeviceBackwardEpilogue<T>(epilogue),
                       ChannelGradients(sums), sums.partial_sums.data<float>(),
                       static_cast<int>(sums.partial_sums.size(0)), dx.data<T>());
       }
     }
     finish_gradient_sums(cuda, sums);
     auto* kernel = drop.defined() ? input_gradient_kernel<T, N, true> : input_gradient_kernel<T, N, false>;
-    if (gate.activation) kernel = input_gradient_kernel<T, N, false, kCanActivate<T, N>>;
-    launch(kernel, walk.grid(), walk, g.data<T>(), DeviceGate<T>(gate), sums.terms.data<float>(), DeviceDrop(drop, g),
-           dx.data<T>());
+    if (epilogue.activation) kernel = input_gradient_kernel<T, N, false, kCanActivate<T, N>>;
+    launch(kernel, walk.grid(), walk, g.data<T>(), DeviceBackwardEpilogue<T>(epilogue), sums.terms.data<float>(),
+           DeviceDrop(drop, g), dx.data<T>());
   });
   return dx;
 }

@@ -1,10 +1,10 @@
 #include "mezzo/ops/batch_norm/task.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/patterns.h"
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/framework/graph/patterns.h"
 
 namespace mezzo {
 namespace {
@@ -22,7 +22,8 @@ WithSums with_moments(const Tensor& x) {
   return {x, sums.view({sums.size(1), 2, channels})};
 }
 
-// As norm_input_gradient() for a g that has passed its gate, but pending, so that it shares a pass with its readers.
+// As norm_input_gradient() for a g that has passed its backward epilogue, but pending, so that it shares a pass with
+// its readers.
 Tensor pending_input_gradient(const Tensor& g, const Tensor& x, const GradientSums& sums) {
   dispatch(x.device(), [&](auto backend) { finish_gradient_sums(backend, sums); });
   const auto row = [&](const Tensor& table, int64_t which) { return table.view({x.size(-1)}, which * x.size(-1)); };
@@ -33,15 +34,16 @@ Tensor pending_input_gradient(const Tensor& g, const Tensor& x, const GradientSu
 }
 
 // As in a network that normalises a stream before each branch.
-bool meets_earlier_gradient(const Gradients& gradients, const Gate& gate) {
-  return gradients.earlier(0).defined() && has_packed_rows(gate.x, gate.x.size(-1));
+bool meets_earlier_gradient(const Gradients& gradients, const BackwardEpilogue& epilogue) {
+  return gradients.earlier(0).defined() && has_packed_rows(epilogue.x, epilogue.x.size(-1));
 }
 
 }  // namespace
 
 Normalized BatchNormTask::run() const {
   const Tensor& addend = epilogue.residual;
-  Normalization work{x, coefficients, addend, {}, epilogue.relu, !is_unchecked(addend), epilogue.drop, epilogue.activation};
+  Normalization work{
+      x, coefficients, addend, {}, epilogue.relu, !is_unchecked(addend), epilogue.drop, epilogue.activation};
   if (const TaskOf<BatchNormTask> shortcut(addend); shortcut && shortcut->is_linear()) {
     work.addend_may_mask = false;
     work.addend = shortcut->x;
@@ -50,7 +52,7 @@ Normalized BatchNormTask::run() const {
   return dispatch(x.device(), [&](auto backend) { return normalize(backend, work); });
 }
 
-Gate BatchNormTask::gate() const {
+BackwardEpilogue BatchNormTask::backward_epilogue() const {
   return {.x = x,
           .coefficients = coefficients,
           .relu_from_x = epilogue.relu && !epilogue.residual.defined(),
@@ -69,33 +71,33 @@ BatchNormTask prepare_norm(Statistics statistics, bool measures) {
   return norm;
 }
 
-WithSums gated_gradient(Tensor dy, Gate gate) {
+WithSums through_epilogue(Tensor dy, BackwardEpilogue epilogue) {
   if (const auto terms = terms_of(dy);
       terms && terms->first.dtype() == dy.dtype() && terms->second.dtype() == dy.dtype()) {
-    std::tie(gate.other, dy) = *terms;
-    materialize(gate.other);
+    std::tie(epilogue.other, dy) = *terms;
+    materialize(epilogue.other);
   }
-  if (std::optional<WithSums> result = fused(GateCall{dy, gate})) return *std::move(result);
-  return dispatch(dy.device(), [&](auto backend) { return gate_and_sum(backend, dy, gate); });
+  if (std::optional<WithSums> result = fused(BackwardEpilogueCall{dy, epilogue})) return *std::move(result);
+  return dispatch(dy.device(), [&](auto backend) { return run_backward_epilogue(backend, dy, epilogue); });
 }
 
-GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row) {
+GradientSums sums_to_finish(const WithSums& g, const BackwardEpilogue& epilogue, double share_of_row) {
   const auto table = [&](Shape shape) {
-    shape.push_back(gate.x.size(-1));
-    return Tensor::empty(std::move(shape), DType::kFloat32, gate.x.device());
+    shape.push_back(epilogue.x.size(-1));
+    return Tensor::empty(std::move(shape), DType::kFloat32, epilogue.x.device());
   };
-  return {g.partial_sums, gate.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
+  return {g.partial_sums, epilogue.coefficients, share_of_row, table({}), table({}), table({kTermRows})};
 }
 
-void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients,
+void send_through_norm(const WithSums& g, const BackwardEpilogue& epilogue, double share_of_row, Gradients& gradients,
                        const SampleDrop& drop) {
-  const GradientSums sums = sums_to_finish(g, gate, share_of_row);
-  if (gate.always_store && meets_earlier_gradient(gradients, gate) && !drop.defined()) {
-    gradients.set(0, pending_input_gradient(g.values, gate.x, sums));
+  const GradientSums sums = sums_to_finish(g, epilogue, share_of_row);
+  if (epilogue.always_store && meets_earlier_gradient(gradients, epilogue) && !drop.defined()) {
+    gradients.set(0, pending_input_gradient(g.values, epilogue.x, sums));
   } else {
-    dispatch(gate.x.device(), [&](auto backend) {
+    dispatch(epilogue.x.device(), [&](auto backend) {
       if (!gradients.wanted(0)) return finish_gradient_sums(backend, sums);
-      gradients.set(0, norm_input_gradient(backend, g.values, gate, sums, drop));
+      gradients.set(0, norm_input_gradient(backend, g.values, epilogue, sums, drop));
     });
   }
   gradients.set(1, sums.of_weight);
@@ -103,27 +105,30 @@ void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row,
 }
 
 Tensor submit(const BatchNormTask& norm) {
-  const Epilogue& epilogue = norm.epilogue;
+  const Epilogue& forward = norm.epilogue;
   // Or a long stream of residual sums would be computed by one deep recursion.
-  if (epilogue.residual.defined() && !is_simple_norm(epilogue.residual)) materialize(epilogue.residual);
+  if (forward.residual.defined() && !is_simple_norm(forward.residual)) materialize(forward.residual);
   // With both an addend and a ReLU there is nothing left to wait for.
-  const bool complete = epilogue.relu && epilogue.residual.defined();
-  const Normalized result = complete ? norm.run() : Normalized{add_task(norm, norm.x, {Laziness::kOnTape, norm.is_simple()})};
-  Gate gate = norm.gate();
-  gate.mask = result.mask;
-  return record(name_of(Op::kBatchNorm), Sight::kWatches, result.values, {norm.x, norm.weight, norm.bias, epilogue.residual},
-             [gate, share = norm.share_of_row(), drop = epilogue.drop](Gradients& gradients) mutable {
-               gate.always_store = meets_earlier_gradient(gradients, gate);
-               WithSums g = gated_gradient(gradients.of_output(), gate);
-               if (drop.defined())
-                 g.partial_sums =
-                     dispatch(gate.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, gate, drop); });
-               // Unlike a ReLU's, another slope must be applied just once.
-               Gate rest = gate;
-               if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
-               send_through_norm(g, rest, share, gradients, drop);
-               gradients.set(3, g.values);
-             });
+  const bool complete = forward.relu && forward.residual.defined();
+  const Normalized result =
+      complete ? norm.run() : Normalized{add_task(norm, norm.x, {Laziness::kOnTape, norm.is_simple()})};
+  BackwardEpilogue epilogue = norm.backward_epilogue();
+  epilogue.mask = result.mask;
+  return record(name_of(Op::kBatchNorm), OverflowCheck::kWatches, result.values,
+                {norm.x, norm.weight, norm.bias, forward.residual},
+                [epilogue, share = norm.share_of_row(), drop = forward.drop](Gradients& gradients) mutable {
+                  epilogue.always_store = meets_earlier_gradient(gradients, epilogue);
+                  WithSums g = through_epilogue(gradients.of_output(), epilogue);
+                  if (drop.defined())
+                    g.partial_sums = dispatch(epilogue.x.device(), [&](auto backend) {
+                      return sums_behind_drop(backend, g, epilogue, drop);
+                    });
+                  // Unlike a ReLU's, another derivative must be applied just once.
+                  BackwardEpilogue rest = epilogue;
+                  if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
+                  send_through_norm(g, rest, share, gradients, drop);
+                  gradients.set(3, g.values);
+                });
 }
 
 }  // namespace mezzo

@@ -7,8 +7,8 @@
 
 namespace mezzo {
 
-// The pass that writes a batch norm's output, once its statistics are known. It has an epilogue, which shares its passes
-// backward too: a drop of samples, an addition and a ReLU, or else another activation.
+// The pass that writes a batch norm's output, once its statistics are known. It has an epilogue, which shares its
+// passes backward too: a drop of samples, an addition and a ReLU, or else another activation.
 struct BatchNormTask {
   Tensor compute() const { return run().values; }
   Normalized run() const;
@@ -19,7 +19,7 @@ struct BatchNormTask {
     return batch_statistics ? static_cast<double>(x.size(-1)) / static_cast<double>(x.numel()) : 0;
   }
   // Without the mask of a ReLU behind an addend.
-  Gate gate() const;
+  BackwardEpilogue backward_epilogue() const;
   // Its inputs on the tape.
   std::vector<Tensor*> inputs() { return {&x, &weight, &bias, &epilogue.residual}; }
 
@@ -38,10 +38,10 @@ BatchNormTask prepare_norm(Statistics statistics, bool measures);
 Tensor submit(const BatchNormTask& norm);
 
 // g and its sums.
-WithSums gated_gradient(Tensor dy, Gate gate);
-GradientSums sums_to_finish(const WithSums& g, const Gate& gate, double share_of_row);
+WithSums through_epilogue(Tensor dy, BackwardEpilogue epilogue);
+GradientSums sums_to_finish(const WithSums& g, const BackwardEpilogue& epilogue, double share_of_row);
 // Sets the gradients of x, the weight and the bias, which are inputs 0 to 2.
-void send_through_norm(const WithSums& g, const Gate& gate, double share_of_row, Gradients& gradients,
+void send_through_norm(const WithSums& g, const BackwardEpilogue& epilogue, double share_of_row, Gradients& gradients,
                        const SampleDrop& drop = {});
 
 // What batch norm offers to the patterns.
@@ -58,12 +58,12 @@ struct MomentsCall {
   Tensor x;
 };
 
-// gate_and_sum().
-struct GateCall {
+// run_backward_epilogue().
+struct BackwardEpilogueCall {
   using Result = std::optional<WithSums>;
 
   Tensor dy;
-  Gate gate;
+  BackwardEpilogue epilogue;
 };
 
 }  // namespace mezzo

@@ -1,6 +1,6 @@
 // The kernels that turn partial sums into each channel's coefficients. They add in double.
 
-#include "mezzo/framework/runtime/scoped.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/batch_norm/channel_rule.h"
 

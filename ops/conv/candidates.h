@@ -23,17 +23,18 @@ using ConvCandidates = std::vector<ConvCandidate>;
 // Each list is empty if its kernels cannot run the task, and otherwise starts with the best guess.
 ConvCandidates warpgroup_candidates(Cuda, const ConvTask& task);
 ConvCandidates streaming_candidates(Cuda, const ConvTask& task);
-ConvCandidates slab_product_candidates(Cuda, const ConvTask& task);
+ConvCandidates halo_tile_candidates(Cuda, const ConvTask& task);
 ConvCandidates gather_candidates(Cuda, const ConvTask& task);
 ConvCandidates weight_gradient_candidates(Cuda, const ConvTask& task);
-ConvCandidates slab_gradient_candidates(Cuda, const ConvTask& task);
-ConvCandidates band_gradient_candidates(Cuda, const ConvTask& task);
+ConvCandidates halo_tile_wgrad_candidates(Cuda, const ConvTask& task);
+ConvCandidates row_tile_wgrad_candidates(Cuda, const ConvTask& task);
 ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates depthwise_candidates(Cuda, const ConvTask& task);
 ConvCandidates patch_candidates(Cuda, const ConvTask& task);
 ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
 
-// Whether a kernel that is launched now may read the weight, and the gate's coefficients, before await_inputs().
+// Whether a kernel that is launched now may read the weight, and the backward epilogue's coefficients, before
+// await_inputs().
 inline bool has_settled_weight(Cuda cuda, const ConvTask& task) {
   return launches_so_far(cuda) > task.weight_dates_from;
 }
@@ -48,9 +49,9 @@ ConvCandidates own_candidates(Backend cuda, const ConvTask& task) {
   if (task.must_stream()) return streaming_candidates(cuda, task);
   if (task.geometry.groups > 1) return depthwise_candidates(cuda, task);
   const auto lists = task.pass == ConvPass::kWeightGradient
-                         ? std::vector{stem_gradient_candidates(cuda, task), band_gradient_candidates(cuda, task),
-                                       slab_gradient_candidates(cuda, task), weight_gradient_candidates(cuda, task)}
-                         : std::vector{warpgroup_candidates(cuda, task), slab_product_candidates(cuda, task),
+                         ? std::vector{stem_gradient_candidates(cuda, task), row_tile_wgrad_candidates(cuda, task),
+                                       halo_tile_wgrad_candidates(cuda, task), weight_gradient_candidates(cuda, task)}
+                         : std::vector{warpgroup_candidates(cuda, task), halo_tile_candidates(cuda, task),
                                        gather_candidates(cuda, task), streaming_candidates(cuda, task)};
   ConvCandidates candidates;
   for (const ConvCandidates& list : lists) candidates.insert(candidates.end(), list.begin(), list.end());

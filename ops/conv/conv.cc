@@ -1,19 +1,19 @@
 #include "mezzo/ops/conv/conv.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/side_branch.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/conv/kernels.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/graph/recompute.h"
+#include "mezzo/framework/runtime/device/side_branch.h"
+#include "mezzo/framework/runtime/execution.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/conv/kernels.h"
 #include "mezzo/ops/conv/task.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/framework/graph/patterns.h"
-#include "mezzo/framework/graph/recompute.h"
 
 namespace mezzo {
 namespace {
@@ -38,13 +38,14 @@ struct WgradAside {
 void run_backward(ConvTask task, Gradients& gradients) {
   task.dy = gradients.of_output();
   materialize(task.dy);
-  // A larger product gains little from the gaps that it fills, and its operands would be held for longer.
+  // A larger GEMM gains little from the gaps that it fills, and its operands would be held for longer.
   constexpr int64_t kMaxSideElements = 1 << 25;
   Tensor aside;
   if (gradients.is_leaf(1) && task.device.is_cuda() &&
       std::max(task.dy.numel(), task.geometry.in_elements()) <= kMaxSideElements) {
     WgradAside wgrad{task};
-    if (!node_of(task.x)) if_cuda(task.device, [&](auto cuda) { wgrad.task.operands_date_from = launches_so_far(cuda); });
+    if (!node_of(task.x))
+      if_cuda(task.device, [&](auto cuda) { wgrad.task.operands_date_from = launches_so_far(cuda); });
     gradients.set(1, aside = add_task(wgrad, task.weight, {.gains_by_waiting = [] { return true; }}));
   } else if (gradients.wanted(1)) {
     gradients.set(1, weight_gradient(task));
@@ -69,9 +70,10 @@ Tensor convolve_on_tape(const Tensor& x, const Tensor& weight, const ConvGeometr
   materialize(x);
   if (!geometry.rows.reads_all() || !geometry.columns.reads_all()) check_if_unchecked(x);
   task.x = x.detach();
-  const Tensor y = add_node(make_node(ConvPassTask{task}, geometry.y_shape(), task.dtype, task.device, {Laziness::kOnTape}));
+  const Tensor y =
+      add_node(make_node(ConvPassTask{task}, geometry.y_shape(), task.dtype, task.device, {Laziness::kOnTape}));
   if (!is_recording(weight) || recomputed.defined()) task.x = is_recording(weight) ? recomputed : Tensor();
-  return record(name_of(Op::kConv2d), Sight::kSpreads, y, {x, weight},
+  return record(name_of(Op::kConv2d), OverflowCheck::kSpreads, y, {x, weight},
                 [task](Gradients& gradients) { run_backward(task, gradients); });
 }
 
@@ -122,7 +124,8 @@ Attributes attributes_of(const ConvGeometry& geometry, const Tensor& x) {
   const auto& [batch, rows, columns, in, out, groups] = geometry;
   return {{"kernel_shape", Shape{rows.filter, columns.filter}},
           {"strides", Shape{rows.stride, columns.stride}},
-          {"pads", Shape{rows.padding, columns.padding, rows.padding + rows.length - x.size(1), columns.padding + columns.length - x.size(2)}},
+          {"pads", Shape{rows.padding, columns.padding, rows.padding + rows.length - x.size(1),
+                         columns.padding + columns.length - x.size(2)}},
           {"dilations", Shape{rows.dilation, columns.dilation}},
           {"group", groups}};
 }
@@ -155,7 +158,9 @@ void mark_as_filter(const Tensor& weight) {
 }  // namespace
 
 Tensor conv2d(const Tensor& input, const Tensor& weight, const Conv2dOptions& options) {
-  if (is_graph_read()) return as_node({"conv2d", {input, weight, options.bias}, attributes_of(geometry_of(input, weight, options), input)}, [&] { return conv2d(input, weight, options); });
+  if (is_graph_read())
+    return as_node({"conv2d", {input, weight, options.bias}, attributes_of(geometry_of(input, weight, options), input)},
+                   [&] { return conv2d(input, weight, options); });
   const ConvGeometry given = geometry_of(input, weight, options);
   mark_as_filter(weight);
   const OpTypes types = types_for(Op::kConv2d, {input, weight});

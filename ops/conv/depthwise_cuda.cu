@@ -1,9 +1,9 @@
-// Depthwise convolutions of stride 1. A thread takes one channel of a strip of columns, and walks down it with all that
-// the filter still needs in registers. Sums are FP32 and round once.
+// Depthwise convolutions of stride 1. A thread takes one channel of a sliding window of columns, and walks down it with
+// all that the filter still needs in registers. Sums are FP32 and round once.
 
 #include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/conv/candidates.h"
-#include "mezzo/ops/conv/strip.cuh"
+#include "mezzo/ops/conv/sliding_window.cuh"
 
 namespace mezzo {
 namespace {
@@ -26,7 +26,7 @@ struct Planes {
 
 // This thread's, from the top of the image. It starts `shift` columns to the left.
 template <int N, class T>
-__device__ __forceinline__ Strip<T, N> own_strip(T* data, const Planes& planes, Plane plane, int shift) {
+__device__ __forceinline__ SlidingWindow<T, N> own_strip(T* data, const Planes& planes, Plane plane, int shift) {
   const int strip = blockIdx.x / planes.channel_blocks() * kStripsInBlock + threadIdx.x / kWarpSize;
   const int channel = blockIdx.x % planes.channel_blocks() * kWarpSize + threadIdx.x % kWarpSize;
   const int image = strip / planes.strips_across();
@@ -41,14 +41,14 @@ __device__ __forceinline__ Strip<T, N> own_strip(T* data, const Planes& planes, 
 }
 
 template <class T, int N>
-__device__ __forceinline__ void take_row(Strip<const T, N>& strip, float (&values)[N]) {
+__device__ __forceinline__ void take_row(SlidingWindow<const T, N>& strip, float (&values)[N]) {
   Pack<T, 1> given[N];
   strip.advance(given);
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = widen(given[i])[0];
 }
 
-// The input's gradient is the same with the filter turned round.
+// The dgrad is the same with the filter turned round.
 template <class T, int K>
 __global__ void __launch_bounds__(kStripThreads, 3)
     depthwise_kernel(const __grid_constant__ Planes planes, const T* x, const T* weight, bool turned, T* out) {
@@ -170,7 +170,7 @@ ConvCandidates depthwise_candidates(Cuda, const ConvTask& task) {
   if (task.with_sums || !is_half(task.dtype) || in != groups || out != groups || !fits(rows) || !fits(columns) ||
       (side != 3 && side != 5 && side != 7) || batch * (columns.length + side) * (in + kWarpSize) >= int64_t{1} << 31)
     return {};
-  ConvCandidate candidate{"Mezzo's depthwise strips" + std::string(kOnCudaCores)};
+  ConvCandidate candidate{"Mezzo's depthwise sliding windows" + std::string(kOnCudaCores)};
   with_half_type(task.dtype, [&]<class T>(T) {
     candidate.run = side == 3 ? run_depthwise<T, 3> : side == 5 ? run_depthwise<T, 5> : run_depthwise<T, 7>;
   });

@@ -56,7 +56,7 @@ struct ConvGeometry {
 
 enum class ConvPass : uint8_t { kForward, kInputGradient, kWeightGradient };
 
-// One of a convolution's three products. Each takes two of x, weight and dy, adds up in FP32 and rounds once.
+// One of a convolution's three GEMMs. Each takes two of x, weight and dy, adds up in FP32 and rounds once.
 struct ConvTask {
   ConvPass pass;
   ConvGeometry geometry;
@@ -66,22 +66,22 @@ struct ConvTask {
   Tensor x;
   Tensor weight;
   Tensor dy;
-  // Also do batch norm's sum_moments() on the output, or its gate_and_sum() on the input's gradient.
+  // Also do batch norm's sum_moments() on the output, or its run_backward_epilogue() on the dgrad.
   bool with_sums;
-  Gate gate;
+  BackwardEpilogue epilogue;
 
   // The rest is for the streaming kernel alone.
-  // Of an input's gradient: more channels after dy's own, for which the weight has more filters.
+  // Of a dgrad: more channels after dy's own, for which the weight has more filters.
   Tensor more_dy;
   // A norm's table, which is applied to the sums before they round.
   Tensor coefficients;
-  // Of an input's gradient: it is added at every second pixel of every second row, in place of the gate's `other`.
+  // Of a dgrad: it is added at every second pixel of every second row, in place of the backward epilogue's `other`.
   Tensor sparse_addend;
 
   static constexpr uint64_t kUndated = std::numeric_limits<uint64_t>::max();
   // The count of launches_so_far() once the weight was there. After one more, a kernel may read it ahead of its turn.
   uint64_t weight_dates_from = kUndated;
-  // Likewise for x and dy, of a weight's gradient.
+  // Likewise for x and dy, of a wgrad.
   uint64_t operands_date_from = kUndated;
 
   bool must_stream() const { return coefficients.defined() || sparse_addend.defined(); }
@@ -101,9 +101,10 @@ void convolve_depthwise(Cpu, const ConvTask& task, const Tensor& result);
 template <class Backend>
 WithSums convolve_then_sum(Backend backend, ConvTask task) {
   task.with_sums = false;
-  const Gate gate = std::exchange(task.gate, {});
+  const BackwardEpilogue epilogue = std::exchange(task.epilogue, {});
   const Tensor result = convolve(backend, task).values;
-  return task.pass == ConvPass::kForward ? sum_moments(backend, result) : gate_and_sum(backend, result, gate);
+  return task.pass == ConvPass::kForward ? sum_moments(backend, result)
+                                         : run_backward_epilogue(backend, result, epilogue);
 }
 
 }  // namespace mezzo

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "mezzo/framework/runtime/launch.cuh"
+#include "mezzo/framework/runtime/device/launch.cuh"
 #include "mezzo/ops/conv/kernels.h"
 
 namespace mezzo {

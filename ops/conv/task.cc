@@ -1,7 +1,7 @@
 #include "mezzo/ops/conv/task.h"
 
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/conv/streaming.h"
+#include "mezzo/ops/conv/sm90/streaming.h"
 
 namespace mezzo {
 namespace {

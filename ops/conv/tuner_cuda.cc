@@ -4,12 +4,12 @@
 #include <map>
 #include <sstream>
 
-#include "mezzo/framework/runtime/capture.h"
+#include "mezzo/framework/runtime/capture/capture.h"
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/context_cuda.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/runtime/device/plan_cache.h"
 #include "mezzo/framework/runtime/execution.h"
-#include "mezzo/framework/runtime/plan_cache.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/ops/conv/candidates.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/matmul/timing_cuda.h"
@@ -24,16 +24,16 @@ constexpr size_t kCudnnPlansToTime = 12;
 std::string describe(const ConvTask& task) {
   const auto& [batch, rows, columns, in, out, groups] = task.geometry;
   constexpr std::string_view kPasses[] = {"forward", "input gradient", "weight gradient"};
-  const Gate& gate = task.gate;
+  const BackwardEpilogue& epilogue = task.epilogue;
   std::string extras;
   for (const auto& [holds, words] :
        {std::pair{task.coefficients.defined(), " through a norm"},
         {task.with_sums, " + sums"},
-        {task.with_sums && task.pass == ConvPass::kInputGradient && !gate.x.defined(), " of g alone"},
-        {gate.other.defined(), ", add"},
+        {task.with_sums && task.pass == ConvPass::kInputGradient && !epilogue.x.defined(), " of g alone"},
+        {epilogue.other.defined(), ", add"},
         {task.sparse_addend.defined(), ", sparse add"},
-        {gate.mask.defined(), ", mask"},
-        {gate.relu_from_x, ", relu"}})
+        {epilogue.mask.defined(), ", mask"},
+        {epilogue.relu_from_x, ", relu"}})
     extras += holds ? words : "";
   return fmt::format("conv {} {}x{}x{}x{} to {}, filter {}x{} stride {}x{} pad {}x{} dilation {}x{} groups {}, {}{}",
                      task.tf32 ? "tf32" : name_of(task.dtype), batch, rows.length, columns.length, in, out, rows.filter,

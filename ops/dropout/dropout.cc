@@ -1,13 +1,13 @@
 #include "mezzo/ops/dropout/dropout.h"
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/tensor/op_node.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/draws.h"
-#include "mezzo/ops/dropout/kernels.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/draws.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/dropout/calls.h"
+#include "mezzo/ops/dropout/kernels.h"
 
 namespace mezzo {
 
@@ -15,16 +15,19 @@ namespace {
 
 // Runs of `run` neighbouring elements share a draw.
 Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
-  if (probability != 0 && is_graph_read()) return as_node({name_of(op), {input}, attributes_of_draw(probability, input.device())}, [&] { return drop_runs(op, input, probability, run); });
+  if (probability != 0 && is_graph_read())
+    return as_node({name_of(op), {input}, attributes_of_draw(probability, input.device())},
+                   [&] { return drop_runs(op, input, probability, run); });
   const OpTypes types = types_for(op, {input});
   require(probability >= 0 && probability <= 1, "{}: the probability must be from 0 to 1, not {}", name_of(op),
           probability);
   if (probability == 0 || input.numel() == 0) return input;
   const Tensor key = next_draw_key(input.device());
   const Tensor x = cast(input, types.input);
-  if (Tensor result = op == Op::kDropPath ? fused(DropPathCall{x, {key, probability}}) : Tensor(); result.defined()) return result;
+  if (Tensor result = op == Op::kDropPath ? fused(DropPathCall{x, {key, probability}}) : Tensor(); result.defined())
+    return result;
   const DropRule rule{probability, run};
-  return record(name_of(op), Sight::kSpreads, settled(dropped(x, key, rule), {x}), {x},
+  return record(name_of(op), OverflowCheck::kSpreads, settled(dropped(x, key, rule), {x}), {x},
                 [key, rule](Gradients& gradients) { gradients.set(0, dropped(gradients.of_output(), key, rule)); });
 }
 

@@ -25,13 +25,13 @@ struct ActivationGradientCall : Activation {
   using Result = Tensor;
 };
 
-// The gradients of x * gain, for a gain of each channel. That of x has the given type.
-struct GainGradientCall {
-  using Result = std::optional<ThroughGain>;
+// The gradients of x * scale, for a scale of each channel. That of x has the given type.
+struct ScaleGradientCall {
+  using Result = std::optional<ThroughScale>;
 
   Tensor dy;
   Tensor x;
-  Tensor gain;
+  Tensor scale;
   DType dtype;
 };
 

@@ -3,21 +3,21 @@
 #include <array>
 #include <cmath>
 
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/graph/light_ops.h"
-#include "mezzo/framework/graph/sums.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/light_ops.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/graph/recompute.h"
+#include "mezzo/framework/graph/sums.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/elementwise/calls.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/framework/graph/evaluate.h"
-#include "mezzo/framework/graph/patterns.h"
-#include "mezzo/framework/graph/recompute.h"
-#include "mezzo/ops/elementwise/calls.h"
 
 namespace mezzo {
 namespace {
@@ -56,11 +56,11 @@ Tensor operand_for(const Tensor& x, DType dtype) {
   return dtype == DType::kFloat32 && execution().fuse ? x : cast(x, dtype);
 }
 
-// One pass writes dx, and takes the sums for a bias before the gain too.
-ThroughGain gradients_through_gain(const GainGradientCall& call) {
-  if (std::optional<ThroughGain> through = fused(call)) return *std::move(through);
-  const int64_t width = call.gain.numel();
-  const Tensor dx = pointwise(Op::kMultiply, call.dy, call.gain, call.dtype);
+// One pass writes dx, and takes the sums for a bias before the scale too.
+ThroughScale gradients_through_scale(const ScaleGradientCall& call) {
+  if (std::optional<ThroughScale> through = fused(call)) return *std::move(through);
+  const int64_t width = call.scale.numel();
+  const Tensor dx = pointwise(Op::kMultiply, call.dy, call.scale, call.dtype);
   const std::vector terms = {dx, pointwise(Op::kMultiply, call.dy, call.x)};
   return {.dx = dx, .sums = totals_of(evaluate({.stored = {dx}, .terms = terms, .width = width}), {2, width})};
 }
@@ -77,11 +77,11 @@ struct PointwiseBackward {
     const auto type_of = [&](size_t i) { return gradients.is_leaf(i) ? dtype : operands[i].dtype; };
     const bool wants_both = gradients.wanted(0) && gradients.wanted(1);
     for (size_t i = 0; i < 2 && wants_both && rule.op == Op::kMultiply && execution().fuse; ++i) {
-      const Tensor& gain = kept[1 - i];
-      if (!is_per_channel(gain, kept[i]) || !has_packed_rows(kept[i], gain.numel())) continue;
-      const ThroughGain through = gradients_through_gain({dy, kept[i], gain, type_of(i)});
-      gradients.set(i, with_sums(through.dx, through.sums.view({1, 1, gain.numel()})));
-      return gradients.set(1 - i, through.sums.view(gain.shape(), gain.numel()));
+      const Tensor& scale = kept[1 - i];
+      if (!is_per_channel(scale, kept[i]) || !has_packed_rows(kept[i], scale.numel())) continue;
+      const ThroughScale through = gradients_through_scale({dy, kept[i], scale, type_of(i)});
+      gradients.set(i, with_sums(through.dx, through.sums.view({1, 1, scale.numel()})));
+      return gradients.set(1 - i, through.sums.view(scale.shape(), scale.numel()));
     }
     if (Tensor dx = fused(ActivationGradientCall{{rule.op, kept[0], dy}}); dx.defined()) return gradients.set(0, dx);
     // A sum runs at once, so it comes last: by then the graph knows whether dy has another reader.
@@ -108,7 +108,9 @@ struct PointwiseBackward {
 };
 
 Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
-  if (is_graph_read()) return as_node({name_of(rule.op), {first, second, condition}, {{"b", rule.b}, {"c", rule.c}}}, [&] { return apply_rule(rule, first, second, condition); });
+  if (is_graph_read())
+    return as_node({name_of(rule.op), {first, second, condition}, {{"b", rule.b}, {"c", rule.c}}},
+                   [&] { return apply_rule(rule, first, second, condition); });
   const Op op = rule.op;
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
   const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
@@ -134,7 +136,7 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
                               backward.kept[1].defined() == b.defined();
     if (node && keeps_inputs && is_half(y.dtype())) allow_recomputation(y, node);
   }
-  return record(name_of(op), Sight::kWatches, y, {a, b}, std::move(backward));
+  return record(name_of(op), OverflowCheck::kWatches, y, {a, b}, std::move(backward));
 }
 
 Tensor apply(Op op, const Tensor& x, float b = 0, float c = 0) { return apply_rule({op, MapResult::kValue, b, c}, x); }

@@ -2,9 +2,9 @@
 
 #pragma once
 
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/kernels/activations.cuh"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/elementwise/epilogue.h"
 
@@ -19,11 +19,11 @@ __device__ __forceinline__ Eight vector_at(const DeviceElements& of, int channel
 }
 
 // The values of x, whose type the sum keeps.
-__device__ __forceinline__ Eight shifted(const DeviceElements& x, const RawPack& raw, const DeviceElements& shift,
+__device__ __forceinline__ Eight shifted(const DeviceElements& x, const RawPack& raw, const DeviceElements& bias,
                                          int channel) {
   Eight values = x.unpack(raw);
-  if (!shift) return values;
-  const Eight shifts = vector_at(shift, channel);
+  if (!bias) return values;
+  const Eight shifts = vector_at(bias, channel);
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) values[i] += shifts[i];
   return x.rounded(values);
@@ -33,8 +33,8 @@ __device__ __forceinline__ Eight shifted(const DeviceElements& x, const RawPack&
 struct DeviceEpilogue {
   DeviceEpilogue(const EpiloguePass& pass, Device device)
       : x(pass.x),
-        shift(pass.epilogue.shift),
-        gain(pass.epilogue.gain),
+        bias(pass.epilogue.bias),
+        scale(pass.epilogue.scale),
         residual(pass.epilogue.residual),
         product(pass.epilogue.type_of_product),
         out(pass.out),
@@ -55,9 +55,9 @@ struct DeviceEpilogue {
   // Stores the result, and returns it.
   template <bool kStreams = false>
   __device__ __forceinline__ Eight apply(const Loaded& loaded, int64_t offset, int channel) const {
-    Eight values = shifted(x, loaded.x, shift, channel);
-    if (gain) {
-      const Eight gains = vector_at(gain, channel);
+    Eight values = shifted(x, loaded.x, bias, channel);
+    if (scale) {
+      const Eight gains = vector_at(scale, channel);
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) values[i] *= gains[i];
       values = product.rounded(values);
@@ -76,8 +76,8 @@ struct DeviceEpilogue {
   }
 
   DeviceElements x;
-  DeviceElements shift;
-  DeviceElements gain;
+  DeviceElements bias;
+  DeviceElements scale;
   DeviceElements residual;
   DeviceElements product;
   DeviceElements out;

@@ -16,11 +16,11 @@ struct SampleDrop {
   float probability = 0;
 };
 
-// y = relu(drop(activation(x + shift[channel]) * gain[channel]) + residual). Each part is optional.
+// y = relu(drop(activation(x + bias[channel]) * scale[channel]) + residual). Each part is optional.
 struct Epilogue {
-  Tensor shift;
+  Tensor bias;
   std::optional<Op> activation;
-  Tensor gain;
+  Tensor scale;
   SampleDrop drop;
   Tensor residual;
   bool relu = false;
@@ -29,8 +29,8 @@ struct Epilogue {
   DType type_of_sum = DType::kFloat32;
 };
 
-// The way back: g = (dy + other) times the slope of the activation, which may follow a norm of x.
-struct Gate {
+// The way back: g = (dy + other) times the derivative of the activation, which may follow a norm of x.
+struct BackwardEpilogue {
   Tensor x;
   Tensor coefficients;  // of that norm
   Tensor mask;
@@ -40,7 +40,7 @@ struct Gate {
   std::optional<Op> activation;  // behind a norm, any but a ReLU
   Tensor activated;              // optional: gets that activation's values again
 
-  // Otherwise dy can stand in for g, because the pass that reads it can apply the slope itself.
+  // Otherwise dy can stand in for g, because the pass that reads it can apply the derivative itself.
   bool must_store() const { return always_store || mask.defined() || other.defined(); }
 };
 
@@ -50,7 +50,7 @@ struct WithSums {
   Tensor partial_sums;
 };
 
-// The input of a kernel that computes it as it loads, and stores it in `out`. It has a shift, a gain or a residual.
+// The input of a kernel that computes it as it loads, and stores it in `out`. It has a bias, a scale or a residual.
 // It raises the overflow flag for any inf or NaN, but for one in a residual that was checked, which is a mask's.
 struct EpiloguePass {
   Tensor x;
@@ -58,10 +58,10 @@ struct EpiloguePass {
   Tensor out;
 };
 
-// The gradients of x * gain, from a kernel that also wrote dy: `sums` has those of dx, and of dy * x.
-struct ThroughGain {
+// The gradients of x * scale, from a kernel that also wrote dy: `sums` has those of dx, and of dy * x.
+struct ThroughScale {
   Tensor x;
-  Tensor gain;
+  Tensor scale;
   Tensor dx;
   Tensor sums;
 };

@@ -31,7 +31,7 @@ class Fp8Encoder {
       : cast_(cast), is_second_turn_(is_second_turn), writes_(cast.is_wanted() && cast.measures() == is_second_turn) {
     // The second turn takes its scale from the maximum, and so leaves it alone.
     if (cast.is_wanted() && !is_second_turn && (kInBlocks ? threadIdx.x : threadIdx.x % kWarpSize) == 0)
-      known_ = __ldcg(&cast.sighting->maximum);
+      known_ = __ldcg(&cast.amax->maximum);
     scale_ = writes_ ? cast.scale() : 1;
     limit_ = __half2half2(__float2half_rd(cast.format.largest / scale_));
   }
@@ -57,7 +57,7 @@ class Fp8Encoder {
 
   // At the end. One thread of the turn is its `leader`.
   __device__ __forceinline__ void report(bool leader) const {
-    Fp8Sighting* sighting = cast_.sighting;
+    Fp8Amax* amax = cast_.amax;
     if (!is_second_turn_) {
       float own = fmaxf(__low2float(largest_), __high2float(largest_));
       if constexpr (kInBlocks) {
@@ -66,13 +66,13 @@ class Fp8Encoder {
         for (int step = kWarpSize / 2; step > 0; step /= 2) own = fmaxf(own, __shfl_xor_sync(kFullWarp, own, step));
       }
       // Floats that are not negative have the order of their bits.
-      if (own > known_) atomicMax(reinterpret_cast<int*>(&sighting->maximum), __float_as_int(own));
+      if (own > known_) atomicMax(reinterpret_cast<int*>(&amax->maximum), __float_as_int(own));
     }
     if (!writes_) return;
     // Whole numbers, so the order of the atomics does not show below 2^24.
-    if (clipped_ > 0) atomicAdd(&sighting->clipped, static_cast<float>(clipped_));
+    if (clipped_ > 0) atomicAdd(&amax->clipped, static_cast<float>(clipped_));
     if (!leader) return;
-    sighting->count += static_cast<float>(cast_.rows * cast_.columns);
+    amax->count += static_cast<float>(cast_.rows * cast_.columns);
     *cast_.inverse_scale = 1 / scale_;
   }
 

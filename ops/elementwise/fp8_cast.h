@@ -10,20 +10,20 @@ namespace mezzo {
 // FP8 Tensor Cores take rows of a multiple of this many bytes.
 inline constexpr int64_t kFp8Multiple = 16;
 
-// Writes an FP16 matrix, times its scale, as it is or transposed or both. It notes what it sees in `sighting`.
+// Writes an FP16 matrix, times its scale, as it is or transposed or both. It notes what it sees in `amax`.
 // On a GPU it takes two turns. While the scale is trusted the first writes, and the second returns at once. Otherwise
 // the first only measures.
 struct Fp8Cast {
   MEZZO_PORTABLE bool is_wanted() const { return straight != nullptr || transposed != nullptr; }
   MEZZO_PORTABLE bool measures() const { return is_wanted() && (earlier == nullptr || !earlier->is_trusted()); }
   // Once the matrix has been measured, if it needs that.
-  MEZZO_PORTABLE float scale() const { return format.scale_for(measures() ? sighting->maximum : earlier->maximum); }
+  MEZZO_PORTABLE float scale() const { return format.scale_for(measures() ? amax->maximum : earlier->maximum); }
 
   int64_t rows;
   int64_t columns;
   Fp8Format format;
   const Fp8Scale* earlier;
-  Fp8Sighting* sighting;
+  Fp8Amax* amax;
   uint8_t* straight;    // [rows, columns], if not null; columns are a multiple already
   uint8_t* transposed;  // [columns, rows padded], likewise
   float* inverse_scale;

@@ -3,12 +3,11 @@
 #include <cmath>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/embedding/kernels.h"
-#include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/embedding/kernels.h"
 
 namespace mezzo {
 
@@ -26,7 +25,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
     return record_constant(name_of(Op::kEmbedding), shape, types.output, {table}, NAN);
   const Tensor out = Tensor::empty(shape, types.output, device);
   dispatch(device, [&](auto backend) { look_up(backend, ids, table, out); });
-  return record(name_of(Op::kEmbedding), Sight::kMakes, out, {table},
+  return record(name_of(Op::kEmbedding), OverflowCheck::kMakes, out, {table},
                 [ids, whole = table.shape()](Gradients& gradients) {
                   const Tensor totals = Tensor::zeros(whole, DType::kFloat32, ids.device());
                   dispatch(ids.device(), [&](auto backend) { add_by_id(backend, ids, gradients.of_output(), totals); });

@@ -17,11 +17,11 @@ std::optional<Epilogue> step_on(const Tensor& x, Op op, const Tensor& other, DTy
   return std::nullopt;
 }
 
-WithSums convolve_with_sums(const TaskOf<ConvPassTask>& conv, const Gate& gate) {
+WithSums convolve_with_sums(const TaskOf<ConvPassTask>& conv, const BackwardEpilogue& epilogue) {
   const auto label = conv.as_its_op();
   ConvTask task = conv->task;
   task.with_sums = true;
-  task.gate = gate;
+  task.epilogue = epilogue;
   return conv->run(task);
 }
 
@@ -61,18 +61,19 @@ Tensor join_batch_norm(const DropPathCall& call) { return with_step_in_norm(call
 MomentsCall::Result sum_in_convolution(const MomentsCall& call) {
   const TaskOf<ConvPassTask> conv(call.x);
   if (!conv || conv->task.pass != ConvPass::kForward) return std::nullopt;
-  WithSums summed = convolve_with_sums(conv, Gate());
-  fulfil(call.x, summed.values);
+  WithSums summed = convolve_with_sums(conv, BackwardEpilogue());
+  materialize_as(call.x, summed.values);
   return summed;
 }
 
-GateCall::Result gate_in_dgrad(const GateCall& call) {
+BackwardEpilogueCall::Result epilogue_in_dgrad(const BackwardEpilogueCall& call) {
   const TaskOf<ConvPassTask> conv(call.dy);
-  if (!conv || conv->task.pass != ConvPass::kInputGradient || call.gate.activation) return std::nullopt;
+  if (!conv || conv->task.pass != ConvPass::kInputGradient || call.epilogue.activation) return std::nullopt;
   const ConvTask& task = conv->task;
-  if ((task.must_stream() && conv->is_sparse_gradient()) || (task.sparse_addend.defined() && call.gate.other.defined()))
+  if ((task.must_stream() && conv->is_sparse_gradient()) ||
+      (task.sparse_addend.defined() && call.epilogue.other.defined()))
     return std::nullopt;
-  return convolve_with_sums(conv, call.gate);
+  return convolve_with_sums(conv, call.epilogue);
 }
 
 }  // namespace mezzo

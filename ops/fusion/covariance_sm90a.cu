@@ -3,7 +3,7 @@
 // of their channel, so a large mean does not cancel, and halved, so that the difference cannot overflow.
 
 #include "mezzo/ops/fusion/projected_norm.h"
-#include "mezzo/ops/matmul/bulk_copy.cuh"
+#include "mezzo/ops/matmul/sm90/tma.cuh"
 
 namespace mezzo {
 namespace {
@@ -12,14 +12,14 @@ constexpr int kGramSide = 2 * kTileSide;
 constexpr int kGramThreads = 2 * kGroupThreads;
 constexpr int kGramStages = 6;
 constexpr int kGramStageBytes = 4 * kTileBytes;
-// A product is two tiles wide, even where the second is not wanted.
+// A GEMM is two tiles wide, even where the second is not wanted.
 constexpr int kGramSharedBytes = kSwizzleBytes + kGramStages * kGramStageBytes + kTileBytes;
 
 struct Slices {
   int pixels;
   int channels;
   int pixels_per_slice;
-  // Of the measured values, for each slice: [channels, channels] products, and then [channels] sums.
+  // Of the measured values, for each slice: [channels, channels] wgmmas, and then [channels] sums.
   float* sums;
   float* shifts;  // added to the halved values
 };
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kGramThreads, 1)
   const Pack<T, 2> halves = narrow<T>(Floats<2>{0.5F, 0.5F});
 
   const int group = own_group();
-  ProductSums products = {};
+  Accumulator products = {};
   Floats<kPackSize> totals{};
   for (int step = 0; step < steps; ++step) {
     asm volatile("cp.async.wait_group %0;" ::"n"(kGramStages - 2) : "memory");
@@ -115,11 +115,11 @@ __global__ void __launch_bounds__(kGramThreads, 1)
     for (int tile = group; tile < (across == 4 ? 2 : 4); tile += 2) {
       const int columns = across == 4 ? 2 : across == 2 ? tile - group : tile;
       pin(products);
-      begin_products();
-      start_product<T>(products, SharedOperand<true>{stage + tile * kTileBytes},
-                       SharedOperand<true>{stage + columns * kTileBytes});
-      end_products();
-      finish_products();
+      wgmma_fence();
+      issue_wgmma<T>(products, SharedOperand<true>{stage + tile * kTileBytes},
+                     SharedOperand<true>{stage + columns * kTileBytes});
+      wgmma_commit();
+      wgmma_wait();
       pin(products);
     }
   }

@@ -17,32 +17,35 @@ RowNormState* norm_behind(const Tensor& matrix, int64_t columns) {
 bool can_activate(const TaskOf<Fp8GemmTask>& gemm, bool backward) {
   bool can = false;
   if (!gemm || gemm->a.format.is_e4m3() == backward || !gemm->b.format.is_e4m3()) return false;
-  if_cuda(gemm->a.bytes.device(), [&](auto cuda) { can = has_activating_fp8_kernel(cuda, problem_of(gemm->a, gemm->b)); });
+  if_cuda(gemm->a.bytes.device(),
+          [&](auto cuda) { can = has_activating_fp8_kernel(cuda, problem_of(gemm->a, gemm->b)); });
   return can;
 }
 
 Tensor run_activated(const TaskOf<Fp8GemmTask>& gemm, Op activation, const Tensor& x, const Fp8Copies* activated,
-                     const Fp8Copies* gated) {
+                     const Fp8Copies* of_x) {
   for (const Tensor& operand : {gemm->a.bytes, gemm->b.bytes, x}) materialize(operand);
   const auto label = gemm.as_its_op();
   const WorkScope scope(x.device());
   const auto cast_of = [](const Fp8Copies* copies) { return copies != nullptr ? copies->cast() : Fp8Cast{}; };
   Tensor partial_sums;
   if_cuda(x.device(), [&](auto cuda) {
-    partial_sums = multiply_and_activate(cuda, {gemm->a, gemm->b, gemm->bias, activation, x, cast_of(activated), cast_of(gated)});
+    partial_sums =
+        multiply_and_activate(cuda, {gemm->a, gemm->b, gemm->bias, activation, x, cast_of(activated), cast_of(of_x)});
   });
   if (WorkWatcher* watcher = thread_context().watcher)
-    watcher->note({problem_of(gemm->a, gemm->b).flops(), Math::kFp8, true, "Mezzo's warpgroup kernel: FP8 was asked for"});
+    watcher->note(
+        {problem_of(gemm->a, gemm->b).flops(), Math::kFp8, true, "Mezzo's warpgroup kernel: FP8 was asked for"});
   return partial_sums;
 }
 
-// It also fulfils x.
+// It also materializes x.
 bool run_forward(const Tensor& x, Op activation, const Fp8Copies* activated) {
   const TaskOf<Fp8GemmTask> gemm(x);
   if (!can_activate(gemm, false)) return false;
   const Tensor memory = empty_like(x);
   run_activated(gemm, activation, memory, activated, nullptr);
-  fulfil(x, memory);
+  materialize_as(x, memory);
   return true;
 }
 
@@ -72,16 +75,16 @@ bool cast_in_gemm(const Fp8InputCall& call) {
 
 // The same kernel casts the recomputed activation, for the weight's gradient of its own layer.
 Tensor cast_in_gemm(const Fp8GradientCall& call) {
-  const std::optional<Activation> slope = activation_of(call.gradient.matrix);
-  const TaskOf<Fp8GemmTask> gemm(slope ? slope->dy : Tensor());
-  if (!slope || !can_activate(gemm, true)) return {};
+  const std::optional<Activation> derivative = activation_of(call.gradient.matrix);
+  const TaskOf<Fp8GemmTask> gemm(derivative ? derivative->dy : Tensor());
+  if (!derivative || !can_activate(gemm, true)) return {};
   const TaskOf<Fp8TransposeTask> waiting(gemm->transposed_input);
   const std::optional<Activation> activation = waiting ? activation_of(waiting->copies.matrix) : std::nullopt;
-  if (!activation || activation->op != slope->op || activation->x.impl().storage != slope->x.impl().storage)
-    return run_activated(gemm, slope->op, slope->x, nullptr, &call.gradient);
+  if (!activation || activation->op != derivative->op || activation->x.impl().storage != derivative->x.impl().storage)
+    return run_activated(gemm, derivative->op, derivative->x, nullptr, &call.gradient);
   const Fp8Copies activated = waiting->with_room();
-  Tensor partial_sums = run_activated(gemm, slope->op, slope->x, &activated, &call.gradient);
-  fulfil(gemm->transposed_input, activated.transposed);
+  Tensor partial_sums = run_activated(gemm, derivative->op, derivative->x, &activated, &call.gradient);
+  materialize_as(gemm->transposed_input, activated.transposed);
   return partial_sums;
 }
 

@@ -12,12 +12,14 @@ namespace {
 bool can_activate(const TaskOf<GemmTask>& gemm, bool backward) {
   bool can = false;
   if (!gemm || gemm->addend.defined() || execution().matmul_unit == MatmulUnit::kCudaCores) return false;
-  if_cuda(gemm->a.device(), [&](auto cuda) { can = has_activating_kernel(cuda, gemm->problem, gemm->a.dtype(), backward); });
+  if_cuda(gemm->a.device(),
+          [&](auto cuda) { can = has_activating_kernel(cuda, gemm->problem, gemm->a.dtype(), backward); });
   return can;
 }
 
 // Each pending tensor gets the memory that the task writes in that place. Returns the task's partial sums.
-Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedProduct& task, const std::vector<std::pair<Tensor, Tensor*>>& outputs) {
+Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedGemm& task,
+               const std::vector<std::pair<Tensor, Tensor*>>& outputs) {
   for (const auto& [pending, memory] : outputs) {
     if (pending.defined()) *memory = empty_like(pending);
   }
@@ -29,8 +31,8 @@ Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedProduct& task, const std::
   }
   for (const auto& [pending, memory] : outputs) {
     if (!pending.defined()) continue;
-    if (!task.gated.defined()) note_checked(pending);
-    fulfil(pending, *memory);
+    if (!task.of_x.defined()) note_checked(pending);
+    materialize_as(pending, *memory);
   }
   return partial_sums;
 }
@@ -49,7 +51,7 @@ Tensor expected_activation(const Activation& gradient) {
 bool check_in_gemm(const OverflowCheckCall& call) {
   const TaskOf<GemmTask> gemm(call.x);
   if (!can_activate(gemm, false)) return false;
-  ActivatedProduct task{*gemm, Op::kRelu};
+  ActivatedGemm task{*gemm, Op::kRelu};
   run_for(gemm, task, {{call.x, &task.x}});
   return true;
 }
@@ -58,36 +60,36 @@ bool activate_in_gemm(const Request& request) {
   const std::optional<Activation> activation = activation_of(request.stored[0]);
   const TaskOf<GemmTask> gemm(activation && !activation->dy.defined() ? activation->x : Tensor());
   if (!activation || !can_activate(gemm, false)) return false;
-  ActivatedProduct task{*gemm, activation->op};
+  ActivatedGemm task{*gemm, activation->op};
   run_for(gemm, task, {{activation->x, &task.x}, {request.stored[0], &task.activated}});
   return true;
 }
 
-bool gate_in_gemm(const Request& request) {
+bool gated_unit_in_gemm(const Request& request) {
   const std::optional<GatedUnit> unit = gated_unit_of(request.stored[0]);
   const TaskOf<GemmTask> gemm(unit && !is_same(unit->gate, unit->up) ? unit->up : Tensor());
   if (!unit || !can_activate(gemm, false)) return false;
-  ActivatedProduct task{*gemm, unit->op, unit->gate};
+  ActivatedGemm task{*gemm, unit->op, unit->gate};
   run_for(gemm, task, {{unit->up, &task.up}, {request.stored[0], &task.activated}});
   return true;
 }
 
 Tensor activation_gradient_in_gemm(const ActivationGradientCall& call) {
   const TaskOf<GemmTask> gemm(call.dy);
-  if (!gemm || !call.x.defined() || !is_epilogue_activation(call.op, call.x, call.dy.dtype()) || light_node_of(call.x) ||
-      !can_activate(gemm, true))
+  if (!gemm || !call.x.defined() || !is_epilogue_activation(call.op, call.x, call.dy.dtype()) ||
+      light_node_of(call.x) || !can_activate(gemm, true))
     return {};
-  ActivatedProduct task{*gemm, call.op, call.x, {}, empty_like(call.x)};
+  ActivatedGemm task{*gemm, call.op, call.x, {}, empty_like(call.x)};
   const Tensor partial_sums = run_for(gemm, task, {{expected_activation(call), &task.activated}});
-  return with_sums(task.gated, partial_sums);
+  return with_sums(task.of_x, partial_sums);
 }
 
 bool gated_unit_gradients_in_gemm(const Request& request) {
   const std::optional<GatedUnitGradients> unit = gated_unit_gradients(request.stored[0], request.siblings);
   const TaskOf<GemmTask> gemm(unit ? unit->dy : Tensor());
   if (!unit || !can_activate(gemm, true)) return false;
-  ActivatedProduct task{.product = *gemm, .activation = unit->op, .x = unit->gate, .up = unit->up};
-  run_for(gemm, task, {{request.stored[0], &task.gated}, {unit->of_up, &task.of_up}, {unit->result, &task.activated}});
+  ActivatedGemm task{.product = *gemm, .activation = unit->op, .x = unit->gate, .up = unit->up};
+  run_for(gemm, task, {{request.stored[0], &task.of_x}, {unit->of_up, &task.of_up}, {unit->result, &task.activated}});
   return true;
 }
 

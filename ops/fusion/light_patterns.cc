@@ -24,12 +24,13 @@ std::vector<BinaryNode> readings_of(const Tensor& y, Op op) {
   const std::vector<Tensor>& in = node->operands;
   std::vector<BinaryNode> readings = {{in[1], in[0], watch.checks_b, watch.checks_a},
                                       {in[0], in[1], watch.checks_a, watch.checks_b}};
-  std::erase_if(readings,
-                [&](const BinaryNode& reading) { return reading.x.shape() != y.shape() || light_node_of(reading.other); });
+  std::erase_if(readings, [&](const BinaryNode& reading) {
+    return reading.x.shape() != y.shape() || light_node_of(reading.other);
+  });
   return readings;
 }
 
-// `parts` is how many of the residual, the gain and the shift may still come, the outermost first.
+// `parts` is how many of the residual, the scale and the bias may still come, the outermost first.
 std::optional<EpiloguePass> match_epilogue(const Tensor& y, bool is_checked, int parts) {
   if (!light_node_of(y)) return is_checked ? std::optional(EpiloguePass{y}) : std::nullopt;
   for (int part = parts; part > 0; --part) {
@@ -39,8 +40,8 @@ std::optional<EpiloguePass> match_epilogue(const Tensor& y, bool is_checked, int
       std::optional<EpiloguePass> pass = fits ? match_epilogue(x, checks_x, part - 1) : std::nullopt;
       if (!pass) continue;
       Epilogue& epilogue = pass->epilogue;
-      if (part == 1) epilogue.shift = other;
-      if (part == 2) std::tie(epilogue.gain, epilogue.type_of_product) = std::pair(other, y.dtype());
+      if (part == 1) epilogue.bias = other;
+      if (part == 2) std::tie(epilogue.scale, epilogue.type_of_product) = std::pair(other, y.dtype());
       if (part == 3) {
         std::tie(epilogue.residual, epilogue.type_of_sum) = std::pair(other.detach(), y.dtype());
         epilogue.residual.impl().provenance.unchecked = checks_other;
@@ -83,7 +84,8 @@ std::optional<GatedUnit> gated_unit_of(const Tensor& y) {
     const std::optional<Activation> activation = activation_of(node->operands[side]);
     const Tensor& up = node->operands[1 - side];
     if (activation && !activation->dy.defined() && activation->x.shape() == y.shape() && up.shape() == y.shape() &&
-        activation->x.dtype() == y.dtype() && up.dtype() == y.dtype() && !light_node_of(up) && !light_node_of(activation->x))
+        activation->x.dtype() == y.dtype() && up.dtype() == y.dtype() && !light_node_of(up) &&
+        !light_node_of(activation->x))
       return GatedUnit{activation->op, activation->x, up};
   }
   return std::nullopt;

@@ -30,7 +30,7 @@ std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& of_gate, co
 
 bool is_same(const Tensor& a, const Tensor& b);
 
-// If y is (x + shift) * gain + residual or a part of that, with nothing else pending, and x can hold no mask.
+// If y is (x + bias) * scale + residual or a part of that, with nothing else pending, and x can hold no mask.
 std::optional<EpiloguePass> epilogue_of(const Tensor& y);
 
 }  // namespace mezzo

@@ -3,10 +3,10 @@
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/fusion/light_patterns.h"
 #include "mezzo/ops/fusion/patterns.h"
-#include "mezzo/ops/matmul/matmul.h"
-#include "mezzo/ops/matmul/product.h"
-#include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/fusion/rewriting.h"
+#include "mezzo/ops/matmul/matmul.h"
+#include "mezzo/ops/matmul/task.h"
+#include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {

@@ -1,11 +1,11 @@
 #include "mezzo/ops/fusion/normalized_depthwise.h"
 
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/execution.h"
-#include "mezzo/ops/matmul/routes.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/by_products.h"
+#include "mezzo/framework/runtime/execution.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
+#include "mezzo/ops/matmul/routes.h"
 
 namespace mezzo {
 namespace {
@@ -32,7 +32,7 @@ void run_passes(const NormalizedDepthwise& task, int passes, Work work) {
   if_cuda(task.x.device(), work);
   if (WorkWatcher* watcher = thread_context().watcher) {
     watcher->note({passes * task.geometry.flops(), math_of(task.x.dtype(), false), false,
-                   "Mezzo's depthwise strips, with batch norm's work on both sides"});
+                   "Mezzo's depthwise sliding windows, with batch norm's work on both sides"});
   }
 }
 
@@ -40,7 +40,8 @@ void run_passes(const NormalizedDepthwise& task, int passes, Work work) {
 
 MomentsCall::Result sums_from_depthwise(const MomentsCall& call) {
   auto* known = by_product_of<DepthwiseMoments>(call.x);
-  if (known == nullptr || !known->partial_sums.defined() || known->partial_sums.size(-1) != call.x.size(-1)) return std::nullopt;
+  if (known == nullptr || !known->partial_sums.defined() || known->partial_sums.size(-1) != call.x.size(-1))
+    return std::nullopt;
   return WithSums{call.x, std::exchange(known->partial_sums, {})};
 }
 
@@ -54,8 +55,8 @@ Tensor normalize_in_depthwise(const ConvCall& call) {
   run_passes(task, 1, [&](auto cuda) { result = convolve_normalized(cuda, task); });
   attach(result.values, DepthwiseMoments{result.partial_sums});
   return record(
-      name_of(Op::kConv2d), Sight::kSpreads, result.values,
-      {norm->x, norm->weight, norm->bias, weight}, [task, share = norm->share_of_row()](Gradients& gradients) {
+      name_of(Op::kConv2d), OverflowCheck::kSpreads, result.values, {norm->x, norm->weight, norm->bias, weight},
+      [task, share = norm->share_of_row()](Gradients& gradients) {
         DepthwiseGradients both;
         run_passes(task, 2, [&](auto cuda) { both = send_back_normalized(cuda, task, gradients.of_output()); });
         gradients.set(3, both.of_weight);

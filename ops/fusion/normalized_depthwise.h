@@ -19,7 +19,7 @@ struct NormalizedDepthwise {
 WithSums convolve_normalized(Cuda, const NormalizedDepthwise& task);
 
 struct DepthwiseGradients {
-  WithSums g;  // as from gate_and_sum()
+  WithSums g;  // as from run_backward_epilogue()
   Tensor of_weight;
 };
 DepthwiseGradients send_back_normalized(Cuda, const NormalizedDepthwise& task, const Tensor& dy);

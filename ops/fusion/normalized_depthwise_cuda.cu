@@ -1,17 +1,18 @@
-// A thread takes a channel or two of a strip of columns, and walks down it with all that the filter still needs in
-// registers. Backward, one window of dy serves both gradients. Values round wherever the separate ops would store.
+// A thread takes a channel or two of a sliding window of columns, and walks down it with all that the filter still
+// needs in registers. Backward, one window of dy serves both gradients. Values round wherever the separate ops would
+// store.
 
 #include "mezzo/framework/kernels/sum_rows.h"
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
+#include "mezzo/ops/conv/sliding_window.cuh"
 #include "mezzo/ops/fusion/normalized_depthwise.h"
-#include "mezzo/ops/conv/strip.cuh"
 
 namespace mezzo {
 namespace {
 
 constexpr int kThreads = 128;
 
-// Some rows of a strip of columns.
+// Some rows of a sliding window of columns.
 struct Piece {
   int image;
   int top;
@@ -124,7 +125,7 @@ struct Channels {
 
 // Two channels to a thread halve the loads, where there are registers for them.
 constexpr int channels_in_thread(int side) { return side == 3 ? 2 : 1; }
-// Common widths are multiples of 7. Backward, a strip must also be whole strides.
+// Common widths are multiples of 7. Backward, a window must also be whole strides.
 constexpr int kOutputsInStrip = 7;
 constexpr int inputs_in_strip(int stride) { return stride == 1 ? 7 : 8; }
 constexpr int resident_blocks(int stride, bool backward) { return backward || stride == 2 ? 3 : 4; }
@@ -138,10 +139,10 @@ __device__ __forceinline__ void convolve_piece(const Problem<T>& problem, const 
   constexpr int kLead = K - S - K / 2;
   const int channels = problem.pieces.channels;
   const int first = max(piece.top - (kOpen - 1), -(K / 2 / S));
-  Strip<const T, kInputs, V> inputs(problem.x + channel, problem.in, channels, piece.image, first * S + kLead,
-                                    piece.bottom * S + kLead, piece.strip * kOutputsInStrip * S - K / 2);
-  Strip<T, kOutputsInStrip, V> outputs(problem.result + channel, problem.out, channels, piece.image, piece.top,
-                                       piece.bottom, piece.strip * kOutputsInStrip);
+  SlidingWindow<const T, kInputs, V> inputs(problem.x + channel, problem.in, channels, piece.image, first * S + kLead,
+                                            piece.bottom * S + kLead, piece.strip * kOutputsInStrip * S - K / 2);
+  SlidingWindow<T, kOutputsInStrip, V> outputs(problem.result + channel, problem.out, channels, piece.image, piece.top,
+                                               piece.bottom, piece.strip * kOutputsInStrip);
   inputs.fetch();
   // sums[m] belongs to output row `row + m`.
   Floats<V> sums[kOpen][kOutputsInStrip] = {};
@@ -199,13 +200,14 @@ __device__ __forceinline__ void send_piece_back(const Problem<T>& problem, const
   constexpr int kColumns = kBefore + (kInputs - 1 + K / 2) / S + 1;
   const int channels = problem.pieces.channels;
   const auto strip_in = [&]<class U>(U* data) {
-    return Strip<U, kInputs, V>(data + channel, problem.in, channels, piece.image, piece.top * S, piece.bottom * S,
-                                piece.strip * kInputs);
+    return SlidingWindow<U, kInputs, V>(data + channel, problem.in, channels, piece.image, piece.top * S,
+                                        piece.bottom * S, piece.strip * kInputs);
   };
   auto inputs = strip_in(problem.x);
   auto results = strip_in(problem.result);
-  Strip<const T, kColumns, V> gradients(problem.dy + channel, problem.out, channels, piece.image, piece.top - kBefore,
-                                        piece.bottom - kBefore + kRows - 1, piece.strip * kInputs / S - kBefore);
+  SlidingWindow<const T, kColumns, V> gradients(problem.dy + channel, problem.out, channels, piece.image,
+                                                piece.top - kBefore, piece.bottom - kBefore + kRows - 1,
+                                                piece.strip * kInputs / S - kBefore);
   gradients.fetch();
   inputs.fetch();
   // window[m] is row `turn - kBefore + m` of dy.

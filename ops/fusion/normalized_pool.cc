@@ -1,6 +1,6 @@
 #include "mezzo/ops/fusion/normalized_pool.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
 
@@ -18,18 +18,18 @@ Tensor normalize_in_max_pool(const MaxPoolCall& call) {
     return {};
 
   const Shape shape{x.size(0), rows.windows(), columns.windows(), x.size(3)};
-  const Gate gate{.x = Tensor::empty(shape, x.dtype(), x.device()),
-                  .coefficients = norm->coefficients,
-                  .relu_from_x = norm->epilogue.relu,
-                  .always_store = true};
-  const NormalizedPool pooling{geometry, norm->x, Tensor::empty(shape, DType::kUInt8, x.device()), gate};
+  const BackwardEpilogue epilogue{.x = Tensor::empty(shape, x.dtype(), x.device()),
+                                  .coefficients = norm->coefficients,
+                                  .relu_from_x = norm->epilogue.relu,
+                                  .always_store = true};
+  const NormalizedPool pooling{geometry, norm->x, Tensor::empty(shape, DType::kUInt8, x.device()), epilogue};
   const WorkScope forward(x.device());
   Tensor out;
   if_cuda(x.device(), [&](auto cuda) { out = pool_normalized(cuda, pooling); });
-  return record(name_of(Op::kMaxPool), Sight::kWatches, out, {norm->x, norm->weight, norm->bias},
+  return record(name_of(Op::kMaxPool), OverflowCheck::kWatches, out, {norm->x, norm->weight, norm->bias},
                 [pooling, share = norm->share_of_row()](Gradients& gradients) {
-                  const WithSums g = gated_gradient(gradients.of_output(), pooling.gate);
-                  const GradientSums sums = sums_to_finish(g, pooling.gate, share);
+                  const WithSums g = through_epilogue(gradients.of_output(), pooling.epilogue);
+                  const GradientSums sums = sums_to_finish(g, pooling.epilogue, share);
                   const WorkScope back(g.values.device());
                   if_cuda(g.values.device(), [&](auto cuda) {
                     finish_gradient_sums(cuda, sums);

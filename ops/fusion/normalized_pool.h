@@ -14,9 +14,9 @@ struct NormalizedPool {
   PoolGeometry geometry;
   Tensor x;
   Tensor winners;
-  Gate gate;  // its x is the winners' raw values
+  BackwardEpilogue epilogue;  // its x is the winners' raw values
 };
-// Fills `winners` and `gate.x`, and returns the result.
+// Fills `winners` and `epilogue.x`, and returns the result.
 Tensor pool_normalized(Cuda, const NormalizedPool& pooling);
 // The gradient of the raw x.
 Tensor unpool_normalized(Cuda, const NormalizedPool& pooling, const Tensor& g, const Tensor& terms);

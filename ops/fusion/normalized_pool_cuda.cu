@@ -1,6 +1,6 @@
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
-#include "mezzo/ops/pool/locator.cuh"
 #include "mezzo/ops/fusion/normalized_pool.h"
+#include "mezzo/ops/pool/locator.cuh"
 
 namespace mezzo {
 namespace {
@@ -111,13 +111,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 }  // namespace
 
 Tensor pool_normalized(Cuda, const NormalizedPool& pooling) {
-  const Gate& gate = pooling.gate;
-  Tensor out = empty_like(gate.x);
+  const BackwardEpilogue& epilogue = pooling.epilogue;
+  Tensor out = empty_like(epilogue.x);
   with_channel_packs(out, [&]<class T, int N>(T, Int<N>) {
     const Locator outputs(out.shape(), N);
     launch(pick_kernel<T, N>, grid_for(outputs.count), pooling.geometry, outputs, pooling.x.data<T>(),
-           gate.coefficients.data<float>(), gate.relu_from_x, pooling.winners.data<uint8_t>(), gate.x.data<T>(),
-           out.data<T>(), overflow_flag(out.device()));
+           epilogue.coefficients.data<float>(), epilogue.relu_from_x, pooling.winners.data<uint8_t>(),
+           epilogue.x.data<T>(), out.data<T>(), overflow_flag(out.device()));
   });
   return out;
 }
@@ -130,7 +130,7 @@ Tensor unpool_normalized(Cuda, const NormalizedPool& pooling, const Tensor& g, c
     const Locator cells({dx.size(0), cells_along(geometry.rows), cells_along(geometry.columns), dx.size(3)}, N);
     launch(scatter_kernel<T, N>, grid_for(cells.count), geometry, cells, geometry.rows.windows(),
            geometry.columns.windows(), pooling.x.data<T>(), g.data<T>(), pooling.winners.data<uint8_t>(),
-           pooling.gate.coefficients.data<float>(), terms.data<float>(), dx.data<T>());
+           pooling.epilogue.coefficients.data<float>(), terms.data<float>(), dx.data<T>());
   });
   return dx;
 }

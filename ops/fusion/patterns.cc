@@ -17,7 +17,7 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   // Ops that were written out run as the op that they spell, backward too.
   row<BatchedMatmulCall>     ("matmul + softmax + matmul",               rewrite_attention);
   row<PointwiseCall>         ("mean + rsqrt + multiply",                 rewrite_norm);
-  row<PointwiseCall>         ("norm + gain + bias",                      join_written_norm);
+  row<PointwiseCall>         ("norm + scale + bias",                      join_written_norm);
   row<AttentionInputsCall>   ("linear + linear + linear",                merge_projections);
 
   // Convolutional networks. These first ones take the ops' places on the tape.
@@ -33,19 +33,19 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   row<MomentsCall>           ("depthwise + norm sums",                   sums_from_depthwise);
   row<SampleScalingCall>     ("batch_norm + activation + multiply",      normalize_in_scaling);
   row<SampleSumsCall>        ("batch_norm + activation + sum",           normalize_in_sums);
-  row<GateCall>              ("dgrad + add + relu + norm sums",          gate_in_dgrad);
-  row<GateCall>              ("multiply + activation + norm sums",       gate_scaled_samples);
+  row<BackwardEpilogueCall>              ("dgrad + add + relu + norm sums",          epilogue_in_dgrad);
+  row<BackwardEpilogueCall>              ("multiply + activation + norm sums",       scale_samples_through_epilogue);
   row<GlobalPoolGradientCall>("multiply + avg_pool",                     shift_samples);
 
   // Transformers.
   row<OverflowCheckCall>     ("linear + overflow check",                 check_in_gemm);
   row<Request>               ("linear + activation",                     activate_in_gemm);
-  row<Request>               ("linear + gated unit",                     gate_in_gemm);
+  row<Request>               ("linear + gated unit",                     gated_unit_in_gemm);
   row<Request>               ("dgrad + gated unit",                      gated_unit_gradients_in_gemm);
   row<ActivationGradientCall>("dgrad + activation + bias sums",          activation_gradient_in_gemm);
-  row<HeldRowsCall>          ("gain + add + norm",                       add_in_row_norm);
+  row<HeldRowsCall>          ("scale + add + norm",                       add_in_row_norm);
   row<CastCall>              ("norm + cast",                             narrow_in_row_norm);
-  row<GainGradientCall>      ("norm + add + gain",                       gain_gradients_from_row_norm);
+  row<ScaleGradientCall>      ("norm + add + scale",                       scale_gradients_from_row_norm);
 
   // FP8.
   row<Fp8PrologueCall>       ("activation + fp8 cast",                   activate_in_cast);

@@ -1,16 +1,16 @@
 #pragma once
 
 #include "mezzo/framework/autograd/origin.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/program.h"
 #include "mezzo/ops/attention/task.h"
 #include "mezzo/ops/batch_norm/task.h"
 #include "mezzo/ops/conv/task.h"
 #include "mezzo/ops/dropout/calls.h"
 #include "mezzo/ops/elementwise/calls.h"
-#include "mezzo/ops/elementwise/sample_gain.h"
-#include "mezzo/ops/matmul/fp8_task.h"
-#include "mezzo/ops/matmul/product.h"
+#include "mezzo/ops/elementwise/sample_scale.h"
+#include "mezzo/ops/matmul/fp8/task.h"
+#include "mezzo/ops/matmul/task.h"
 #include "mezzo/ops/pool/calls.h"
 #include "mezzo/ops/row_norm/task.h"
 
@@ -28,7 +28,7 @@ AttentionInputsCall::Result merge_projections(const AttentionInputsCall& call);
 Tensor join_batch_norm(const PointwiseCall& call);
 Tensor join_batch_norm(const DropPathCall& call);
 MomentsCall::Result sum_in_convolution(const MomentsCall& call);
-GateCall::Result gate_in_dgrad(const GateCall& call);
+BackwardEpilogueCall::Result epilogue_in_dgrad(const BackwardEpilogueCall& call);
 
 // projected_norm.cc, normalized_depthwise.cc, normalized_pool.cc
 Tensor project_norm(const BatchNormCall& call);
@@ -49,19 +49,19 @@ Tensor multiply_samples(const PointwiseCall& call);
 Tensor shift_samples(const GlobalPoolGradientCall& call);
 bool normalize_in_scaling(const SampleScalingCall& call);
 bool normalize_in_sums(const SampleSumsCall& call);
-GateCall::Result gate_scaled_samples(const GateCall& call);
+BackwardEpilogueCall::Result scale_samples_through_epilogue(const BackwardEpilogueCall& call);
 
 // gemm_epilogues.cc
 bool check_in_gemm(const OverflowCheckCall& call);
 bool activate_in_gemm(const Request& request);
-bool gate_in_gemm(const Request& request);
+bool gated_unit_in_gemm(const Request& request);
 Tensor activation_gradient_in_gemm(const ActivationGradientCall& call);
 bool gated_unit_gradients_in_gemm(const Request& request);
 
 // row_norm_neighbours.cc
 HeldRowsCall::Result add_in_row_norm(const HeldRowsCall& call);
 Tensor narrow_in_row_norm(const CastCall& call);
-GainGradientCall::Result gain_gradients_from_row_norm(const GainGradientCall& call);
+ScaleGradientCall::Result scale_gradients_from_row_norm(const ScaleGradientCall& call);
 
 // fp8_casts.cc
 Fp8PrologueCall::Result activate_in_cast(const Fp8PrologueCall& call);

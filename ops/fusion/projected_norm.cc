@@ -1,12 +1,12 @@
 #include "mezzo/ops/fusion/projected_norm.h"
 
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/conv/streaming.h"
-#include "mezzo/ops/matmul/routes.h"
+#include "mezzo/ops/conv/sm90/streaming.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
+#include "mezzo/ops/matmul/routes.h"
 
 namespace mezzo {
 namespace {
@@ -29,7 +29,7 @@ void with_projection_kernels(const Projection& projection, Work work) {
   if_cuda(projection.task.device, work);
 }
 
-void note_projected_product(const ConvTask& task, std::string why) {
+void note_projected_gemm(const ConvTask& task, std::string why) {
   if (WorkWatcher* watcher = thread_context().watcher)
     watcher->note({task.geometry.flops(), math_of(task.dtype, false), true, std::move(why)});
 }
@@ -43,14 +43,14 @@ void send_back_projected(const Projection& projection, const ConvGeometry& geome
   const auto table = [&](Shape shape) { return Tensor::empty(std::move(shape), DType::kFloat32, forward.device); };
   const Tensor& dy = gradients.of_output();
   const auto [g, partial_sums] = mask.defined()
-                                     ? gated_gradient(dy, {.coefficients = forward.coefficients, .mask = mask})
+                                     ? through_epilogue(dy, {.coefficients = forward.coefficients, .mask = mask})
                                      : WithSums{dy, column_sums(dy, {1, 1, out})};
   materialize(g);
   const GradientSums sums{partial_sums, forward.coefficients, 1 / static_cast<double>(geometry.out_pixels()),
                           table({out}), table({out}),         table({kTermRows, out})};
   with_projection_kernels(projection, [&](auto cuda) {
     gradients.set(4, projected_filter_gradient(cuda, projection, g, sums));
-    note_projected_product(forward, "cuBLASLt, for the gradients of a norm and of the filters before it");
+    note_projected_gemm(forward, "cuBLASLt, for the gradients of a norm and of the filters before it");
   });
   gradients.set(1, sums.of_weight);
   gradients.set(2, sums.of_bias);
@@ -80,7 +80,7 @@ struct ProjectedNormTask {
       result = convolve_and_normalize(
           cuda, projection.task,
           {.addend = epilogue.residual, .relu = epilogue.relu, .addend_may_mask = !is_unchecked(epilogue.residual)});
-      note_projected_product(projection.task, "Mezzo streaming, with the convolution before the norm");
+      note_projected_gemm(projection.task, "Mezzo streaming, with the convolution before the norm");
     });
     return result;
   }
@@ -88,10 +88,11 @@ struct ProjectedNormTask {
   Tensor on_tape() const {
     if (epilogue.residual.defined()) materialize(epilogue.residual);
     const Normalized result = epilogue.relu ? run() : Normalized{add_task(*this, product, {Laziness::kOnTape})};
-    return record(name_of(Op::kBatchNorm), Sight::kWatches, result.values, {x, weight, bias, epilogue.residual, filters},
-               [kept = projection, given = geometry, mask = result.mask](Gradients& gradients) {
-                 send_back_projected(kept, given, mask, gradients);
-               });
+    return record(name_of(Op::kBatchNorm), OverflowCheck::kWatches, result.values,
+                  {x, weight, bias, epilogue.residual, filters},
+                  [kept = projection, given = geometry, mask = result.mask](Gradients& gradients) {
+                    send_back_projected(kept, given, mask, gradients);
+                  });
   }
 
   Projection projection;
@@ -109,11 +110,13 @@ Tensor with_step_in_projected_norm(const Tensor& x, const Epilogue& step) {
   std::optional<ProjectedNormTask> norm = bypass<ProjectedNormTask>(x);
   if (!norm) return {};
   const bool has_residual = norm->epilogue.residual.defined();
-  const bool adds = step.residual.defined() && !has_residual && step.residual.dtype() == x.dtype() && step.type_of_sum == x.dtype();
+  const bool adds =
+      step.residual.defined() && !has_residual && step.residual.dtype() == x.dtype() && step.type_of_sum == x.dtype();
   const auto label = TaskOf<ProjectedNormTask>(x).as_its_op();
   if (!has_residual && (step.relu || step.activation || step.drop.defined())) {
     // The statistics are taken again, because a stored product has rounded. The running ones have had their turn.
-    return with_step_in_norm(submit(prepare_norm({{norm->product}, norm->weight, norm->bias, {}, {}, 0, norm->epsilon}, true)), step);
+    return with_step_in_norm(
+        submit(prepare_norm({{norm->product}, norm->weight, norm->bias, {}, {}, 0, norm->epsilon}, true)), step);
   }
   if (!adds && !step.relu) return {};
   if (adds) norm->epilogue.residual = step.residual;
@@ -124,7 +127,9 @@ Tensor with_step_in_projected_norm(const Tensor& x, const Epilogue& step) {
 }  // namespace
 
 Tensor join_projected_norm(const PointwiseCall& call) { return join_either_operand(call, with_step_in_projected_norm); }
-Tensor join_projected_norm(const DropPathCall& call) { return with_step_in_projected_norm(call.x, {.drop = call.drop}); }
+Tensor join_projected_norm(const DropPathCall& call) {
+  return with_step_in_projected_norm(call.x, {.drop = call.drop});
+}
 
 Tensor project_norm(const BatchNormCall& call) {
   const Statistics& statistics = call;

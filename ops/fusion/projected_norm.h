@@ -2,7 +2,7 @@
 // With X the input's pixels as rows, W the filters and C the covariance of X's channels:
 //   - the product's means are W mean(X), and its variances the diagonal of W C W';
 //   - all that backward needs of the product follows from A = g'X and W C;
-//   - the input's gradient is one product, of g and X side by side with two small matrices, one above the other.
+//   - the dgrad is one product, of g and X side by side with two small matrices, one above the other.
 
 #pragma once
 

@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kProjectionThreads)
     if (threadIdx.x != 0) continue;
     coefficients[kMean * of.in + first + i] = static_cast<float>(offset);
     coefficients[kScale * of.in + first + i] = ldexpf(1, exponent);
-    coefficients[kShift * of.in + first + i] = 0;
+    coefficients[kBias * of.in + first + i] = 0;
   }
 #pragma unroll
   for (int k = 0; k <= kPerThread; ++k) {

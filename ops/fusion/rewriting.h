@@ -1,10 +1,10 @@
 #pragma once
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/ops/elementwise/calls.h"
+#include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/graph/light_ops.h"
+#include "mezzo/ops/elementwise/calls.h"
 
 namespace mezzo {
 
@@ -56,7 +56,6 @@ struct Chain {
   std::shared_ptr<const Origin> origin;  // of the last step
   std::vector<Tensor> passed;
 };
-
 
 // A copy of the task that is pending on x, with its inputs() as they are for an op that bypasses x on the tape.
 template <class Task>

@@ -15,7 +15,7 @@ HeldRowsCall::Result add_in_row_norm(const HeldRowsCall& call) {
   const WorkScope scope(sum.device());
   if_cuda(sum.device(), [&](auto cuda) { normalize_held_rows(cuda, norm, *before, call.out, call.cast); });
   note_checked(sum);
-  if (node_of(sum)) fulfil(sum, before->out);
+  if (node_of(sum)) materialize_as(sum, before->out);
   return before;
 }
 
@@ -24,9 +24,10 @@ Tensor narrow_in_row_norm(const CastCall& call) {
   if (!norm || norm->dtype != DType::kFloat32) return {};
   RowNormState& state = *norm->state;
   const auto label = norm.as_its_op();
-  // A gain may yet follow the cast.
+  // A scale may yet follow the cast.
   if (state.is_rewritten && !state.norm.weight.defined())
-    return add_node(make_node(RowNormTask{norm->state, call.dtype}, call.x.shape(), call.dtype, call.x.device(), {Laziness::kOnTape}));
+    return add_node(make_node(RowNormTask{norm->state, call.dtype}, call.x.shape(), call.dtype, call.x.device(),
+                              {Laziness::kOnTape}));
   const bool is_first = !norm->narrow.defined();
   if (is_first || norm->narrow.dtype() != call.dtype) norm->narrow = state.run(call.dtype);
   // Beside an FP32 stream, L2 has no room to hide backward's extra write. So that pays only for larger results.
@@ -36,9 +37,9 @@ Tensor narrow_in_row_norm(const CastCall& call) {
   return lazy_copy(norm->narrow);
 }
 
-GainGradientCall::Result gain_gradients_from_row_norm(const GainGradientCall& call) {
-  auto* known = by_product_of<ThroughGain>(call.dy);
-  if (known == nullptr || !known->dx.defined() || !is_same(known->x, call.x) || !is_same(known->gain, call.gain) ||
+ScaleGradientCall::Result scale_gradients_from_row_norm(const ScaleGradientCall& call) {
+  auto* known = by_product_of<ThroughScale>(call.dy);
+  if (known == nullptr || !known->dx.defined() || !is_same(known->x, call.x) || !is_same(known->scale, call.scale) ||
       known->dx.dtype() != call.dtype)
     return std::nullopt;
   return std::exchange(*known, {});  // or dy would hold dx

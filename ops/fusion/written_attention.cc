@@ -2,10 +2,10 @@
 #include "mezzo/ops/attention/attention.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/fusion/patterns.h"
+#include "mezzo/ops/fusion/rewriting.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/softmax/softmax.h"
-#include "mezzo/ops/fusion/rewriting.h"
 #include "mezzo/ops/softmax/task.h"
 
 namespace mezzo {
@@ -32,7 +32,8 @@ Tensor as_bias(const Tensor& mask) { return where(mask > -INFINITY, clamp(mask, 
 Tensor rewrite_attention(const BatchedMatmulCall& call) {
   const Tensor& values = call.b;
   Chain weights{call.a};
-  if (!may_rewrite() || values.rank() > 4 || !is_half(values.dtype()) || !weights.step_through(name_of(Op::kSoftmax))) return {};
+  if (!may_rewrite() || values.rank() > 4 || !is_half(values.dtype()) || !weights.step_through(name_of(Op::kSoftmax)))
+    return {};
   const TaskOf<SoftmaxTask> softmax(weights.passed.back());
   if (!softmax) return {};
   for (const size_t side : {0, 1}) {

@@ -12,7 +12,8 @@ namespace {
 
 // Through casts that lost nothing.
 Tensor before_casts(Tensor x) {
-  for (auto origin = origin_of(x); origin && origin->op == "cast" && x.dtype() == DType::kFloat32 && origin->shape == x.shape() && is_floating(origin->inputs[0].dtype());
+  for (auto origin = origin_of(x); origin && origin->op == "cast" && x.dtype() == DType::kFloat32 &&
+                                   origin->shape == x.shape() && is_floating(origin->inputs[0].dtype());
        origin = origin_of(x))
     x = origin->inputs[0];
   return x;
@@ -63,7 +64,8 @@ Tensor rewritten_norm(const Tensor& given, const Tensor& root, const PointwiseCa
   Chain chain{root};
   if (!step_through_root(chain, call.rule.op == Op::kDivide) || !step_through_constant(chain, Op::kAdd)) return {};
   const float epsilon = chain.rule().b;
-  if (!step_through_row_mean(chain) || !step_through_square(chain) || epsilon <= 0 || !std::isnormal(epsilon)) return {};
+  if (!step_through_row_mean(chain) || !step_through_square(chain) || epsilon <= 0 || !std::isnormal(epsilon))
+    return {};
   // The variance may have a difference of its own.
   const Tensor centre = uncentred(given, chain);
   const Tensor other = centre.defined() ? uncentred(chain.reached, chain) : Tensor();
@@ -90,10 +92,12 @@ Tensor joined_norm(const Tensor& normalized, const Tensor& vector, const Pointwi
   // A bias that is no parameter may be a mask.
   const bool is_bias = call.rule.op == Op::kAdd;
   const bool is_parameter = vector.impl().node && vector.impl().node->is_leaf();
-  if (norm.bias.defined() || (is_bias ? !is_parameter || norm.rule.op != Op::kLayerNorm : norm.weight.defined())) return {};
+  if (norm.bias.defined() || (is_bias ? !is_parameter || norm.rule.op != Op::kLayerNorm : norm.weight.defined()))
+    return {};
   const Replacement replacement(norm.rule.op);
   const Tensor own = cast(reshape(vector, {vector.numel()}), DType::kFloat32);
-  return submit_row_norm(norm.rule, origin->inputs[0], is_bias ? origin->inputs[1] : own, is_bias ? own : Tensor(), call.types.output);
+  return submit_row_norm(norm.rule, origin->inputs[0], is_bias ? origin->inputs[1] : own, is_bias ? own : Tensor(),
+                         call.types.output);
 }
 
 }  // namespace

@@ -7,8 +7,8 @@ namespace mezzo {
 // One step's elementwise work, in FP32. Rows of gates are [4, hidden].
 
 struct LstmStep {
-  Tensor gates;      // in: the input's product; out: the sums that backward starts from, rounded
-  Tensor recurrent;  // the hidden state's product
+  Tensor gates;      // in: the input's GEMM; out: the sums that backward starts from, rounded
+  Tensor recurrent;  // the hidden state's GEMM
   Tensor bias;
   Tensor cell_before;
   Tensor cell;

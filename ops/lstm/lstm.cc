@@ -1,12 +1,12 @@
 #include "mezzo/ops/lstm/lstm.h"
 
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/kernels.h"
-#include "mezzo/ops/lstm/kernels.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/lstm/kernels.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
@@ -20,7 +20,7 @@ Tensor steps_of(const Tensor& all, int64_t first, int64_t count) {
   return all.view({count * all.size(1), all.size(2)}, first * all.size(1) * all.size(2));
 }
 
-// Only the hidden state's product waits for the step before. The others are one product over all steps.
+// Only the hidden state's GEMM waits for the step before. The others are one GEMM over all steps.
 class Sequence {
  public:
   // x is [steps, batch, in], and the hidden size a multiple of 8.
@@ -30,13 +30,13 @@ class Sequence {
         steps_(x.size(0)),
         recurrent_{x.size(1), first.hidden.size(1), kGates * first.hidden.size(1), tf32},
         of_inputs_{steps_ * recurrent_.rows, x.size(2), recurrent_.out, tf32},
-        gates_(product_of(of_inputs_.forward(), x, weights_.of_input, {steps_, recurrent_.rows, recurrent_.out})),
+        gates_(run_gemm(of_inputs_.forward(), x, weights_.of_input, {steps_, recurrent_.rows, recurrent_.out})),
         hidden_(history_from(first.hidden)),
         cells_(history_from(first.cell)) {
     for (int64_t t = 0; t < steps_; ++t) {
       const Tensor gates = steps_of(gates_, t, 1);
       const LstmStep step{gates,
-                          product_of(recurrent_.forward(), steps_of(hidden_, t, 1), weights_.of_hidden, gates.shape()),
+                          run_gemm(recurrent_.forward(), steps_of(hidden_, t, 1), weights_.of_hidden, gates.shape()),
                           weights_.bias,
                           steps_of(cells_, t, 1),
                           steps_of(cells_, t + 1, 1),
@@ -62,18 +62,18 @@ class Sequence {
           steps_of(of_gates, t, 1)};
       dispatch(device, [&](auto backend) { lstm_step_back(backend, step); });
       if (t > 0 || gradients.wanted(4))
-        of_hidden = product_of(recurrent_.input_gradient(), step.of_gates, weights_.of_hidden, state);
+        of_hidden = run_gemm(recurrent_.input_gradient(), step.of_gates, weights_.of_hidden, state);
     }
 
     LinearShape of_states = recurrent_;
     of_states.rows *= steps_;
     if (gradients.wanted(0))
-      gradients.set(0, product_of(of_inputs_.input_gradient(), of_gates, weights_.of_input, x_.shape()));
+      gradients.set(0, run_gemm(of_inputs_.input_gradient(), of_gates, weights_.of_input, x_.shape()));
     if (gradients.wanted(1))
-      gradients.set(1, product_of(of_inputs_.weight_gradient(), of_gates, x_, weights_.of_input.shape()));
+      gradients.set(1, run_gemm(of_inputs_.weight_gradient(), of_gates, x_, weights_.of_input.shape()));
     if (gradients.wanted(2))
-      gradients.set(2, product_of(of_states.weight_gradient(), of_gates, steps_of(hidden_, 0, steps_),
-                                  weights_.of_hidden.shape()));
+      gradients.set(
+          2, run_gemm(of_states.weight_gradient(), of_gates, steps_of(hidden_, 0, steps_), weights_.of_hidden.shape()));
     if (gradients.wanted(3)) gradients.set(3, sum_to_shape(of_gates, weights_.bias.shape()));
     gradients.set(4, of_hidden);
     gradients.set(5, of_cell);
@@ -102,10 +102,10 @@ LstmResult run_on_tape(const Tensor& x, const LstmWeights& weights, const LstmSt
   const Sequence sequence(x, weights, first, tf32);
   const auto of_last_cell = std::make_shared<Tensor>();
   const Tensor output =
-      record(name_of(Op::kLstm), Sight::kMakes, sequence.output(),
+      record(name_of(Op::kLstm), OverflowCheck::kMakes, sequence.output(),
              {x, weights.of_input, weights.of_hidden, weights.bias, first.hidden, first.cell},
              [sequence, of_last_cell](Gradients& gradients) { sequence.send_back(*of_last_cell, gradients); });
-  const Tensor cell = record(name_of(Op::kLstm), Sight::kSpreads, sequence.last_cell().clone(), {output},
+  const Tensor cell = record(name_of(Op::kLstm), OverflowCheck::kSpreads, sequence.last_cell().clone(), {output},
                              [of_last_cell, shape = output.shape(), dtype = output.dtype()](Gradients& gradients) {
                                *of_last_cell = gradients.of_output();
                                gradients.set(0, Tensor::zeros(shape, dtype, of_last_cell->device()));
@@ -137,10 +137,11 @@ void check(const Tensor& x, const LstmWeights& weights, const LstmState& first) 
 // Units that are added as padding have zero weights, and stay 0.
 LstmResult lstm(const Tensor& x, const LstmWeights& weights, const LstmState& first) {
   if (is_graph_read()) {
-    const std::vector<Tensor> all = as_node({"lstm", {x, weights.of_input, weights.of_hidden, weights.bias, first.hidden, first.cell}}, [&] {
-      const LstmResult result = lstm(x, weights, first);
-      return std::vector{result.output, result.last.hidden, result.last.cell};
-    });
+    const std::vector<Tensor> all =
+        as_node({"lstm", {x, weights.of_input, weights.of_hidden, weights.bias, first.hidden, first.cell}}, [&] {
+          const LstmResult result = lstm(x, weights, first);
+          return std::vector{result.output, result.last.hidden, result.last.cell};
+        });
     return {all[0], {all[1], all[2]}};
   }
   const OpTypes types = types_for(Op::kLstm, {x, weights.of_input, weights.of_hidden});

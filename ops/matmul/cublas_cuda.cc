@@ -5,13 +5,13 @@
 #include <tuple>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/runtime/allocation.h"
+#include "mezzo/framework/runtime/capture/recording_lock.h"
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/context_cuda.h"
-#include "mezzo/framework/runtime/recording_lock.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/runtime/shared_library.h"
-#include "mezzo/ops/matmul/fp8_kernels.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/runtime/memory/allocation.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
+#include "mezzo/ops/matmul/fp8/kernels.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/matmul/timing_cuda.h"
 
@@ -83,7 +83,7 @@ Held<cublasLtMatrixLayout_t> layout(cudaDataType type, int64_t rows, int64_t col
   return made;
 }
 
-// cuBLAS is column-major, so it is given the transposed product: b first, then a.
+// cuBLAS is column-major, so it is given the transposed GEMM: b first, then a.
 class Plan {
  public:
   Plan(const Gemm& problem, const Operand& a, const Operand& b, const Tensor& out, const Tensor& bias,
@@ -116,7 +116,7 @@ class Plan {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       CUBLAS(cublasLtMatmulPreferenceSetAttribute, preference.get(), attribute, &value, sizeof value);
     };
-    // The other schemes add up the pieces of a split product in the output's type.
+    // The other schemes add up the pieces of a split GEMM in the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto operand :
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -131,7 +131,7 @@ class Plan {
              preference.get(), most, suggestions.data(), &found);
       kernels_.insert(kernels_.end(), suggestions.begin(), suggestions.begin() + found);
     };
-    // cuBLAS's first guess is not always its best, which matters for a large product.
+    // cuBLAS's first guess is not always its best, which matters for a large GEMM.
     constexpr double kLargeFlops = 4e9;
     const bool is_large = problem.flops() >= kLargeFlops;
     add_suggestions(is_large ? 8 : 1, 32 << 20);

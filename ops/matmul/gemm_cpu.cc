@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/matmul/panel.h"
@@ -69,7 +69,7 @@ void gemm(Cpu, const Gemm& problem, const Tensor& a, const Tensor& b, const Tens
       shifts.read(first_column, std::span(values).subspan(rows[row], width));
     const Panel* panel = &panels[matrix * panels_each + first_panel];
     for (int64_t column = 0; column < width; column += Panel::kMostColumns)
-      add_product({block.values.data(), block.rows, block.inner}, *panel++, {&values[column], rows});
+      mma_sync({block.values.data(), block.rows, block.inner}, *panel++, {&values[column], rows});
     for (int64_t row = 0; row < height; ++row) {
       result.write((matrix * problem.rows + first_row + row) * problem.columns + first_column,
                    std::span(values).subspan(rows[row], width));

@@ -1,15 +1,15 @@
-// Chooses how each product runs on a GPU.
+// Chooses how each GEMM runs on a GPU.
 
 #include <map>
 #include <tuple>
 
 #include "mezzo/framework/amp/op_interior.h"
-#include "mezzo/framework/kernels/strided.h"
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/context.h"
-#include "mezzo/framework/runtime/context_cuda.h"
-#include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/kernels/strided.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/context.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/shape/padding.h"
 

@@ -1,25 +1,24 @@
 #include "mezzo/ops/matmul/matmul.h"
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/graph/recompute.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/graph/recompute.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/elementwise/fp8_cast.h"
-#include "mezzo/ops/matmul/fp8_product.h"
-#include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/tensor/op_node.h"
-#include "mezzo/ops/matmul/product.h"
+#include "mezzo/ops/matmul/fp8/gemms.h"
+#include "mezzo/ops/matmul/fp8/task.h"
+#include "mezzo/ops/matmul/task.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/framework/graph/patterns.h"
-#include "mezzo/ops/matmul/fp8_task.h"
 
 namespace mezzo {
 namespace {
@@ -61,7 +60,7 @@ struct Affine {
     }
     const auto [dx8, dw8, partial_sums] =
         fp8 ? fp8->backward(dy, gradients.wanted(1) ? x : Tensor(), gradients.wanted(0) ? w : Tensor(), shape_of_x)
-            : Fp8Product::Backward();
+            : Fp8Gemms::Backward();
     with_sums(dy, partial_sums);
     if (cast_comes_first) send_to_bias();
     if (gradients.wanted(0)) fp8 ? gradients.set(0, dx8) : send_to_input(dy, gradients);
@@ -92,7 +91,7 @@ struct Affine {
   Shape shape_of_x;
   Tensor x;
   Tensor w;
-  std::optional<Fp8Product> fp8;
+  std::optional<Fp8Gemms> fp8;
 };
 
 // Many outputs that are no such multiple, as a vocabulary's, stay in padded rows, where a cross-entropy reads them.
@@ -125,7 +124,7 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   Affine affine{{input.numel() / input.size(-1), input.size(-1), outputs, types.tf32}, transposed, x.shape(), {}, w};
   int64_t& length = affine.sizes.out;
   if (transposed) length = padded_length(outputs, kFp8Multiple);
-  affine.fp8 = Fp8Product::choose(op, affine.sizes);
+  affine.fp8 = Fp8Gemms::choose(op, affine.sizes);
   if (!affine.fp8) materialize(x);
   materialize(w);
   if (!affine.fp8)
@@ -133,8 +132,7 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   Gemm forward = affine.sizes.forward();
   forward.transpose_b = transposed;
   const auto compute = [&](const Shape& shape, const Tensor& shifts) {
-    return affine.fp8 ? affine.fp8->forward(x, affine.w, shifts, shape)
-                      : product_of(forward, x, affine.w, shape, shifts);
+    return affine.fp8 ? affine.fp8->forward(x, affine.w, shifts, shape) : run_gemm(forward, x, affine.w, shape, shifts);
   };
   Tensor y;
   if (length != outputs) {
@@ -146,11 +144,11 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
     y = defers ? pending_gemm(forward, x, w, result, bias) : compute(result, bias);
   }
   if (is_recording(w)) affine.x = affine.fp8 ? affine.fp8->kept_of(x) : saved_for_backward(x);
-  return record(name_of(op), Sight::kSpreads, y, {x, w, bias},
+  return record(name_of(op), OverflowCheck::kSpreads, y, {x, w, bias},
                 [affine](Gradients& gradients) { affine.send_back(gradients); });
 }
 
-Tensor product_of_batches(const Tensor& left, const Tensor& right) {
+Tensor matmul_of_batches(const Tensor& left, const Tensor& right) {
   const OpTypes types = types_for(Op::kMatmul, {left, right});
   const auto leading = [](const Tensor& x) { return Shape(x.shape().begin(), x.shape().end() - 2); };
   const std::optional<Shape> batch = left.rank() >= 2 ? broadcast_shape(leading(left), leading(right)) : std::nullopt;
@@ -175,23 +173,23 @@ Tensor product_of_batches(const Tensor& left, const Tensor& right) {
   Shape shape = a.shape();
   shape.back() = b.size(-1);
   const auto node = make_node(BatchedGemmTask{a, b, types.tf32}, shape, a.dtype(), a.device(), {Laziness::kAnyOps});
-  return record(name_of(Op::kMatmul), Sight::kSpreads, settled(add_node(node), {a, b}),
-                {a, b}, [a, b, types](Gradients& gradients) {
+  return record(name_of(Op::kMatmul), OverflowCheck::kSpreads, settled(add_node(node), {a, b}), {a, b},
+                [a, b, types](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
-                  if (gradients.wanted(0)) gradients.set(0, batched_product(dy, b, {.b = true}, types.tf32));
-                  if (gradients.wanted(1)) gradients.set(1, batched_product(a, dy, {.a = true}, types.tf32));
+                  if (gradients.wanted(0)) gradients.set(0, batched_gemm(dy, b, {.b = true}, types.tf32));
+                  if (gradients.wanted(1)) gradients.set(1, batched_gemm(a, dy, {.a = true}, types.tf32));
                 });
 }
 
 }  // namespace
 
-Tensor product_of(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape, const Tensor& bias) {
+Tensor run_gemm(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape, const Tensor& bias) {
   Tensor out = Tensor::empty(shape, a.dtype(), a.device());
   dispatch(a.device(), [&](auto backend) { gemm(backend, problem, a, b, out, bias); });
   return out;
 }
 
-Tensor batched_product(const Tensor& a, const Tensor& b, Transposes transposes, bool tf32) {
+Tensor batched_gemm(const Tensor& a, const Tensor& b, Transposes transposes, bool tf32) {
   const Gemm problem{a.size(transposes.a ? -1 : -2),
                      b.size(transposes.b ? -2 : -1),
                      a.size(transposes.a ? -2 : -1),
@@ -201,12 +199,12 @@ Tensor batched_product(const Tensor& a, const Tensor& b, Transposes transposes, 
                      a.numel() / a.size(-1) / a.size(-2)};
   Shape shape(a.shape().begin(), a.shape().end() - 2);
   shape.insert(shape.end(), {problem.rows, problem.columns});
-  return product_of(problem, a, b, shape);
+  return run_gemm(problem, a, b, shape);
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   if (is_graph_read()) return as_node({"matmul", {a, b}}, [&] { return matmul(a, b); });
-  if (b.rank() > 2) return product_of_batches(a, b);
+  if (b.rank() > 2) return matmul_of_batches(a, b);
   if (b.rank() != 1) return product(Op::kMatmul, a, b);
   const DType dtype = types_for(Op::kMatmul, {a, b}).input;
   const Tensor column = product(Op::kMatmul, a, reshape(cast(b, dtype), {b.size(0), 1}));

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mezzo/framework/tensor/elements.cuh"
-#include "mezzo/ops/matmul/shared_copy.cuh"
+#include "mezzo/ops/matmul/cp_async.cuh"
 
 namespace mezzo {
 

@@ -1,4 +1,4 @@
-// The one product that the CPU's matmuls and convolutions are made of.
+// The one GEMM that the CPU's matmuls and convolutions are made of.
 
 #pragma once
 
@@ -29,7 +29,7 @@ struct ScatteredRows {
   Offsets rows;
 };
 
-// A few columns of the right operand, as floats in the order that the product reads them.
+// A few columns of the right operand, as floats in the order that the GEMM reads them.
 class Panel {
  public:
   static constexpr int64_t kMostColumns = 64;
@@ -57,6 +57,6 @@ enum class VectorUnit : uint8_t { kAvx2, kAvx512 };
 VectorUnit widest_vector_unit();
 
 // out += a * b, on the calling thread. Each sum is taken in the order of k, so both units give the same bits.
-void add_product(const GatheredMatrix& a, const Panel& b, ScatteredRows out, VectorUnit unit = widest_vector_unit());
+void mma_sync(const GatheredMatrix& a, const Panel& b, ScatteredRows out, VectorUnit unit = widest_vector_unit());
 
 }  // namespace mezzo

@@ -13,7 +13,7 @@ namespace {
 struct Avx2 {
   using Vector = __m256;
   static constexpr int64_t kLanes = 8;
-  static void add_product(Vector& sum, float a, const float* b) {
+  static void mma_sync(Vector& sum, float a, const float* b) {
     sum = _mm256_fmadd_ps(_mm256_set1_ps(a), _mm256_load_ps(b), sum);
   }
   static void add_to(float* out, const Vector& sum, int64_t count) {
@@ -26,7 +26,7 @@ struct Avx2 {
 struct Avx512 {
   using Vector = __m512;
   static constexpr int64_t kLanes = 16;
-  [[gnu::target("avx512f")]] static void add_product(Vector& sum, float a, const float* b) {
+  [[gnu::target("avx512f")]] static void mma_sync(Vector& sum, float a, const float* b) {
     sum = _mm512_fmadd_ps(_mm512_set1_ps(a), _mm512_load_ps(b), sum);
   }
   [[gnu::target("avx512f")]] static void add_to(float* out, const Vector& sum, int64_t count) {
@@ -39,8 +39,8 @@ struct Avx512 {
 // The terms that are summed in registers. Their part of a panel stays in the cache, and short sums lose fewer bits.
 constexpr int64_t kTermsAtOnce = 128;
 
-// Some columns of a product, over some of its terms.
-struct ProductPart {
+// Some columns of a GEMM, over some of its terms.
+struct GemmPart {
   const GatheredMatrix& a;
   const Panel& b;
   ScatteredRows out;
@@ -50,7 +50,7 @@ struct ProductPart {
 };
 
 template <class Unit, int kRows, int kVectors>
-void add_tile(const ProductPart& part, int64_t first_row) {
+void add_tile(const GemmPart& part, int64_t first_row) {
   const float* rows[kRows];
   const float* columns[kVectors];
   typename Unit::Vector sums[kRows][kVectors] = {};
@@ -65,8 +65,7 @@ void add_tile(const ProductPart& part, int64_t first_row) {
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j)
-        Unit::add_product(sums[i][j], rows[i][inner[k]], columns[j] + k * Panel::kLanes);
+      for (int j = 0; j < kVectors; ++j) Unit::mma_sync(sums[i][j], rows[i][inner[k]], columns[j] + k * Panel::kLanes);
     }
   }
   // Read once, since a vector's store could alias any of these.
@@ -83,19 +82,19 @@ void add_tile(const ProductPart& part, int64_t first_row) {
 }
 
 template <class Unit, int kRows, int kVectors>
-void add_tiles(const ProductPart& part, int64_t row = 0) {
+void add_tiles(const GemmPart& part, int64_t row = 0) {
   for (; row + kRows <= std::ssize(part.a.rows); row += kRows) add_tile<Unit, kRows, kVectors>(part, row);
   if constexpr (kRows > 1) add_tiles<Unit, (kRows + 2) / 3, kVectors>(part, row);
 }
 
 // A tile has as many sums as the unit's registers hold.
-[[gnu::flatten]] void add_with_avx2(ProductPart part) {
+[[gnu::flatten]] void add_with_avx2(GemmPart part) {
   for (; part.first_column + Avx2::kLanes < part.b.columns(); part.first_column += 2 * Avx2::kLanes)
     add_tiles<Avx2, 6, 2>(part);
   if (part.first_column < part.b.columns()) add_tiles<Avx2, 8, 1>(part);
 }
 
-[[gnu::flatten, gnu::target("avx512f")]] void add_with_avx512(const ProductPart& part) {
+[[gnu::flatten, gnu::target("avx512f")]] void add_with_avx512(const GemmPart& part) {
   switch (ceil_div(part.b.columns(), Avx512::kLanes)) {
     case 1:
       return add_tiles<Avx512, 8, 1>(part);
@@ -151,11 +150,11 @@ Panel Panel::of_columns(const Elements& from, int64_t first, int64_t inner, int6
 
 VectorUnit widest_vector_unit() { return __builtin_cpu_supports("avx512f") ? VectorUnit::kAvx512 : VectorUnit::kAvx2; }
 
-void add_product(const GatheredMatrix& a, const Panel& b, ScatteredRows out, VectorUnit unit) {
+void mma_sync(const GatheredMatrix& a, const Panel& b, ScatteredRows out, VectorUnit unit) {
   const int64_t inner = std::ssize(a.inner);
   const int64_t step = inner == 0 ? 1 : ceil_div(inner, std::max<int64_t>(inner / kTermsAtOnce, 1));
   for (int64_t k = 0; k < inner; k += step) {
-    const ProductPart part{a, b, out, 0, k, std::min(k + step, inner)};
+    const GemmPart part{a, b, out, 0, k, std::min(k + step, inner)};
     unit == VectorUnit::kAvx512 ? add_with_avx512(part) : add_with_avx2(part);
   }
 }

@@ -8,7 +8,7 @@
 
 namespace mezzo {
 
-// The ways to run a product on a GPU.
+// The ways to run a GEMM on a GPU.
 enum class GemmRoute : uint8_t {
   kVector,         // ours, on CUDA cores, where one side is a vector
   kTiles,          // ours, on CUDA cores

@@ -1,7 +1,7 @@
-// A product on CUDA cores. A block keeps a square of the result in registers, and passes strips of both operands
+// A GEMM on CUDA cores. A block keeps a square of the result in registers, and passes strips of both operands
 // through shared memory as floats. Whatever the stored type, arithmetic is FP32 and rounds once, at the store.
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/matmul/routes.h"
 
@@ -15,7 +15,7 @@ constexpr int kSpread = 64;
 template <class T>
 struct Operand {
   const T* data;
-  int side;  // its rows in the product, or its columns
+  int side;  // its rows in the GEMM, or its columns
   bool stored_along_inner;
 };
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/runtime/capture.h"
-#include "mezzo/framework/runtime/context_cuda.h"
-#include "mezzo/framework/runtime/plan_cache.h"
+#include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/runtime/device/plan_cache.h"
 
 namespace mezzo {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/reduce/reduce.h"
@@ -19,7 +19,7 @@ Tensor orthogonalized(const Tensor& matrix, int steps) {
   constexpr float kQuintic = 2.0315F;
   const bool is_tall = matrix.size(0) > matrix.size(1);
   const auto times = [](const Tensor& a, const Tensor& b, Transposes transposes = {}) {
-    return batched_product(a, b, transposes, false);
+    return batched_gemm(a, b, transposes, false);
   };
   Tensor x = cast(matrix / norm_of(matrix), DType::kFloat16);
   for (int step = 0; step < steps; ++step) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/tensor/tensor.h"
 

@@ -1,15 +1,14 @@
 #include "mezzo/ops/pool/pool.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/elementwise/sample_gain.h"
-#include "mezzo/ops/pool/kernels.h"
-#include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/tensor/op_node.h"
-#include "mezzo/ops/shape/shape.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/elementwise/sample_scale.h"
 #include "mezzo/ops/pool/calls.h"
+#include "mezzo/ops/pool/kernels.h"
+#include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {
@@ -60,7 +59,7 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
   pooling.checks = op == Op::kMaxPool && is_unchecked(x);
   if (!is_mean_of_samples(geometry, pooling.winners) || !fused(SampleSumsCall{x, {}, geometry.share(), pooling.out}))
     dispatch(x.device(), [&](auto backend) { pool(backend, pooling); });
-  return record(name_of(op), pooling.checks ? Sight::kWatches : Sight::kBlind, pooling.out, {x},
+  return record(name_of(op), pooling.checks ? OverflowCheck::kWatches : OverflowCheck::kBlind, pooling.out, {x},
                 [geometry, winners = pooling.winners, original = x.shape()](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
                   if (is_mean_of_samples(geometry, winners)) {
@@ -76,12 +75,14 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
 }  // namespace
 
 Tensor max_pool2d(const Tensor& x, const Pool2dOptions& options) {
-  if (is_graph_read()) return as_node({"max_pool", {x}, attributes_of(options)}, [&] { return max_pool2d(x, options); });
+  if (is_graph_read())
+    return as_node({"max_pool", {x}, attributes_of(options)}, [&] { return max_pool2d(x, options); });
   return pool(Op::kMaxPool, x, geometry_of(Op::kMaxPool, x, options));
 }
 
 Tensor avg_pool2d(const Tensor& x, const Pool2dOptions& options) {
-  if (is_graph_read()) return as_node({"avg_pool", {x}, attributes_of(options)}, [&] { return avg_pool2d(x, options); });
+  if (is_graph_read())
+    return as_node({"avg_pool", {x}, attributes_of(options)}, [&] { return avg_pool2d(x, options); });
   return pool(Op::kAvgPool, x, geometry_of(Op::kAvgPool, x, options));
 }
 

@@ -1,7 +1,7 @@
 #include <utility>
 
-#include "mezzo/framework/runtime/overflow_flag.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/pool/kernels.h"
 

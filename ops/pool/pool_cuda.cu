@@ -1,4 +1,4 @@
-#include "mezzo/ops/elementwise/sample_gain.h"
+#include "mezzo/ops/elementwise/sample_scale.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/locator.cuh"
 

@@ -1,5 +1,5 @@
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"

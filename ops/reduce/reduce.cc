@@ -3,15 +3,14 @@
 #include <numeric>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"
-#include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/reduce/task.h"
 
 namespace mezzo {
@@ -24,13 +23,16 @@ Tensor reduce(Op op, const Tensor& input, const Shape& result, int64_t groups) {
   const int64_t width = numel_of(result) / groups;
   const int64_t rows = x.numel() / groups / width;
   const float factor = op == Op::kMean ? 1 / static_cast<float>(rows) : 1;
-  const bool is_of_rows = op == Op::kMean && x.rank() > 1 && std::ssize(result) == x.rank() && width == 1 && rows == x.size(-1);
-  const Tensor y = is_of_rows ? settled(add_node(make_node(RowMeanTask{x.detach(), result}, result, DType::kFloat32, x.device(), {Laziness::kAnyOps})), {x}) : summed(x, result, groups, factor);
-  return record(name_of(op), Sight::kSpreads, y, {x},
-                [=, shape = x.shape()](Gradients& gradients) {
-                  const Tensor spread = broadcast(gradients.of_output(), {groups, 1, width}, {groups, rows, width});
-                  gradients.set(0, pointwise({{Op::kScale, MapResult::kValue, factor}}, {spread}, shape, types.input));
-                });
+  const bool is_of_rows =
+      op == Op::kMean && x.rank() > 1 && std::ssize(result) == x.rank() && width == 1 && rows == x.size(-1);
+  const Tensor y = is_of_rows ? settled(add_node(make_node(RowMeanTask{x.detach(), result}, result, DType::kFloat32,
+                                                           x.device(), {Laziness::kAnyOps})),
+                                        {x})
+                              : summed(x, result, groups, factor);
+  return record(name_of(op), OverflowCheck::kSpreads, y, {x}, [=, shape = x.shape()](Gradients& gradients) {
+    const Tensor spread = broadcast(gradients.of_output(), {groups, 1, width}, {groups, rows, width});
+    gradients.set(0, pointwise({{Op::kScale, MapResult::kValue, factor}}, {spread}, shape, types.input));
+  });
 }
 
 // A tensor as [groups, length, width] around an axis, and its shape without that axis.
@@ -44,7 +46,9 @@ std::pair<AxisView, Shape> around(std::string_view op, const Tensor& x, int axis
   return {view, shape};
 }
 
-Attributes attributes_of(int axis, bool keep_axis) { return {{"axis", int64_t{axis}}, {"keepdims", int64_t{keep_axis}}}; }
+Attributes attributes_of(int axis, bool keep_axis) {
+  return {{"axis", int64_t{axis}}, {"keepdims", int64_t{keep_axis}}};
+}
 
 Tensor reduce_all(Op op, const Tensor& x) {
   if (is_graph_read()) return as_node({name_of(op), {x}}, [&] { return reduce_all(op, x); });
@@ -52,7 +56,9 @@ Tensor reduce_all(Op op, const Tensor& x) {
 }
 
 Tensor reduce_along(Op op, const Tensor& x, int axis, bool keep_axis) {
-  if (is_graph_read()) return as_node({name_of(op), {x}, attributes_of(axis, keep_axis)}, [&] { return reduce_along(op, x, axis, keep_axis); });
+  if (is_graph_read())
+    return as_node({name_of(op), {x}, attributes_of(axis, keep_axis)},
+                   [&] { return reduce_along(op, x, axis, keep_axis); });
   const auto [view, shape] = around(name_of(op), x, axis, keep_axis);
   return reduce(op, x, shape, view.groups);
 }
@@ -74,7 +80,8 @@ Tensor sum_along(const Tensor& x, int axis, bool keep_axis) { return reduce_alon
 Tensor mean_along(const Tensor& x, int axis, bool keep_axis) { return reduce_along(Op::kMean, x, axis, keep_axis); }
 
 Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
-  if (is_graph_read()) return as_node({"max", {input}, attributes_of(axis, keep_axis)}, [&] { return max_along(input, axis, keep_axis); });
+  if (is_graph_read())
+    return as_node({"max", {input}, attributes_of(axis, keep_axis)}, [&] { return max_along(input, axis, keep_axis); });
   const Tensor x = cast(input, types_for(Op::kMax, {input}).input);
   const Maxima maxima = maxima_along("max_along", x, axis, keep_axis);
   return record(name_of(Op::kMax), maxima.values, {x},
@@ -88,7 +95,8 @@ Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
 }
 
 Tensor argmax(const Tensor& x, int axis, bool keep_axis) {
-  if (is_graph_read()) return as_node({"argmax", {x}, attributes_of(axis, keep_axis)}, [&] { return argmax(x, axis, keep_axis); });
+  if (is_graph_read())
+    return as_node({"argmax", {x}, attributes_of(axis, keep_axis)}, [&] { return argmax(x, axis, keep_axis); });
   name_work("argmax");
   const NoGrad no_grad;
   return record("argmax", maxima_along("argmax", x, axis, keep_axis).places, {x}, nullptr);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {

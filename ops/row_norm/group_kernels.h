@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 
 namespace mezzo {

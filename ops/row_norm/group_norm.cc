@@ -1,16 +1,16 @@
 // Group norm is one pass for the sums of each sample's channels, a small kernel, and pending pointwise nodes. So what
 // comes before it shares the first pass, and an activation or a residual sum behind it shares the second, both ways.
 
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/row_norm/checks.h"
 #include "mezzo/ops/row_norm/group_kernels.h"
-#include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/row_norm/row_norm.h"
 
 namespace mezzo {
@@ -96,7 +96,9 @@ class GroupNormalization {
 }  // namespace
 
 Tensor group_norm(const Tensor& input, int64_t groups, const Tensor& weight, const Tensor& bias, float epsilon) {
-  if (is_graph_read()) return as_node({"group_norm", {input, weight, bias}, {{"groups", groups}, {"epsilon", epsilon}}}, [&] { return group_norm(input, groups, weight, bias, epsilon); });
+  if (is_graph_read())
+    return as_node({"group_norm", {input, weight, bias}, {{"groups", groups}, {"epsilon", epsilon}}},
+                   [&] { return group_norm(input, groups, weight, bias, epsilon); });
   constexpr std::string_view kName = name_of(Op::kGroupNorm);
   const OpTypes types = types_for(Op::kGroupNorm, {input});
   check_norm(Op::kGroupNorm, input, weight, bias, epsilon);
@@ -108,7 +110,7 @@ Tensor group_norm(const Tensor& input, int64_t groups, const Tensor& weight, con
           input.shape());
   const Tensor x = cast(input, types.input);
   const GroupNormalization norm(x, groups, weight, epsilon);
-  return record(kName, Sight::kSpreads, settled(norm.result(bias), {x, weight, bias}), {x, weight, bias}, norm);
+  return record(kName, OverflowCheck::kSpreads, settled(norm.result(bias), {x, weight, bias}), {x, weight, bias}, norm);
 }
 
 }  // namespace mezzo

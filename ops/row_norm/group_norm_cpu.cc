@@ -1,4 +1,4 @@
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/ops/row_norm/group_kernels.h"
 
 namespace mezzo {

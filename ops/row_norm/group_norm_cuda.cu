@@ -1,4 +1,4 @@
-#include "mezzo/framework/runtime/launch.cuh"
+#include "mezzo/framework/runtime/device/launch.cuh"
 #include "mezzo/ops/row_norm/group_kernels.h"
 
 namespace mezzo {

@@ -167,7 +167,7 @@ struct DeviceGradients {
   DeviceElements normalized;
   float* parts;
   const Y* branch;
-  DeviceElements gain;
+  DeviceElements layer_scale;
   Y* of_branch;
 };
 
@@ -237,11 +237,11 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
       if (gradients.normalized && is_inside) gradients.normalized.put(offset, norm.result_of(x, weights, column));
     });
     sums = rows.sum(sums);
-    const RowSlopes slopes = norm.rule.slopes(scale, sums[0], sums[1]);
+    const RowDerivatives derivatives = norm.rule.derivatives(scale, sums[0], sums[1]);
     each_pack([&](int pack, int column, int64_t offset, bool is_inside) {
       Eight g = weighted[pack];
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) g[i] = slopes.at(g[i], normalized[pack][i]);
+      for (int i = 0; i < kPackSize; ++i) g[i] = derivatives.at(g[i], normalized[pack][i]);
       g = widen(narrow<X>(g));
       const Eight addends = earlier[pack].values();
 #pragma unroll
@@ -254,9 +254,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
       g = widen(stored);
       if constexpr (kHasBranch) {
         const Eight x = branch[pack].values();
-        const Eight gains = gradients.gain.template load<kPackSize>(column);
+        const Eight layer_scales = gradients.layer_scale.template load<kPackSize>(column);
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) totals[3][pack][i] = fmaf(g[i], x[i], totals[3][pack][i]), g[i] *= gains[i];
+        for (int i = 0; i < kPackSize; ++i)
+          totals[3][pack][i] = fmaf(g[i], x[i], totals[3][pack][i]), g[i] *= layer_scales[i];
         const Pack<Y, kPackSize> gated = narrow<Y>(g);
         store_pack(gradients.of_branch + offset, gated);
         g = widen(gated);
@@ -305,7 +306,7 @@ void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, 
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients) {
   const DeviceNorm on_device(norm);
   const HeldRows& rows = on_device.rows;
-  const ThroughGain& branch = gradients.branch;
+  const ThroughScale& branch = gradients.branch;
   const bool has_branch = branch.x.defined();
   const int64_t blocks = std::min<int64_t>(ceil_div(rows.count, rows.in_block()),
                                            cuda_context().sm_count * resident_blocks(rows.packs(), has_branch));
@@ -322,7 +323,7 @@ Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradie
     launch(kernel, {static_cast<unsigned>(blocks), kThreads}, on_device,
            DeviceGradients<X, Y>{norm.x.data<X>(), gradients.dy.data<Y>(), data_or_null<X>(gradients.earlier),
                                  gradients.dx.data<X>(), DeviceElements(gradients.normalized), parts.data<float>(),
-                                 data_or_null<Y>(branch.x), DeviceElements(branch.gain), data_or_null<Y>(branch.dx)});
+                                 data_or_null<Y>(branch.x), DeviceElements(branch.scale), data_or_null<Y>(branch.dx)});
   };
   with_float_type(gradients.dy.dtype(),
                   [&](auto of_dy) { norm.x.dtype() == DType::kFloat32 ? run(0.0F, of_dy) : run(of_dy, of_dy); });

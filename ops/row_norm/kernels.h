@@ -4,14 +4,14 @@
 #include <functional>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/elementwise/fp8_cast.h"
 
 namespace mezzo {
 
-struct RowSlopes {
+struct RowDerivatives {
   MEZZO_PORTABLE float at(float g, float normalized) const {
     return (g - through_mean - normalized * through_divisor) * factor;
   }
@@ -48,12 +48,12 @@ struct RowNormRule {
   }
 
   // g is dy times the weight. The sums are of g, and of g times the normalised value.
-  MEZZO_PORTABLE RowSlopes slopes(const RowScale& row, float sum_of_g, float sum_of_products) const {
+  MEZZO_PORTABLE RowDerivatives derivatives(const RowScale& row, float sum_of_g, float sum_of_products) const {
     return {op == Op::kLayerNorm ? sum_of_g * row.share : 0, sum_of_products * row.share, row.inverse * row.shrink};
   }
   MEZZO_PORTABLE float input_gradient(const RowScale& row, float x, float g, float sum_of_g,
                                       float sum_of_products) const {
-    return slopes(row, sum_of_g, sum_of_products).at(g, row.normalized(x));
+    return derivatives(row, sum_of_g, sum_of_products).at(g, row.normalized(x));
   }
 
   Op op;
@@ -89,8 +89,8 @@ struct RowGradients {
   Tensor earlier;  // optional: added to dx
   Tensor dx;
   Tensor normalized;  // optional: gets the norm's result again
-  // Optional, for an FP32 input that is a sum with x * gain in it: x and its gradient have dy's type, which is a half.
-  ThroughGain branch;
+  // Optional, for an FP32 input that is a sum with x * scale in it: x and its gradient have dy's type, which is a half.
+  ThroughScale branch;
 };
 // Wider rows leave no registers for a branch.
 inline constexpr int64_t kWidestWithBranch = 3072;

@@ -1,18 +1,20 @@
 #include "mezzo/ops/row_norm/row_norm.h"
 
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/row_norm/checks.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/row_norm/checks.h"
 #include "mezzo/ops/row_norm/task.h"
 
 namespace mezzo {
 namespace {
 
 Tensor normalize(Op op, const Tensor& input, const Tensor& weight, const Tensor& bias, float epsilon) {
-  if (is_graph_read()) return as_node({name_of(op), {input, weight, bias}, {{"epsilon", epsilon}}}, [&] { return normalize(op, input, weight, bias, epsilon); });
+  if (is_graph_read())
+    return as_node({name_of(op), {input, weight, bias}, {{"epsilon", epsilon}}},
+                   [&] { return normalize(op, input, weight, bias, epsilon); });
   const OpTypes types = types_for(op, {input});
   check_norm(op, input, weight, bias, epsilon);
   if (input.numel() == 0) return record_constant(name_of(op), input.shape(), types.output, {input, weight, bias});

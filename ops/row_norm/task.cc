@@ -1,7 +1,7 @@
 #include "mezzo/ops/row_norm/task.h"
 
 #include "mezzo/framework/amp/layer_sites.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/by_products.h"
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/patterns.h"
@@ -20,47 +20,46 @@ bool may_be_cast_to_fp8(const Tensor& x) {
          precision_by(thread_context().policy, precision_of(Op::kLinear)).first == Precision::kFp8;
 }
 
-  Tensor in_one_pass(const RowNorm& norm, const ThroughGain& branch, RowGradients work, Gradients& gradients) {
-    const int64_t width = norm.x.size(-1);
-    if (branch.x.defined() && norm.x.dtype() == DType::kFloat32 && is_half(work.dy.dtype()) &&
-        work.dy.dtype() == branch.x.dtype() && width <= kWidestWithBranch)
-      work.branch = {branch.x, branch.gain, empty_like(branch.x)};
-    const WorkScope scope(norm.x.device());
-    Tensor parts;
-    if_cuda(norm.x.device(), [&](auto cuda) { parts = send_held_rows_back(cuda, norm, work); });
-    const Tensor totals = sum_to_shape(parts, {parts.size(1), width});
-    gradients.set(1, totals.view({width}));
-    gradients.set(2, totals.view({width}, width));
-    if (parts.size(1) == 2) return work.dx;
-    const Tensor sums = work.branch.sums = totals.view({1, parts.size(1) - 2, width}, 2 * width);
-    if (!work.branch.x.defined()) return with_sums(work.dx, sums);
- attach(work.dx, work.branch);
- return work.dx;
-  }
+Tensor in_one_pass(const RowNorm& norm, const ThroughScale& branch, RowGradients work, Gradients& gradients) {
+  const int64_t width = norm.x.size(-1);
+  if (branch.x.defined() && norm.x.dtype() == DType::kFloat32 && is_half(work.dy.dtype()) &&
+      work.dy.dtype() == branch.x.dtype() && width <= kWidestWithBranch)
+    work.branch = {branch.x, branch.scale, empty_like(branch.x)};
+  const WorkScope scope(norm.x.device());
+  Tensor parts;
+  if_cuda(norm.x.device(), [&](auto cuda) { parts = send_held_rows_back(cuda, norm, work); });
+  const Tensor totals = sum_to_shape(parts, {parts.size(1), width});
+  gradients.set(1, totals.view({width}));
+  gradients.set(2, totals.view({width}, width));
+  if (parts.size(1) == 2) return work.dx;
+  const Tensor sums = work.branch.sums = totals.view({1, parts.size(1) - 2, width}, 2 * width);
+  if (!work.branch.x.defined()) return with_sums(work.dx, sums);
+  attach(work.dx, work.branch);
+  return work.dx;
+}
 
-  Tensor in_steps(const RowNorm& norm, const RowGradients& work, Gradients& gradients) {
-    const int64_t width = norm.x.size(-1);
-    dispatch(norm.x.device(), [&](auto backend) {
-      row_norm_gradient(backend, norm, work.dy, work.dx);
-      if (work.earlier.defined()) add_tensors(backend, work.earlier, work.dx, work.dx);
-      if (work.normalized.defined()) normalize_rows(backend, norm, work.normalized);
-      if (!gradients.wanted(1)) return;
-      const int64_t count = std::min<int64_t>(ceil_div(norm.x.numel() / width, 16), 1024);
-      const Tensor parts = Tensor::empty({count, width}, DType::kFloat32, norm.x.device());
-      row_norm_weight_parts(backend, norm, work.dy, parts);
-      gradients.set(1, sum_to_shape(parts, {width}));
-    });
-    if (gradients.wanted(2)) gradients.set(2, sum_to_shape(work.dy, {width}));
-    return work.dx;
-  }
-
+Tensor in_steps(const RowNorm& norm, const RowGradients& work, Gradients& gradients) {
+  const int64_t width = norm.x.size(-1);
+  dispatch(norm.x.device(), [&](auto backend) {
+    row_norm_gradient(backend, norm, work.dy, work.dx);
+    if (work.earlier.defined()) add_tensors(backend, work.earlier, work.dx, work.dx);
+    if (work.normalized.defined()) normalize_rows(backend, norm, work.normalized);
+    if (!gradients.wanted(1)) return;
+    const int64_t count = std::min<int64_t>(ceil_div(norm.x.numel() / width, 16), 1024);
+    const Tensor parts = Tensor::empty({count, width}, DType::kFloat32, norm.x.device());
+    row_norm_weight_parts(backend, norm, work.dy, parts);
+    gradients.set(1, sum_to_shape(parts, {width}));
+  });
+  if (gradients.wanted(2)) gradients.set(2, sum_to_shape(work.dy, {width}));
+  return work.dx;
+}
 
 // Memory for its recomputed result, which backward must fill; undefined if nothing is about to read that.
 Tensor claim_recomputed(const RowNormState& state) {
   for (const Tensor& expected : expected_reads()) {
     const TaskOf<RowNormTask> task(expected);
     if (!task || task->state.get() != &state) continue;
-    fulfil(expected, empty_like(expected));
+    materialize_as(expected, empty_like(expected));
     return expected;
   }
   return {};
@@ -76,8 +75,8 @@ void RowNormState::run_into(const Tensor& out, const Fp8Cast& cast) {
   if (!holds_rows(own.x)) {
     dispatch(device, [&](auto backend) { normalize_rows(backend, own, out); });
   } else if (const std::optional<EpiloguePass> before = fused(HeldRowsCall{own, out, cast})) {
-    if (on_tape && before->epilogue.gain.defined() && !before->epilogue.shift.defined())
-      branch = {before->x, before->epilogue.gain};
+    if (on_tape && before->epilogue.scale.defined() && !before->epilogue.bias.defined())
+      branch = {before->x, before->epilogue.scale};
   } else {
     const WorkScope scope(device);
     if_cuda(device, [&](auto cuda) { normalize_held_rows(cuda, own, {}, out, cast); });
@@ -96,12 +95,14 @@ void RowNormState::send_back(Gradients& gradients) {
   Tensor dy = before_widening(gradients.of_output());
   if (is_half(norm.x.dtype())) dy = pending_cast(dy, norm.x.dtype());
   const RowGradients work{dy, gradients.earlier(0), empty_like(norm.x), claim_recomputed(*this)};
-  gradients.set_total(0, holds_rows(norm.x) ? in_one_pass(norm, branch, work, gradients) : in_steps(norm, work, gradients));
+  gradients.set_total(
+      0, holds_rows(norm.x) ? in_one_pass(norm, branch, work, gradients) : in_steps(norm, work, gradients));
 }
 
 void allow_recomputation(const Tensor& result, const std::shared_ptr<RowNormState>& state) {
   if (state->on_tape)
-    allow_recomputation(result, make_node(RowNormTask{state, result.dtype()}, result.shape(), result.dtype(), result.device()));
+    allow_recomputation(result,
+                        make_node(RowNormTask{state, result.dtype()}, result.shape(), result.dtype(), result.device()));
 }
 
 Tensor submit_row_norm(const RowNormRule& rule, const Tensor& x, const Tensor& weight, const Tensor& bias,
@@ -113,9 +114,10 @@ Tensor submit_row_norm(const RowNormRule& rule, const Tensor& x, const Tensor& w
   const bool is_wide = dtype == DType::kFloat32;
   const bool waits = (is_wide || rewritten_as || may_be_cast_to_fp8(x)) && may_defer(x);
   const NodeTraits traits{rewritten_as ? Laziness::kOnTape : Laziness::kTwoOps};
-  const Tensor out = waits ? add_node(make_node(RowNormTask{state, dtype}, x.shape(), dtype, x.device(), traits)) : state->run(dtype);
+  const Tensor out =
+      waits ? add_node(make_node(RowNormTask{state, dtype}, x.shape(), dtype, x.device(), traits)) : state->run(dtype);
   if (dtype == x.dtype() && !(waits && is_wide)) allow_recomputation(out, state);
-  return record(name_of(rule.op), Sight::kSpreads, out, {x, weight, bias},
+  return record(name_of(rule.op), OverflowCheck::kSpreads, out, {x, weight, bias},
                 [state](Gradients& gradients) { state->send_back(gradients); });
 }
 

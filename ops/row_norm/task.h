@@ -16,11 +16,11 @@ struct RowNormState {
 
   RowNorm norm;
   bool on_tape = false;
-  // In place of ops that were written out, so a gain and a bias may yet follow.
+  // In place of ops that were written out, so a scale and a bias may yet follow.
   bool is_rewritten = false;
   bool has_run = false;
-  // Of its prologue. That gain's backward pass is likely to read dx next.
-  ThroughGain branch;
+  // Of its prologue. That scale's backward pass is likely to read dx next.
+  ThroughScale branch;
 };
 
 // A norm that waits to see what its reader wants, or that is recomputed. Its result is unchecked in any type.

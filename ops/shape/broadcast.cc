@@ -1,14 +1,14 @@
 #include "mezzo/ops/shape/broadcast.h"
 
-#include "mezzo/framework/autograd/origin.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/graph/sums.h"
-#include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/origin.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/sums.h"
+#include "mezzo/framework/graph/views.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
@@ -70,7 +70,8 @@ Tensor expand(const Tensor& x, const Shape& shape) {
   if (shape == x.shape()) return x;
   require(broadcast_shape(x.shape(), shape) == shape, "expand: shape {} does not repeat into {}", x.shape(), shape);
   name_work("expand");
-  return record("expand", Sight::kCarries, settled(broadcast(x, with_rank(x.shape(), shape.size()), shape), {x}), {x},
+  return record("expand", OverflowCheck::kCarries,
+                settled(broadcast(x, with_rank(x.shape(), shape.size()), shape), {x}), {x},
                 [original = x.shape()](Gradients& gradients) {
                   gradients.set(0, sum_to_shape(gradients.of_output(), original));
                 });

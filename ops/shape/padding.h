@@ -1,7 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 
 namespace mezzo {

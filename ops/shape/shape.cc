@@ -4,14 +4,13 @@
 #include <numeric>
 
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/origin.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/origin.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/views.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 
@@ -27,15 +26,16 @@ Tensor reshape(const Tensor& x, Shape shape) {
           "reshape: {} does not fit shape {}", x.shape(), shape);
   if (open != shape.end()) *open = static_cast<int64_t>(count / given);
   if (shape == x.shape()) return x;
-  Tensor y = record("reshape", Sight::kCarries, x.view(shape), {x}, [original = x.shape()](Gradients& gradients) {
-    gradients.set(0, gradients.of_output().view(original));
-  });
+  Tensor y =
+      record("reshape", OverflowCheck::kCarries, x.view(shape), {x},
+             [original = x.shape()](Gradients& gradients) { gradients.set(0, gradients.of_output().view(original)); });
   if (requires_grad(y) == requires_grad(x) && origin_of(x)) y.impl().origin = x.impl().origin;
   return y;
 }
 
 Tensor permute(const Tensor& x, const std::vector<int>& order) {
-  if (is_graph_read()) return as_node({"permute", {x}, {{"order", Shape(order.begin(), order.end())}}}, [&] { return permute(x, order); });
+  if (is_graph_read())
+    return as_node({"permute", {x}, {{"order", Shape(order.begin(), order.end())}}}, [&] { return permute(x, order); });
   name_work("permute");
   View view = view_of(x);
   const Shape strides = std::exchange(view.layout.strides, {});
@@ -49,7 +49,7 @@ Tensor permute(const Tensor& x, const std::vector<int>& order) {
   }
   require(order.size() == back.size() && std::ranges::count(back, -1) == 0,
           "permute: {} must name each axis of shape {} once", order, x.shape());
-  return record("permute", Sight::kCarries, settled(tensor_of(view), {x}), {x},
+  return record("permute", OverflowCheck::kCarries, settled(tensor_of(view), {x}), {x},
                 [back](Gradients& gradients) { gradients.set(0, permute(gradients.of_output(), back)); });
 }
 
@@ -61,7 +61,9 @@ Tensor transpose(const Tensor& x, int first, int second) {
 }
 
 Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
-  if (is_graph_read()) return as_node({"slice", {x}, {{"axis", int64_t{axis}}, {"begin", begin}, {"end", end}}}, [&] { return slice(x, axis, begin, end); });
+  if (is_graph_read())
+    return as_node({"slice", {x}, {{"axis", int64_t{axis}}, {"begin", begin}, {"end", end}}},
+                   [&] { return slice(x, axis, begin, end); });
   name_work("slice");
   axis = axis_of("slice", x, axis);
   const int64_t length = x.size(axis);
@@ -92,7 +94,8 @@ Tensor select(const Tensor& x, int axis, int64_t position) {
 }
 
 Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
-  if (is_graph_read()) return as_node({"concatenate", parts, {{"axis", int64_t{axis}}}}, [&] { return concatenate(parts, axis); });
+  if (is_graph_read())
+    return as_node({"concatenate", parts, {{"axis", int64_t{axis}}}}, [&] { return concatenate(parts, axis); });
   const DType dtype = types_for(Op::kConcatenate, parts).input;
   axis = axis_of("concatenate", parts.front(), axis);
   Shape shape = parts.front().shape();
@@ -118,7 +121,7 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
   starts.push_back(shape[axis]);
   const Tensor out = filled.empty() ? Tensor::empty(shape, dtype, parts.front().device())
                                     : settled(add_light_node(places, filled, shape, dtype), inputs);
-  return record(name_of(Op::kConcatenate), Sight::kCarries, out, inputs, [starts, axis](Gradients& gradients) {
+  return record(name_of(Op::kConcatenate), OverflowCheck::kCarries, out, inputs, [starts, axis](Gradients& gradients) {
     for (size_t i = 0; i + 1 < starts.size(); ++i) {
       if (gradients.wanted(i)) gradients.set(i, slice(gradients.of_output(), axis, starts[i], starts[i + 1]));
     }

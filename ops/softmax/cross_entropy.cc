@@ -1,8 +1,8 @@
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/views.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
-#include "mezzo/framework/runtime/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/reduce/reduce.h"
@@ -21,7 +21,9 @@ void check_labels(std::string_view op, const Tensor& labels, Device device, cons
 }
 
 Attributes attributes_of(const CrossEntropyOptions& options) {
-  return {{"label_smoothing", options.label_smoothing}, {"ignored_label", int64_t{options.ignored_label}}, {"sum", int64_t{options.sum}}};
+  return {{"label_smoothing", options.label_smoothing},
+          {"ignored_label", int64_t{options.ignored_label}},
+          {"sum", int64_t{options.sum}}};
 }
 
 Tensor against_probabilities(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options,
@@ -52,7 +54,7 @@ Tensor gradient_of_logits(const CrossEntropy& problem, const Tensor& loss, const
       node_of(loss) ? empty_like(loss) : Tensor(), dy,
       execution().fuse && is_last_handle(problem.logits) ? problem.logits : empty_like(problem.logits)};
   dispatch(dy.device(), [&](auto backend) { run_cross_entropy(backend, problem, results); });
-  if (results.loss.defined()) fulfil(loss, results.loss);
+  if (results.loss.defined()) materialize_as(loss, results.loss);
   View view = start_of_rows(results.dx.view({problem.rows(), problem.pitch()}), {problem.rows(), problem.classes});
   view.rest_is_zero = true;
   return tensor_of(view);
@@ -73,7 +75,9 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
           "cross_entropy: there must be a weight for each of the {} classes", logits.size(1));
   if (is_soft) return against_probabilities(logits, labels, options, class_weights);
 
-  if (is_graph_read()) return as_node({"cross_entropy", {logits, labels, class_weights}, attributes_of(options)}, [&] { return cross_entropy(logits, labels, options, class_weights); });
+  if (is_graph_read())
+    return as_node({"cross_entropy", {logits, labels, class_weights}, attributes_of(options)},
+                   [&] { return cross_entropy(logits, labels, options, class_weights); });
   const OpTypes types = types_for(Op::kCrossEntropy, {logits});
   const Device device = logits.device();
   check_labels("cross_entropy", labels, device, class_weights);
@@ -88,13 +92,15 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
                    class_weights, Tensor::empty({}, DType::kFloat32, device), is_unchecked(x)});
   const Tensor loss = add_task(LossTask{problem}, problem->row_weight, {.runs_in_backward = true});
   if (!is_recording(x) || x.numel() < execution().recompute_from || is_shared(labels)) materialize(loss);
-  return record(name_of(Op::kCrossEntropy), Sight::kWatches, loss, {x}, [problem, loss](Gradients& gradients) {
+  return record(name_of(Op::kCrossEntropy), OverflowCheck::kWatches, loss, {x}, [problem, loss](Gradients& gradients) {
     gradients.set(0, gradient_of_logits(*problem, loss, gradients.of_output()));
   });
 }
 
 Tensor counted_share(const Tensor& labels, const CrossEntropyOptions& options, const Tensor& class_weights) {
-  if (is_graph_read()) return as_node({"counted_share", {labels, class_weights}, attributes_of(options)}, [&] { return counted_share(labels, options, class_weights); });
+  if (is_graph_read())
+    return as_node({"counted_share", {labels, class_weights}, attributes_of(options)},
+                   [&] { return counted_share(labels, options, class_weights); });
   check_labels("counted_share", labels, labels.device(), class_weights);
   if (labels.numel() == 0) return Tensor::zeros({}, DType::kFloat32, labels.device());
   const Tensor weights = Tensor::empty(labels.shape(), DType::kFloat32, labels.device());

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "mezzo/framework/runtime/backend.h"
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/ops/softmax/softmax.h"
 
@@ -56,7 +56,7 @@ struct RowSummary {
 
 // `total` is the row's sum of these terms.
 MEZZO_PORTABLE float softmax_term(float y, float dy, bool logarithm) { return logarithm ? dy : y * dy; }
-MEZZO_PORTABLE float softmax_slope(float y, float dy, float total, bool logarithm) {
+MEZZO_PORTABLE float softmax_derivative(float y, float dy, float total, bool logarithm) {
   return logarithm ? dy - expf(y) * total : y * (dy - total);
 }
 

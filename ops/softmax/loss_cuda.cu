@@ -3,7 +3,7 @@
 #include <cuda_pipeline.h>
 
 #include "mezzo/framework/kernels/quick_math.cuh"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) loss_rows_kernel(const __grid_
     task.flag.raise_if(overflows);
   }
   if (task.dx == nullptr) return;
-  const LabelRule::Slopes slopes = rule.slopes(summary, label, *task.dy * *task.row_weight, sum);
+  const LabelRule::Derivatives slopes = rule.slopes(summary, label, *task.dy * *task.row_weight, sum);
   const float gain = slopes.factor * slopes.gain;
   const float shift = -slopes.factor * slopes.of_others;
   const int plain_end = slopes.counts && slopes.weights == nullptr ? own.classes : 0;

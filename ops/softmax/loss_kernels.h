@@ -62,7 +62,7 @@ struct LabelRule {
   }
 
   // Of a row's loss, times `factor`.
-  struct Slopes {
+  struct Derivatives {
     MEZZO_PORTABLE float at(float exponential, int64_t column) const {
       const float target = column == label ? of_label : of_others;
       return counts ? factor * fmaf(exponential, gain, weights != nullptr ? -target * weights[column] : -target)
@@ -78,7 +78,7 @@ struct LabelRule {
     const float* weights;
   };
   template <class Sum>
-  MEZZO_PORTABLE Slopes slopes(RowSummary row, int32_t label, float factor, Sum sum) const {
+  MEZZO_PORTABLE Derivatives slopes(RowSummary row, int32_t label, float factor, Sum sum) const {
     const float share = smoothing / static_cast<float>(classes);
     return {is_class(label) || !counts(label) ? factor : NAN,
             total_target(label, sum) / row.sum_of_exponentials,

@@ -1,14 +1,14 @@
 #include "mezzo/ops/softmax/masked.h"
 
 #include "mezzo/framework/amp/op_interior.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/tensor/op_node.h"
 
 namespace mezzo {
 
@@ -45,7 +45,9 @@ Tensor gradient_of_scores(const Tensor& probabilities, const Tensor& dy, DType d
 }
 
 Tensor masked_softmax(const Tensor& logits, const Tensor& mask) {
-  if (is_graph_read()) return as_node({"masked_softmax", {logits, mask}, {{"masked", kMasked}}}, [&] { return masked_softmax(logits, mask); });
+  if (is_graph_read())
+    return as_node({"masked_softmax", {logits, mask}, {{"masked", kMasked}}},
+                   [&] { return masked_softmax(logits, mask); });
   const OpTypes types = types_for(Op::kSoftmax, {logits});
   require(logits.rank() >= 1, "softmax: a scalar has no axis to take it over");
   check_mask("softmax", mask, logits.shape(), logits.device());
@@ -57,7 +59,7 @@ Tensor masked_softmax(const Tensor& logits, const Tensor& mask) {
     return probabilities_of(x, split_of(whole_rows, {}, DType::kFloat32));
   }();
   // A fixed mask is no input on the tape, or blame would take its -inf for bad data.
-  return record(name_of(Op::kSoftmax), Sight::kWatches, y, {x, requires_grad(mask) ? mask : Tensor()},
+  return record(name_of(Op::kSoftmax), OverflowCheck::kWatches, y, {x, requires_grad(mask) ? mask : Tensor()},
                 [y, types, shape = mask.shape()](Gradients& gradients) {
                   const Tensor dx = gradient_of_scores(y, gradients.of_output(), types.input);
                   gradients.set(0, dx);

@@ -1,13 +1,12 @@
 #include "mezzo/ops/softmax/softmax.h"
 #include "mezzo/framework/amp/precision.h"
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/graph/node.h"
-#include "mezzo/framework/runtime/require.h"
-#include "mezzo/ops/softmax/kernels.h"
-#include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
-#include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/softmax/kernels.h"
 #include "mezzo/ops/softmax/task.h"
 
 namespace mezzo {
@@ -24,8 +23,9 @@ Tensor over_rows(Op op, const Tensor& logits) {
   SoftmaxTask task{x.detach(), types.output, logarithm};
   if (is_unchecked(x))
     task.guard = pointwise({{Op::kScale, MapResult::kValue, 1}, MapWatch{.checks_a = true}}, {x}, x.shape(), x.dtype());
-  const Tensor y = settled(add_node(make_node(std::move(task), x.shape(), types.output, x.device(), {Laziness::kAnyOps})), {x});
-  return record(name_of(op), Sight::kWatches, y, {x}, [y, types, logarithm](Gradients& gradients) {
+  const Tensor y =
+      settled(add_node(make_node(std::move(task), x.shape(), types.output, x.device(), {Laziness::kAnyOps})), {x});
+  return record(name_of(op), OverflowCheck::kWatches, y, {x}, [y, types, logarithm](Gradients& gradients) {
     const Tensor dx = Tensor::empty(y.shape(), types.input, y.device());
     dispatch(y.device(), [&](auto backend) { softmax_gradient(backend, y, gradients.of_output(), dx, logarithm); });
     gradients.set(0, dx);

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "mezzo/framework/kernels/vectors.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/ops/reduce/rows.h"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
@@ -43,7 +43,7 @@ void softmax_gradient(Cpu, const Tensor& y, const Tensor& dy, const Tensor& dx, 
     const float* outputs = all + row * std::ssize(values);
     const float total =
         sum_over(values)([&](int64_t i, float value) { return softmax_term(outputs[i], value, logarithm); });
-    for (size_t i = 0; i < values.size(); ++i) values[i] = softmax_slope(outputs[i], values[i], total, logarithm);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = softmax_derivative(outputs[i], values[i], total, logarithm);
   });
 }
 
@@ -93,7 +93,7 @@ void run_cross_entropy(Cpu, const CrossEntropy& problem, const LossResults& resu
           losses[row] = NAN;
         }
         if (!has_gradient) return;
-        const LabelRule::Slopes slopes = rule.slopes(summary, label, factor, sum_over(logits));
+        const LabelRule::Derivatives slopes = rule.slopes(summary, label, factor, sum_over(logits));
         for (int64_t i = 0; i < std::ssize(values); ++i)
           values[i] = i < problem.classes ? slopes.at(exponentials[i], i) : 0;
       });

@@ -63,7 +63,7 @@ __global__ void softmax_gradient_kernel(Rows<N> dy, const float* y, DeviceElemen
     dy.packs_along(row, [&](int64_t column, Floats<N> values) {
       const Floats<N> outputs = load_pack<N>(y + first + column);
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = softmax_slope(outputs[i], values[i], total, logarithm);
+      for (int i = 0; i < N; ++i) values[i] = softmax_derivative(outputs[i], values[i], total, logarithm);
       dx.store(first + column, values);
     });
   });

@@ -1,3 +1,4 @@
+#include "mezzo/framework/runtime/device/backend.h"
 #include "mezzo/tests/cli/invoke.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"
@@ -49,6 +50,21 @@ TEST_P(HardwareCommand, ProfileWritesItsRowsPageAndTrace) {
   EXPECT_FALSE(run.last_json()["advice"].empty());
   EXPECT_THAT(folder.read("p.html"), HasSubstr("<svg"));
   EXPECT_GT(nlohmann::json::parse(folder.read("p.json"))["traceEvents"].size(), 20);
+}
+
+TEST(PlanCommand, ListsKernelsForAGpuThatIsNotThere) {
+  const Invocation run = invoke({"profile", "--plan", "--gpu", "a100-80gb", "--model", "resnet8", "--json"});
+  if (!kWithCuda) {
+    EXPECT_EQ(run.code, 2);
+    EXPECT_THAT(run.err, HasSubstr("CUDA"));
+    return;
+  }
+  ASSERT_EQ(run.code, 0) << run.err;
+  EXPECT_THAT(run.out, HasSubstr(R"("event":"row","layer":"layer2.0.conv1","pass":"backward","ops":[)"));
+  EXPECT_EQ(run.last_json()["kernels"], std::ranges::count(run.out, '\n') - 1);
+  EXPECT_THAT(run.last_json()["gpu"].get<std::string>(), HasSubstr("A100"));
+  EXPECT_EQ(invoke({"profile", "--plan", "--gpu", "abacus"}).code, 2);
+  EXPECT_EQ(invoke({"profile", "--plan", "--html", "page.html"}).code, 2);
 }
 
 TEST_P(HardwareCommand, TheSweepsStopAtTheGivenSize) {

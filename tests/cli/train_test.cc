@@ -1,6 +1,6 @@
 #include <fstream>
 
-#include "mezzo/framework/runtime/text.h"
+#include "mezzo/framework/runtime/util/text.h"
 #include "mezzo/tests/cli/invoke.h"
 #include "mezzo/tests/cli/photos.h"
 #include "mezzo/tests/support/devices.h"

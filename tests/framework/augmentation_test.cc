@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "mezzo/framework/data/retouch.h"
+#include "mezzo/framework/data/rand_augment.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/pictures.h"
@@ -53,14 +53,14 @@ TEST(MixingShares, FollowTheBetaDistribution) {
   }
 }
 
-std::vector<uint8_t> retouched(Retouch edit, const Image& image) {
+std::vector<uint8_t> with_op(RandAugmentOp edit, const Image& image) {
   std::vector<int> counts(256);
   for (const uint8_t level : image.pixels) ++counts[level];
   std::vector<uint8_t> levels(256);
   for (int level = 0; level < 256 && edit.maps_levels(); ++level)
     levels[level] = edit.new_level(counts.data(), 1, 0, level);
   std::vector<uint8_t> result(image.pixels.size());
-  const RetouchPass pass(edit, image.pixels.data(), result.data(), image.height, image.width, 1);
+  const RandAugmentPass pass(edit, image.pixels.data(), result.data(), image.height, image.width, 1);
   for (int pixel = 0; pixel < std::ssize(result); ++pixel) pass.write_pixel(pixel, levels.data());
   return result;
 }
@@ -69,18 +69,18 @@ std::vector<uint8_t> retouched(Retouch edit, const Image& image) {
 TEST(RandAugment, EachEditDoesWhatItsNameSays) {
   using testing::ElementsAre;
   const Image image{3, 3, 1, {20, 40, 60, 80, 201, 120, 140, 160, 180}};
-  EXPECT_THAT(retouched({Retouch::kShiftX, -1}, image), ElementsAre(128, 20, 40, 128, 80, 201, 128, 140, 160));
-  EXPECT_THAT(retouched({Retouch::kShiftY, 1}, image), ElementsAre(80, 201, 120, 140, 160, 180, 128, 128, 128));
-  EXPECT_THAT(retouched({Retouch::kBrightness, 0.5}, image), ElementsAre(29, 58, 87, 116, 255, 174, 203, 232, 255));
-  EXPECT_THAT(retouched({Retouch::kSharpness, -1}, image), ElementsAre(20, 40, 60, 80, 145, 120, 140, 160, 180));
-  EXPECT_THAT(retouched({Retouch::kPosterize, 1}, image), ElementsAre(16, 32, 48, 80, 192, 112, 128, 160, 176));
-  EXPECT_THAT(retouched({Retouch::kSolarize, 0.5}, image), ElementsAre(20, 40, 60, 80, 54, 120, 115, 95, 75));
-  EXPECT_THAT(retouched({Retouch::kContrast, -0.5}, image), ElementsAre(61, 72, 83, 94, 160, 116, 127, 138, 149));
-  EXPECT_THAT(retouched({Retouch::kAutoContrast, 1}, image), ElementsAre(0, 28, 56, 84, 255, 140, 169, 197, 225));
+  EXPECT_THAT(with_op({RandAugmentOp::kShiftX, -1}, image), ElementsAre(128, 20, 40, 128, 80, 201, 128, 140, 160));
+  EXPECT_THAT(with_op({RandAugmentOp::kShiftY, 1}, image), ElementsAre(80, 201, 120, 140, 160, 180, 128, 128, 128));
+  EXPECT_THAT(with_op({RandAugmentOp::kBrightness, 0.5}, image), ElementsAre(29, 58, 87, 116, 255, 174, 203, 232, 255));
+  EXPECT_THAT(with_op({RandAugmentOp::kSharpness, -1}, image), ElementsAre(20, 40, 60, 80, 145, 120, 140, 160, 180));
+  EXPECT_THAT(with_op({RandAugmentOp::kPosterize, 1}, image), ElementsAre(16, 32, 48, 80, 192, 112, 128, 160, 176));
+  EXPECT_THAT(with_op({RandAugmentOp::kSolarize, 0.5}, image), ElementsAre(20, 40, 60, 80, 54, 120, 115, 95, 75));
+  EXPECT_THAT(with_op({RandAugmentOp::kContrast, -0.5}, image), ElementsAre(61, 72, 83, 94, 160, 116, 127, 138, 149));
+  EXPECT_THAT(with_op({RandAugmentOp::kAutoContrast, 1}, image), ElementsAre(0, 28, 56, 84, 255, 140, 169, 197, 225));
   Image larger{32, 32, 1};
   for (int i = 0; i < 1024; ++i) larger.pixels.push_back(i * i / 4200);
-  EXPECT_EQ(retouched({Retouch::kEqualize, 1}, larger)[500], 125);
-  EXPECT_EQ(retouched({Retouch::kRotate, 1}, larger)[300], 17);
+  EXPECT_EQ(with_op({RandAugmentOp::kEqualize, 1}, larger)[500], 125);
+  EXPECT_EQ(with_op({RandAugmentOp::kRotate, 1}, larger)[300], 17);
 }
 
 TEST_P(Augmenting, BatchesDependOnTheirPlaceAloneAndAreTheCpus) {

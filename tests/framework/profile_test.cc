@@ -71,7 +71,7 @@ TEST(ProfileAdvice, IsRankedByTheTimeAtStake) {
                       .op = "linear",
                       .time = time,
                       .kernels = 1,
-                      .is_product = true,
+                      .is_gemm = true,
                       .math = math,
                       .tensor_cores = math != Math::kFp32,
                       .misaligned = misaligned,

@@ -1,9 +1,9 @@
 #include <map>
 #include <random>
 
-#include "mezzo/framework/runtime/memory_pool.h"
-#include "mezzo/framework/runtime/plan_cache.h"
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/device/plan_cache.h"
+#include "mezzo/framework/runtime/memory/memory_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 #include "mezzo/tests/support/scratch_folder.h"

@@ -4,8 +4,8 @@
 
 #include <future>
 
-#include "mezzo/framework/runtime/backend.h"
-#include "mezzo/framework/runtime/shared_library.h"
+#include "mezzo/framework/runtime/device/backend.h"
+#include "mezzo/framework/runtime/util/shared_library.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 

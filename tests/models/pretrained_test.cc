@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "mezzo/framework/runtime/text.h"
+#include "mezzo/framework/runtime/util/text.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/scratch_folder.h"
 #include "mezzo/vision/recipe.h"

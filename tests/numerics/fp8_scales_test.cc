@@ -118,7 +118,7 @@ TEST_P(Fp8Training, FusingHidesNoClipping) {
     }
     model.layer("1").parameters()[0].tensor.fill(jump);
     optimizer.backward(mse_loss(model(x), x) * (jump * jump));
-    std::vector<std::vector<float>> seen = {model.store()->fp8->sightings.values()};
+    std::vector<std::vector<float>> seen = {model.store()->fp8->amaxes.values()};
     for (const NamedTensor& parameter : model.parameters()) seen.push_back(grad(parameter.tensor).values());
     return seen;
   };

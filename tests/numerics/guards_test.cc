@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
 

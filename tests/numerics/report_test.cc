@@ -11,14 +11,16 @@ MEZZO_DEVICE_SUITE(Numerics);
 TEST_P(Numerics, TheCensusAgreesWithRounding) {
   const std::vector<float> values = {0, 1e-30F, 0x1p-25F, -0x1.01p-25F, 0x1p-15F, 0x1.FFCp-15F, -1.5F,
                                      1, 65519,  65520,    -1e30F,       kInf,     kNan};
-  const Census census = take_census(Tensor::from_values(values, {13}, DType::kFloat32, device));
-  EXPECT_EQ((Shape{census.zeros, census.flushed, census.subnormal, census.overflowing, census.infinities, census.nans}),
+  const Histogram histogram = histogram_of(Tensor::from_values(values, {13}, DType::kFloat32, device));
+  EXPECT_EQ((Shape{histogram.zeros, histogram.flushed, histogram.subnormal, histogram.overflowing, histogram.infinities,
+                   histogram.nans}),
             (Shape{1, 2, 2, 2, 1, 1}));
-  EXPECT_EQ((Shape{census.exponents.front(), census.exponents[-Census::kLowestExponent], census.exponents.back()}),
+  EXPECT_EQ((Shape{histogram.exponents.front(), histogram.exponents[-Histogram::kLowestExponent],
+                   histogram.exponents.back()}),
             (Shape{1, 2, 1}));
-  EXPECT_EQ(census.largest, 1e30F);
-  EXPECT_EQ(census.share(census.flushed), 2.0 / 12);
-  EXPECT_EQ(take_census(Tensor::full({100'001}, 65504.0F / 8, DType::kFloat16, device)).headroom_bits(), 3);
+  EXPECT_EQ(histogram.largest, 1e30F);
+  EXPECT_EQ(histogram.share(histogram.flushed), 2.0 / 12);
+  EXPECT_EQ(histogram_of(Tensor::full({100'001}, 65504.0F / 8, DType::kFloat16, device)).headroom_bits(), 3);
 }
 
 // y = 2^gain * x through two layers, with x = 1 and a loss of y, so that every value is a known power of 2.

@@ -1,7 +1,7 @@
 // No op hides an overflow from the step's decision.
 
 #include <random>
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/tests/support/on_device_and_path.h"
 
 namespace mezzo {

@@ -41,12 +41,13 @@ struct Problem {
                   draw(geometry.y_shape(), poison),
                   sums != Sums::kNone};
     if (pass != ConvPass::kInputGradient || sums == Sums::kNone) return task;
-    task.gate = {task.x, random_normal({kCoefficientRows, geometry.in_channels}).to(device), {}, sums == Sums::kRelu};
+    task.epilogue = {
+        task.x, random_normal({kCoefficientRows, geometry.in_channels}).to(device), {}, sums == Sums::kRelu};
     if (sums == Sums::kResidual) {
-      task.gate.other = draw(geometry.x_shape());
-      const Normalization forward{task.x, task.gate.coefficients, draw(geometry.x_shape()), {}, true};
+      task.epilogue.other = draw(geometry.x_shape());
+      const Normalization forward{task.x, task.epilogue.coefficients, draw(geometry.x_shape()), {}, true};
       synchronize(device);  // as no statistics come first
-      task.gate.mask = dispatch(device, [&](auto backend) { return normalize(backend, forward); }).mask;
+      task.epilogue.mask = dispatch(device, [&](auto backend) { return normalize(backend, forward); }).mask;
     }
     return task;
   }
@@ -65,10 +66,10 @@ int64_t count_not_finite(const std::vector<float>& values) {
 
 // A gradient that is not stored is gated by the pass that reads it.
 Tensor gated(const WithSums& result, const ConvTask& task) {
-  if (!task.gate.relu_from_x) return result.values;
-  Gate gate{task.gate.x.to(Device::cpu()), task.gate.coefficients.to(Device::cpu()), {}, true};
-  gate.other = Tensor::zeros(gate.x.shape(), task.dtype);
-  return gate_and_sum(Cpu{}, result.values.to(Device::cpu()), gate).values;
+  if (!task.epilogue.relu_from_x) return result.values;
+  BackwardEpilogue epilogue{task.epilogue.x.to(Device::cpu()), task.epilogue.coefficients.to(Device::cpu()), {}, true};
+  epilogue.other = Tensor::zeros(epilogue.x.shape(), task.dtype);
+  return run_backward_epilogue(Cpu{}, result.values.to(Device::cpu()), epilogue).values;
 }
 
 ConvCandidates candidates_for(const ConvTask& task, size_t cudnn_plans) {

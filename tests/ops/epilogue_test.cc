@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "mezzo/framework/runtime/overflow_flag.h"
-#include "mezzo/ops/matmul/product.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
+#include "mezzo/ops/matmul/task.h"
 #include "mezzo/tests/support/fusion_trial.h"
 
 namespace mezzo {
@@ -229,18 +229,18 @@ TEST_F(ActivatingKernel, MatchesTheCpu) {
           product.b = b.to(device);
           product.bias = bias.to(device);
           product.problem.transpose_b = true;
-          const ActivatedProduct forward{product, Op::kGelu, blank(), blank()};
+          const ActivatedGemm forward{product, Op::kGelu, blank(), blank()};
           multiply_and_activate(cuda, forward, in_pairs);
           EXPECT_TRUE(is_close(forward.x, x, tolerance));
           EXPECT_TRUE(is_close(forward.activated, y, tolerance));
 
           product.b = transpose(b, 0, 1).to(device);
           product.problem.transpose_b = false;
-          const ActivatedProduct back{product, Op::kGelu, x.detach().to(device), blank(), blank()};
+          const ActivatedGemm back{product, Op::kGelu, x.detach().to(device), blank(), blank()};
           const Tensor parts = multiply_and_activate(cuda, back, in_pairs);
-          EXPECT_TRUE(is_close(back.gated, grad(x), tolerance));
+          EXPECT_TRUE(is_close(back.of_x, grad(x), tolerance));
           EXPECT_TRUE(is_close(back.activated, y, tolerance));
-          EXPECT_TRUE(is_close(sum_along(reshape(parts, {-1, columns}), 0), sum_along(back.gated, 0), 1e-4));
+          EXPECT_TRUE(is_close(sum_along(reshape(parts, {-1, columns}), 0), sum_along(back.of_x, 0), 1e-4));
         }
       });
     }

@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "mezzo/ops/matmul/fp8_kernels.h"
+#include "mezzo/ops/matmul/fp8/kernels.h"
 #include "mezzo/tests/support/every_number.h"
 #include "mezzo/tests/support/fusion_trial.h"
 
@@ -55,7 +55,7 @@ TEST_P(Fp8Ops, EveryFp16ValueRoundsToTheNearestEvenAndSaturates) {
     const Tensor inverse_scale = Tensor::zeros({}, DType::kFloat32, device);
     const Tensor both = Tensor::empty({2, 256, 256}, DType::kUInt8, device);
     dispatch(device, [&](auto backend) {
-      const Fp8Job job{{256, 256, format, earlier.data<Fp8Scale>(), seen.data<Fp8Sighting>(), both.data<uint8_t>(),
+      const Fp8Job job{{256, 256, format, earlier.data<Fp8Scale>(), seen.data<Fp8Amax>(), both.data<uint8_t>(),
                         both.data<uint8_t>() + values.size(), inverse_scale.data<float>()},
                        matrix};
       cast_to_fp8(backend, {&job, 1});

@@ -59,6 +59,21 @@ const std::vector<Idiom>& idioms() {
        [](P parts, X x) {
          return cast(x * rsqrt(mean_along(pow(x, 2), -1, true) + 1e-6F) * parts.leaf({32}), x.dtype());
        },
+       {0, 0, 0, 0}},
+      {"a layer norm by hand",
+       {2, 24, 32},
+       [](P parts, X x) {
+         const Tensor centred = x - mean_along(x, -1, true);
+         const Tensor gain = parts.leaf({32});
+         const Tensor y = centred / sqrt(mean_along(centred * centred, -1, true) + 1e-5F) * gain;
+         return cast(y + parts.leaf({32}), x.dtype());
+       },
+       {0, 0, 0, 0}},
+      {"a norm by hand that is no op",
+       {2, 24, 32},
+       [](P parts, X x) {
+         return cast(x * rsqrt(mean_along(pow(x, 4), -1, true) + 1e-6F) * parts.leaf({32}), x.dtype());
+       },
        {2, 1, 6, 2}},
       {"GELU by hand",
        {2, 24, 32},
@@ -168,6 +183,37 @@ TEST_P(Graph, SumsOfPendingValuesAtRaggedSizes) {
     };
     EXPECT_TRUE(is_close_overall(run(true), run(false), tolerance_of(Precision::kFp32)))
         << testing::PrintToString(shape);
+  }
+}
+
+// Each differs from a norm in one place, and must keep its own meaning.
+TEST_P(Graph, WhatOnlyLooksLikeANormStaysAsItIsWritten) {
+  using P = Parts&;
+  using X = const Tensor&;
+  const auto root = [](X squares, int axis = -1) { return rsqrt(mean_along(squares, axis, true) + 1e-3F); };
+  const std::vector<Expression> near_norms = {
+      [&](P, X x) { return x * root(x * x, 1); },
+      [&](P, X x) { return x * root(x.detach() * x.detach()); },
+      [&](P, X x) { return x * root(x * x.detach()); },
+      [&](P, X x) { return x * root(x * x).detach(); },
+      [&](P, X x) { return x / root(x * x); },
+      [&](P, X x) { return tanh(x) * root(x * x); },
+      [&](P, X x) { return x * root(pow(x - mean_along(x, -1, true), 2)); },
+      [&](P, X x) { return (x - mean_along(x, -1, true)) * root(x * x); },
+      [&](P, X x) { return (x - mean_along(x, -1, true).detach()) * root(pow(x - mean_along(x, -1, true), 2)); },
+      [&](P parts, X x) {
+        const Tensor inverse = root(x * x);
+        const Tensor normalized = x * inverse;
+        return normalized * parts.leaf({16}) + normalized + inverse;
+      },
+      [&](P parts, X x) {
+        const Tensor shifted = x * root(x * x) + parts.leaf({16});
+        return shifted * parts.leaf({16});
+      }};
+  const ExecutionOptions variants[] = {{.deterministic = true}};
+  for (const Expression& expression : near_norms) {
+    SCOPED_TRACE(&expression - near_norms.data());
+    FusionTrial{device, Precision::kFp32, {2, 16, 16}}.check(expression, variants, 1e-4);
   }
 }
 

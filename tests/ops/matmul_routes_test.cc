@@ -54,7 +54,7 @@ using MatmulRoutesOnGpu = OnGpu;
 
 void check_routes(const Gemm& problem, const Tensor& a, const Tensor& b, double tolerance, Device device) {
   const Shape shape{problem.batch, problem.rows, problem.columns};
-  const Tensor expected = product_of(problem, a, b, shape);
+  const Tensor expected = run_gemm(problem, a, b, shape);
   for (const GemmRoute route : {kVector, kTiles, kLibrary, kPaddedLibrary}) {
     if (route == kVector && (std::min(problem.rows, problem.columns) > 1 || problem.batch > 1)) continue;
     const Tensor out = Tensor::full(shape, kNan, a.dtype(), device);
@@ -99,7 +99,7 @@ TEST_F(MatmulRoutesOnGpu, SplitSumsAreJoinedInFp32) {
       const Tensor signs = concatenate({filled(inner / 2, 256), filled(inner / 2, -256)}, 0);
       const Tensor plain = filled(inner, 256);
       const Tensor turned = transpose(signs, 0, 1);
-      for (const Tensor& product : {batched_product(signs, plain, {.a = true}, false), matmul(turned, plain),
+      for (const Tensor& product : {batched_gemm(signs, plain, {.a = true}, false), matmul(turned, plain),
                                     linear(turned, transpose(plain, 0, 1))})
         EXPECT_EQ(sum(abs(product)).item(), 0) << side << " by " << inner;
     }

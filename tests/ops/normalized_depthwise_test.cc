@@ -36,13 +36,13 @@ void check_normalized(const Shape& shape, int64_t filter, int64_t stride, Op act
   const auto on_cpu = [&](ConvPass pass) {
     return convolve(Cpu{}, {pass, geometry, dtype, Device::cpu(), false, activated, weight, dy}).values;
   };
-  const Gate gate{.x = x, .coefficients = coefficients, .always_store = true, .activation = activation};
+  const BackwardEpilogue epilogue{.x = x, .coefficients = coefficients, .always_store = true, .activation = activation};
   const NormalizedDepthwise task{geometry, x.to(device), coefficients.to(device), activation, weight.to(device)};
   const double tolerance = tolerance_of(precision);
   if_cuda(device, [&](auto cuda) {
     expect_same_sums(convolve_normalized(cuda, task), sum_moments(Cpu{}, on_cpu(ConvPass::kForward)), tolerance);
     const DepthwiseGradients gradients = send_back_normalized(cuda, task, dy.to(device));
-    expect_same_sums(gradients.g, gate_and_sum(Cpu{}, on_cpu(ConvPass::kInputGradient), gate), tolerance);
+    expect_same_sums(gradients.g, run_backward_epilogue(Cpu{}, on_cpu(ConvPass::kInputGradient), epilogue), tolerance);
     EXPECT_TRUE(is_close(gradients.of_weight, on_cpu(ConvPass::kWeightGradient), tolerance));
   });
 }

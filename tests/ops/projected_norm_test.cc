@@ -2,7 +2,7 @@
 
 #include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/conv/streaming.h"
+#include "mezzo/ops/conv/sm90/streaming.h"
 #include "mezzo/tests/support/parts.h"
 
 namespace mezzo {

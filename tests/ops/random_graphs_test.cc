@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/tests/support/parts.h"
 
 namespace mezzo {

@@ -1,8 +1,10 @@
 // Fusions meet in ways that no list of cases foresees, so seeded random networks are held against their unfused selves.
 
 #include <random>
+#include <set>
 
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/runtime/device/backend.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/tests/support/parts.h"
 
 namespace mezzo {
@@ -21,6 +23,17 @@ struct LinkInputs {
   Tensor constant(const Shape& shape, float value) const {
     return Tensor::full(shape, value, DType::kFloat32, x.device());
   }
+  // It hides the second of that many.
+  Tensor mask(int64_t length) const {
+    std::vector<float> values(length);
+    if (length > 1) values[1] = -kInf;
+    return Tensor::from_values(values, {length}, DType::kFloat32, x.device());
+  }
+  Tensor ids(int64_t count) const {
+    std::vector<int32_t> values(count);
+    for (int64_t i = 0; i < count; ++i) values[i] = static_cast<int32_t>(i * 5 % width());
+    return Tensor::from_labels(values, x.device());
+  }
   Tensor tokens() const { return reshape(x, {x.size(0), -1, width()}); }
 };
 
@@ -28,6 +41,26 @@ struct Link {
   std::string_view name;
   Tensor (*apply)(const LinkInputs&);
 };
+
+Tensor attention_by_hand(const LinkInputs& in) {
+  const Tensor x = in.parts.linear(in.tokens(), in.width());
+  const Tensor scores = matmul(x, transpose(in.tokens(), 1, 2)) / static_cast<float>(in.width());
+  return reshape(matmul(softmax(scores + in.mask(x.size(1))), x), in.x.shape());
+}
+
+Tensor recurrence(const LinkInputs& in) {
+  const Tensor of_input = in.parts.leaf({4 * in.width(), in.width()}, 0.2F);
+  const Tensor rows = reshape(in.x, {-1, in.x.size(2), in.width()});
+  return reshape(lstm(rows, {of_input, in.parts.leaf(of_input.shape(), 0.2F)}).output, in.x.shape());
+}
+
+// The sum has read the zeros before they are overwritten.
+Tensor written_in_place(const LinkInputs& in) {
+  const Tensor spare = Tensor::zeros(in.x.shape(), in.x.dtype(), in.x.device());
+  const Tensor before = in.x + spare;
+  spare.copy_from(in.earlier);
+  return before + spare;
+}
 
 // In the order in which networks mostly have them.
 const std::vector<std::vector<Link>>& links_by_kind() {
@@ -40,6 +73,13 @@ const std::vector<std::vector<Link>>& links_by_kind() {
        {"conv 1x1", [](In in) { return in.parts.conv(in.x, 1); }},
        {"depthwise", [](In in) { return in.parts.depthwise(in.x, 3, 1); }},
        {"strided depthwise", [](In in) { return in.parts.depthwise(in.x, 5, 2); }},
+       {"attention by hand", attention_by_hand},
+       {"lstm", recurrence},
+       {"masked attention",
+        [](In in) {
+          const Tensor projected = in.parts.linear(in.tokens(), 3 * in.width());
+          return reshape(self_attention(projected, 2, {in.mask(projected.size(1)), true}), in.x.shape());
+        }},
        {"attention",
         [](In in) { return reshape(self_attention(in.parts.linear(in.tokens(), 3 * in.width()), 1), in.x.shape()); }}},
       {{"batch_norm", [](In in) { return in.parts.batch_norm(in.x); }},
@@ -48,6 +88,12 @@ const std::vector<std::vector<Link>>& links_by_kind() {
           return in.parts.batch_norm(in.x, {false, in.constant({in.width()}, 0.5F), in.constant({in.width()}, 2)});
         }},
        {"layer_norm", [](In in) { return in.parts.layer_norm(in.x); }},
+       {"group_norm", [](In in) { return group_norm(in.x, 2, in.parts.leaf({in.width()})); }},
+       {"l2_normalize", [](In in) { return l2_normalize(in.x, 0.01F); }},
+       {"norm by hand", [](In in) { return in.x * rsqrt(mean_along(pow(in.x, 2), -1, true) + 1e-3F) * in.vector(); }},
+       {"softmax", [](In in) { return softmax(in.x + in.mask(in.width())) * 4; }},
+       {"masked_softmax", [](In in) { return masked_softmax(in.x, in.mask(in.width())) * 4; }},
+       {"log_softmax", [](In in) { return log_softmax(in.x); }},
        {"rms_norm", [](In in) { return rms_norm(in.x, in.parts.leaf({in.width()})); }}},
       {{"relu", [](In in) { return relu(in.x); }},
        {"gelu", [](In in) { return gelu(in.x); }},
@@ -61,6 +107,13 @@ const std::vector<std::vector<Link>>& links_by_kind() {
        {"drop_path", [](In in) { return drop_path(in.x, 0.25F); }},
        {"squeeze_and_excite", [](In in) { return in.parts.squeeze_and_excite(in.x); }},
        {"max_pool", [](In in) { return max_pool2d(in.x, {3, 2, 1}); }},
+       {"avg_pool", [](In in) { return avg_pool2d(in.x, {3, 1, 1}); }},
+       {"dropout", [](In in) { return dropout(in.x, 0.25F); }},
+       {"max", [](In in) { return in.x - max_along(in.x, 1, true); }},
+       {"sums", [](In in) { return in.x + sum_along(in.x, 2, true) * 0.1F - mean(in.x); }},
+       {"embedding",
+        [](In in) { return in.x + embedding(in.ids(in.x.size(2)), in.parts.leaf({in.width(), in.width()})); }},
+       {"overflow", [](In in) { return in.width() != 12 ? in.x : tanh(cast(in.x, DType::kFloat16) * 1e9F); }},
        {"transpose", [](In in) { return transpose(in.x, 1, 2); }},
        {"reshape", [](In in) { return reshape(in.tokens(), in.x.shape()); }},
        {"slices", [](In in) { return concatenate({slice(in.x, -1, 8, in.width()), slice(in.x, -1, 0, 8)}, -1); }}},
@@ -68,6 +121,16 @@ const std::vector<std::vector<Link>>& links_by_kind() {
        {"add to", [](In in) { return in.earlier + in.x; }},
        {"add detached", [](In in) { return in.x + in.earlier.detach(); }},
        {"add a norm", [](In in) { return in.x + in.parts.batch_norm(in.earlier); }},
+       {"write in place", written_in_place},
+       {"where",
+        [](In in) { return where(in.constant({in.width()}, 1) <= in.mask(in.width()) + 1, in.x, in.earlier); }},
+       {"losses",
+        [](In in) {
+          const Tensor rows = reshape(in.x, {-1, in.width()});
+          const Tensor of_classes = cross_entropy(rows, in.ids(rows.size(0)));
+          return in.x + (of_classes + binary_cross_entropy_with_logits(in.x, sigmoid(in.earlier))) * 0.1F +
+                 tanh(mse_loss(in.x, in.earlier));
+        }},
        {"gate", [](In in) { return in.x * sigmoid(in.earlier); }}}};
   return kinds;
 }
@@ -121,16 +184,16 @@ struct RandomNetwork {
 
 // For each tensor, summed over some draws of the numbers.
 struct Distances {
-  // False if the separate ops overflow: a norm of a dropped sample or a dead channel divides by the root of its
-  // epsilon.
+  // False if it overflows: on purpose, or where the norm of a dead channel divides by the root of its epsilon.
   bool add_draw(const RandomNetwork& network, Device device, uint64_t draw) {
     const ExecutionOptions unfused{.deterministic = true, .fuse = false};
     ExecutionOptions fused{.deterministic = true};
     if (network.seed % 2 == 0) fused.recompute_above = fused.recompute_from = 0;
     const auto exact = network.run(device, Precision::kFp32, unfused, draw);
     const auto expected = network.run(device, Precision::kFp16, unfused, draw);
-    if (expected.empty()) return false;
     const auto actual = network.run(device, Precision::kFp16, fused, draw);
+    EXPECT_EQ(actual.empty(), expected.empty());
+    if (actual.empty() || expected.empty()) return false;
     found.resize(expected.size());
     allowed.resize(expected.size());
     for (size_t i = 0; i < expected.size(); ++i) {
@@ -149,7 +212,7 @@ struct Distances {
 TEST_P(RandomNetworks, FusingChangesNoTensorByMoreThanItsRounding) {
   int overflowed = 0;
   int in_doubt = 0;
-  for (uint64_t seed = 0; seed < 150; ++seed) {
+  for (uint64_t seed = 0; seed < 250; ++seed) {
     const RandomNetwork network(seed);
     SCOPED_TRACE(network.description());
     Distances sums;
@@ -161,8 +224,30 @@ TEST_P(RandomNetworks, FusingChangesNoTensorByMoreThanItsRounding) {
     }
     for (size_t i = 0; i < sums.found.size(); ++i) EXPECT_LE(sums.found[i], sums.allowed[i]) << "tensor " << i;
   }
-  EXPECT_LE(overflowed, 5);
-  EXPECT_LE(in_doubt, 2);
+  EXPECT_GT(overflowed, 0);
+  EXPECT_LE(overflowed, 20);
+  EXPECT_LE(in_doubt, 4);
+}
+
+// A plan computes nothing, but it takes every choice that a GPU's host code makes.
+TEST(RandomPlans, EveryNetworkCanBePlanned) {
+  if (!kWithCuda) GTEST_SKIP() << "this build has no CUDA";
+  struct Matches final : WorkWatcher {
+    void begin() override {}
+    void end() override {}
+    void touch(const void*, int64_t) override {}
+    void note(WorkNote) override {}
+    void match(std::string_view pattern) override { all.emplace(pattern); }
+    std::set<std::string> all;
+  } matches;
+  const Scoped<WorkWatcher*> watching(thread_context().watcher, &matches);
+  for (uint64_t seed = 0; seed < 250; ++seed) {
+    const RandomNetwork network(seed);
+    const Device device = Device::planned(seed % 4 == 0 ? "t4" : "h100");
+    EXPECT_NO_THROW(network.run(device, Precision::kFp16, {.recompute_above = 0, .recompute_from = 0}, 0))
+        << network.description();
+  }
+  EXPECT_TRUE(matches.all.contains("batch_norm + drop_path"));
 }
 
 }  // namespace

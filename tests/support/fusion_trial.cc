@@ -1,7 +1,7 @@
 #include "mezzo/tests/support/fusion_trial.h"
 
-#include "mezzo/framework/autograd/sight.h"
-#include "mezzo/framework/runtime/overflow_flag.h"
+#include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 
 namespace mezzo {
 namespace {

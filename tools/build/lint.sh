@@ -53,6 +53,7 @@ without_cuda=()
 while read -r file; do
   case $file in
     examples/* | tests/ecosystem/* | tests/packaging/* | tools/build/*) unit=$file ;;
+    framework/* | ops/*) unit=$(cut -d/ -f1-2 <<<"$file").cc ;;
     *) unit=${file%/*}.cc ;;
   esac
   { echo "#line 1 \"$PWD/$file\"" && cat "$file"; } >>"$scratch/${unit//\//-}"

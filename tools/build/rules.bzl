@@ -30,7 +30,7 @@ own_headers = rule(
 _UNOPTIMIZED = ["-O0", "-U_FORTIFY_SOURCE"]
 
 def mezzo_library(name, folder = None, deps = [], embeds = [], optimize = True, **kwargs):
-    """One folder as a library. Its `*.cu` and `*_cuda.cc` files are built only with CUDA.
+    """One folder, with those below it, as a library. Its `*.cu` and `*_cuda.cc` files are built only with CUDA.
 
     Args:
       name: the target's name.
@@ -40,7 +40,7 @@ def mezzo_library(name, folder = None, deps = [], embeds = [], optimize = True, 
       optimize: False for tests.
       **kwargs: passed to cc_library.
     """
-    prefix = folder + "/" if folder else ""
+    prefix = folder + "/**/" if folder else ""
     sources = native.glob([prefix + "*.cc"], exclude = [prefix + "main.cc"] + ([] if WITH_CUDA else [prefix + "*_cuda.cc"]))
     kernels = native.glob([prefix + "*.cu"]) if WITH_CUDA else []
     cc_library(

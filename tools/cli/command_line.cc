@@ -5,7 +5,7 @@
 #include <csignal>
 
 #include "mezzo/framework/run/stop_signals.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/bench/commands.h"
 #include "mezzo/tools/cli/flags.h"
 #include "mezzo/vision/config_file.h"

@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "mezzo/framework/data/remote_sets.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/commands/commands.h"
 
 namespace mezzo {

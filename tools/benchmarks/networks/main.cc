@@ -51,7 +51,8 @@ std::string listed(const std::vector<std::string>& words) {
 void print_plan(const StepPlan& plan) {
   for (const PlannedKernel& kernel : plan.kernels) {
     std::cout << R"({"event":"row","layer":")" << kernel.layer << R"(","pass":")"
-              << (kernel.backward ? "backward" : "forward") << R"(","ops":[)" << listed(kernel.ops) << R"(],"kernel":")" << kernel.maker << R"(","bytes":)" << kernel.bytes << "}\n";
+              << (kernel.backward ? "backward" : "forward") << R"(","ops":[)" << listed(kernel.ops) << R"(],"kernel":")"
+              << kernel.maker << R"(","bytes":)" << kernel.bytes << "}\n";
   }
   compile_kernels(plan);
   std::vector<std::string> patterns;

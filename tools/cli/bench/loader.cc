@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "mezzo/framework/runtime/thread_pool.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/tools/cli/bench/commands.h"
 #include "mezzo/vision/recipe.h"
 

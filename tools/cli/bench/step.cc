@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/bench/commands.h"
 #include "mezzo/tools/cli/commands/workload.h"
 #include "mezzo/vision/recipe.h"

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/commands/commands.h"
 
 namespace mezzo {

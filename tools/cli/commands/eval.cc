@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/runtime/files.h"
+#include "mezzo/framework/runtime/util/files.h"
 #include "mezzo/tools/cli/commands/commands.h"
 
 namespace mezzo {

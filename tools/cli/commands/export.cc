@@ -1,4 +1,4 @@
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/commands/commands.h"
 
 namespace mezzo {

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/gpt2.h"
 #include "mezzo/tools/cli/commands/workload.h"
 #include "mezzo/tools/cli/output/numerics_output.h"

@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "mezzo/framework/profile/plan.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/commands/workload.h"
 
 namespace mezzo {
@@ -49,7 +49,7 @@ void plan_command(const CliRequest& request, Console& console) {
                   {"kernels", std::ssize(plan.kernels)},
                   {"bytes", plan.bytes()},
                   {"peak_gib", peak_gib},
-{"patterns", patterns}},
+                  {"patterns", patterns}},
                  fmt::format("\nA step launches {} kernels, which move {:.2f} GB. Its tensors take {:.2f} GiB at most.",
                              plan.kernels.size(), static_cast<double>(plan.bytes()) / 1e9, peak_gib));
 }

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "mezzo/framework/data/names.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/commands/commands.h"
 #include "mezzo/vision/outputs.h"
 

@@ -1,5 +1,5 @@
-#include "mezzo/framework/runtime/files.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/tools/cli/commands/workload.h"
 #include "mezzo/vision/recipe.h"
 

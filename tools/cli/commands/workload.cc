@@ -1,7 +1,7 @@
 #include "mezzo/tools/cli/commands/workload.h"
 
 #include "mezzo/framework/runtime/portable.h"
-#include "mezzo/framework/runtime/require.h"
+#include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/gpt2.h"
 #include "mezzo/vision/recipe.h"
 

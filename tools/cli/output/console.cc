@@ -9,7 +9,7 @@
 #include <thread>
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/graph/codegen.h"
-#include "mezzo/framework/runtime/text.h"
+#include "mezzo/framework/runtime/util/text.h"
 
 namespace mezzo {
 namespace {

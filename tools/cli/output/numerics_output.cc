@@ -9,13 +9,13 @@ namespace mezzo {
 namespace {
 
 // Two exponents to a character, with FP16's range between bars.
-std::string sketch(const Census& census) {
+std::string sketch(const Histogram& histogram) {
   constexpr std::string_view kShades = " .:+#";
   std::string text;
-  for (int exponent = Census::kLowestExponent; exponent < Census::kHighestExponent; exponent += 2) {
+  for (int exponent = Histogram::kLowestExponent; exponent < Histogram::kHighestExponent; exponent += 2) {
     if (exponent == -24 || exponent == 16) text += '|';
-    const size_t bin = exponent - Census::kLowestExponent;
-    const double share = census.share(census.exponents[bin] + census.exponents[bin + 1]);
+    const size_t bin = exponent - Histogram::kLowestExponent;
+    const double share = histogram.share(histogram.exponents[bin] + histogram.exponents[bin + 1]);
     text +=
         kShades[std::ranges::count_if(std::array{0.0, 0.01, 0.1, 0.3}, [&](double level) { return share > level; })];
   }
@@ -51,10 +51,10 @@ std::vector<std::string> figures_of(const Fp8Numerics& tensor) {
 }
 
 std::vector<std::string> figures_of(const TensorNumerics& tensor) {
-  const Census& census = tensor.census;
-  const auto percent = [&](int64_t part) { return percent_of(census.share(part)); };
-  return {percent(census.flushed), percent(census.subnormal), percent(census.overflowing),
-          fmt::format("{:.1f}", census.headroom_bits()), fmt::format("{:.1e}", tensor.error)};
+  const Histogram& histogram = tensor.histogram;
+  const auto percent = [&](int64_t part) { return percent_of(histogram.share(part)); };
+  return {percent(histogram.flushed), percent(histogram.subnormal), percent(histogram.overflowing),
+          fmt::format("{:.1f}", histogram.headroom_bits()), fmt::format("{:.1e}", tensor.error)};
 }
 
 std::vector<std::string> numerics_advice(const NumericsReport& report) {
@@ -81,25 +81,25 @@ std::string numerics_table(const NumericsReport& report) {
       table += '\n' + row(name_of(tensor.kind), "            |2^-24   FP16   2^16 |    ",
                           {"flushed", "subnormal", "overflow", "headroom", "error"}, "");
     }
-    table += row(tensor.layer, sketch(tensor.census), figures_of(tensor), tensor.risk);
+    table += row(tensor.layer, sketch(tensor.histogram), figures_of(tensor), tensor.risk);
   }
   if (!report.fp8.empty()) table += fp8_table(report.fp8);
   return fmt::format("{}\n{}", table, fmt::join(numerics_advice(report), "\n"));
 }
 
 Record log_numerics(const NumericsReport& report, int64_t step, Console& console) {
-  for (const auto& [layer, kind, census, error, risk] : report.tensors) {
+  for (const auto& [layer, kind, histogram, error, risk] : report.tensors) {
     console.log({{"event", "tensor"},
                  {"step", step},
                  {"layer", layer},
                  {"kind", std::string(name_of(kind))},
-                 {"lowest_exponent", Census::kLowestExponent},
-                 {"exponents", Shape(census.exponents.begin(), census.exponents.end())},
-                 {"flushed", census.share(census.flushed)},
-                 {"subnormal", census.share(census.subnormal)},
-                 {"overflow", census.share(census.overflowing + census.infinities)},
-                 {"nan", census.share(census.nans)},
-                 {"headroom_bits", census.headroom_bits()},
+                 {"lowest_exponent", Histogram::kLowestExponent},
+                 {"exponents", Shape(histogram.exponents.begin(), histogram.exponents.end())},
+                 {"flushed", histogram.share(histogram.flushed)},
+                 {"subnormal", histogram.share(histogram.subnormal)},
+                 {"overflow", histogram.share(histogram.overflowing + histogram.infinities)},
+                 {"nan", histogram.share(histogram.nans)},
+                 {"headroom_bits", histogram.headroom_bits()},
                  {"error", error},
                  {"risk", risk}});
   }

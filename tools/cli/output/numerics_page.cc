@@ -27,14 +27,14 @@ std::string_view zone_of(int exponent) {
 template <class Cell>
 std::string map_of(Cell cell) {
   std::string cells;
-  for (int exponent = Census::kLowestExponent; exponent <= Census::kHighestExponent; ++exponent)
+  for (int exponent = Histogram::kLowestExponent; exponent <= Histogram::kHighestExponent; ++exponent)
     cells += cell(exponent);
   return "<div class=map>" + cells + "</div>";
 }
 
 std::string row_of(const TensorNumerics& tensor) {
   const std::string map = map_of([&](int exponent) {
-    const double share = tensor.census.share(tensor.census.exponents[exponent - Census::kLowestExponent]);
+    const double share = tensor.histogram.share(tensor.histogram.exponents[exponent - Histogram::kLowestExponent]);
     if (share == 0) return fmt::format("<i class={}></i>", zone_of(exponent));
     // Even one value must show, because one is enough to overflow.
     return fmt::format(

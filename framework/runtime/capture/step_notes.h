@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "mezzo/framework/runtime/capture/revision.h"
+
+namespace mezzo {
+
+// What a CapturedStep learns while its function runs.
+struct StepNotes {
+  // Each with its value at the time.
+  std::vector<std::pair<std::shared_ptr<const Revision>, uint64_t>> watched;
+  // While a graph is being recorded: what must run before each launch.
+  std::vector<std::function<void()>>* feeds = nullptr;
+};
+
+}  // namespace mezzo

@@ -1,0 +1,83 @@
+#include <fmt/format.h>
+
+#include <map>
+
+#include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/runtime/device/context_cuda.h"
+#include "mezzo/framework/tensor/kernels.h"
+#include "mezzo/ops/matmul/routes.h"
+#include "mezzo/ops/matmul/task.h"
+#include "mezzo/ops/matmul/timing_cuda.h"
+
+namespace mezzo {
+namespace {
+
+enum Way : uint8_t { kInPairs, kAlone, kTwoKernels };
+constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, in pairs", "Mezzo's warpgroup kernel",
+                                       "the product, then a pass"};
+
+struct Choices : std::map<std::tuple<std::string, int, bool>, size_t> {};
+
+Tensor run(size_t way, const ActivatedGemm& task) {
+  return way == kTwoKernels ? multiply_then_activate(Cuda{}, task)
+                            : multiply_and_activate(Cuda{}, task, way == kInPairs);
+}
+
+}  // namespace
+
+Tensor multiply_then_activate(Cuda, const ActivatedGemm& task) {
+  const GemmTask& product = task.product;
+  const Tensor& x = task.x;
+  const bool backward = task.of_x.defined();
+  const auto node = [&](const MapRule& rule, std::vector<Tensor> operands) {
+    const auto watch = backward ? std::nullopt : std::optional(MapWatch{true, true});
+    return pointwise({rule, watch}, std::move(operands), x.shape(), x.dtype());
+  };
+  Request request;
+  const auto store = [&](const Tensor& value, const Tensor& target) {
+    request.stored.push_back(value);
+    request.targets.push_back(target);
+  };
+  if (!backward) gemm(Cuda{}, product.problem, product.a, product.b, task.up.defined() ? task.up : x, product.bias);
+  if (!backward && !task.activated.defined()) return check_finite(Cuda{}, x), Tensor();
+  const Tensor activated = node({task.activation}, {x});
+  if (task.activated.defined())
+    store(task.up.defined() ? node({Op::kMultiply}, {activated, task.up}) : activated, task.activated);
+  if (backward) {
+    const Tensor dy = product.compute();
+    const Tensor of_activated = task.up.defined() ? node({Op::kMultiply}, {dy, task.up}) : dy;
+    store(node({task.activation, MapResult::kGradientOfA}, {x, {}, of_activated}), task.of_x);
+    if (task.up.defined()) store(node({Op::kMultiply}, {dy, activated}), task.of_up);
+    if (!task.up.defined())
+      std::tie(request.terms, request.width) = std::pair(std::vector{request.stored.back()}, product.problem.columns);
+  }
+  return evaluate(request);
+}
+
+Tensor run_fastest(Cuda, const ActivatedGemm& task) {
+  const Gemm& gemm = task.product.problem;
+  for (const Tensor& operand : {task.product.a, task.product.b, task.product.bias, task.x, task.up}) {
+    if (operand.defined()) materialize(operand);  // a recipe must not run inside a timing
+  }
+  const std::string work =
+      fmt::format("{}{}", task.up.defined() ? "of_x " : "",
+                  task.of_x.defined() || task.activated.defined() ? name_of(task.activation) : "its check");
+  const std::string problem =
+      fmt::format("matmul {} {}x{}x{} {} {}{}", name_of(task.x.dtype()), gemm.rows, gemm.inner, gemm.columns,
+                  task.of_x.defined() ? "back through" : "and", work,
+                  task.of_x.defined() && task.activated.defined() ? ", which it writes again" : "");
+  auto& chosen = thread_context().kept<Choices>();
+  const std::tuple key(problem, cuda_context().index, execution().deterministic);
+  if (!chosen.contains(key)) {
+    const size_t way = fastest_of(
+        problem, {[&] { run(kInPairs, task); }, [&] { run(kAlone, task); }, [&] { run(kTwoKernels, task); }});
+    note_kernel_choice(
+        {problem, std::string(kNames[chosen[key] = way]), may_time_kernels() ? "the fastest of 3" : "by rule"});
+  }
+  const size_t way = chosen.at(key);
+  if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way != kTwoKernels)
+    watcher->note({gemm.flops(), math_of(task.x.dtype(), false), true, fmt::format("{}, with {}", kNames[way], work)});
+  return run(way, task);
+}
+
+}  // namespace mezzo

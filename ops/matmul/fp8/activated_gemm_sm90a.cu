@@ -1,0 +1,331 @@
+// A GEMM of FP8 operands whose activation, or whose derivative, is cast to FP8 on the way out. The GEMM rounds to FP16
+// before the activation sees it, and each result does before its cast.
+
+#include "mezzo/ops/elementwise/fp8_cast.cuh"
+#include "mezzo/ops/matmul/fp8/kernels.h"
+#include "mezzo/ops/matmul/sm90/tile_pipeline.cuh"
+
+namespace mezzo {
+namespace {
+
+using namespace tile_pipeline;
+
+struct Fp8Problem : Operands {
+  CUtensorMap tiles_of_x;
+  // Of `activated` and `of_x`. Column 8 * a + i of the matrix is row a of plane i, so that a warp's stores to shared
+  // memory spread over all banks.
+  CUtensorMap transposes[2];
+  const float* inverse_scales[2];
+  Op activation;
+  const __half* bias;
+  const __half* x;
+  Fp8Cast activated;
+  Fp8Cast of_x;
+  float* partial_sums;
+  OverflowFlag flag;
+  bool is_second_turn;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// As issue_wgmma(), over 128 inner positions. It takes every other 8 rows of a, so that two of these give each warp
+// 32 rows that lie together.
+template <bool kBackward>
+__device__ __forceinline__ void issue_fp8_wgmma(Accumulator& sums, uint32_t a, uint32_t b, bool adds) {
+  constexpr uint64_t kSkipRows = uint64_t{kSwizzleBytes / 16} << 32;
+#define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
+#define MEZZO_WGMMA(type)                                                                                              \
+  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\nwgmma.mma_async.sync.aligned.m64n128k32.f32." type       \
+               ".e4m3 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25," \
+               "%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,"  \
+               "%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, adds, 1, 1;}"                          \
+               : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48)                                                 \
+               : "l"(SharedOperand<false>{a}.describe(k) + kSkipRows), "l"(SharedOperand<false>{b}.describe(k)),       \
+                 "r"(int{adds || k > 0}))
+#pragma unroll
+  for (int k = 0; k < kTileSide; k += 16) {
+    if constexpr (kBackward) {
+      MEZZO_WGMMA("e5m2");
+    } else {
+      MEZZO_WGMMA("e4m3");
+    }
+  }
+#undef MEZZO_WGMMA
+#undef MEZZO_16
+#undef MEZZO_4
+}
+
+using Words = uint4[kPackSize];
+using Encoder = Fp8Encoder<false>;
+
+// TMA stores tiles, so that no warp waits for memory. One lane of each warp starts it, and waits for it.
+__device__ __forceinline__ bool starts_stores() { return threadIdx.x % kWarpSize == 0; }
+__device__ __forceinline__ void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void start_store(const CUtensorMap& to, int3 place, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&to),
+               "r"(place.x), "r"(place.y), "r"(place.z), "r"(from)
+               : "memory");
+}
+// Until they have read their shared memory.
+__device__ __forceinline__ void await_stores() {
+  if (starts_stores()) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+}
+
+// A tile has two sides of 64 columns, which are staged one after the other. A thread has a square in each.
+class Squares {
+ public:
+  __device__ __forceinline__ Squares(const Fp8Problem& problem, int2 corner, uint32_t room)
+      : problem_(problem), corner_(corner), room_(room), thread_(thread_in_group()) {
+    // Or the compiler would hold every address that follows from it in a register, beside the GEMM's sums.
+    asm volatile("" : "+r"(thread_));
+  }
+
+  __device__ __forceinline__ void fetch(int side, Words& to) const {
+    const __half* from = problem_.x + int64_t{top()} * problem_.columns + column_of(side);
+#pragma unroll
+    for (int r = 0; r < kPackSize; ++r, from += problem_.columns)
+      to[r] = r < rows_of(side) ? stream_in(reinterpret_cast<const uint4*>(from)) : uint4{};
+  }
+
+  // Of the upper sums, or with `first_row` 8 of the lower. Each lane has two biases of each side.
+  template <bool kAddsBias>
+  __device__ __forceinline__ void stage(const Accumulator& sums, int first_row, float factor, uint2 biases) const {
+    const int row = warp() * kWarpRows + first_row + thread_ / 8 % 2 * 16 + thread_ % 8;
+    stage_sums<__half, kAddsBias>(
+        sums, factor,
+        [&](int piece) { return __shfl_sync(kFullWarp, piece < 8 ? biases.x : biases.y, piece % 8 * 4 + thread_ % 4); },
+        [&](int piece) { return room_of(piece / 8) + swizzled(row, piece % 8 + thread_ / 16 % 2); });
+  }
+
+  // Stores the GEMM, and calls use(side, its words).
+  template <class Use>
+  __device__ __forceinline__ void finish_forward(Use use) const {
+    show_to_copy_engine();
+    __syncwarp();
+    __half2 taint{};
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      if (starts_stores()) {
+        start_store(problem_.tiles_of_x, {corner_.x + side * kTileSide, corner_.y + warp() * kWarpRows, 0},
+                    room_of(side) + warp() * kWarpRows * kRowBytes);
+      }
+      Words products;
+      read(side, products);
+#pragma unroll
+      for (int r = 0; r < kPackSize; ++r) {
+        if (r >= rows_of(side)) products[r] = {};
+#pragma unroll
+        for (int i = 0; i < kPackSize / 2; ++i)
+          taint = __hfma2(reinterpret_cast<const __half2*>(&products[r])[i], __half2{}, taint);
+      }
+      use(side, products);
+    }
+    problem_.flag.raise_if(!__hbeq2(taint, __half2{}));
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void activate(int side, const Words& products, Encoder& activated,
+                                           Function function) const {
+    Fp8Square codes;
+#pragma unroll
+    for (int r = 0; r < kPackSize; ++r) {
+      Eight x = widen(as_halves(products[r]));
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) function(x[i]);
+      codes.rows[r] = activated.encode(narrow<__half>(x), true);
+    }
+    if (activated.writes()) codes.store_straight(problem_.activated, top(), column_of(side));
+  }
+
+  // `inputs` comes with the first square of x.
+  template <class Function>
+  __device__ __forceinline__ void finish_backward(Words& inputs, Encoder& activated, Encoder& of_x,
+                                                  Function function) const {
+    __syncwarp();
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      Words products;
+      read(side, products);
+      Fp8Square codes[2];
+      Eight sums{};
+#pragma unroll
+      for (int r = 0; r < kPackSize; ++r) {
+        Eight x = widen(as_halves(inputs[r]));
+        Eight g = widen(as_halves(products[r]));
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) g[i] *= function(x[i]);
+        const Halves rounded = narrow<__half>(g);
+        g = widen(rounded);
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) sums[i] += g[i];
+        codes[0].rows[r] = activated.encode(narrow<__half>(x), true);
+        codes[1].rows[r] = of_x.encode(rounded, false);
+      }
+      if (side == 0) fetch(1, inputs);
+      store_transposes(side, codes, {activated.writes(), of_x.writes() && problem_.of_x.transposed != nullptr});
+      if (of_x.writes()) codes[1].store_straight(problem_.of_x, top(), column_of(side));
+      add_down_squares(sums);
+      if (thread_ % kWarpSize < 8 && column_of(side) < problem_.columns)
+        store_pack(problem_.partial_sums + int64_t{top() / kWarpRows} * problem_.columns + column_of(side), sums);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int warp() const { return thread_ / kWarpSize; }
+  __device__ __forceinline__ int top() const { return corner_.y + thread_ / 8 * kPackSize; }
+  __device__ __forceinline__ int column_of(int side) const {
+    return corner_.x + side * kTileSide + thread_ % 8 * kPackSize;
+  }
+  __device__ __forceinline__ int rows_of(int side) const {
+    return column_of(side) < problem_.columns ? problem_.rows - top() : 0;
+  }
+  __device__ __forceinline__ uint32_t room_of(int side) const { return room_ + side * 2 * kTileBytes; }
+
+  __device__ __forceinline__ void read(int side, Words& to) const {
+#pragma unroll
+    for (int r = 0; r < kPackSize; ++r)
+      to[r] = load_shared(room_of(side) + swizzled(thread_ / 8 * kPackSize + r, thread_ % 8));
+  }
+
+  // Through that side's room, once the whole group has read it.
+  __device__ __forceinline__ void store_transposes(int side, const Fp8Square (&codes)[2],
+                                                   const bool (&wanted)[2]) const {
+    const auto plane = [&](int which, int i) { return room_of(side) + which * kTileBytes + i * kSwizzleBytes; };
+    const int down = thread_ / 8;
+    sync_group();
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      codes[which].each_column([&](int i, uint2 column) {
+        asm volatile(
+            "st.shared.v2.b32 [%0], {%1,%2};" ::"r"(plane(which, i) + swizzled(thread_ % 8, down / 2) + down % 2 * 8),
+            "r"(column.x), "r"(column.y)
+            : "memory");
+      });
+    }
+    show_to_copy_engine();
+    sync_group();
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      for (int i = 2 * warp(); i < 2 * warp() + 2 && wanted[which] && starts_stores(); ++i)
+        start_store(problem_.transposes[which], {corner_.y / 2, (corner_.x + side * kTileSide) / 8, i},
+                    plane(which, i));
+    }
+    __syncwarp();
+  }
+
+  const Fp8Problem& problem_;
+  int2 corner_;
+  uint32_t room_;
+  unsigned thread_;
+};
+
+// What the tile's end will read. Backward has no registers for it yet.
+template <bool kBackward>
+__device__ __forceinline__ uint2 prepare_end(const Fp8Problem& problem, int2 corner) {
+  uint32_t biases[2] = {};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int left = corner.x + side * kTileSide;
+    if (const int row = corner.y + thread_in_group(); kBackward && row < problem.rows && left < problem.columns)
+      prefetch_line(problem.x + int64_t{row} * problem.columns + left);
+    if (const int column = left + threadIdx.x % kWarpSize * 2;
+        !kBackward && problem.bias != nullptr && column < problem.columns)
+      biases[side] = *reinterpret_cast<const uint32_t*>(problem.bias + column);
+  }
+  return {biases[0], biases[1]};
+}
+
+template <bool kBackward>
+__device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const Pipeline& pipeline, int group) {
+  const float factor = *problem.inverse_scales[0] * *problem.inverse_scales[1];
+  Encoder activated(problem.activated, problem.is_second_turn);
+  Encoder of_x(problem.of_x, problem.is_second_turn);
+  for (int tile = group; tile < pipeline.tiles; tile += 2) {
+    const int2 corner = pipeline.corner_of(tile);
+    const uint2 biases = prepare_end<kBackward>(problem, corner);
+    Accumulator upper;
+    Accumulator lower;
+    multiply_tile(problem, pipeline, tile, group, upper, lower, [&](uint32_t a, uint32_t b, bool adds) {
+      issue_fp8_wgmma<kBackward>(upper, a, b, adds);
+      issue_fp8_wgmma<kBackward>(lower, a + kSwizzleBytes, b, adds);
+    });
+    await_stores();
+    if constexpr (kBackward) sync_group();
+    const Squares squares(problem, corner, pipeline.room_of_group(group));
+    squares.stage<!kBackward>(upper, 0, factor, biases);
+    Words x;
+    if constexpr (kBackward) squares.fetch(0, x);
+    squares.stage<!kBackward>(lower, 8, factor, biases);
+    if constexpr (kBackward) {
+      with_activation(problem.activation,
+                      [&](auto function) { squares.finish_backward(x, activated, of_x, function); });
+    } else {
+      squares.finish_forward([&](int side, const Words& products) {
+        if (!problem.activated.is_wanted()) return;
+        with_activation(problem.activation,
+                        [&](auto function) { squares.activate(side, products, activated, function); });
+      });
+    }
+    if (starts_stores()) asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+    __syncwarp();
+  }
+  await_stores();
+  const bool leader = blockIdx.x == 0 && threadIdx.x == 0;
+  activated.report(leader);
+  if constexpr (kBackward) of_x.report(leader);
+}
+
+#endif
+
+template <bool kBackward>
+__global__ void __launch_bounds__(kThreads, 1) activated_fp8_gemm_kernel(const __grid_constant__ Fp8Problem problem) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if (problem.is_second_turn) {
+    await_inputs();
+    if (!problem.activated.measures() && !problem.of_x.measures()) return;
+  }
+  run_pipeline<false>(
+      problem, [&](const Pipeline& pipeline, int group) { take_fp8_tiles<kBackward>(problem, pipeline, group); });
+#endif
+}
+
+CUtensorMap tiles_of_transpose(const Fp8Cast& cast) {
+  if (cast.transposed == nullptr) return {};
+  const int64_t pitch = round_up(cast.rows, kFp8Multiple) / 2;
+  return tiles_of(cast.transposed, {pitch, cast.columns / 8, 8}, {1, 8 * pitch, pitch}, 8);
+}
+
+}  // namespace
+
+bool has_activating_fp8_kernel(Cuda, const Gemm& problem) {
+  return fits(problem) && problem.columns % kPackSize == 0 && problem.inner <= kLongestQuickSum;
+}
+
+Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task) {
+  // Two bytes travel as one 16-bit element.
+  Gemm gemm = problem_of(task.a, task.b);
+  gemm.inner /= 2;
+  const Operands operands = operands_of(gemm, task.a.bytes, task.b.bytes, true);
+  Tensor parts = task.is_backward() ? room_for_sums(operands, task.x.device()) : Tensor();
+  Fp8Problem problem{
+      operands,
+      tiles_of(task.x.data(), {gemm.columns, gemm.rows, 1}, {1, gemm.columns, gemm.columns * gemm.rows}, kWarpRows),
+      {tiles_of_transpose(task.activated), tiles_of_transpose(task.of_x)},
+      {task.a.inverse_scale.data<float>(), task.b.inverse_scale.data<float>()},
+      task.activation,
+      data_or_null<__half>(task.bias),
+      task.x.data<__half>(),
+      task.activated,
+      task.of_x,
+      data_or_null<float>(parts),
+      overflow_flag(task.x.device())};
+  const auto kernel = task.is_backward() ? activated_fp8_gemm_kernel<true> : activated_fp8_gemm_kernel<false>;
+  launch_on_tiles(kernel, problem);
+  problem.is_second_turn = true;
+  if (task.is_backward()) launch_on_tiles(kernel, problem);
+  return parts;
+}
+
+}  // namespace mezzo

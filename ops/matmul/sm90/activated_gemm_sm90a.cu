@@ -1,0 +1,231 @@
+// A GEMM with an activation, or with its derivative, on the way out. The GEMM rounds before the activation sees it.
+
+#include "mezzo/ops/matmul/sm90/tile_pipeline.cuh"
+#include "mezzo/ops/matmul/task.h"
+
+namespace mezzo {
+namespace {
+
+using namespace tile_pipeline;
+
+template <class T>
+struct Problem : Operands {
+  Op activation;
+  const T* bias;
+  T* x;
+  T* activated;
+  T* of_x;
+  T* up;
+  T* of_up;
+  float* partial_sums;
+  OverflowFlag flag;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+__device__ __forceinline__ int staged_place(int row, int piece) { return row * kSide * 2 + (piece ^ (row & 7)) * 16; }
+
+// This thread's 16 packs of a tile, all in one column, four at a time.
+template <class T, bool kBackward, bool kHasUp>
+class TileEnd {
+  static constexpr int kAtOnce = 4;
+  static constexpr int kInputs = int{kBackward} + int{kHasUp};  // x, and then up
+  using Halves = Pack<T, kPackSize>;
+
+ public:
+  __device__ __forceinline__ TileEnd(const Problem<T>& problem, int2 corner)
+      : problem_(problem),
+        column_(corner.x + threadIdx.x % 16 * kPackSize),
+        top_(corner.y + thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 16) {
+    for (int input = 0; input < kInputs; ++input) {
+      const int row = corner.y + thread_in_group();
+      for (int half = 0; half < 2; ++half) {
+        const int column = corner.x + half * kTileSide;
+        if (row < problem.rows && column < problem.columns)
+          prefetch_line(address_of(input) + int64_t{row} * problem.columns + column);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void fetch(int round) {
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        if (const int row = row_of(round, k); is_inside(row))
+          next_[input][k] = *reinterpret_cast<const uint4*>(address_of(input) + offset_of(row));
+      }
+    }
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void finish(uint32_t staged, int part, Function function) {
+    Eight sums{};
+#pragma unroll 1
+    for (int round = 0; round < kWarpRows / 2 / kAtOnce; ++round) {
+      uint4 inputs[kAtOnce];
+      uint4 products[kAtOnce];
+      uint4 ups[kAtOnce];
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        products[k] = load_shared(
+            staged + staged_place((round * kAtOnce + k) * 2 + threadIdx.x % kWarpSize / 16, threadIdx.x % 16));
+        inputs[k] = kInputs > 0 ? next_[0][k] : products[k];
+        ups[k] = kBackward ? next_[1][k] : products[k];
+      }
+      if (round + 1 < kWarpRows / 2 / kAtOnce) fetch(round + 1);
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        const int row = row_of(round, k);
+        const int64_t offset = offset_of(row);
+        Eight x = widen(reinterpret_cast<const Pack<T, kPackSize>&>(inputs[k]));
+        Eight g = widen(reinterpret_cast<const Pack<T, kPackSize>&>(products[k]));
+        if constexpr (kHasUp) {
+          finish_gated_unit(x, widen(reinterpret_cast<const Halves&>(ups[k])), g, row, sums, function);
+          if (!kBackward && is_inside(row)) *reinterpret_cast<uint4*>(problem_.up + offset) = products[k];
+        } else {
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) {
+            if (!kBackward) sums[i] = fmaf(x[i], 0, sums[i]);
+            g[i] *= function(x[i]);
+          }
+          const Pack<T, kPackSize> activated = narrow<T>(x);
+          if constexpr (kBackward) {
+            const Pack<T, kPackSize> of_x = narrow<T>(g);
+            g = widen(of_x);
+#pragma unroll
+            for (int i = 0; i < kPackSize; ++i) sums[i] += g[i];
+            if (is_inside(row)) store_pack(problem_.of_x + offset, of_x);
+          } else if (is_inside(row)) {
+            *reinterpret_cast<uint4*>(problem_.x + offset) = products[k];
+          }
+          if (is_inside(row) && problem_.activated != nullptr) store_pack(problem_.activated + offset, activated);
+        }
+      }
+    }
+    if constexpr (kBackward && !kHasUp) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) sums[i] += __shfl_xor_sync(kFullWarp, sums[i], 16);
+      if (threadIdx.x % kWarpSize < 16 && column_ < problem_.columns)
+        store_pack(problem_.partial_sums + int64_t{part} * problem_.columns + column_, sums);
+    } else if constexpr (!kBackward) {
+      problem_.flag.raise_if(!are_finite(sums));
+    }
+  }
+
+ private:
+  // Each GEMM rounds as if it were stored. An inf in x or up shows in the unit's result, unless a ReLU hides it.
+  template <class Function>
+  __device__ __forceinline__ void finish_gated_unit(Eight x, const Eight& up, const Eight& dy, int row, Eight& taints,
+                                                    Function function) const {
+    const auto times = [](Eight a, const Eight& b) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) a[i] *= b[i];
+      return narrow<T>(a);
+    };
+    Eight derivatives;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      if (!kBackward) taints[i] = fmaf(x[i], 0, taints[i]);
+      derivatives[i] = function(x[i]);
+    }
+    const Eight activated = widen(narrow<T>(x));
+    const Halves result = times(activated, up);
+#pragma unroll
+    for (int i = 0; !kBackward && i < kPackSize; ++i) taints[i] = fmaf(static_cast<float>(result[i]), 0, taints[i]);
+    if (!is_inside(row)) return;
+    if (problem_.activated != nullptr) store_pack(problem_.activated + offset_of(row), result);
+    if constexpr (kBackward) {
+      store_pack(problem_.of_x + offset_of(row), times(widen(times(dy, up)), derivatives));
+      store_pack(problem_.of_up + offset_of(row), times(dy, activated));
+    }
+  }
+
+  __device__ __forceinline__ const T* address_of(int input) const { return input == 0 ? problem_.x : problem_.up; }
+  __device__ __forceinline__ int row_of(int round, int k) const {
+    return top_ + round / 2 * kTileSide + round % 2 * 8 + 2 * k;
+  }
+  __device__ __forceinline__ bool is_inside(int row) const { return row < problem_.rows && column_ < problem_.columns; }
+  __device__ __forceinline__ int64_t offset_of(int row) const { return int64_t{row} * problem_.columns + column_; }
+
+  const Problem<T>& problem_;
+  int column_;
+  int top_;
+  uint4 next_[2][kAtOnce] = {};  // as words, or the compiler would take each load apart at once
+};
+
+template <class T, bool kBackward, bool kHasUp>
+__device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipeline& pipeline, int group) {
+  const uint32_t own = pipeline.room_of_group(0) + threadIdx.x / kWarpSize * kWarpBytes;
+  for (int tile = group; tile < pipeline.tiles; tile += 2) {
+    const int2 corner = pipeline.corner_of(tile);
+    TileEnd<T, kBackward, kHasUp> end(problem, corner);
+    end.fetch(0);
+    uint32_t biases[kSide / 8] = {};  // this thread's two of each 8 columns
+    if (!kBackward && problem.bias != nullptr) {
+      const int first = corner.x + threadIdx.x % 4 * 2;
+#pragma unroll
+      for (int j = 0; j < kSide / 8; ++j)
+        biases[j] = reinterpret_cast<const uint32_t*>(problem.bias)[min(first + j * 8, problem.columns - 2) >> 1];
+    }
+    Accumulator upper;
+    Accumulator lower;
+    multiply_tile(problem, pipeline, tile, group, upper, lower, [&](uint32_t a, uint32_t b, bool adds) {
+      issue_wgmma<T>(upper, SharedOperand<false>{a}, SharedOperand<kBackward>{b}, adds);
+      issue_wgmma<T>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<kBackward>{b}, adds);
+    });
+    const auto stage = [&](const Accumulator& sums, uint32_t to) {
+      const int lane = threadIdx.x % kWarpSize;
+      stage_sums<T, !kBackward>(
+          sums, 1, [&](int piece) { return biases[piece]; },
+          [&](int piece) { return to + staged_place(lane % 16, piece + lane / 16); });
+    };
+    stage(upper, own);
+    stage(lower, own + kWarpBytes / 2);
+    __syncwarp();
+    const int part = corner.y / kWarpRows + thread_in_group() / kWarpSize;
+    if (!kBackward && !kHasUp && problem.activated == nullptr) {
+      end.finish(own, part, [](float&) { return 1.0F; });
+    } else {
+      with_activation(problem.activation, [&](auto function) { end.finish(own, part, function); });
+    }
+    __syncwarp();
+  }
+}
+
+#endif
+
+template <class T, bool kBackward, bool kHasUp>
+__global__ void __launch_bounds__(kThreads, 1) activated_gemm_kernel(const __grid_constant__ Problem<T> problem) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  run_pipeline<kBackward>(problem, [&](const Pipeline& pipeline, int group) {
+    take_tiles<T, kBackward, kHasUp>(problem, pipeline, group);
+  });
+#endif
+}
+
+}  // namespace
+
+bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward) {
+  return fits(problem) && is_half(dtype) && !problem.transpose_a && problem.transpose_b != backward &&
+         problem.inner % kPackSize == 0 && problem.columns % kPackSize == 0;
+}
+
+Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
+  const GemmTask& product = task.product;
+  const bool backward = task.of_x.defined();
+  const Operands operands = operands_of(product.problem, product.a, product.b, in_pairs);
+  const bool has_up = task.up.defined();
+  Tensor parts = backward && !has_up ? room_for_sums(operands, task.x.device()) : Tensor();
+  with_half_type(task.x.dtype(), [&]<class T>(T) {
+    launch_on_tiles(
+        has_up ? (backward ? activated_gemm_kernel<T, true, true> : activated_gemm_kernel<T, false, true>)
+               : (backward ? activated_gemm_kernel<T, true, false> : activated_gemm_kernel<T, false, false>),
+        Problem<T>{operands, task.activation, data_or_null<T>(product.bias), task.x.data<T>(),
+                   data_or_null<T>(task.activated), data_or_null<T>(task.of_x), data_or_null<T>(task.up),
+                   data_or_null<T>(task.of_up), data_or_null<float>(parts), overflow_flag(task.x.device())});
+  });
+  return parts;
+}
+
+}  // namespace mezzo

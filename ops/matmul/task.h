@@ -1,0 +1,64 @@
+#pragma once
+
+#include "mezzo/ops/elementwise/epilogue.h"
+#include "mezzo/ops/matmul/gemm.h"
+
+namespace mezzo {
+
+// The task of a pending matmul.
+struct GemmTask {
+  Tensor compute() const;
+
+  Gemm problem{};
+  Tensor a;
+  Tensor b;
+  Shape shape;
+  Tensor bias;
+  Tensor addend;  // only if can_add_to(); it joins the sum before that rounds
+};
+
+// Of a batch of matrices. It is put off only so that a pattern can see it.
+struct BatchedGemmTask {
+  Tensor compute() const { return batched_gemm(a, b, {}, tf32); }
+
+  Tensor a;
+  Tensor b;
+  bool tf32;
+};
+
+// For patterns: that op, after its casts and broadcasts. Its result is on the tape.
+struct BatchedMatmulCall {
+  using Result = Tensor;
+
+  Tensor a;
+  Tensor b;
+};
+
+// Forward writes the GEMM to `x`, and raises the overflow flag unless it is finite. Backward writes the GEMM
+// times the derivative at `x` to `of_x`. Both write x's activation, if there is a tensor for it.
+// With `up`, the activation is that of a gated unit, activation(x) * up. Forward then reads x, and the GEMM is `up`.
+struct ActivatedGemm {
+  const GemmTask& product;
+  Op activation;
+  Tensor x;
+  Tensor activated;
+  Tensor of_x;
+  Tensor up;
+  Tensor of_up;
+};
+
+// Whether that GEMM can add to a tensor as it stores, at no cost.
+bool can_add_to(const Gemm& problem, const Tensor& addend, DType dtype);
+
+// Mezzo's own kernel, for compute capability 9.0. With `in_pairs`, two blocks share each load of b. Backward returns
+// the partial sums of `of_x`.
+bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward);
+Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs);
+
+// A plain GEMM, and then a pass.
+Tensor multiply_then_activate(Cuda, const ActivatedGemm& task);
+
+// Whichever of those is fastest.
+Tensor run_fastest(Cuda, const ActivatedGemm& task);
+
+}  // namespace mezzo

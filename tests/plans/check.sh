@@ -1,0 +1,3 @@
+#!/bin/sh
+# usage: check.sh PYTHON ARGUMENTS...
+python=$1 && shift && exec "$python" tests/plans/check.py "$@"
