@@ -31,7 +31,16 @@ inline ::testing::AssertionResult keeps_state(const Module& model, const Optimiz
   return ::testing::AssertionFailure() << "these changed: " << ::testing::PrintToString(changed);
 }
 
-// Both of the above.
+// Likewise for a model that has no optimizer, such as a teacher.
+inline ::testing::AssertionResult keeps_state(const Module& model, const std::function<void()>& step) {
+  const StateSnapshot before(model);
+  step();
+  const std::vector<std::string> changed = before.differences(StateSnapshot(model));
+  if (changed.empty()) return ::testing::AssertionSuccess() << "nothing changed";
+  return ::testing::AssertionFailure() << "these changed: " << ::testing::PrintToString(changed);
+}
+
+// skips_step() and keeps_state().
 inline ::testing::AssertionResult skips_cleanly(const Module& model, const Optimizer& optimizer,
                                                 const std::function<void()>& step) {
   ::testing::AssertionResult skipped = ::testing::AssertionSuccess();

@@ -5,6 +5,7 @@
 #include "mezzo/framework/data/csv.h"
 #include "mezzo/framework/data/data_record.h"
 #include "mezzo/framework/data/names.h"
+#include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/train/recovery.h"
 #include "mezzo/vision/config_file.h"
@@ -162,8 +163,10 @@ Assessment TrainedModel::assess(const AssessOptions& options) const {
   if (const std::optional<int64_t> index = result.evaluation.first_bad_batch) {
     loader.seek(*index);
     const Batch batch = loader.next();
-    result.blame = find_blame(*model_, [&] { return loss((*model_)(batch.images), batch.labels); });
-    if (result.blame) name_sample(*result.blame, *model_, loader, *index);
+    const LossOfBatch loss_of = [&](const Batch& rows) { return loss((*model_)(rows.images), rows.labels); };
+    result.blame = find_blame(*model_, [&] { return loss_of(batch); });
+    StepModels models = StepModels::of(*model_, "assess");
+    if (result.blame) name_sample(*result.blame, models, loss_of, loader, *index);
   }
   return result;
 }

@@ -29,7 +29,7 @@ std::optional<Fp8Site> choose_fp8(Op op, std::string_view drawback, std::string_
   Site* site = context.work.settled ? nullptr : context.site;
   std::string_view why_not = obstacle;
   if (why_not.empty() && reason != SiteReason::kUser) why_not = drawback;
-  if (site != nullptr && site->promoted) why_not = "it was promoted";
+  if (site != nullptr && site->promoted) why_not = kWasPromoted;
   note_fp8_choice(site, why_not);
   if (!why_not.empty()) return std::nullopt;
   if (site == nullptr || !context.recording) return Fp8Site{site};

@@ -47,6 +47,8 @@ class Fp8Watcher {
 // override chooses FP8, and with an `obstacle` nothing does.
 std::optional<Fp8Site> choose_fp8(Op op, std::string_view drawback, std::string_view obstacle);
 
+inline constexpr std::string_view kWasPromoted = "it was promoted";
+
 // Says in the site, and among kernel_choices(), how an op in FP8 mode runs. An empty reason stands for FP8.
 void note_fp8_choice(Site* site, std::string_view why_not);
 

@@ -128,6 +128,7 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
   if (!context.work.settled) {
     context.site = site = context.sites != nullptr ? &context.sites->site_of(row.name) : nullptr;
     context.op_of_site = row.name;
+    context.casts_for_op = true;
   }
   if (context.everything_in_fp32) return {DType::kFloat32, DType::kFloat32, false};
 
@@ -140,6 +141,7 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
   const DType input = precision ? storage_type(*precision) : widest;
   const DType output = row.output == TypeRule::kFloat32 ? DType::kFloat32 : input;
   if (site != nullptr) std::tie(site->input, site->output, site->reason) = std::tuple(input, output, reason);
+  if (site != nullptr && input == DType::kFloat16) site->has_taken_fp16 = true;
   if (site != nullptr && !asks_for_fp8) {
     site->fp8 = false;
     site->why_not_fp8.clear();
@@ -147,28 +149,6 @@ OpTypes types_for(Op op, const std::vector<Tensor>& inputs) {
     note_fp8_choice(site, "only linear layers and matmuls have an FP8 form");
   }
   return {input, output, precision == Precision::kTf32};
-}
-
-Tensor cast(const Tensor& x, DType dtype) {
-  if (x.dtype() == dtype) return x;
-  require(is_floating(dtype), "cast: {} is not a floating-point type", name_of(dtype));
-  if (is_graph_read()) return as_node({"cast", {x}}, [&] { return cast(x, dtype); });
-  const auto keeper = x.impl().storage->keeper.lock();
-  const Tensor kept = keeper ? keeper->copy_as(x, dtype) : Tensor();
-  Tensor copy = node_of(x) ? fused(CastCall{x, dtype}) : kept;
-  if (!copy.defined()) copy = converted_watching(x, dtype);
-  Tensor result;
-  if (is_recording(x) && x.impl().node->is_leaf()) {
-    // A leaf widens its gradient as it adds it up, so no step back is needed.
-    result = copy;
-    result.impl().node = x.impl().node;
-    result.impl().provenance = {.since = thread_context().stamp, .learned = true};
-  } else {
-    result = record("cast", OverflowCheck::kCarries, copy, {x},
-                    [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
-  }
-  if (kept.defined()) result.impl().provenance.unchecked = true;  // nothing has looked whether the master fitted
-  return result;
 }
 
 }  // namespace mezzo

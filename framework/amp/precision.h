@@ -98,6 +98,14 @@ inline constexpr auto kPrecisionTable = [] {
       {Op::kHardSigmoid, "hard_sigmoid", kWidest, kFp32, kWidest},
       {Op::kGroupNorm, "group_norm", kWidest, kFp32, kWidest},
       {Op::kDropPath, "drop_path", kWidest, kFp32, kWidest},
+      {Op::kCast, "cast", kWidest, kFp32, kWidest},
+      {Op::kErf, "erf", kWidest, kFp32, kWidest},
+      {Op::kSin, "sin", kWidest, kFp32, kWidest},
+      {Op::kCos, "cos", kWidest, kFp32, kWidest},
+      {Op::kFloor, "floor", kWidest, kFp32, kWidest},
+      {Op::kRound, "round", kWidest, kFp32, kWidest},
+      {Op::kSoftplus, "softplus", kWidest, kFp32, kWidest},
+      {Op::kElu, "elu", kWidest, kFp32, kWidest},
   });
 }();
 
@@ -145,6 +153,7 @@ struct Site {
   DType input = DType::kFloat32;
   DType output = DType::kFloat32;
   SiteReason reason = SiteReason::kDefault;
+  bool has_taken_fp16 = false;  // in any call: a layer may run one op several times
   // What it runs in wherever it would take FP16, and the step, from 1, that called for it.
   std::optional<Precision> promoted;
   int64_t promoted_at = 0;
@@ -162,7 +171,8 @@ struct OpTypes {
 // The types that `op` runs in now. Throws InvalidInput unless the inputs are floating-point and share a device.
 OpTypes types_for(Op op, const std::vector<Tensor>& inputs);
 
-// A differentiable change of type. For a parameter it is the low-precision copy, at no cost.
+// A differentiable change of type. For a parameter it is the low-precision copy, at no cost. In a model, a cast to FP16
+// that does not follow from types_for() is a site: once that is promoted or overridden, the value stays wider.
 Tensor cast(const Tensor& x, DType dtype);
 
 }  // namespace mezzo

@@ -19,6 +19,11 @@ Tensor grad(const Tensor& leaf);
 // Sends `seed`, or 1 for a scalar, back from `output` to the leaves. This uses up the tape.
 void backward(const Tensor& output, const Tensor& seed = {});
 
+// The gradient of `output`, times `seed`, for each of `inputs`: leaves, or any tensors on the way. No total changes,
+// and the tape stays. The results are on the tape themselves, so a loss may be made of them. backward() then names any
+// op on the way that cannot be differentiated twice.
+std::vector<Tensor> gradients(const Tensor& output, const std::vector<Tensor>& inputs, const Tensor& seed = {});
+
 // Within its scope, ops record nothing.
 class [[nodiscard]] NoGrad {
  public:
@@ -28,10 +33,12 @@ class [[nodiscard]] NoGrad {
   Scoped<bool> scoped_;
 };
 
+using LinearMap = std::function<Tensor(const Tensor&)>;
+
 // What an op's backward function reads and fills in. Inputs are numbered as they were given to record().
 class Gradients {
  public:
-  Gradients(const struct Node& node, Tensor of_output);
+  Gradients(std::shared_ptr<struct Node> node, Tensor of_output, class TapePass& pass);
 
   const Tensor& of_output() const { return of_output_; }
   bool wanted(size_t input) const;
@@ -46,13 +53,28 @@ class Gradients {
   // As set(), for a gradient that includes that.
   void set_total(size_t input, Tensor total);
 
- private:
-  friend class BackwardPass;
+  // The rest lets gradients() differentiate an op twice.
+  // Whether that is what is asked. If so, ops are recorded from here on, and the function must compute with them alone.
+  bool start_recording();
+  // What the function has kept of an input or of the output, back in its place on the tape.
+  Tensor input(size_t index, const Tensor& kept) const;
+  Tensor output(const Tensor& kept) const;
+  // Sets the gradients of the first inputs as those of `simpler`, which does the op's work with other ops.
+  void set_as(const std::vector<Tensor>& kept, const std::function<Tensor(const std::vector<Tensor>&)>& simpler,
+              const Tensor& dy);
+  // For an op that is linear in that input, in either kind of pass. `back` is the transpose of `forth`.
+  void set_linear(size_t input, const LinearMap& back, const LinearMap& forth);
+  // Likewise, where the gradient is the output's.
+  void pass_on(size_t input);
 
-  const Node& node_;
+ private:
+  friend class DerivativePass;
+
+  std::shared_ptr<Node> node_;
   Tensor of_output_;
   std::vector<Tensor> of_inputs_;
-  class BackwardPass* pass_ = nullptr;
+  TapePass& pass_;
+  bool is_recorded_ = false;
 };
 
 // Puts `output` on the tape as the result of `op`, if any input needs a gradient, and returns it. Inputs may be

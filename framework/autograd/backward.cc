@@ -4,18 +4,24 @@
 
 #include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/framework/autograd/observer.h"
+#include "mezzo/framework/autograd/tape_pass.h"
 #include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/runtime/capture/revision.h"
 #include "mezzo/framework/runtime/device/side_branch.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 
-class BackwardPass {
+namespace {
+
+class BackwardPass final : public TapePass {
  public:
-  explicit BackwardPass(LeafSink* sink) : sink_(sink) {}
+  BackwardPass(const Node& root, const BackwardTarget& target)
+      : TapePass(root, target.takes), sink_(target.sink), scale_(target.scale) {}
 
   void send(const std::shared_ptr<Node>& node, const Tensor& gradient) {
+    if (!wants(*node)) return;
     if (node->is_leaf()) {
       for_leaves_.push_back({node, gradient});
       return;
@@ -38,16 +44,16 @@ class BackwardPass {
       const std::shared_ptr<Node> node = waiting_.rbegin()->second.node;
       Tensor gradient = sent_to(*node);
       forget(*node);
-      node->recompute ? run_again(*node, gradient) : run(*node, std::move(gradient));
+      node->recompute ? run_again(*node, gradient) : run(node, std::move(gradient));
     }
     deliver(0);
   }
 
-  Tensor sent_to(const Node& node) const {
+  Tensor sent_to(const Node& node) const override {
     const auto found = waiting_.find(node.sequence);
     return found != waiting_.end() ? found->second.gradient : Tensor();
   }
-  void forget(const Node& node) { waiting_.erase(node.sequence); }
+  void forget(const Node& node) override { waiting_.erase(node.sequence); }
 
   const std::vector<Accumulation>& arrived() const { return arrived_; }
 
@@ -71,22 +77,19 @@ class BackwardPass {
     int age = 0;
   };
 
-  void run(Node& node, Tensor gradient) {
+  void run(const std::shared_ptr<Node>& entry, Tensor gradient) {
     // A recomputed activation's op lies right behind its reader, or behind a cast and a reshape.
     constexpr int kPatience = 3;
-    require(node.backward != nullptr, "backward: the tape through {} was used up by an earlier backward", node.op);
+    Node& node = *entry;
     const Scoped label(thread_context().work, {node.layer, node.op, true, true, node.pattern});
     if (observer_ != nullptr) observer_->on_gradient(node, gradient, false);
-    Gradients gradients(node, std::move(gradient));
-    gradients.pass_ = this;
-    std::exchange(node.backward, nullptr)(gradients);
+    Gradients gradients(entry, std::move(gradient), *this);
+    run_backward_function(node, std::exchange(node.backward, nullptr), gradients);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Tensor& result = gradients.get(i);
       if (node.inputs[i]) --node.inputs[i]->senders;
       if (sink_ != nullptr && gradients.is_leaf(i) && !result.defined()) sink_->deliver(*node.inputs[i], {});
       if (!gradients.wanted(i) || !result.defined()) continue;
-      require(result.shape() == node.inputs[i]->shape, "{}: backward gave shape {} for an input of shape {}", node.op,
-              result.shape(), node.inputs[i]->shape);
       if (observer_ != nullptr) observer_->on_gradient(node, result, true);
       send(node.inputs[i], result);
     }
@@ -111,12 +114,28 @@ class BackwardPass {
         continue;
       }
       materialize(delivery.gradient);
+      delivery.gradient = in_scale_of(*delivery.leaf, delivery.gradient);
       if (sink_ == nullptr) arrived_.push_back(delivery.leaf->accumulation_of(delivery.gradient));
       if (sink_ != nullptr) sink_->deliver(*delivery.leaf, delivery.gradient);
     }
   }
 
+  Tensor in_scale_of(Node& leaf, Tensor gradient) const {
+    if (!leaf.scale.defined() && !std::exchange(leaf.has_true_gradient, true) && thread_context().step == nullptr) {
+      // A recorded step would not know to scale it.
+      if (const auto revision = leaf.revision.lock()) revision->raise();
+    }
+    const auto place_of = [](const Tensor& scale) { return scale.defined() ? &scale.impl() : nullptr; };
+    if (place_of(leaf.scale) == place_of(scale_) || gradient.numel() == 0) return gradient;
+    join_side_branch(gradient.device());
+    if (scale_.defined()) gradient = pointwise(Op::kDivide, gradient, moved(scale_, gradient.device()));
+    if (leaf.scale.defined()) gradient = pointwise(Op::kMultiply, gradient, leaf.scale);
+    materialize(gradient);
+    return gradient;
+  }
+
   LeafSink* sink_;
+  Tensor scale_;
   // Ops that a backward function runs are not part of the forward pass, so the observer does not see them.
   Observer* observer_ = thread_context().observer;
   Scoped<Observer*> unobserved_{thread_context().observer, nullptr};
@@ -125,38 +144,21 @@ class BackwardPass {
   std::vector<Accumulation> arrived_;
 };
 
-Tensor Gradients::earlier(size_t input) const {
-  return pass_ != nullptr && wanted(input) && execution().fuse ? pass_->sent_to(*node_.inputs[input]) : Tensor();
-}
+}  // namespace
 
-void Gradients::set_total(size_t input, Tensor total) {
-  if (earlier(input).defined()) pass_->forget(*node_.inputs[input]);
-  set(input, std::move(total));
-}
-
-namespace {
-
-void run_backward(const Tensor& output, const Tensor& seed, LeafSink* sink) {
-  require(requires_grad(output), "backward: the tensor depends on no parameter, or was computed under NoGrad");
+void backward_into(const BackwardTarget& target, const Tensor& output, const Tensor& seed) {
+  const Tensor start = checked_seed("backward", output, seed);
   const Device device = output.device();
-  if (seed.defined()) {
-    require(seed.shape() == output.shape() && seed.device() == device,
-            "backward: a seed of shape {} on {} does not match an output of shape {} on {}", seed.shape(),
-            seed.device().name(), output.shape(), device.name());
-  } else {
-    require(output.numel() == 1, "backward: an output of shape {} needs a seed", output.shape());
-  }
-
   const NoGrad no_grad;
   const Scoped label(thread_context().work, {"", "accumulate", true, true});
-  if (sink != nullptr) {
+  BackwardPass pass(*output.impl().node, target);
+  if (target.sink != nullptr) {
     walk_tape(*output.impl().node, [&](const Node& node) {
-      if (node.is_leaf() && !node.frozen) sink->expect(node);
+      if (node.is_leaf() && pass.wants(node)) target.sink->expect(node);
     });
   }
-  BackwardPass pass(sink);
   try {
-    pass.send(output.impl().node, seed.defined() ? seed : Tensor::full(output.shape(), 1, output.dtype(), device));
+    pass.send(output.impl().node, start);
     pass.run_nodes();
   } catch (...) {
     join_side_branch(device);
@@ -166,8 +168,6 @@ void run_backward(const Tensor& output, const Tensor& seed, LeafSink* sink) {
   // All leaves at once: a launch or two, and a pass that throws changes no total.
   add_to_totals(pass.arrived());
 }
-
-}  // namespace
 
 void add_to_totals(std::vector<Accumulation> accumulations) {
   while (!accumulations.empty()) {
@@ -180,7 +180,6 @@ void add_to_totals(std::vector<Accumulation> accumulations) {
   }
 }
 
-void backward(const Tensor& output, const Tensor& seed) { run_backward(output, seed, nullptr); }
-void backward_into(LeafSink& sink, const Tensor& output, const Tensor& seed) { run_backward(output, seed, &sink); }
+void backward(const Tensor& output, const Tensor& seed) { backward_into({}, output, seed); }
 
 }  // namespace mezzo

@@ -15,8 +15,13 @@ class LeafSink {
   virtual void deliver(const Node& leaf, const Tensor& gradient) = 0;
 };
 
-// As backward(), but the totals are left to `sink`.
-void backward_into(LeafSink& sink, const Tensor& output, const Tensor& seed);
+struct BackwardTarget {
+  std::function<bool(const Node&)> takes;  // which leaves get a gradient; by default all
+  Tensor scale;                            // on the device: what the seed was multiplied by, if anything
+  LeafSink* sink = nullptr;
+};
+
+void backward_into(const BackwardTarget& target, const Tensor& output, const Tensor& seed);
 
 // On whichever devices they are.
 void add_to_totals(std::vector<Accumulation> accumulations);

@@ -53,21 +53,9 @@ Tensor converted_watching(const Tensor& x, DType dtype) {
   return converted_watching(converted(x, DType::kFloat32), dtype);
 }
 
-// These two are Tensor's, and stand here because they use the tape. Inside a kernel they are plain copies.
-Tensor Tensor::to(DType target) const {
-  if (thread_context().in_kernel || !is_floating(target) || !is_floating(dtype())) {
-    return converted(*this, target);
-  }
-  if (is_graph_read()) return as_node({"cast", {*this}}, [&] { return to(target); });
-  return record("cast", OverflowCheck::kCarries, converted_watching(*this, target), {*this},
-                [](Gradients& gradients) { gradients.set(0, gradients.of_output()); });
-}
-
-Tensor Tensor::to(Device target) const {
-  if (thread_context().in_kernel || !is_recording(*this)) return moved(*this, target);
-  if (is_graph_read()) return as_node({"cast", {*this}}, [&] { return to(target); });
-  return record("move", OverflowCheck::kCarries, moved(*this, target), {*this},
-                [source = device()](Gradients& gradients) { gradients.set(0, moved(gradients.of_output(), source)); });
+Tensor recorded_cast(const Tensor& x, DType dtype, const Tensor& result) {
+  return record("cast", OverflowCheck::kCarries, result.defined() ? result : converted_watching(x, dtype), {x},
+                [](Gradients& gradients) { gradients.pass_on(0); });
 }
 
 }  // namespace mezzo

@@ -45,5 +45,7 @@ struct CastCall {
 
 // A change of type that raises the flag where a value does not fit. It is not on the tape.
 Tensor converted_watching(const Tensor& x, DType dtype);
+// The same on the tape, unless the caller has the result already.
+Tensor recorded_cast(const Tensor& x, DType dtype, const Tensor& result = {});
 
 }  // namespace mezzo

@@ -15,18 +15,23 @@
 namespace mezzo {
 namespace {
 
-std::atomic<uint64_t> next_sequence = 0;
-
 Provenance provenance_of(OverflowCheck check_kind, const std::vector<Tensor>& inputs) {
   Context& context = thread_context();
-  Provenance result{.since = context.stamp,
+  Provenance result{.ranges = {{{context.stamp, context.stamp}}},
+                    .step_start = context.stamp_of_last_step,
                     .unchecked = check_kind == OverflowCheck::kSpreads || check_kind == OverflowCheck::kMakes};
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     if (check_kind == OverflowCheck::kBlind || check_kind == OverflowCheck::kMakes) check_if_unchecked(input);
     const Provenance& given = input.impl().provenance;
-    // Data that was prepared before an earlier step is no part of this one.
-    if (given.learned || given.since > context.stamp_of_last_step) result.since = std::min(result.since, given.since);
+    // Data that was prepared before an earlier step is no part of this one. A state that is carried from step to step
+    // brings the overflows of the step that made it, and no older ones.
+    const uint64_t oldest = !given.learned                         ? result.step_start
+                            : given.step_start < result.step_start ? given.step_start
+                                                                   : 0;
+    for (const StampRange& ops : given.ranges) {
+      if (ops.last > oldest) result.include(ops);
+    }
     result.learned = result.learned || is_learned(input);
     result.unchecked = result.unchecked || (check_kind == OverflowCheck::kCarries && given.unchecked);
   }
@@ -49,14 +54,14 @@ void note_origin(std::string_view op, const Tensor& output, std::vector<Tensor> 
 // An op that asks for no types hands on those of its input.
 Site* site_of(std::string_view op, const std::vector<Tensor>& inputs) {
   const Context& context = thread_context();
-  if (context.op_of_site == op || op == "cast" || op == "pad") return context.site;
+  if (context.work.settled || context.op_of_site == op || op == "cast" || op == "pad") return context.site;
   return !inputs.empty() && requires_grad(inputs[0]) ? inputs[0].impl().node->site : nullptr;
 }
 
 }  // namespace
 
 Node::Node(const Tensor& output, std::string_view op_name)
-    : sequence(next_sequence++),
+    : sequence(Allocation::next_serial()),
       op(op_name),
       layer(current_layer()),
       pattern(thread_context().work.pattern),
@@ -97,7 +102,7 @@ std::shared_ptr<const Origin> origin_of(const Tensor& x) {
   return entry && entry->is_leaf() ? nullptr : x.impl().origin.lock();
 }
 
-uint64_t end_of_tape() { return next_sequence; }
+uint64_t end_of_tape() { return Allocation::next_serial(); }
 
 Tensor record_recomputed(const Tensor& output, uint64_t start, std::function<Tensor()> again) {
   const auto is_inside = [&](const Node& node) { return !node.is_leaf() && node.sequence >= start; };
@@ -125,7 +130,7 @@ std::string& current_layer() { return thread_context().work.layer; }
 Tensor require_grad(Tensor tensor) {
   require(is_floating(tensor.dtype()), "require_grad: a tensor of {} has no gradient", name_of(tensor.dtype()));
   auto leaf = std::make_shared<Node>(tensor, "leaf");
-  leaf->total = Tensor::zeros(tensor.shape(), DType::kFloat32, tensor.device());
+  leaf->total = lazy_zeros(tensor.shape(), tensor.device());
   tensor.impl().node = std::move(leaf);
   return tensor;
 }
@@ -156,17 +161,26 @@ Tensor record(std::string_view op, OverflowCheck check_kind, Tensor output, cons
   output.impl().provenance = provenance_of(check_kind, inputs);
   if (Observer* observer = thread_context().observer) observer->on_forward(op, inputs, output);
   if (GraphReader* reader = thread_context().graph_reader) reader->on_node({op, inputs, {}, {output}, true});
+  if (op != "cast" && op != "pad" && op != "expand" && op != "reshape") thread_context().casts_for_op = false;
   note_origin(op, output, inputs);
   if (std::ranges::none_of(inputs, is_recording)) return output;
 
   auto node = std::make_shared<Node>(output, op);
-  for (const Tensor& input : inputs) node->inputs.push_back(requires_grad(input) ? input.impl().node : nullptr);
+  for (const Tensor& input : inputs) {
+    const auto& entry = node->inputs.emplace_back(requires_grad(input) ? input.impl().node : nullptr);
+    if (!entry || entry->is_leaf() || input.impl().storage->written_at < entry->sequence) continue;
+    fail(
+        "{}: the result of {} was changed in place, so its gradient would be wrong. Build it with where() or "
+        "concatenate(), or detach() it",
+        op, entry->op);
+  }
   for (const auto& input : node->inputs) {
     if (input) ++input->senders;
   }
   node->is_light = light_node_of(output) != nullptr;
   node->backward = std::move(backward);
   node->site = site_of(op, inputs);
+  node->model = thread_context().model;
   output.impl().node = std::move(node);
   return output;
 }
@@ -184,12 +198,5 @@ Tensor record_constant(std::string_view op, const Shape& shape, DType dtype, con
 Accumulation Node::accumulation_of(const Tensor& gradient) const {
   return {total, gradient, reached.defined() ? reached.data<float>() + slot : nullptr};
 }
-
-Gradients::Gradients(const Node& node, Tensor of_output)
-    : node_(node), of_output_(std::move(of_output)), of_inputs_(node.inputs.size()) {}
-
-bool Gradients::wanted(size_t input) const { return node_.inputs.at(input) != nullptr && !node_.inputs[input]->frozen; }
-
-bool Gradients::is_leaf(size_t input) const { return wanted(input) && node_.inputs[input]->is_leaf(); }
 
 }  // namespace mezzo

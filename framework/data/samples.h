@@ -7,10 +7,12 @@
 
 namespace mezzo {
 
-// CPU tensors, of one shape and type throughout a set. A class is an int32 tensor of one element.
+// CPU tensors, which become a batch's images, labels and named ones. All samples of a set have the same, each of one
+// shape and type unless it is padded. A class is an int32 tensor of one element.
 struct Sample {
   Tensor input;
   Tensor target;
+  std::map<std::string, Tensor> named;
 };
 
 // A data set of your own.
@@ -19,6 +21,10 @@ struct Samples {
   // Called on the thread that runs the steps. Both numbers count from 0. For blame and resuming to be exact, the
   // sample must depend on them alone.
   std::function<Sample(int64_t index, int64_t epoch)> read;
+  // For rows of unequal length: the tensors, by name or as "input" and "target", whose first axis varies, and the value
+  // that each is filled up with. It grows to the least of `lengths` that all rows of the batch fit.
+  std::map<std::string, float> padding;
+  std::vector<int64_t> lengths;
 };
 
 struct SampleLoaderOptions {
@@ -38,6 +44,7 @@ class SampleLoader : public BatchSource {
   Batch next() override;
   void seek(int64_t batch) override;
   int64_t batches_per_epoch() const override;
+  uint64_t form_of_next(int64_t count = 1) override;
   std::string name_of_sample(int64_t batch, int64_t row) const override;
 
  private:

@@ -33,14 +33,18 @@ Name of_one_value(OnnxGraph& graph, const OpNode& node, const Name& x) {
       return graph.add("Clip", {x, graph.number(0), graph.number(6)});
     case Op::kLeakyRelu:
       return graph.add("LeakyRelu", {x}, {{"alpha", node.get<float>("b")}});
+    case Op::kElu:
+      return graph.add("Elu", {x}, {{"alpha", node.get<float>("b")}});
     case Op::kHardSwish:
       return times_x(hard_sigmoid());
     case Op::kHardSigmoid:
       return hard_sigmoid();
     default:
       static const std::map<Op, std::string> kNames = {
-          {Op::kRelu, "Relu"}, {Op::kSigmoid, "Sigmoid"}, {Op::kTanh, "Tanh"}, {Op::kExp, "Exp"},
-          {Op::kLog, "Log"},   {Op::kSqrt, "Sqrt"},       {Op::kAbs, "Abs"}};
+          {Op::kRelu, "Relu"},        {Op::kSigmoid, "Sigmoid"}, {Op::kTanh, "Tanh"},   {Op::kExp, "Exp"},
+          {Op::kLog, "Log"},          {Op::kSqrt, "Sqrt"},       {Op::kAbs, "Abs"},     {Op::kErf, "Erf"},
+          {Op::kSin, "Sin"},          {Op::kCos, "Cos"},         {Op::kFloor, "Floor"}, {Op::kRound, "Round"},
+          {Op::kSoftplus, "Softplus"}};
       return graph.add(kNames.at(op), {x});
   }
 }

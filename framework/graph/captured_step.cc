@@ -26,39 +26,44 @@ struct CapturedStep::Recording {
 
 CapturedStep::CapturedStep(Device device, std::function<void()> step) : device_(device), step_(std::move(step)) {}
 
-void CapturedStep::operator()() {
+void CapturedStep::operator()(uint64_t form) {
+  constexpr size_t kMaxForms = 16;
   forbid_in_capture("running another captured step");
   finish_pending_work();
-  if (!recording_ || !recording_->is_current()) return start_over();
-  if (!device_.is_cuda()) return check_replay();
-  if (!recording_->replay) record();
-  recording_->replay();
+  if (recordings_.size() == kMaxForms && !recordings_.contains(form)) return step_();
+  std::shared_ptr<Recording>& recording = recordings_[form];
+  if (!recording || !recording->is_current()) return start_over(recording);
+  recording->notes.first_stamp = thread_context().stamp;
+  if (!device_.is_cuda()) return check_replay(*recording);
+  if (!recording->replay) record(*recording);
+  recording->replay();
 }
 
-void CapturedStep::start_over() {
-  if (recording_ && recording_->replay) synchronize(device_);
-  recording_ = nullptr;
+void CapturedStep::start_over(std::shared_ptr<Recording>& recording) {
+  if (recording && recording->replay) synchronize(device_);
+  recording = nullptr;
   auto fresh = std::make_shared<Recording>();
+  fresh->notes.first_stamp = thread_context().stamp;
   const Scoped noting(thread_context().step, &fresh->notes);
   thread_revision().watch();
   step_();
-  recording_ = std::move(fresh);
+  recording = std::move(fresh);
 }
 
-void CapturedStep::check_replay() {
+void CapturedStep::check_replay(Recording& recording) {
   Context& context = thread_context();
-  const Scoped noting(context.step, &recording_->notes);
+  const Scoped noting(context.step, &recording.notes);
   StepSignature signature;
   const Scoped<GraphReader*> reading(context.graph_reader, &signature);
   const Scoped<bool> capture(context.capturing, true);
   step_();
   finish_pending_work();
-  if (recording_->signature) return signature.require_same_as(*recording_->signature);
-  recording_->signature = std::move(signature);
+  if (recording.signature) return signature.require_same_as(*recording.signature);
+  recording.signature = std::move(signature);
 }
 
-void CapturedStep::record() {
-  overflow_flag(device_);  // its cell must not come from the graph's pool
+void CapturedStep::record(Recording& recording) {
+  overflow_cells(device_);  // they must not come from the graph's pool
   synchronize(device_);
   current_pool(device_)->release_unused();
 
@@ -71,17 +76,17 @@ void CapturedStep::record() {
     Context& context = thread_context();
     const Scoped own_pool(current_pool(device_), pool);
     const Scoped own_log(context.use_log, &log);
-    const Scoped noting(context.step, &recording_->notes);
-    const Scoped own_feeds(recording_->notes.feeds, &feeds);
+    const Scoped noting(context.step, &recording.notes);
+    const Scoped own_feeds(recording.notes.feeds, &feeds);
     const Scoped<bool> capture(context.capturing, true);
     launch = record_graph(cuda, [&] {
-      lower_overflow_flag(cuda, overflow_flag(device_).cell);
+      lower_overflow_flags(cuda, overflow_cells(device_));
       step_();
       finish_pending_work();
     });
-    ++context.stamp;  // what runs between two replays is no part of them
+    begin_phase();  // what runs between two replays is no part of them
   });
-  recording_->replay = [device = device_, feeds, launch, pool, kept = std::move(log.used)] {
+  recording.replay = [device = device_, feeds, launch, pool, kept = std::move(log.used)] {
     for (const auto& feed : feeds) feed();
     if_cuda(device, [&](auto) { launch(); });
   };

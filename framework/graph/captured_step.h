@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string_view>
 
@@ -22,18 +23,20 @@ class CapturedStep {
  public:
   CapturedStep(Device device, std::function<void()> step);
 
-  void operator()();
+  // A step that has several forms, such as one for each shape of its batch, numbers them. Each gets a graph and memory
+  // of its own; beyond the first 16, a form runs as it is.
+  void operator()(uint64_t form = 0);
 
  private:
   struct Recording;
 
-  void start_over();
-  void check_replay();
-  void record();
+  void start_over(std::shared_ptr<Recording>& recording);
+  void check_replay(Recording& recording);
+  void record(Recording& recording);
 
   Device device_;
   std::function<void()> step_;
-  std::shared_ptr<Recording> recording_;  // null until the function has run
+  std::map<uint64_t, std::shared_ptr<Recording>> recordings_;  // each is null until the function has run
 };
 
 }  // namespace mezzo

@@ -85,6 +85,7 @@ Tensor evaluate(Request request) {
   if (request.targets.empty()) std::erase_if(request.stored, [](const Tensor& x) { return !light_node_of(x); });
   const std::vector<Tensor> roots = request.roots();
   if (roots.empty()) return {};
+  const Scoped<uint64_t> checked_when_added(thread_context().work.recorded_at, 0);
   request.siblings = expected_reads();
   std::erase_if(request.siblings,
                 [&](const Tensor& x) { return !light_node_of(x) || node_of(x) == node_of(roots[0]); });
@@ -109,8 +110,7 @@ std::vector<Tensor> expected_reads() {
     std::shared_ptr<Storage> storage = entry.lock();
     const GraphNode* node = storage ? storage->pending.get() : nullptr;
     if (node == nullptr) return true;
-    tensors.emplace_back(std::make_shared<TensorImpl>(
-        TensorImpl{std::move(storage), 0, node->shape, numel_of(node->shape), node->dtype}));
+    tensors.push_back(tensor_on(std::move(storage), 0, node->shape, node->dtype));
     return false;
   });
   return tensors;

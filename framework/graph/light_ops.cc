@@ -61,7 +61,9 @@ bool is_too_large(const GraphNode& node) {
 
 Tensor add_light_node(std::any op, std::vector<Tensor> operands, const Shape& shape, DType dtype) {
   for (Tensor& operand : operands) {
-    if (operand.defined()) start_distant_kernels(operand = operand.detach(), 1);
+    if (!operand.defined()) continue;
+    require_unchanged(operand);
+    start_distant_kernels(operand = operand.detach(), 1);
   }
   const Device device = std::ranges::find_if(operands, &Tensor::defined)->device();
   const auto node = std::make_shared<GraphNode>(std::move(op), std::move(operands), shape, dtype, device, nullptr,
@@ -124,7 +126,7 @@ std::optional<std::pair<Tensor, Tensor>> terms_of(const Tensor& x) {
 Tensor before_widening(const Tensor& x) {
   const auto node = light_node_of(x);
   const Pointwise* op = node ? node->as<Pointwise>() : nullptr;
-  return op != nullptr && op->is_cast && x.dtype() == DType::kFloat32 ? node->operands[0].view(x.shape()) : x;
+  return op != nullptr && op->is_cast && x.dtype() == DType::kFloat32 ? node->operands[0].alias(x.shape()) : x;
 }
 
 }  // namespace mezzo

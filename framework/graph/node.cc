@@ -9,6 +9,7 @@ namespace {
 void adopt(Storage& storage, const Tensor& result) {
   materialize(result);
   storage.allocation = result.impl().storage->allocation;
+  storage.offset = result.impl().storage->offset;
   storage.pending = nullptr;
   storage.origin = nullptr;
 }
@@ -16,6 +17,7 @@ void adopt(Storage& storage, const Tensor& result) {
 }  // namespace
 
 void Storage::finish() {
+  if (!pending && !allocation) fetch();
   if (!pending) return;
   const std::shared_ptr<const GraphNode> node = pending;
   const auto label = node->as_its_op();

@@ -28,6 +28,6 @@ Tensor recomputed_by_reader(const Tensor& x) {
   return is_cheap && is_worth_recomputing(x, execution().recompute_from, 0) ? second_result(x) : Tensor();
 }
 
-Tensor second_result(const Tensor& x) { return node_of(x)->result().view(x.shape()); }
+Tensor second_result(const Tensor& x) { return node_of(x)->result().alias(x.shape()); }
 
 }  // namespace mezzo

@@ -32,8 +32,8 @@ void StepSignature::on_access(const Tensor& tensor) {
   const std::shared_ptr<Allocation>& memory = tensor.impl().storage->allocation;
   if (!memory || memory->serial() >= first_serial_) return;
   // Memory that is the host's own has no serial.
-  const uint64_t place =
-      random_bits(memory->serial(), reinterpret_cast<uintptr_t>(memory->use()) + tensor.impl().byte_offset);
+  const uint64_t place = random_bits(memory->serial(), reinterpret_cast<uintptr_t>(memory->use()) +
+                                                           tensor.impl().storage->offset + tensor.impl().byte_offset);
   if (older_tensors_.insert(place).second) note(Kind::kTensor, place);
 }
 

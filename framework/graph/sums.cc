@@ -21,7 +21,7 @@ Tensor sum_of_stored(const Tensor& x, const Shape& shape, int64_t groups, float 
 
 // So few rows would leave a reduction's threads idle. As pointwise nodes, they share the pass of their reader.
 Tensor pending_sum_of_rows(const Tensor& x, const Shape& sizes, float factor) {
-  const View all = view_of(x.view(sizes));
+  const View all = view_of(x.alias(sizes));
   const Shape& strides = all.layout.strides;
   Tensor total;
   for (int64_t row = 0; row < sizes[1]; ++row) {
@@ -42,7 +42,7 @@ Tensor sum_in_one_pass(const Tensor& x, const Shape& shape, int64_t groups, floa
     return totals_of(known->parts, shape, 1, factor);
   if (const int64_t rows = x.numel() / groups / width;
       execution().fuse && thread_context().work.backward && rows <= kFewRows)
-    return pending_sum_of_rows(x, {groups, rows, width}, factor).view(shape);
+    return pending_sum_of_rows(x, {groups, rows, width}, factor).alias(shape);
   if (!execution().fuse || (!light_node_of(x) && x.numel() < kMany)) return sum_of_stored(x, shape, groups, factor);
   // Only a result of this backward pass is sure to stay as it is.
   const bool is_fresh_gradient = thread_context().work.backward && node_of(x);
@@ -61,7 +61,7 @@ Tensor summed(const Tensor& x, const Shape& shape, int64_t groups, float factor)
 Tensor column_sums(const Tensor& dy, const Shape& shape) { return sum_in_one_pass(dy, shape, 1, 1, true); }
 
 Tensor totals_of(const Tensor& parts, const Shape& shape, int64_t groups, float factor) {
-  return parts.numel() == numel_of(shape) && factor == 1 ? parts.view(shape)
+  return parts.numel() == numel_of(shape) && factor == 1 ? parts.alias(shape)
                                                          : sum_of_stored(parts, shape, groups, factor);
 }
 

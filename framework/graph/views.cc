@@ -84,8 +84,8 @@ Tensor tensor_of(const View& view) {
   const bool is_one_run =
       has_strides(view, strides_of(view.shape)) && view.layout.offset * size_of(base.dtype()) % 16 == 0;
   if (thread_context().work.backward && (view.is_contiguous() || (is_one_run && !light_node_of(base))))
-    return base.view(view.shape, view.layout.offset);
-  if (view.is_contiguous() && view.is_private) return lazy_copy(base.view(view.shape));
+    return base.alias(view.shape, view.layout.offset);
+  if (view.is_contiguous() && view.is_private) return lazy_copy(base.alias(view.shape));
   // Each repeat would compute a pending base again.
   const auto pending = node_of(base);
   if (pending &&
@@ -95,7 +95,7 @@ Tensor tensor_of(const View& view) {
 }
 
 Tensor broadcast(const Tensor& x, const Shape& own, const Shape& shape) {
-  View view = view_of(x.view(own));
+  View view = view_of(x.alias(own));
   for (size_t axis = 0; axis < own.size(); ++axis) view.layout.strides[axis] *= own[axis] == 1 ? 0 : 1;
   return tensor_of({view.base, shape, view.layout});
 }

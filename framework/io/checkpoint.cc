@@ -25,6 +25,15 @@ void transpose(const float* from, float* to, int64_t count, int64_t rows, int64_
   });
 }
 
+void require_own_optimizer(const Module& model, const Optimizer& optimizer) {
+  const ModelState& state = whole_state_of(model, "a checkpoint with an optimizer");
+  const auto shape_of = [](const Slot& slot) { return slot.tensor.shape(); };
+  require(std::ranges::equal(state.parameters, optimizer.transaction().model().parameters, {}, shape_of, shape_of),
+          "a checkpoint takes the whole model, after to(device, precision), and its own optimizer");
+  require(!optimizer.transaction().holds_average(),
+          "the model holds its averaged weights; a checkpoint of them takes no optimizer");
+}
+
 bool is_of_a_parameter(std::string_view run_name) {
   run_name.remove_prefix(kRunPrefix.size());
   return run_name.starts_with("moment") || run_name.starts_with("average/");
@@ -36,32 +45,56 @@ struct Checkpoint::Target {
   bool is_filter() const { return owner.impl().layout == FileLayout::kFilter; }
 
   std::string name;
-  Tensor tensor;
-  Tensor owner;  // the parameter or buffer whose layout it has
+  Tensor tensor;  // undefined for what an optimizer has yet to keep of a frozen parameter
+  Tensor owner;   // the parameter or buffer whose layout it has
+  std::vector<std::string> other_names;
+  // In place of a copy into `tensor`. It gets an undefined tensor where a file may lack it, and does.
+  std::function<void(const Tensor&)> set;
+  bool is_optional = false;
 };
 
-std::vector<Checkpoint::Target> Checkpoint::targets_of(const Module& model, const Optimizer* optimizer) {
+// `counts` has each parameter's updates.
+std::vector<Checkpoint::Target> Checkpoint::targets_of(const Module& model, const Optimizer* optimizer,
+                                                       const std::vector<int64_t>& counts) {
   std::vector<Target> targets;
+  const std::map<std::string, std::string> tied = model.tied_names();
   for (const auto& tensors : {model.parameters(), model.buffers()}) {
-    for (const auto& [name, tensor] : tensors) targets.push_back({name, tensor, tensor});
+    for (const auto& [name, tensor] : tensors) {
+      Target& target = targets.emplace_back(name, tensor, tensor);
+      for (const auto& [other, listed] : tied) {
+        if (listed == name) target.other_names.push_back(other);
+      }
+    }
   }
   if (optimizer == nullptr) return targets;
-  const Transaction& transaction = optimizer->transaction();
-  const ModelState& state = whole_state_of(model, "a checkpoint with an optimizer");
-  require(state.masters.shape() == transaction.model().masters.shape() &&
-              state.parameters.size() == transaction.model().parameters.size(),
-          "a checkpoint takes the whole model, after to(device, precision), and its own optimizer");
-  require(!transaction.holds_average(),
-          "the model holds its averaged weights; a checkpoint of them takes no optimizer");
-  const Updates& updates = transaction.updates();
+  const ModelState& state = optimizer->transaction().model();
+  Updates& updates = optimizer->transaction().updates();
   for (size_t i = 0; i < state.parameters.size(); ++i) {
     const Slot& slot = state.parameters[i];
-    const auto add = [&](const std::string& kind, const Tensor& flat) {
-      targets.push_back({fmt::format("{}{}/{}", kRunPrefix, kind, slot.name), slot.part_of(flat), slot.tensor});
-    };
-    for (int k = 0; updates.group_of(i) != nullptr && k < updates.group_of(i)->rule.moments; ++k)
-      add(fmt::format("moment{}", k + 1), updates.moments[k]);
-    if (updates.is_averaged(i)) add("average", updates.average);
+    for (const int which : updates.kinds_kept(i)) {
+      const std::string kind = which == Updates::kAverage ? "average" : fmt::format("moment{}", which + 1);
+      const bool is_new = counts[i] == 0;
+      targets.push_back({fmt::format("{}{}/{}", kRunPrefix, kind, slot.name),
+                         is_new && slot.is_idle ? Tensor() : updates.kept(i, which),
+                         slot.tensor,
+                         {},
+                         [&updates, i, which, is_new](const Tensor& values) {
+                           updates.set_kept(i, which, is_new ? Tensor() : values);
+                         },
+                         is_new});
+    }
+  }
+  for (size_t i = 0; i < state.buffers.size(); ++i) {
+    if (!updates.averages_buffer(i)) continue;
+    const Slot& slot = state.buffers[i];
+    const Tensor average = slot.part_of(updates.average_buffers);
+    targets.push_back(
+        {fmt::format("{}average/{}", kRunPrefix, slot.name),
+         average,
+         slot.tensor,
+         {},
+         [average, live = slot.tensor](const Tensor& values) { average.copy_from(values.defined() ? values : live); },
+         true});
   }
   return targets;
 }
@@ -75,13 +108,17 @@ Checkpoint::Checkpoint(const Module& model, const Optimizer* optimizer, const Bo
   constexpr std::string_view kVariance = "running_var";
   // A larger model has epochs beside which the pause is nothing, and may need the room.
   constexpr int64_t kSmallBytes = 64 << 20;
-  const std::vector<Target> targets = targets_of(model, optimizer);
+  if (optimizer != nullptr) require_own_optimizer(model, *optimizer);
+  std::vector<Target> targets =
+      targets_of(model, optimizer,
+                 optimizer != nullptr ? optimizer->transaction().updates().read_counts() : std::vector<int64_t>());
+  std::erase_if(targets, [](const Target& target) { return !target.tensor.defined(); });
   int64_t bytes = 0;
   for (const Target& target : targets) bytes += target.tensor.bytes();
   for (const Target& target : targets) {
     const std::string& name = target.name;
-    if (may_wait && bytes <= kSmallBytes && target.tensor.device().is_cuda()) {
-      copies_.push_back({name, target.tensor.clone(), target.is_filter()});
+    if (may_wait && bytes <= kSmallBytes && without_fetching(target.tensor).device().is_cuda()) {
+      copies_.push_back({name, copy_of(target.tensor), target.is_filter()});
     } else {
       write(name, target.tensor, target.is_filter());
     }
@@ -91,11 +128,42 @@ Checkpoint::Checkpoint(const Module& model, const Optimizer* optimizer, const Bo
   }
   if (!copies_.empty()) synchronize(model.device());
   write_promotions(model, *this);
+  write_draws(model, *this);
   if (optimizer == nullptr) return;
   write_updates(*optimizer, *this);
   write_fp8_scales(model, *this);
-  write_counters({optimizer->status(), optimizer->scaler(), random_state(), bookmark, model.store()->draws.seed},
+  write_counters({optimizer->status(), optimizer->scaler(), random_state(), bookmark, model.store()->draws.seed,
+                  model.store()->draws.read().next, thread_draws(model.device()).read().next},
                  *this);
+}
+
+Checkpoint::Checkpoint(const std::map<std::string, Checkpoint>& parts) {
+  for (const auto& [name, part] : parts) {
+    require(!name.empty() && name.find('/') == std::string::npos && name + '/' != kRunPrefix,
+            "{:?} cannot name a part of a checkpoint", name);
+    const std::string prefix = name + '/';
+    for (const auto& [key, tensor] : part.tensors) tensors[prefix + key] = tensor;
+    for (const auto& [key, value] : part.metadata) metadata[prefix + key] = value;
+    for (const std::string& key : part.no_filters_) no_filters_.insert(prefix + key);
+  }
+}
+
+Checkpoint Checkpoint::part(const std::string& name) const {
+  const std::string prefix = name + '/';
+  Checkpoint own;
+  own.source = fmt::format("{}, part {}", source, name);
+  const auto take = [&](const auto& from, auto& into) {
+    for (const auto& [key, value] : from) {
+      if (key.starts_with(prefix)) into[key.substr(prefix.size())] = value;
+    }
+  };
+  take(tensors, own.tensors);
+  take(metadata, own.metadata);
+  for (const std::string& key : no_filters_) {
+    if (key.starts_with(prefix)) own.no_filters_.insert(key.substr(prefix.size()));
+  }
+  require(!own.tensors.empty(), "{}: it has no part named {:?}", source, name);
+  return own;
 }
 
 void Checkpoint::fetch_copies() {
@@ -108,9 +176,20 @@ RestoreReport Checkpoint::copy_into(const std::vector<Target>& targets, bool wit
   std::vector<std::pair<const Target*, Tensor>> copies;
   std::set<std::string_view> names;
   for (const Target& target : targets) {
-    const std::string& name = target.name;
-    const Shape& shape = target.tensor.shape();
-    names.insert(name);
+    std::string name = target.name;
+    const Shape& shape = target.owner.shape();
+    names.insert(target.name);
+    for (const std::string& other : target.other_names) {
+      names.insert(other);
+      if (!tensors.contains(other)) continue;
+      if (!tensors.contains(name)) name = other;
+      require(tensors.at(other) == tensors.at(name), "{}: its {} and {} differ, and the model ties them", source, name,
+              other);
+    }
+    if (target.is_optional && !tensors.contains(name)) {
+      copies.emplace_back(&target, Tensor());
+      continue;
+    }
     if (!strict && !tensors.contains(name)) {
       report.missing.push_back(name);
       continue;
@@ -136,33 +215,39 @@ RestoreReport Checkpoint::copy_into(const std::vector<Target>& targets, bool wit
   }
 
   for (const auto& [target, values] : copies) {
-    target->tensor.copy_from(values);
-    if (target->is_filter() || values.rank() != 4) continue;
+    target->set ? target->set(values) : target->tensor.copy_from(values);
+    if (target->set || target->is_filter() || values.rank() != 4) continue;
     const bool fits_either_way = is_foreign_ && values.shape() == in_torch_layout(values.shape());
     target->owner.impl().layout = fits_either_way ? FileLayout::kUndecided : FileLayout::kAsItIs;
   }
   return report;
 }
 
-void Checkpoint::restore(Module& model) const {
+RestoreReport Checkpoint::restore_weights(Module& model, bool strict) const {
   const std::vector<Promotion> promotions = read_promotions(*this);
-  copy_into(targets_of(model, nullptr), false, true);
+  const std::optional<std::pair<uint64_t, uint64_t>> draws = read_draws(*this);
+  RestoreReport report = copy_into(targets_of(model, nullptr), false, strict);
   apply_promotions(promotions, model);
-}
-
-RestoreReport Checkpoint::restore_matching(Module& model) const {
-  const std::vector<Promotion> promotions = read_promotions(*this);
-  RestoreReport report = copy_into(targets_of(model, nullptr), false, false);
-  apply_promotions(promotions, model);
+  if (draws && model.store() && strict) {
+    model.store()->set_seed(draws->first);
+    model.store()->draws.seek(draws->second);
+  }
   return report;
 }
+
+void Checkpoint::restore(Module& model) const { restore_weights(model, true); }
+
+RestoreReport Checkpoint::restore_matching(Module& model) const { return restore_weights(model, false); }
 
 Bookmark Checkpoint::restore(Module& model, Optimizer& optimizer) const {
   const Counters counters = read_counters(*this);
   const std::vector<Promotion> promotions = read_promotions(*this);
-  const std::vector<Target> targets = targets_of(model, &optimizer);
-  for (const Target& target : targets) require(tensors.contains(target.name), "{}: it has no {}", source, target.name);
+  require_own_optimizer(model, optimizer);
   const std::vector<int64_t> counts = read_updates(optimizer, *this);
+  const std::vector<Target> targets = targets_of(model, &optimizer, counts);
+  for (const Target& target : targets)
+    require(!target.set || target.is_optional || tensors.contains(target.name), "{}: it has no {}", source,
+            target.name);
   const std::vector<Fp8Scale> fp8_scales = read_fp8_scales(model, *this);
   optimizer.transaction().abandon();
   copy_into(targets, true, true);
@@ -171,7 +256,9 @@ Bookmark Checkpoint::restore(Module& model, Optimizer& optimizer) const {
   model.store()->fp8->scales.write_bytes(fp8_scales.data());
   optimizer.restore(counters.status, counters.scaler);
   model.store()->set_seed(counters.mask_seed);
-  random_state() = counters.random;
+  model.store()->draws.seek(counters.next_draw);
+  random_state() = {counters.random.seed, counters.random.tensors_drawn, random_state().models_seeded};
+  thread_draws(model.device()).seek(counters.next_thread_draw);
   return counters.bookmark;
 }
 
@@ -203,15 +290,15 @@ Tensor Checkpoint::read(const std::string& name, bool as_filter) const {
 }
 
 void Checkpoint::write(const std::string& name, const Tensor& tensor, bool as_filter) {
-  const Tensor ours = moved(converted(tensor, DType::kFloat32), Device::cpu());
+  const Tensor ours = moved(converted(without_fetching(tensor), DType::kFloat32), Device::cpu());
   const Shape& shape = ours.shape();
   const bool permutes = shape.size() == 4 && as_filter;
   if (shape.size() == 4 && !as_filter) no_filters_.insert(name);
   StoredTensor& stored =
       tensors[name] = {"F32", permutes ? in_torch_layout(shape) : shape, std::vector<uint8_t>(ours.bytes())};
   if (!permutes || ours.numel() == 0) return ours.read_bytes(stored.bytes.data());
-  transpose(ours.data<const float>(), reinterpret_cast<float*>(stored.bytes.data()), shape[0], shape[1] * shape[2],
-            shape[3]);
+  transpose(static_cast<const float*>(own_address(ours)), reinterpret_cast<float*>(stored.bytes.data()), shape[0],
+            shape[1] * shape[2], shape[3]);
 }
 
 }  // namespace mezzo

@@ -39,6 +39,11 @@ class Checkpoint {
   // Also the optimizer, the scaler and this thread's random state.
   Checkpoint(const Module& model, const Optimizer& optimizer, const Bookmark& bookmark = {});
 
+  // Several in one file, such as a generator's and a critic's. Each one's tensors are under its name and a slash.
+  explicit Checkpoint(const std::map<std::string, Checkpoint>& parts);
+  // Throws InvalidInput if it has no such part.
+  Checkpoint part(const std::string& name) const;
+
   // Mezzo's own file, whose checksums must hold, or another's weights. Throws InvalidInput with the file and the cause.
   static Checkpoint load(const std::filesystem::path& path);
   // Whole or not at all, even across a power cut.
@@ -85,7 +90,9 @@ class Checkpoint {
   bool is_filter(const std::string& name) const;
   Tensor read(const std::string& name, bool as_filter) const;
   void write(const std::string& name, const Tensor& tensor, bool as_filter);
-  static std::vector<Target> targets_of(const Module& model, const Optimizer* optimizer);
+  static std::vector<Target> targets_of(const Module& model, const Optimizer* optimizer,
+                                        const std::vector<int64_t>& counts = {});
+  RestoreReport restore_weights(Module& model, bool strict) const;
   RestoreReport copy_into(const std::vector<Target>& targets, bool with_optimizer, bool strict) const;
 
   std::vector<Copy> copies_;

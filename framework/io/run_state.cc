@@ -11,12 +11,13 @@ namespace mezzo {
 namespace {
 
 constexpr const char* kRulesKey = "mezzo.rules";
+constexpr const char* kDrawsKey = "mezzo.draws";
 constexpr const char* kPromotedKey = "mezzo.promoted";
 
 // Each is a scalar of its own in the file. These names are part of the format.
 template <class Use>
 void for_each_of_version_1(Counters& counters, Use use) {
-  auto& [status, scaler, random, bookmark, mask_seed] = counters;
+  auto& [status, scaler, random, bookmark, mask_seed, next_draw, next_thread_draw] = counters;
   use("steps", status.steps);
   use("skipped_steps", status.skipped_steps);
   use("skips_in_a_row", status.skips_in_a_row);
@@ -45,6 +46,9 @@ void for_each_later_one(Counters& counters, Use use) {
   use("best_score", counters.bookmark.best_score);
   use("epochs_without_gain", counters.bookmark.epochs_without_gain);
   use("blown_up", counters.bookmark.blown_up);
+  use("high_updates", counters.status.high_updates);
+  use("next_draw", counters.next_draw);
+  use("next_thread_draw", counters.next_thread_draw);
 }
 
 template <class Field>
@@ -144,19 +148,20 @@ Counters read_counters(const Checkpoint& checkpoint) {
   Counters counters;
   for_each_of_version_1(counters, [&](std::string_view name, auto& field) { read_scalar(checkpoint, name, field); });
   counters.mask_seed = counters.random.seed;
+  counters.next_draw = first_draw_of(counters.status.steps);
   for_each_later_one(counters, [&](std::string_view name, auto& field) { read_if_there(checkpoint, name, field); });
   const StepStatus& status = counters.status;
   require(status.skipped_steps >= 0 && status.steps >= status.skipped_steps && std::isnormal(status.loss_scale),
           "{}: its counts of steps or its loss scale are impossible", checkpoint.source);
   counters.scaler.scale = status.loss_scale;
+  if (counters.bookmark.blown_up && status.high_updates == 0) counters.status.high_updates = 2;
   return counters;
 }
 
 void write_updates(const Optimizer& optimizer, Checkpoint& checkpoint) {
   const Updates& updates = optimizer.transaction().updates();
   const std::vector<Slot>& slots = optimizer.transaction().model().parameters;
-  std::vector<int64_t> counts(slots.size());
-  updates.counts.read_bytes(counts.data());
+  const std::vector<int64_t> counts = updates.read_counts();
   nlohmann::json rules = nlohmann::json::object();
   for (size_t i = 0; i < slots.size(); ++i) {
     if (updates.group_of(i) == nullptr) continue;
@@ -189,9 +194,21 @@ std::vector<int64_t> read_updates(const Optimizer& optimizer, const Checkpoint& 
   return counts;
 }
 
+void write_draws(const Module& model, Checkpoint& checkpoint) {
+  const ModelState* state = model.store().get();
+  if (state != nullptr && state->draws.is_used && std::ranges::none_of(state->parameters, &Slot::optimizers))
+    checkpoint.metadata[kDrawsKey] = text_of(std::pair(state->draws.seed, state->draws.read().next));
+}
+
+std::optional<std::pair<uint64_t, uint64_t>> read_draws(const Checkpoint& checkpoint) {
+  return read_json(checkpoint, kDrawsKey, [](const nlohmann::json& json) {
+    return json.is_null() ? std::nullopt : std::optional(json.get<std::pair<uint64_t, uint64_t>>());
+  });
+}
+
 void write_promotions(const Module& model, Checkpoint& checkpoint) {
   nlohmann::json all;
-  for (const auto& [layer, op, precision, step] : model.promotions())
+  for (const auto& [layer, op, precision, step, owner] : model.promotions())
     all.push_back({{"layer", layer}, {"op", op}, {"precision", name_of(precision)}, {"step", step}});
   if (model.store() != nullptr && !all.empty()) checkpoint.metadata[kPromotedKey] = text_of(all);
 }
@@ -213,7 +230,7 @@ void apply_promotions(const std::vector<Promotion>& promotions, const Module& mo
     for (auto& [op, site] : layer->sites) state.promote(site, std::nullopt);
   }
   const bool has_bf16 = !model.device().is_cuda() || describe_gpu(model.device()).has_tensor_cores(Math::kBf16);
-  for (const auto& [layer, op, precision, step] : promotions) {
+  for (const auto& [layer, op, precision, step, owner] : promotions) {
     if (LayerSites* sites = state.sites_of(layer))
       state.promote(sites->site_of(op), has_bf16 || precision == Precision::kFp16 ? precision : Precision::kFp32, step);
   }

@@ -17,6 +17,8 @@ struct Counters {
   RandomState random;
   Bookmark bookmark;
   uint64_t mask_seed = 0;
+  uint64_t next_draw = 0;
+  uint64_t next_thread_draw = 0;
 };
 void write_counters(Counters counters, Checkpoint& checkpoint);
 Counters read_counters(const Checkpoint& checkpoint);
@@ -25,6 +27,10 @@ Counters read_counters(const Checkpoint& checkpoint);
 // counts as the optimizer lays them out.
 void write_updates(const Optimizer& optimizer, Checkpoint& checkpoint);
 std::vector<int64_t> read_updates(const Optimizer& optimizer, const Checkpoint& checkpoint);
+
+// The seed and the next draw of a model that has drawn, and that no optimizer trains.
+void write_draws(const Module& model, Checkpoint& checkpoint);
+std::optional<std::pair<uint64_t, uint64_t>> read_draws(const Checkpoint& checkpoint);
 
 void write_promotions(const Module& model, Checkpoint& checkpoint);
 std::vector<Promotion> read_promotions(const Checkpoint& checkpoint);

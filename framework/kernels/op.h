@@ -56,6 +56,14 @@ enum class Op : uint8_t {
   kHardSigmoid,
   kGroupNorm,
   kDropPath,
+  kCast,
+  kErf,
+  kSin,
+  kCos,
+  kFloor,
+  kRound,
+  kSoftplus,
+  kElu,
 };
 
 }  // namespace mezzo

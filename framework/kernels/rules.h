@@ -91,6 +91,20 @@ MEZZO_PORTABLE float value_of(Op op, float a, float b, float c) {
       return a * (clamped(a + 3, 0, 6) / 6);
     case Op::kHardSigmoid:
       return clamped(a + 3, 0, 6) / 6;
+    case Op::kErf:
+      return erff(a);
+    case Op::kSin:
+      return sinf(a);
+    case Op::kCos:
+      return cosf(a);
+    case Op::kFloor:
+      return floorf(a);
+    case Op::kRound:
+      return rintf(a);
+    case Op::kSoftplus:
+      return rectify(a) + log1pf(expf(-fabsf(a)));
+    case Op::kElu:
+      return a > 0 ? a : b * expm1f(a);
     default:
       return logf(a);
   }
@@ -158,6 +172,19 @@ MEZZO_PORTABLE float gradient_of_a(Op op, float a, float b, float c, float dy) {
       return a <= -3 ? shut(dy) : a >= 3 ? dy : dy * (a / 3 + 0.5F);
     case Op::kHardSigmoid:
       return a <= -3 || a >= 3 ? shut(dy) : dy / 6;
+    case Op::kErf:
+      return dy * (2 * kInverseRootOfPi) * expf(-a * a);
+    case Op::kSin:
+      return dy * cosf(a);
+    case Op::kCos:
+      return -dy * sinf(a);
+    case Op::kFloor:
+    case Op::kRound:
+      return shut(dy);
+    case Op::kSoftplus:
+      return dy * logistic(a);
+    case Op::kElu:
+      return a > 0 ? dy : dy * b * expf(a);
     default:
       return dy / a;
   }

@@ -1,5 +1,6 @@
 #include "mezzo/framework/module/module.h"
 
+#include <cxxabi.h>
 #include <algorithm>
 #include <optional>
 #include <unordered_set>
@@ -24,6 +25,13 @@ Tensor through(const std::vector<std::weak_ptr<const Module::Hook>>& hooks, Tens
     if (const Module::HookHandle hook = entry.lock()) x = (*hook)(x);
   }
   return x;
+}
+
+std::string class_name_of(const Module& model) {
+  const std::unique_ptr<char, decltype(&std::free)> whole(
+      abi::__cxa_demangle(typeid(model).name(), nullptr, nullptr, nullptr), std::free);
+  const std::string_view name = whole ? whole.get() : "Module";
+  return std::string(name.substr(name.find_last_of(':', name.find('<')) + 1));
 }
 
 uint64_t code_of(const PrecisionPolicy& policy) {
@@ -62,7 +70,10 @@ void Module::recompute(bool recomputes) {
 Tensor Module::call(const std::function<Tensor()>& work) {
   Context& context = thread_context();
   settings_->revision->watch();
-  if (state_ && (training_ || context.recording)) state_->open_step();
+  const bool is_outermost = state_ && context.model != state_.get() && !context.recomputing;
+  if (is_outermost && context.model_watcher != nullptr) context.model_watcher->on_model(state_);
+  if (state_ && (training_ || context.recording) && (is_outermost || !state_->step_is_open)) state_->open_step();
+  context.casts_for_op = false;
   const PrecisionPolicy& policy = settings_->policy;
   const Scoped precision(context.policy, policy.mode || !policy.overrides.empty() ? &policy : context.policy);
   const Scoped layer(context.work.layer, path());
@@ -72,8 +83,15 @@ Tensor Module::call(const std::function<Tensor()>& work) {
   const uint64_t start = context.stamp;
   Tensor output = through(output_hooks_, work());
   // An overflow anywhere in the module counts against its output, even one that reached it by way of a buffer.
-  if (output.defined() && output.impl().provenance.since < context.stamp)
-    output.impl().provenance.since = std::min(output.impl().provenance.since, start);
+  if (!output.defined()) return output;
+  Provenance& provenance = output.impl().provenance;
+  if (std::ranges::any_of(provenance.ranges, [&](const StampRange& ops) { return ops.last >= start; }))
+    provenance.include({start, context.stamp});
+  if (is_outermost && context.model_watcher != nullptr) context.model_watcher->on_output(output);
+  if (is_outermost && is_recording(output)) {
+    std::erase_if(state_->outputs, [](const auto& entry) { return entry.expired(); });
+    state_->outputs.push_back(output.impl().node);
+  }
   return output;
 }
 
@@ -95,8 +113,9 @@ Module::HookHandle Module::add_hook(Hooks& hooks, Hook hook) {
 void Module::to(Device device, Precision precision) {
   require(path().empty(), "to: call it on the whole model, not on its layer {}", path());
   if (device.is_cuda()) require_precision(describe_gpu(device), precision);
-  const auto state = ModelState::make(*this, device, storage_type(precision));
-  state->revision = settings_->revision;
+  const auto state = ModelState::make(*this, device, storage_type(precision), settings_->revision);
+  state->name = name_;
+  state->class_name = class_name_of(*this);
   state->revision->raise();
   visit([&](Module& module) {
     if (module.state_) module.state_->abandoned = true;
@@ -110,6 +129,11 @@ void Module::to(Device device, Precision precision) {
   state->fp8 = std::make_shared<Fp8Scales>(std::ssize(state->layers), device);
   for (const auto& layer : state->layers) layer->fp8 = state->fp8;
   synchronize(device);  // so that another thread can take the model over
+}
+
+void Module::set_name(const std::string& name) {
+  name_ = name;
+  if (store()) state_->name = name;
 }
 
 const std::shared_ptr<ModelState>& Module::store() const {
@@ -176,6 +200,7 @@ void Module::freeze(bool frozen) {
       settings_->revision->change(&own, std::exchange(own, frozen), frozen);  // a tied one has two modules
     }
   });
+  if (store() && frozen && state_->undecided == 0) state_->arrange();
 }
 
 void Module::visit(const std::function<void(Module&)>& work) {
@@ -216,6 +241,18 @@ std::vector<NamedTensor> Module::distinct(std::vector<NamedTensor> Module::* kin
 std::vector<NamedTensor> Module::parameters() const { return distinct(&Module::parameters_); }
 
 std::vector<NamedTensor> Module::buffers() const { return distinct(&Module::buffers_); }
+
+std::map<std::string, std::string> Module::tied_names() const {
+  std::vector<NamedTensor> all;
+  collect(&Module::parameters_, "", all);
+  collect(&Module::buffers_, "", all);
+  std::map<const TensorImpl*, std::string> first_names;
+  std::map<std::string, std::string> tied;
+  for (const auto& [name, tensor] : all) {
+    if (const auto [first, is_new] = first_names.emplace(&tensor.impl(), name); !is_new) tied[name] = first->second;
+  }
+  return tied;
+}
 
 int64_t Module::parameter_count() const {
   int64_t count = 0;

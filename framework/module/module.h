@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -25,7 +26,8 @@ struct Promotion {
   std::string layer;
   std::string op;
   Precision precision = Precision::kFp32;
-  int64_t step = 0;  // from 1
+  int64_t step = 0;   // from 1
+  std::string model;  // empty unless it is another than the one that trains
 
   bool operator==(const Promotion&) const = default;
 };
@@ -45,9 +47,11 @@ class Module {
   // Any other work, likewise: for a module that takes several inputs.
   Tensor call(const std::function<Tensor()>& work);
 
-  // Moves the parameters into one flat store on the device, with low-precision copies, and sets the precision of every
-  // layer. Call it on the whole model, before making an optimizer.
+  // Moves the model to the device, and sets the precision of every layer. Call it on the whole model, before making an
+  // optimizer. A parameter that none trains takes only the memory of the copy that ops read.
   void to(Device device, Precision precision = Precision::kFp16);
+  // What blame calls this model in a step that runs several.
+  void set_name(const std::string& name);
   Device device() const { return device_; }
   Precision precision() const;
 
@@ -76,6 +80,8 @@ class Module {
   std::vector<NamedTensor> parameters() const;
   // Running statistics, and whatever else was given to add_buffer().
   std::vector<NamedTensor> buffers() const;
+  // For each further name of a tied parameter or buffer, the one that it is listed under.
+  std::map<std::string, std::string> tied_names() const;
   int64_t parameter_count() const;
 
   // The dotted name within the outermost module; empty for that one.
@@ -125,6 +131,7 @@ class Module {
   std::vector<NamedTensor> distinct(std::vector<NamedTensor> Module::* kind) const;
 
   std::shared_ptr<Settings> settings_;
+  std::string name_;
   std::vector<std::string> names_;
   std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
   std::vector<NamedTensor> parameters_;

@@ -27,11 +27,12 @@ std::optional<Blame> find_bad_buffer(const ModelState& model) {
 }
 
 // The optimizer squares true gradients in FP32.
-std::optional<Blame> find_huge_gradient(const Module& model, float loss_scale) {
-  for (const auto& [name, parameter] : model.parameters()) {
-    const Histogram histogram = histogram_of(grad(parameter));
+std::optional<Blame> find_huge_gradient(const StepModels& models, float loss_scale) {
+  for (const Slot& slot : models.trained_parameters()) {
+    const Histogram histogram = histogram_of(grad(slot.tensor));
     if (histogram.all_finite() && histogram.largest / loss_scale < 0x1p58F) continue;
-    Blame blame = blame_state(Cause::kArithmetic, name, histogram);
+    Blame blame = blame_state(Cause::kArithmetic, slot.name, histogram);
+    blame.model = models.name_of(slot.tensor.impl().node->model);
     blame.pass = Pass::kBackward;
     return blame;
   }
@@ -46,18 +47,21 @@ Blame blame_state(Cause cause, const std::string& name, const Histogram& histogr
           histogram.nans > 0};
 }
 
-AnomalyDetector::AnomalyDetector(Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32)
-    : model_(model) {
-  const Trial trial(model, in_fp32);
+AnomalyDetector::AnomalyDetector(StepModels& models, const BatchLoss& batch_loss, float loss_scale, bool in_fp32)
+    : models_(models) {
+  const Trial trial(models, in_fp32);
   const Scoped<const Trial*> running(trial_, &trial);
   const Scoped<Observer*> observing(thread_context().observer, this);
   const Tensor result = batch_loss();
   loss = result.numel() == 1 ? result.item() : 0;
   if (!blame && !std::isfinite(loss)) blame = bad_input_;
-  if (!blame) blame = find_bad_buffer(*model.store());
+  if (blame && blame->cause == Cause::kOverflow && blame->magnitude > 0 && site == nullptr) site = site_of_bad_input_;
+  for (const auto& model : models.all) {
+    if (!blame && (blame = find_bad_buffer(*model))) blame->model = models.name_of(model.get());
+  }
   // A reference run goes on, as the place that it is asked about may lie further on.
-  if ((!blame || in_fp32) && requires_grad(result)) scaled_backward(result, loss_scale);
-  if (!blame) blame = find_huge_gradient(model, loss_scale);
+  if ((!blame || in_fp32) && requires_grad(result)) trial.backward(result, loss_scale);
+  if (!blame) blame = find_huge_gradient(models, loss_scale);
 }
 
 void AnomalyDetector::on_forward(std::string_view op, const std::vector<Tensor>& inputs, const Tensor& output) {
@@ -85,12 +89,22 @@ void AnomalyDetector::on_forward(std::string_view op, const std::vector<Tensor>&
       (op == name_of(Op::kCrossEntropy) || op == name_of(Op::kEmbedding)) && histogram.nans > 0;
   if (is_out_of_range || (converts && !is_learned(inputs[0]))) {
     if (is_out_of_range) bad_input_.reset();
+    Site* own = thread_context().site;
+    const bool is_first = !bad_input_;
     suspect_input(here, output, given);
+    if (is_first && own != nullptr && own->op == op && op == "cast") {
+      site_of_bad_input_ = own;
+      bad_input_ = {.layer = here.layer,
+                    .op = here.op,
+                    .magnitude = given,
+                    .site_op = own->op,
+                    .model = models_.name_of(thread_context().model)};
+    }
     if (overflows) blame = bad_input_;
   } else if (overflows) {
     Site* chooser = thread_context().site;
     accuse({Cause::kOverflow, here.layer, here.op, Pass::kForward, histogram.nans > 0, given}, here, chooser,
-           chooser != nullptr ? chooser->input : output.dtype());
+           chooser != nullptr ? chooser->input : output.dtype(), thread_context().model);
   }
 }
 
@@ -104,7 +118,7 @@ void AnomalyDetector::on_gradient(const Node& node, const Tensor& gradient, bool
     blame = bad_input_;
   } else {
     accuse({Cause::kOverflow, here.layer, here.op, Pass::kBackward, histogram.nans > 0}, here, node.site,
-           gradient.dtype());
+           gradient.dtype(), node.model);
   }
 }
 
@@ -116,7 +130,8 @@ Place AnomalyDetector::note(const std::string& layer, std::string_view op, Pass 
 }
 
 // A layer may run one op in several types, so its site does not tell later which this was.
-void AnomalyDetector::accuse(Blame found, const Place& where, Site* chooser, DType chosen) {
+void AnomalyDetector::accuse(Blame found, const Place& where, Site* chooser, DType chosen, const ModelState* model) {
+  found.model = models_.name_of(model);
   if (found.op == kInjectOp) found.cause = Cause::kInjected;
   site = chosen == DType::kFloat16 ? chooser : nullptr;
   if (chooser != nullptr && chooser->layer == found.layer) found.site_op = chooser->op;
@@ -133,16 +148,16 @@ void AnomalyDetector::suspect_input(const Place& where, const Tensor& tensor, fl
 }
 
 std::optional<Blame> AnomalyDetector::blame_parameter(const Tensor& input) const {
-  const ModelState& model = *model_.store();
   const TensorImpl& given = input.impl();
-  const bool is_kept = given.storage == model.masters.impl().storage ||
-                       (model.low_copies.defined() && given.storage == model.low_copies.impl().storage);
-  for (const Slot& slot : model.parameters) {
-    if (is_kept ? given.byte_offset != slot.offset * size_of(given.dtype) : given.node != slot.tensor.impl().node)
-      continue;
-    Blame found = blame_state(Cause::kBadWeights, slot.name, {});
-    found.magnitude = histogram_of(slot.tensor).largest;
-    return found;
+  for (const auto& model : models_.all) {
+    for (const Slot& slot : model->parameters) {
+      const auto is_in = [&](const Tensor& kept) { return kept.defined() && given.storage == kept.impl().storage; };
+      if (!is_in(slot.tensor) && !is_in(slot.low) && given.node != slot.tensor.impl().node) continue;
+      Blame found = blame_state(Cause::kBadWeights, slot.name, {});
+      found.magnitude = histogram_of(without_fetching(slot.tensor)).largest;
+      found.model = models_.name_of(model.get());
+      return found;
+    }
   }
   return std::nullopt;
 }

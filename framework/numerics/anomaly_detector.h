@@ -22,7 +22,7 @@ struct Place {
 // Runs a batch op by op, and finds the first op that makes something not finite, by the rules that skip a step.
 class AnomalyDetector : private Observer {
  public:
-  AnomalyDetector(Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32);
+  AnomalyDetector(StepModels& models, const BatchLoss& batch_loss, float loss_scale, bool in_fp32);
 
   struct Reading {
     float largest;
@@ -40,15 +40,16 @@ class AnomalyDetector : private Observer {
   void on_gradient(const Node& node, const Tensor& gradient, bool computed) override;
 
   Place note(const std::string& layer, std::string_view op, Pass pass, Reading amax);
-  void accuse(Blame found, const Place& where, Site* chooser, DType chosen);
+  void accuse(Blame found, const Place& where, Site* chooser, DType chosen, const ModelState* model);
   void suspect_input(const Place& where, const Tensor& tensor, float magnitude);
   std::optional<Blame> blame_parameter(const Tensor& input) const;
 
-  Module& model_;
+  StepModels& models_;
   const Trial* trial_ = nullptr;  // while the batch runs
   std::map<Place, int> repeats_;
   // The first sight of a value that is not finite and that no op is to blame for. It may yet be a mask.
   std::optional<Blame> bad_input_;
+  Site* site_of_bad_input_ = nullptr;  // if it is an explicit cast that made it
   bool was_raised_ = false;
 };
 

@@ -17,7 +17,8 @@ enum class Cause : uint8_t {
   kBadInput,    // the batch or its labels
   kBadWeights,  // a parameter or a running statistic, before the step began
   kInjected,
-  kFp8Scale,  // all was finite, but a tensor left the range that earlier steps had set for it
+  kFp8Scale,   // all was finite, but a tensor left the range that earlier steps had set for it
+  kUnderflow,  // FP16 flushed a value to zero, and a later op made inf or NaN of that
 };
 
 // Whose terms advice is given in.
@@ -45,6 +46,9 @@ struct Blame {
   std::string tensor;
   float expected_magnitude = 0;
   float clipped_share = 0;
+
+  // In a step that runs several models: the one that has the layer, unless it is the one that trains and has no name.
+  std::string model;
 
   // What happened and what to try, in a few sentences.
   std::string message(Wording wording = Wording::kLibrary) const;

@@ -24,8 +24,8 @@ std::string widening(const Blame& blame, Wording wording) {
   const bool as_flags = wording == Wording::kCommandLine;
   if (!blame.layer.empty()) {
     return as_flags ? fmt::format("Keep this layer in FP32 (--layer-precision {}=fp32)", blame.layer)
-                    : fmt::format("Keep this layer in FP32 (model.layer({:?}).set_precision(Precision::kFp32))",
-                                  blame.layer);
+                    : fmt::format("Keep this layer in FP32 ({}layer({:?}).set_precision(Precision::kFp32))",
+                                  blame.model.empty() ? "model." : "that model's ", blame.layer);
   }
   if (blame.site_op.empty()) return "Keep this value in FP32";
   return as_flags
@@ -51,6 +51,9 @@ std::string finding_and_advice(const Blame& blame, Wording wording) {
       return fmt::format("{}. Loss scaling cannot fix a forward overflow. {} or {}. If the loss was rising, {}.",
                          finding, widening(blame, wording), terms.bf16, terms.lower_rate);
     }
+    case Cause::kUnderflow:
+      return fmt::format("a value is too small for FP16 and becomes 0, of which a later op makes {}. {} or {}.", value,
+                         widening(blame, wording), terms.bf16);
     case Cause::kArithmetic:
       return fmt::format(
           "{} even in FP32, so no precision or loss scale can fix it. Look for a division by 0 or a log of 0; else {} "
@@ -87,13 +90,14 @@ std::string finding_and_advice(const Blame& blame, Wording wording) {
 }  // namespace
 
 std::string Blame::message(Wording wording) const {
-  return fmt::format("{}{}, {} ({}): {}", rank ? fmt::format("rank {}, ", *rank) : "",
-                     layer.empty() ? "outside the layers" : layer, name_of(pass), op,
-                     finding_and_advice(*this, wording));
+  return fmt::format("{}{}{}, {} ({}): {}", rank ? fmt::format("rank {}, ", *rank) : "",
+                     model.empty() ? "" : fmt::format("in {}, ", model), layer.empty() ? "outside the layers" : layer,
+                     name_of(pass), op, finding_and_advice(*this, wording));
 }
 
 std::string_view name_of(Cause cause) {
-  constexpr std::string_view kNames[] = {"overflow", "arithmetic", "bad_input", "bad_weights", "injected", "fp8_scale"};
+  constexpr std::string_view kNames[] = {"overflow", "arithmetic", "bad_input", "bad_weights",
+                                         "injected", "fp8_scale",  "underflow"};
   return kNames[static_cast<int>(cause)];
 }
 

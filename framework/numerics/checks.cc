@@ -1,6 +1,8 @@
 #include "mezzo/framework/numerics/checks.h"
+#include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/numerics/trial.h"
@@ -18,7 +20,7 @@ double norm_of(const std::vector<float>& values) {
 // The loss's slope along a unit direction of one parameter.
 double slope_along(const Tensor& parameter, const std::vector<float>& direction, const BatchLoss& loss, float step) {
   const NoGrad no_grad;
-  const Tensor original = parameter.clone();
+  const Tensor original = copy_of(without_fetching(parameter));
   const auto loss_at = [&](float distance) {
     std::vector<float> values = original.values();
     for (size_t i = 0; i < values.size(); ++i) values[i] += distance * direction[i];
@@ -37,44 +39,51 @@ double slope_along(const Tensor& parameter, const std::vector<float>& direction,
 
 }  // namespace
 
-StateSnapshot::StateSnapshot(const Module& model, const Optimizer& optimizer) {
-  const ModelState& state = whole_state_of(model, "a snapshot");
-  const Updates& updates = optimizer.transaction().updates();
-  const auto add = [&](const std::string& name, const Tensor& tensor) {
-    if (tensor.defined()) tensor.read_bytes(parts_.emplace_back(name, tensor.bytes()).second.data());
-  };
-  // One read from the device for each flat tensor.
-  const auto add_slots = [&](const Tensor& flat, const std::vector<Slot>& slots, const std::string& prefix) {
-    const Tensor copy = moved(flat, Device::cpu());
-    for (const Slot& slot : slots) add(prefix + slot.name, slot.part_of(copy));
-  };
-  add_slots(state.masters, state.parameters, "");
-  add_slots(state.staged, state.buffers, "");
-  for (const Tensor& moment : updates.moments) add_slots(moment, state.parameters, "a moment of ");
-  if (updates.average.defined()) add_slots(updates.average, state.parameters, "the average of ");
+void StateSnapshot::add(const std::string& name, const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  std::vector<uint8_t>& bytes = parts_[name];
+  bytes.resize(bytes.size() + tensor.bytes());
+  tensor.read_bytes(bytes.data() + bytes.size() - tensor.bytes());
+}
+
+StateSnapshot::StateSnapshot(const Module& model) {
+  ModelState& state = whole_state_of(model, "a snapshot");
+  state.arrange();
+  for (const Slot& slot : state.parameters) add(slot.name, slot.tensor);
+  for (const Slot& slot : state.buffers) add(slot.name, slot.tensor);
   add("the low-precision copies", state.low_copies);
-  add("the committed buffers", state.committed);
+  add("the committed buffers", state.is_carried ? state.staged : state.committed);
+}
+
+StateSnapshot::StateSnapshot(const Module& model, const Optimizer& optimizer) : StateSnapshot(model) {
+  const std::vector<Slot>& slots = optimizer.transaction().model().parameters;
+  const Updates& updates = optimizer.transaction().updates();
+  for (size_t i = 0; i < slots.size(); ++i) {
+    for (const int which : updates.kinds_kept(i))
+      add((which == Updates::kAverage ? "the average of " : "a moment of ") + slots[i].name, updates.kept(i, which));
+  }
+  add("the averages of the buffers", updates.average_buffers);
   add("the parameters' counts of updates", updates.counts);
   const StepStatus status = optimizer.status();
   const std::string clock = fmt::format("{} {}", status.updates(), status.lr);
-  parts_.emplace_back("the schedule", std::vector<uint8_t>(clock.begin(), clock.end()));
+  parts_["the schedule"].assign(clock.begin(), clock.end());
 }
 
 std::vector<std::string> StateSnapshot::differences(const StateSnapshot& other) const {
-  if (parts_.size() != other.parts_.size()) return {"the model's structure"};
+  decltype(parts_) unlike;
+  std::ranges::set_symmetric_difference(parts_, other.parts_, std::inserter(unlike, unlike.end()));
   std::vector<std::string> names;
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    if (parts_[i] != other.parts_[i]) names.push_back(parts_[i].first);
-  }
+  std::ranges::copy(std::views::keys(unlike), std::back_inserter(names));
   return names;
 }
 
 std::vector<GradientError> gradient_errors(Module& model, const BatchLoss& loss, float step) {
-  const Trial trial(model, true);
+  StepModels models = StepModels::of(model, "examining a batch");
+  const Trial trial(models, true);
   const Tensor start = loss();
   // Below this, a slope is lost in the rounding of an FP32 loss.
   const double noise = std::abs(start.item()) * 0x1p-16 / step;
-  scaled_backward(start, 1);
+  trial.backward(start, 1);
   const BatchLoss same_loss = [&] {
     trial.rewind();
     return loss();

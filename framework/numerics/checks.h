@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include "mezzo/framework/numerics/blame.h"
 #include "mezzo/framework/optim/optimizer.h"
 
@@ -9,12 +10,16 @@ namespace mezzo {
 class StateSnapshot {
  public:
   StateSnapshot(const Module& model, const Optimizer& optimizer);
+  // Of a model that has no optimizer, such as a teacher.
+  explicit StateSnapshot(const Module& model);
 
   // The parts that differ, by name.
   std::vector<std::string> differences(const StateSnapshot& other) const;
 
  private:
-  std::vector<std::pair<std::string, std::vector<uint8_t>>> parts_;
+  void add(const std::string& name, const Tensor& tensor);
+
+  std::map<std::string, std::vector<uint8_t>> parts_;
 };
 
 struct GradientError {

@@ -62,7 +62,9 @@ FaultInjector::FaultInjector(Module& model, const std::vector<Fault>& faults) {
       const bool forward = site->fault.pass == Pass::kForward;
       return record(kInjectOp, OverflowCheck::kCarries, forward ? site->spoil(output) : output, {output},
                     [site, forward](Gradients& gradients) {
-                      gradients.set(0, forward ? gradients.of_output() : site->spoil(gradients.of_output()));
+                      if (forward) return gradients.pass_on(0);
+                      const LinearMap spoil = [site](const Tensor& each) { return site->spoil(each); };
+                      gradients.set_linear(0, spoil, spoil);
                     });
     }));
   }

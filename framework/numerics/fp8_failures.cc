@@ -14,9 +14,8 @@ struct Fp8Failure {
 };
 
 // In the order of the layers.
-std::vector<Fp8Failure> fp8_failures(const ModelState& model) {
+void add_fp8_failures(const ModelState& model, std::vector<Fp8Failure>& failures) {
   const std::vector<Fp8Scale> scales = model.fp8->read();
-  std::vector<Fp8Failure> failures;
   for (const auto& layer : model.layers) {
     for (const Op op : kFp8Ops) {
       for (int64_t tensor = 0; tensor < kFp8TensorsPerSite; ++tensor) {
@@ -26,13 +25,18 @@ std::vector<Fp8Failure> fp8_failures(const ModelState& model) {
       }
     }
   }
+}
+
+std::vector<Fp8Failure> fp8_failures(const StepModels& models) {
+  std::vector<Fp8Failure> failures;
+  for (const auto& model : models.all) add_fp8_failures(*model, failures);
   return failures;
 }
 
 }  // namespace
 
-std::optional<Blame> blame_fp8_scale(const Module& model) {
-  const std::vector<Fp8Failure> failures = fp8_failures(whole_state_of(model, "blame"));
+std::optional<Blame> blame_fp8_scale(const StepModels& models) {
+  const std::vector<Fp8Failure> failures = fp8_failures(models);
   if (failures.empty()) return std::nullopt;
   const auto forward =
       std::ranges::find_if(failures, [](const Fp8Failure& each) { return each.tensor != Fp8Tensor::kGradient; });
@@ -45,16 +49,18 @@ std::optional<Blame> blame_fp8_scale(const Module& model) {
                .site_op = site->op,
                .tensor = std::string(name_of(tensor)),
                .expected_magnitude = scale.maximum,
-               .clipped_share = scale.failed_share};
+               .clipped_share = scale.failed_share,
+               .model = models.name_of(models.owner_of(*site))};
 }
 
-std::vector<Promotion> promote_unsteady(const Module& model, int64_t step) {
-  const ModelState& state = whole_state_of(model, "healing");
+std::vector<Promotion> promote_unsteady(const StepModels& models, int64_t step) {
   std::vector<Promotion> promoted;
-  for (const auto& [site, tensor, scale] : fp8_failures(state)) {
+  for (const auto& [site, tensor, scale] : fp8_failures(models)) {
     if (!scale.keeps_failing() || site->promoted) continue;
-    state.promote(*site, Precision::kFp16, step);
-    promoted.push_back({site->layer, site->op, Precision::kFp16, step});
+    const ModelState* model = models.owner_of(*site);
+    model->promote(*site, Precision::kFp16, step);
+    promoted.push_back({site->layer, site->op, Precision::kFp16, step,
+                        model == models.all.front().get() ? "" : models.name_of(model)});
   }
   return promoted;
 }

@@ -5,7 +5,7 @@ namespace mezzo {
 void Fp8LossMeter::on_cast(const Site& site, Fp8Tensor which, const Tensor& tensor, const Tensor& inverse_scale) {
   const Fp8Format own = format_of(which);
   const float scale = 1 / inverse_scale.item();
-  const std::vector<float> values = tensor.view({std::min<int64_t>(tensor.numel(), 1 << 20)}).values();
+  const std::vector<float> values = tensor.alias({std::min<int64_t>(tensor.numel(), 1 << 20)}).values();
   const auto nonzero = static_cast<double>(std::max<int64_t>(std::ssize(values) - std::ranges::count(values, 0), 1));
   const auto losses_in = [&](const Fp8Format& format) {
     // The scale that this format would have taken from the same maximum.

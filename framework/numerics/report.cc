@@ -8,6 +8,7 @@
 
 #include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/numerics/fp8_losses.h"
+#include "mezzo/framework/numerics/gap.h"
 #include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/optimizer.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -17,13 +18,12 @@ namespace {
 
 constexpr double kSafeHeadroomBits = 2;
 constexpr double kSafeFlushedShare = 0.01;
-constexpr double kLargeActivationError = 0.25;
 constexpr double kLargeGradientError = 0.9;
 
 struct Sample {
   void take(const Tensor& tensor) {
     histogram = histogram_of(tensor);
-    head = tensor.view({std::min<int64_t>(tensor.numel(), 1 << 20)}).values();
+    head = tensor.alias({std::min<int64_t>(tensor.numel(), 1 << 20)}).values();
   }
 
   std::string layer;
@@ -41,7 +41,8 @@ struct Run {
 };
 
 Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, bool in_fp32) {
-  const Trial trial(model, in_fp32);
+  StepModels models = StepModels::of(model, "examining a batch");
+  const Trial trial(models, in_fp32);
   Run run{};
   const Scoped<Fp8Watcher*> watching(thread_context().fp8_watcher, &run.fp8);
   std::map<const Module*, int> calls;
@@ -60,13 +61,13 @@ Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, boo
       return last_output =
                  record("probe", OverflowCheck::kCarries, output, {output}, [&gradient](Gradients& gradients) {
                    gradient.take(gradients.of_output());
-                   gradients.set(0, gradients.of_output());
+                   gradients.pass_on(0);
                  });
     }));
   });
   const Tensor loss = batch_loss();
   run.loss = loss.item();
-  if (requires_grad(loss)) scaled_backward(loss, loss_scale);
+  if (requires_grad(loss)) trial.backward(loss, loss_scale);
 
   for (const auto& [name, parameter] : model.parameters()) {
     // Those of vectors are summed and kept in FP32.
@@ -78,17 +79,6 @@ Run sample_run(Module& model, const BatchLoss& batch_loss, float loss_scale, boo
         .take(grad(parameter));
   }
   return run;
-}
-
-double relative_error(const std::vector<float>& actual, const std::vector<float>& exact) {
-  double error = 0;
-  double size = 0;
-  for (size_t i = 0; i < exact.size(); ++i) {
-    if (std::isinf(exact[i]) && actual[i] == exact[i]) continue;  // a mask
-    error += std::pow(static_cast<double>(actual.at(i)) - exact[i], 2);
-    size += std::pow(static_cast<double>(exact[i]), 2);
-  }
-  return error == 0 ? 0 : std::sqrt(error / size);
 }
 
 // Whatever its own range, a layer can be wrong for what overflowed inside it or before it. A gradient's limit is wider,

@@ -3,32 +3,62 @@
 #include "mezzo/framework/module/model_state.h"
 #include "mezzo/framework/optim/slot_rule.h"
 #include "mezzo/framework/tensor/kernels.h"
+#include "mezzo/framework/tensor/pass.h"
 
 namespace mezzo {
 
 // Either the loss or the seed may be left for another time.
 struct LossNote {
-  MEZZO_PORTABLE void apply() const {
+  MEZZO_PORTABLE void at(int64_t) const {
     const float share = weight != nullptr ? *weight : 1;
     if (loss != nullptr) state->window.loss += *loss * share;
-    if (seed != nullptr) *seed = note_batch(*state, share, flag.was_raised(first_stamp), *draws);
+    if (seed == nullptr) return;
+    draws->next = first_draw_of_next_batch(draws->next);
+    if (of_last_backward.was_raised()) state->window.backward_overflows = 1;
+    *seed = note_batch(*state, share, of_forward.was_raised());
   }
 
   StepState* state;
   const float* loss;
   const float* weight;
-  OverflowFlag flag;
-  uint64_t first_stamp;
-  uint64_t* draws;
+  OverflowQuery of_forward;
+  OverflowQuery of_last_backward;
+  DrawCounter* draws;
   float* seed;
+  int64_t size = 1;
 };
-void seed_backward(Cpu, const LossNote& note);
-void seed_backward(Cuda, const LossNote& note);
+
+// Ranks average the change in a buffer, so that one which did not change keeps every bit.
+constexpr void exchange_change(float& staged, float committed, float& total, bool back) {
+  if (back) staged = total == 0 ? committed : committed + total;
+  if (!back) total = staged == committed ? 0 : staged - committed;
+}
 
 // One step's memory.
 struct StepMemory {
   MEZZO_PORTABLE void note_backward_overflow() const {
-    if (flag.was_raised(first_stamp)) state->window.backward_overflows = 1;
+    if (of_last_backward.was_raised()) state->window.backward_overflows = 1;
+  }
+
+  // An update far below FP32's largest numbers is lost in their rounding, so nearly no step has to try it first.
+  MEZZO_PORTABLE bool may_overflow(const StepState& decided) const {
+    return decided.decision.update &&
+           (limits.largest_decay > 1 || limits.largest_rate * decided.largest_norm >= 0x1p70F);
+  }
+
+  // gradient_at(slot, i) gives an element, still scaled.
+  template <class Read>
+  MEZZO_PORTABLE bool update_overflows(int64_t block, const Decision& decision, Read gradient_at) const {
+    const int32_t slot = slots.slot_of_block[block];
+    if (slot < 0) return false;
+    const SlotStep own = slots.plans[slot].step_for(decision, slots.is_reached(slot), slots.counts[slot]);
+    float taints = 0;
+    for (int64_t i = block * ModelState::kBlock; own.is_fused() && i < (block + 1) * ModelState::kBlock; ++i) {
+      float values[] = {masters[i], first[i], own.kind == UpdateRule::Kind::kAdamW ? second[i] : 0};
+      own.move(decision.true_gradient(gradient_at(slot, i)), values[0], values[1], values[2]);
+      taints += taint(values[0]) + taint(values[1]) + taint(values[2]);
+    }
+    return taints != 0;
   }
 
   // `decided` is a copy of the state that decide() has run on.
@@ -42,18 +72,13 @@ struct StepMemory {
       decided.status.faint_parameters = faint_parameters;
     }
     *state = decided;
-    *draws = first_draw_of(decided.status.steps);
+    draws->end_step(decided.decision.is_void, first_draw_of(decided.status.steps));
   }
 
-  // Ranks average the change in each buffer, so that one which did not change keeps every bit; then which parameters
-  // were reached, and the window.
+  // Ranks average the buffers, then which parameters were reached, and the window.
   constexpr int64_t shared_count() const { return buffer_count + slots.count + sizeof(Window) / sizeof(float); }
   MEZZO_PORTABLE void exchange(float* totals, int64_t i, bool back) const {
-    if (i < buffer_count) {
-      if (back) staged[i] = totals[i] == 0 ? committed[i] : committed[i] + totals[i];
-      if (!back) totals[i] = staged[i] == committed[i] ? 0 : staged[i] - committed[i];
-      return;
-    }
+    if (i < buffer_count) return exchange_change(staged[i], committed[i], totals[i], back);
     Window& window = state->window;
     float* const of_window[] = {&window.loss, &window.weight, &window.forward_overflows, &window.backward_overflows};
     const int64_t place = i - buffer_count;
@@ -66,8 +91,7 @@ struct StepMemory {
   SlotTables slots;
   GroupRate first_group;
   StepLimits limits;
-  OverflowFlag flag;
-  uint64_t first_stamp;
+  OverflowQuery of_last_backward;
 
   int64_t weight_count;
   float* masters;
@@ -78,7 +102,7 @@ struct StepMemory {
   int64_t buffer_count;
   float* staged;
   float* committed;
-  uint64_t* draws;
+  DrawCounter* draws;
   const void* terms = nullptr;  // optional: the result of list_terms()
 };
 
@@ -89,8 +113,14 @@ inline constexpr size_t kMostGradientTerms = 2;
 // A table by which scan and commit add them as they read. It marks their parameters as reached.
 Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached);
 
-void exchange_totals(Cpu, const StepMemory& step, const Tensor& totals, bool back);
-void exchange_totals(Cuda, const StepMemory& step, const Tensor& totals, bool back);
+struct ExchangePass {
+  MEZZO_PORTABLE void at(int64_t i) const { step.exchange(totals, i, back); }
+
+  StepMemory step;
+  float* totals;
+  bool back;
+  int64_t size = step.shared_count();
+};
 
 // Reads the gradients and the staged buffers. Returns some Scans, which are yet to be added.
 Tensor scan_step(Cpu, const StepMemory& step, Device device);
@@ -131,8 +161,6 @@ struct SlotPass {
   float* lr;
   float* count;
 };
-void pass_over_slot(Cpu, const SlotPass& pass);
-void pass_over_slot(Cuda, const SlotPass& pass);
 
 // Before the decision, it looks for a scale that failed. After it, it moves the scales on and clears the amaxes.
 struct Fp8Pass {
@@ -153,7 +181,80 @@ struct Fp8Pass {
   Fp8Scale* scales;
   Fp8Amax* amaxes;
 };
-void pass_over_scales(Cpu, const Fp8Pass& pass);
-void pass_over_scales(Cuda, const Fp8Pass& pass);
+
+// Over the buffers of a model whose step it is not, or over those that have an average.
+struct BufferPass {
+  enum class Kind : uint8_t {
+    kVet,
+    kToChanges,  // `other` gets them, for ranks to average
+    kFromChanges,
+    kSettle,  // as the step was decided
+    kRollBackIfSkipped,
+    kFollow,  // `other` is their average
+  };
+
+  MEZZO_PORTABLE void at(int64_t i) const {
+    const Decision& decision = state->decision;
+    if (kind == Kind::kVet) {
+      if (taint_of_change(staged[i], committed[i]) != 0) state->window.forward_overflows = 1;
+    } else if (kind <= Kind::kFromChanges) {
+      exchange_change(staged[i], committed[i], other[i], kind == Kind::kFromChanges);
+    } else if (!decision.update) {
+      if (kind != Kind::kFollow) staged[i] = committed[i];
+    } else if (kind == Kind::kSettle) {
+      committed[i] = staged[i];
+    } else if (kind == Kind::kFollow) {
+      const float share = fminf(static_cast<float>(rate.at(decision.earlier_updates)), 1);
+      const float followed = other[i] + share * (staged[i] - other[i]);
+      other[i] = decision.earlier_updates == 0 || !is_finite(followed) ? staged[i] : followed;
+    }
+  }
+
+  Kind kind;
+  StepState* state;
+  int64_t size;
+  float* staged;
+  float* committed;
+  float* other;
+  GroupRate rate;
+};
+
+// For draws other than the model's own: at a backward pass or, with a state, after its decision.
+struct DrawsPass {
+  constexpr void at(int64_t) const {
+    if (state != nullptr) return draws->end_step(state->decision.is_void);
+    draws->next = first_draw_of_next_batch(draws->next);
+  }
+
+  DrawCounter* draws;
+  const StepState* state;
+  int64_t size = 1;
+};
+
+// What one optimizer takes over from another.
+struct PartnerPass {
+  enum class Kind : uint8_t {
+    kFollow,    // it pauses and resumes with the other
+    kWait,      // it pauses with the other
+    kOverflow,  // from the other's dry decision
+  };
+
+  constexpr void at(int64_t) const {
+    const bool is_held = other->status.paused || other->status.halted;
+    if (kind == Kind::kFollow) state->follows = true;
+    if (kind != Kind::kOverflow) state->status.paused = is_held || (kind == Kind::kWait && state->status.paused);
+    // Forward's is the cause of any other, and an update's matters only if nothing came before it.
+    const auto rank = [](Overflow overflow) {
+      return overflow == Overflow::kForward ? 3 : overflow == Overflow::kBackward ? 2 : overflow != Overflow::kNone;
+    };
+    if (kind == Kind::kOverflow && rank(other->decision.overflow) > rank(state->of_partners))
+      state->of_partners = other->decision.overflow;
+  }
+
+  Kind kind;
+  StepState* state;
+  const StepState* other;
+  int64_t size = 1;
+};
 
 }  // namespace mezzo

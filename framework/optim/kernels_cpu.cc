@@ -26,13 +26,6 @@ void update_block(const StepMemory& step, const SlotStep& own, const Decision& d
 
 }  // namespace
 
-void seed_backward(Cpu, const LossNote& note) { note.apply(); }
-
-void exchange_totals(Cpu, const StepMemory& step, const Tensor& totals, bool back) {
-  auto* values = totals.data<float>();
-  for (int64_t i = 0; i < step.shared_count(); ++i) step.exchange(values, i, back);
-}
-
 Tensor scan_step(Cpu, const StepMemory& step, Device) {
   step.note_backward_overflow();
   const float inverse_scale = 1 / step.state->scaler.scale;
@@ -59,6 +52,12 @@ void decide_step(Cpu, const StepMemory& step, const Tensor& scans, bool dry) {
     total = {total.gradient_squares + scan.gradient_squares, total.buffers_taint + scan.buffers_taint};
   StepState state = *step.state;
   decide(state, step.limits, total);
+  for (int64_t block = 0; step.may_overflow(state) && block < step.weight_count / kBlock; ++block) {
+    if (!step.update_overflows(block, state.decision, [&](int32_t, int64_t i) { return step.gradients[i]; })) continue;
+    state = *step.state;
+    state.bad_update = true;
+    decide(state, step.limits, total);
+  }
   int32_t faint = 0;
   for (int64_t slot = 0; slot < step.slots.count; ++slot) faint += step.slots.plan(slot, state.decision, dry) ? 1 : 0;
   step.publish(state, faint, dry);
@@ -68,24 +67,18 @@ void commit_step(Cpu, const StepMemory& step, const Tensor& low_copies) {
   const Decision decision = step.state->decision;
   const Elements copies(low_copies);
   parallel_for(step.weight_count, kGrain, [&](int64_t begin, int64_t end) {
+    bool has_any = false;
     for (int64_t block = begin; block < end; block += kBlock) {
       const int32_t slot = step.slots.slot_of_block[block / kBlock];
       if (slot < 0) continue;
       if (decision.update) update_block(step, SlotStep(step.slots.steps[slot]), decision, block);
       std::fill_n(step.gradients + block, kBlock, 0.0F);
+      has_any = true;
     }
-    if (copies && decision.update) copies.write(begin, {step.masters + begin, step.masters + end});
+    if (copies && decision.update && has_any) copies.write(begin, {step.masters + begin, step.masters + end});
   });
   std::copy_n(decision.update ? step.staged : step.committed, step.buffer_count,
               decision.update ? step.committed : step.staged);
-}
-
-void pass_over_scales(Cpu, const Fp8Pass& pass) {
-  for (int64_t i = 0; i < pass.size; ++i) pass.at(i);
-}
-
-void pass_over_slot(Cpu, const SlotPass& pass) {
-  for (int64_t i = 0; i < pass.size; ++i) pass.at(i);
 }
 
 }  // namespace mezzo

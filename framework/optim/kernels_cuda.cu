@@ -1,5 +1,6 @@
 #include "mezzo/framework/optim/kernels.h"
 #include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/framework/tensor/pass.cuh"
 
 namespace mezzo {
 namespace {
@@ -58,16 +59,6 @@ __device__ __forceinline__ Floats<N> gradients_at(const StepMemory& step, const 
   return sums;
 }
 
-__global__ void seed_kernel(LossNote note) {
-  await_inputs();
-  note.apply();
-}
-
-__global__ void exchange_kernel(const __grid_constant__ StepMemory step, float* totals, bool back) {
-  await_inputs();
-  for_each_index(step.shared_count(), [&](int64_t i) { step.exchange(totals, i, back); });
-}
-
 __global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x == 0) step.note_backward_overflow();
@@ -96,7 +87,19 @@ __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Sca
     total.gradient_squares += scans[i].gradient_squares;
     total.buffers_taint += scans[i].buffers_taint;
   });
-  decide(state, step.limits, {block_reduce(total.gradient_squares), block_reduce(total.buffers_taint)});
+  total = {block_reduce(total.gradient_squares), block_reduce(total.buffers_taint)};
+  decide(state, step.limits, total);
+  if (step.may_overflow(state)) {
+    const auto gradient_at = [&](int32_t slot, int64_t i) { return gradients_at<1>(step, terms_of(step, slot), i)[0]; };
+    int overflows = 0;
+    for_each_index(step.weight_count / ModelState::kBlock,
+                   [&](int64_t block) { overflows |= step.update_overflows(block, state.decision, gradient_at); });
+    if (block_reduce(overflows) > 0) {
+      state = *step.state;
+      state.bad_update = true;
+      decide(state, step.limits, total);
+    }
+  }
   int faint = 0;
   for_each_index(step.slots.count, [&](int64_t slot) { faint += step.slots.plan(slot, state.decision, dry); });
   faint = block_reduce(faint);
@@ -153,21 +156,9 @@ __global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceEle
   });
 }
 
-template <class Pass>
-__global__ void pass_kernel(Pass pass) {
-  await_inputs();
-  for_each_index(pass.size, [&](int64_t i) { pass.at(i); });
-}
-
 Grid grid_for_step(const StepMemory& step) { return grid_for(std::max(step.weight_count, step.buffer_count) / kWidth); }
 
 }  // namespace
-
-void seed_backward(Cuda, const LossNote& note) { launch(seed_kernel, {1, 1}, note); }
-
-void exchange_totals(Cuda, const StepMemory& step, const Tensor& totals, bool back) {
-  launch(exchange_kernel, grid_for(step.shared_count()), step, totals.data<float>(), back);
-}
 
 Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
   Tensor table = Tensor::empty({std::ssize(terms), sizeof(Terms)}, DType::kUInt8, reached.device());
@@ -203,8 +194,12 @@ void commit_step(Cuda, const StepMemory& step, const Tensor& low_copies) {
   launch(commit_kernel, grid_for_step(step), step, DeviceElements(low_copies));
 }
 
-void pass_over_slot(Cuda, const SlotPass& pass) { launch(pass_kernel<SlotPass>, grid_for(pass.size), pass); }
-
-void pass_over_scales(Cuda, const Fp8Pass& pass) { launch(pass_kernel<Fp8Pass>, grid_for(pass.size), pass); }
+MEZZO_GPU_PASS(LossNote);
+MEZZO_GPU_PASS(ExchangePass);
+MEZZO_GPU_PASS(SlotPass);
+MEZZO_GPU_PASS(Fp8Pass);
+MEZZO_GPU_PASS(BufferPass);
+MEZZO_GPU_PASS(DrawsPass);
+MEZZO_GPU_PASS(PartnerPass);
 
 }  // namespace mezzo

@@ -25,9 +25,20 @@ AdamW::AdamW(Module& model, const AdamWOptions& options)
                 {options.clip_norm, options.loss_scale}) {}
 
 void Optimizer::backward(const Tensor& loss) { backward(loss, {}); }
-void Optimizer::backward(const Tensor& loss, const Tensor& weight) { transaction_->backward(loss, weight, true); }
+void Optimizer::backward(const Tensor& loss, const Tensor& weight) {
+  Transaction::backward({transaction_}, loss, weight, true);
+}
 void Optimizer::accumulate(const Tensor& loss) { accumulate(loss, {}); }
-void Optimizer::accumulate(const Tensor& loss, const Tensor& weight) { transaction_->backward(loss, weight, false); }
+void Optimizer::accumulate(const Tensor& loss, const Tensor& weight) {
+  Transaction::backward({transaction_}, loss, weight, false);
+}
+void backward(const std::vector<Optimizer>& optimizers, const Tensor& loss) {
+  require(!optimizers.empty(), "backward: the list of optimizers is empty");
+  Transaction::Partners partners;
+  for (const Optimizer& optimizer : optimizers) partners.push_back(optimizer.transaction().shared_from_this());
+  Transaction::backward(partners, loss, {}, true);
+}
+
 void Optimizer::step() { transaction_->step(); }
 void Optimizer::distribute(const Group& group) { transaction_->distribute(group); }
 

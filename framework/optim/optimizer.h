@@ -48,7 +48,7 @@ enum class Overflow : uint8_t {
   kNone,
   kBackward,  // only gradients: a smaller loss scale may cure it
   kForward,   // a value on the way to the loss, or a buffer
-  kUpdate,    // what a composed rule made of finite gradients
+  kUpdate,    // what the update rule made of finite gradients
   kFp8Scale,  // nothing, but a tensor did not fit its FP8 scale
 };
 
@@ -75,6 +75,10 @@ struct StepStatus {
   float first_loss = 0;
   // In the last update: how many parameters had a gradient so small that FP16 may have flushed it.
   int32_t faint_parameters = 0;
+  // A bit for each of the last 32 steps that was skipped, the latest lowest.
+  uint32_t recent_skips = 0;
+  // Above 0 after a loss that was far above the first. After several in a row, it counts down as the loss stays low.
+  int32_t high_updates = 0;
 
   constexpr int64_t updates() const { return steps - skipped_steps; }
 };
@@ -85,7 +89,9 @@ class Transaction;
 // and schedules stay as they were. All is decided on the device, so only status() waits for it. Copies share all.
 class Optimizer {
  public:
-  // `model` may be a layer of one. Parameters outside it, or in no group, get no gradient from this optimizer.
+  // `model` may be a layer of one. Parameters outside it, in no group, or of another model get no gradient from this
+  // optimizer. Every other model that has run since the last decision is part of the step: its buffers change only if
+  // the step is committed.
   Optimizer(Module& model, const std::vector<ParameterGroup>& groups, const OptimizerOptions& options = {});
 
   // Adds the scaled gradient of a scalar loss. Several calls before step() make one step on their mean. With `weight`,
@@ -113,7 +119,7 @@ class Optimizer {
   // stops. It also resumes.
   void pause_after(Overflow overflow);
   void resume();
-  // Momentum, or Adam's two moments, each laid out like all the model's parameters in a row.
+  // Momentum, or Adam's two moments, each laid out like the model's parameters that train, in a row.
   const std::vector<Tensor>& moments() const;
 
   // Not part of the API.
@@ -122,6 +128,10 @@ class Optimizer {
  private:
   std::shared_ptr<Transaction> transaction_;
 };
+
+// One loss for several optimizers, which then update or skip as one, at the first call of step() on any of them. Each
+// clips and schedules for itself. The first one's loss scale is used.
+void backward(const std::vector<Optimizer>& optimizers, const Tensor& loss);
 
 // The forms with one group.
 class Sgd : public Optimizer {
@@ -134,8 +144,8 @@ class AdamW : public Optimizer {
   explicit AdamW(Module& model, const AdamWOptions& options = {});
 };
 
-// Within its scope the model holds the moving averages in place of its weights, to be evaluated or saved. Its buffers
-// stay as they are, and the optimizer takes no step.
+// Within its scope the model holds the moving averages in place of its weights and of their layers' buffers, such as
+// running statistics, to be evaluated or saved. The optimizer takes no step.
 class [[nodiscard]] AveragedWeights {
  public:
   explicit AveragedWeights(const Optimizer& optimizer);

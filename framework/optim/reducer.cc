@@ -1,6 +1,7 @@
 #include "mezzo/framework/optim/reducer.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "mezzo/framework/runtime/device/side_branch.h"
 #include "mezzo/framework/runtime/error.h"
@@ -11,23 +12,30 @@ namespace mezzo {
 Reducer::Reducer(std::shared_ptr<ModelState> model, const Group& group)
     : model_(std::move(model)),
       device_(model_->masters.device()),
+      bucket_bytes_(group.world()->options.bucket_bytes),
       averager_(dispatch(device_, [&](auto backend) { return make_averager(backend, group.world()); })) {
+  make_buckets();
+}
+
+void Reducer::make_buckets() {
+  buckets_.clear();
+  bucket_of_.clear();
   int64_t end = model_->gradients.numel();
   Bucket bucket;
-  for (size_t i = model_->parameters.size(); i-- > 0;) {
-    const Tensor& parameter = bucket.parameters.emplace_back(model_->parameters[i].tensor);
-    bucket_of_[parameter.impl().node.get()] = buckets_.size();
-    const int64_t begin = model_->parameters[i].offset;
-    if (i > 0 && (end - begin) * size_of(DType::kFloat32) < group.world()->options.bucket_bytes) continue;
-    bucket.gradients = model_->gradients.view({end - begin}, begin);
+  for (const Slot& slot : std::views::reverse(model_->parameters)) {
+    if (!slot.is_in_row()) continue;
+    bucket_of_[bucket.parameters.emplace_back(slot.tensor).impl().node.get()] = buckets_.size();
+    if (slot.offset > 0 && (end - slot.offset) * size_of(DType::kFloat32) < bucket_bytes_) continue;
+    bucket.gradients = model_->gradients.alias({end - slot.offset}, slot.offset);
     buckets_.push_back(std::exchange(bucket, {}));
-    end = begin;
+    end = slot.offset;
   }
 }
 
-void Reducer::backward(const Tensor& loss, const Tensor& seed) {
+void Reducer::backward(BackwardTarget target, const Tensor& loss, const Tensor& seed) {
+  target.sink = this;
   try {
-    backward_into(*this, loss, seed);
+    backward_into(target, loss, seed);
   } catch (const InvalidInput&) {
     send_the_rest();  // the others wait for these
     throw;
@@ -72,14 +80,21 @@ void Reducer::send_the_rest() {
   dispatch(device_, [&](auto) { averager_->finish(); });
 }
 
+void Reducer::average(const Tensor& totals) {
+  dispatch(device_, [&](auto) {
+    averager_->start(totals);
+    averager_->finish();
+  });
+}
+
 void Reducer::average_totals(const StepMemory& step) {
   const Tensor totals = Tensor::empty({step.shared_count()}, DType::kFloat32, device_);
   dispatch(device_, [&](auto backend) {
-    exchange_totals(backend, step, totals, false);
+    run_pass(backend, ExchangePass{step, totals.data<float>(), false});
     averager_->start(totals);
     if (model_->fp8->in_use) averager_->start(model_->fp8->amaxes);
     averager_->finish();
-    exchange_totals(backend, step, totals, true);
+    run_pass(backend, ExchangePass{step, totals.data<float>(), true});
   });
 }
 

@@ -16,11 +16,15 @@ class Reducer final : private LeafSink {
   Reducer(std::shared_ptr<ModelState> model, const Group& group);
 
   // Backward, with each bucket sent as soon as it is complete.
-  void backward(const Tensor& loss, const Tensor& seed);
+  void backward(BackwardTarget target, const Tensor& loss, const Tensor& seed);
+  // After the model's row has changed.
+  void make_buckets();
   // All buckets, as they are.
   void average_gradients();
   // The loss, the buffers, what was reached and what FP8 casts saw, so that every rank decides the step alike.
   void average_totals(const StepMemory& step);
+  // An FP32 tensor of the same size on every rank.
+  void average(const Tensor& totals);
   void check() const { averager_->check(); }
 
  private:
@@ -38,6 +42,7 @@ class Reducer final : private LeafSink {
 
   std::shared_ptr<ModelState> model_;
   Device device_;
+  int64_t bucket_bytes_;
   std::unique_ptr<Averager> averager_;
   std::vector<Bucket> buckets_;
   std::unordered_map<const Node*, size_t> bucket_of_;

@@ -128,14 +128,17 @@ struct SlotTables {
     if (largest > 0 && seen == 0) seen = 1;
   }
 
+  MEZZO_PORTABLE bool is_reached(int64_t slot) const {
+    return reached[slot] > 0 || sizes[2 * slot] != 0 || sizes[2 * slot + 1] != 0;
+  }
+
   // Plans the slot's step, and says whether its gradient was faint. A dry run changes nothing else.
   MEZZO_PORTABLE bool plan(int64_t slot, const Decision& decision, bool dry) const {
     const SlotPlan own = plans[slot];
     const bool is_strong = sizes[2 * slot + 1] != 0;
-    const bool is_reached = reached[slot] > 0 || sizes[2 * slot] != 0 || is_strong;
     const int64_t earlier = counts[slot];
     if (!own.owned) return false;
-    const SlotStep step = own.step_for(decision, is_reached, earlier);
+    const SlotStep step = own.step_for(decision, is_reached(slot), earlier);
     steps[slot] = step;
     if (dry) return false;
     if (step.moves) counts[slot] = earlier + 1;
@@ -145,7 +148,7 @@ struct SlotTables {
   }
 
   int64_t count;
-  const int32_t* slot_of_block;  // -1 where the parameter is not this optimizer's
+  const int32_t* slot_of_block;  // -1 where this optimizer does nothing
   const SlotPlan* plans;
   SlotStep* steps;
   int64_t* counts;

@@ -1,10 +1,10 @@
 #include "mezzo/framework/optim/transaction.h"
 
-#include <deque>
-
+#include <ranges>
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/distributed/world.h"
 #include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/capture/capture.h"
 #include "mezzo/framework/runtime/execution.h"
@@ -47,10 +47,29 @@ Transaction::Transaction(Module& module, const std::vector<ParameterGroup>& grou
       updates_(model_, module.parameters(), groups),
       limits_(checked(options.clip_norm,
                       options.loss_scale.value_or(model_->has_fp16() ? LossScaleOptions() : LossScaleOptions::none()))),
-      state_(Tensor::empty({sizeof(StepState)}, DType::kUInt8, model_->device())) {
+      state_(Tensor::empty({sizeof(StepState)}, DType::kUInt8, model_->device())),
+      scale_(tensor_on(state_.impl().storage, offsetof(StepState, scaler), {}, DType::kFloat32)),
+      guests_(*model_, state_) {
+  // What models have done to their buffers so far is no part of its first step.
+  for (const auto& model : open_models()) {
+    if (model->undecided > 0) continue;
+    finish_pending_work();
+    copy_elements(model->committed, model->staged);
+    model->close_step();
+  }
+  updates_.follow_row();
+  updates_.bound(limits_);
+  thread_draws(model_->device());  // they must not come from a graph's pool
   if (!options.loss_scale && !limits_.loss_scale.dynamic) dormant_ = LossScaler{LossScaleOptions().initial};
   const float scale = limits_.loss_scale.initial;
   write({.status = {.loss_scale = scale}, .scaler = {.scale = scale}});  // it waits, so another thread can take over
+}
+
+Transaction::~Transaction() { end_gradients(); }
+
+Updates& Transaction::updates() {
+  if (updates_.follow_row() && reducer_) reducer_->make_buckets();
+  return updates_;
 }
 
 StepState Transaction::read() const {
@@ -71,7 +90,7 @@ void Transaction::restore(const StepStatus& status, const LossScaler& scaler) {
   state.status.loss_scale = state.scaler.scale;
   state.status.halted = state.status.paused = false;
   write(state);
-  model_->seek_draws(status.steps);
+  model_->draws.seek(first_draw_of(status.steps));
 }
 
 void Transaction::check_loss(const Tensor& loss, const Tensor& weight) const {
@@ -102,59 +121,114 @@ void Transaction::scale_if_fp16(const Tensor& loss) {
   model_->revision->raise();
 }
 
+Tensor Transaction::scale() const {
+  return limits_.loss_scale.dynamic || limits_.loss_scale.initial != 1 ? scale_ : Tensor();
+}
+
+bool Transaction::trains(const Node& leaf) const {
+  return leaf.model == model_.get() && updates_.group_of(leaf.slot) != nullptr;
+}
+
+// What a plain backward() has left in its totals gets the scale too.
+void Transaction::begin_gradients() {
+  updates();
+  was_decided_by_partner_ = false;
+  if (std::exchange(has_gradients_, true)) return;
+  ++model_->undecided;
+  for (const Slot& slot : model_->parameters) {
+    Node& leaf = *slot.tensor.impl().node;
+    if (!trains(leaf) || leaf.scale.defined() || !(leaf.scale = scale()).defined()) continue;
+    if (std::exchange(leaf.has_true_gradient, false))
+      copy_elements(slot.total, pointwise(Op::kMultiply, slot.total, scale_));
+  }
+}
+
+void Transaction::end_gradients() {
+  partners_.clear();
+  of_last_backward_ = {};
+  if (!std::exchange(has_gradients_, false)) return;
+  --model_->undecided;
+  for (const Slot& slot : model_->parameters) {
+    Node& leaf = *slot.tensor.impl().node;
+    if (!trains(leaf)) continue;
+    leaf.scale = {};
+    leaf.has_true_gradient = leaf.has_true_gradient && !slot.is_in_row();
+  }
+}
+
 Tensor Transaction::seed_for(const Tensor& loss, const Tensor& weight) {
   name_work("optimizer");
-  Context& context = thread_context();
-  const uint64_t since = std::max(std::min(loss.impl().provenance.since, context.stamp), stamp_of_last_backward_ + 1);
-  first_stamp_ = std::exchange(has_gradients_, true) ? first_stamp_ : since;
+  const uint64_t now = thread_context().stamp;
+  // A stamp from another thread means nothing here.
+  if (stamp_of_last_decision_ > now) stamp_of_last_decision_ = 0;
+  OverflowQuery of_forward;
+  std::ranges::copy(loss.impl().provenance.ranges, of_forward.ranges);
+  for (StampRange& ops : of_forward.ranges) {
+    // Within this step, an op's check may have run under a later op's stamp.
+    if (ops.last > stamp_of_last_decision_) ops.last = std::numeric_limits<uint64_t>::max();
+    if (ops.first > now) ops = {};
+  }
   Tensor seed = empty_like(loss);
-  dispatch(loss.device(), [&](auto backend) {
-    seed_backward(backend,
-                  {state_.data<StepState>(), node_of(loss) ? nullptr : loss.data<float>(), floats_or_null({weight}, 0),
-                   overflow_flag(loss.device()), since, model_->draws.counter.data<uint64_t>(), seed.data<float>()});
+  run_pass(loss.device(), [&] {
+    of_forward.cells = overflow_cells(loss.device());
+    return LossNote{
+        state_.data<StepState>(), node_of(loss) ? nullptr : loss.data<float>(), floats_or_null({weight}, 0), of_forward,
+        of_last_backward_,        model_->draws.counter.data<DrawCounter>(),    seed.data<float>()};
   });
-  ++context.stamp;
+  of_last_backward_ = of_forward;
   return seed;
 }
 
-void Transaction::backward(const Tensor& loss, const Tensor& weight, bool shares) {
-  check_loss(loss, weight);
-  model_->revision->watch();
-  scale_if_fp16(loss);
-  model_->awaits_decision = true;
-  // A stamp from another thread means nothing here.
-  if (stamp_of_last_backward_ >= thread_context().stamp) stamp_of_last_backward_ = 0;
+void Transaction::backward(const Partners& partners, const Tensor& loss, const Tensor& weight, bool shares) {
+  Transaction& first = *partners.front();
+  for (const auto& each : partners) {
+    each->check_loss(loss, weight);
+    const auto is_same = [](const auto& earlier, const auto& now) { return earlier.lock() == now; };
+    require(!each->has_gradients_ || std::ranges::equal(each->partners_, partners, is_same),
+            "backward: until their step(), optimizers must take each loss in the same company");
+    for (size_t i = 0; partners.size() > 1 && i < each->model_->parameters.size(); ++i) {
+      const Slot& slot = each->model_->parameters[i];
+      require(std::ranges::count_if(partners,
+                                    [&](const auto& other) { return other->trains(*slot.tensor.impl().node); }) <= 1,
+              "backward: two of the optimizers train {}", slot.name);
+    }
+  }
+  first.scale_if_fp16(loss);
+  for (const auto& each : partners) {
+    each->model_->revision->watch();
+    each->begin_gradients();
+    each->partners_.assign(partners.begin(), partners.end());
+    each->has_own_gradients_ = !each->reducer_ || !shares || partners.size() > 1;
+  }
   if (!node_of(loss) || !node_of(loss)->traits.runs_in_backward) materialize(loss);
   const bool loss_is_late = node_of(loss) != nullptr;
   if (weight.defined()) materialize(weight);
   finish_checks();  // or an overflow that they find would pass for one of backward
-  const Tensor seed = seed_for(loss, weight);
+  Tensor seed;
+  for (const auto& each : std::views::reverse(partners)) seed = each->seed_for(loss, weight);
+  first.guests_.note_backward();
+  begin_phase();
+  for (const auto& each : partners)
+    *std::rbegin(each->of_last_backward_.ranges) = {thread_context().stamp, std::numeric_limits<uint64_t>::max()};
 
-  std::deque<Scoped<bool>> left_out;
-  for (size_t slot = 0; slot < model_->parameters.size(); ++slot) {
-    if (updates_.group_of(slot) == nullptr)
-      left_out.emplace_back(model_->parameters[slot].tensor.impl().node->frozen, true);
-  }
-  has_own_gradients_ = !reducer_ || !shares;
-  if (shares && !reducer_ && execution().fuse && !model_->gradients_are_lent && !updates_.has_composed()) {
-    unadded_ = UnaddedGradients::backward(*model_, loss, seed);
+  const auto takes = [&](const Node& node) {
+    return node.is_leaf() && (node.model == nullptr ||
+                              std::ranges::any_of(partners, [&](const auto& each) { return each->trains(node); }));
+  };
+  const BackwardTarget target{takes, first.scale()};
+  if (!first.has_own_gradients_) {
+    first.reducer_->backward(target, loss, seed);
+  } else if (shares && partners.size() == 1 && execution().fuse && !first.model_->gradients_are_lent &&
+             !first.updates_.has_composed()) {
+    first.unadded_ = UnaddedGradients::backward(*first.model_, target, loss, seed);
   } else {
-    has_own_gradients_ ? mezzo::backward(loss, seed) : reducer_->backward(loss, seed);
+    backward_into(target, loss, seed);
   }
-  if (loss_is_late) {
-    dispatch(loss.device(), [&](auto backend) {
-      seed_backward(backend, {state_.data<StepState>(), loss.data<float>(), floats_or_null({weight}, 0)});
+  for (size_t i = 0; loss_is_late && i < partners.size(); ++i)
+    run_pass(loss.device(), [&] {
+      return LossNote{partners[i]->state_.data<StepState>(), loss.data<float>(), floats_or_null({weight}, 0)};
     });
-  }
-  stamp_of_last_backward_ = thread_context().stamp++;
-}
-
-// Null unless this step's kernels are to add them.
-std::shared_ptr<const UnaddedGradients> Transaction::take_unadded() {
-  if (!state_.device().is_cuda() || reducer_ || model_->gradients_are_lent) return nullptr;
-  std::shared_ptr<const UnaddedGradients> unadded = std::exchange(unadded_, {}).lock();
-  if (unadded) model_->gradients.impl().storage->pending = nullptr;
-  return unadded;
+  begin_phase();
 }
 
 StepMemory Transaction::memory(const Tensor& terms) const {
@@ -162,8 +236,7 @@ StepMemory Transaction::memory(const Tensor& terms) const {
           updates_.tables(),
           updates_.first_group(),
           limits_,
-          overflow_flag(state_.device()),
-          first_stamp_,
+          of_last_backward_,
           model_->masters.numel(),
           model_->masters.data<float>(),
           model_->gradients.data<float>(),
@@ -173,70 +246,115 @@ StepMemory Transaction::memory(const Tensor& terms) const {
           model_->staged.numel(),
           model_->staged.data<float>(),
           model_->committed.data<float>(),
-          model_->draws.counter.data<uint64_t>(),
+          model_->draws.counter.data<DrawCounter>(),
           terms.defined() ? terms.data() : nullptr};
 }
 
-Fp8Pass Transaction::fp8_pass(bool is_decided) const {
-  const Fp8Scales& fp8 = *model_->fp8;
-  return {is_decided, state_.data<StepState>(), fp8.scales.size(0), fp8.scales.data<Fp8Scale>(),
-          fp8.amaxes.data<Fp8Amax>()};
+void Transaction::take_from(const Transaction& other, PartnerPass::Kind kind) const {
+  run_pass(state_.device(),
+           [&] { return PartnerPass{kind, state_.data<StepState>(), other.state_.data<StepState>()}; });
+}
+
+Transaction::Scanned Transaction::scan(bool with_guests) {
+  updates();
+  const Device device = state_.device();
+  Scanned scanned;
+  // A GPU's kernels add them as they read.
+  if (device.is_cuda() && !reducer_ && !model_->gradients_are_lent)
+    scanned.unadded = std::exchange(unadded_, {}).lock();
+  if (scanned.unadded) model_->gradients.impl().storage->pending = nullptr;
+  finish_pending_work();
+  name_work("optimizer");
+  if (scanned.unadded) {
+    const WorkScope scope(device);
+    if_cuda(device, [&](auto cuda) { scanned.terms = list_terms(cuda, scanned.unadded->terms(), model_->reached); });
+  }
+  if (reducer_ && has_own_gradients_) reducer_->average_gradients();
+  if (with_guests) guests_.vet(reducer_.get());
+  scanned.scans = dispatch(device, [&](auto backend) {
+    const StepMemory step = memory(scanned.terms);
+    if (reducer_) reducer_->average_totals(step);
+    if (model_->fp8->in_use) run_pass(backend, fp8_pass(false, step.state, *model_));
+    return scan_step(backend, step, device);
+  });
+  if (updates_.has_composed()) {
+    decide(scanned, true);
+    scanned.proposals = updates_.propose(state_);
+  }
+  return scanned;
+}
+
+void Transaction::decide(const Scanned& scanned, bool dry) const {
+  dispatch(state_.device(), [&](auto backend) { decide_step(backend, memory(scanned.terms), scanned.scans, dry); });
+}
+
+void Transaction::commit(const Scanned& scanned) {
+  dispatch(state_.device(), [&](auto backend) {
+    const StepMemory step = memory(scanned.terms);
+    decide_step(backend, step, scanned.scans, false);
+    updates_.adopt(scanned.proposals, state_);
+    commit_step(backend, step, model_->low_copies);
+    if (model_->fp8->in_use) run_pass(backend, fp8_pass(true, step.state, *model_));
+    if (!updates_.average_buffers.defined() || model_->buffers.empty()) return;
+    BufferPass follow = buffer_pass(BufferPass::Kind::kFollow, step.state, *model_, updates_.average_buffers);
+    follow.rate = updates_.last_group();
+    run_pass(backend, follow);
+  });
+  std::vector<Tensor> updated;
+  for (size_t i = 0; i < model_->parameters.size(); ++i) {
+    const Slot& slot = model_->parameters[i];
+    if (updates_.group_of(i) == nullptr || slot.is_idle) continue;
+    updated.push_back(slot.tensor);
+    if (slot.low.defined()) updated.push_back(slot.low);
+  }
+  feed_step([updated] { std::ranges::for_each(updated, note_write); });
+  end_gradients();
+  model_->close_step();
+  stamp_of_last_decision_ = thread_context().stamp_of_last_step = thread_context().stamp;
 }
 
 void Transaction::step() {
+  if (std::exchange(was_decided_by_partner_, false)) return;
   require(has_gradients_, "step: call the optimizer's backward(loss) first");
-  require(!holds_average_, "step: the model holds its averaged weights; end the AveragedWeights first");
-  const std::shared_ptr<const UnaddedGradients> unadded = take_unadded();
-  finish_pending_work();
-  name_work("optimizer");
-  const Device device = state_.device();
-  Tensor terms;
-  if (unadded) {
-    const WorkScope scope(device);
-    if_cuda(device, [&](auto cuda) { terms = list_terms(cuda, unadded->terms(), model_->reached); });
+  Partners all;
+  for (const auto& entry : partners_) {
+    if (auto partner = entry.lock(); partner && partner->has_gradients_) all.push_back(std::move(partner));
   }
-  if (reducer_ && has_own_gradients_) reducer_->average_gradients();
-  const bool composes = updates_.has_composed();
-  const Tensor scans = dispatch(device, [&](auto backend) {
-    const StepMemory step = memory(terms);
-    if (reducer_) reducer_->average_totals(step);
-    if (model_->fp8->in_use) pass_over_scales(backend, fp8_pass(false));
-    Tensor found = scan_step(backend, step, device);
-    if (composes) decide_step(backend, step, found, true);
-    return found;
-  });
-  const auto proposals = composes ? updates_.propose(state_) : std::vector<Updates::Proposal>();
-  dispatch(device, [&](auto backend) {
-    const StepMemory step = memory(terms);
-    decide_step(backend, step, scans, false);
-    updates_.adopt(proposals, state_);
-    commit_step(backend, step, model_->low_copies);
-    if (model_->fp8->in_use) pass_over_scales(backend, fp8_pass(true));
-  });
-  has_gradients_ = false;
-  model_->close_step();
-  stamp_of_last_backward_ = thread_context().stamp_of_last_step = thread_context().stamp++;
+  for (const auto& each : all)
+    require(!each->holds_average_, "step: the model holds its averaged weights; end the AveragedWeights first");
+  const std::shared_ptr<Transaction>& first = all.front();
+  std::vector<Scanned> scanned;
+  for (const auto& each : all) {
+    if (each != first) each->take_from(*first, PartnerPass::Kind::kFollow);
+    scanned.push_back(each->scan(each == first));
+  }
+  for (size_t i = 0; all.size() > 1 && i < all.size(); ++i) all[i]->decide(scanned[i], true);
+  for (size_t i = 0; all.size() > 1 && i < all.size() * all.size(); ++i)
+    all[i / all.size()]->take_from(*all[i % all.size()], PartnerPass::Kind::kOverflow);
+  for (size_t i = 0; i < all.size(); ++i) {
+    all[i]->commit(scanned[i]);
+    all[i]->was_decided_by_partner_ = all[i].get() != this;
+  }
+  first->guests_.settle();
+  begin_phase();
 }
 
 void Transaction::abandon() {
+  if (has_gradients_) guests_.undo();
   model_->undo_step();
-  if (!std::exchange(has_gradients_, false)) return;
+  if (!has_gradients_) return;
+  end_gradients();
   StepState state = read();
   state.window = {};
   state.bad_update = state.bad_fp8_scale = false;
   write(state);
-  model_->seek_draws(state.status.steps);
-}
-
-std::vector<Tensor> Transaction::tensors() const {
-  std::vector<Tensor> all = updates_.moments;
-  all.insert(all.end(), {model_->masters, model_->staged, updates_.counts, state_, model_->fp8->scales});
-  if (updates_.average.defined()) all.push_back(updates_.average);
-  return all;
+  for (const Draws* draws : {&std::as_const(model_->draws), &thread_draws(state_.device())})
+    draws->seek(draws->read().of_this_step);
 }
 
 void Transaction::distribute(const Group& group) {
   if (!group.is_launched() || reducer_) return;
+  updates();
   const std::string own =
       fmt::format("{} and {} values in {}, with {} moments{}, on {}", model_->masters.numel(), model_->staged.numel(),
                   model_->low_copies.defined() ? name_of(model_->low_copies.dtype()) : "fp32", updates_.moments.size(),
@@ -245,14 +363,25 @@ void Transaction::distribute(const Group& group) {
   group.require_alike(own);
   group.require_alike(updates_.description());
 
-  for (const Tensor& tensor : tensors()) {
+  const auto broadcast = [&](const Tensor& tensor) {
+    if (!tensor.defined() || tensor.numel() == 0) return;
     const WorkScope scope(tensor.device());
-    if (tensor.numel() > 0) group.world()->broadcast(tensor);
+    group.world()->broadcast(tensor);
+  };
+  std::ranges::for_each(updates_.moments, broadcast);
+  for (const Tensor& tensor :
+       {model_->masters, model_->staged, updates_.counts, state_, model_->fp8->scales, updates_.average,
+        updates_.average_buffers, model_->draws.counter, thread_draws(state_.device()).counter})
+    broadcast(tensor);
+  for (const Slot& slot : model_->parameters) {
+    if (slot.is_in_row()) continue;
+    const Tensor values = copy_of(moved(without_fetching(slot.tensor), state_.device()));
+    broadcast(values);
+    slot.tensor.copy_from(moved(values, Device::cpu()));
   }
   model_->refresh_copies();
   model_->set_seed(std::stoull(group.gather(std::to_string(model_->draws.seed)).front()));
-  const DrawCounter draws{first_draw_of(read().status.steps), static_cast<uint64_t>(group.rank())};
-  model_->draws.counter.write_bytes(&draws);
+  set_rank_of_draws(group.rank());
   group_ = group;
   reducer_ = std::make_unique<Reducer>(model_, group);
   model_->revision->raise();
@@ -262,12 +391,19 @@ void Transaction::swap_average() {
   // Until the first update, the weights are their own average.
   const bool has_begun = read().status.updates() > 0;
   holds_average_ = !holds_average_;
-  for (size_t i = 0; has_begun && i < model_->parameters.size(); ++i) {
-    if (!updates_.is_averaged(i)) continue;
-    const Slot& slot = model_->parameters[i];
-    const Tensor weight = slot.tensor.clone();
-    slot.tensor.copy_from(slot.part_of(updates_.average));
-    slot.part_of(updates_.average).copy_from(weight);
+  if (!has_begun) return;
+  const auto swap = [](const Tensor& live, const Tensor& average) {
+    if (!average.defined()) return;
+    const Tensor values = copy_of(without_fetching(live));
+    live.copy_from(average);
+    average.copy_from(values);
+  };
+  for (size_t i = 0; i < model_->parameters.size(); ++i) {
+    if (updates_.is_averaged(i)) swap(model_->parameters[i].tensor, updates_.kept(i, Updates::kAverage));
+  }
+  for (size_t i = 0; i < model_->buffers.size(); ++i) {
+    if (updates_.averages_buffer(i))
+      swap(model_->buffers[i].tensor, model_->buffers[i].part_of(updates_.average_buffers));
   }
 }
 

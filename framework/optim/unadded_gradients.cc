@@ -19,11 +19,12 @@ UnaddedGradients::UnaddedGradients(const ModelState& model)
   materialize_as(totals_, model.gradients);
 }
 
-std::weak_ptr<const UnaddedGradients> UnaddedGradients::backward(const ModelState& model, const Tensor& loss,
-                                                                 const Tensor& seed) {
+std::weak_ptr<const UnaddedGradients> UnaddedGradients::backward(const ModelState& model, BackwardTarget target,
+                                                                 const Tensor& loss, const Tensor& seed) {
   const Scoped label(thread_context().work, {"", "accumulate", true, true});
   const auto unadded = std::make_shared<UnaddedGradients>(model);
-  backward_into(*unadded, loss, seed);
+  target.sink = unadded.get();
+  backward_into(target, loss, seed);
   add_to_totals(std::exchange(unadded->others_, {}));
   const std::shared_ptr<Storage>& storage = model.gradients.impl().storage;
   storage->pending = make_node(AddToTotals{unadded}, model.gradients.shape(), DType::kFloat32, model.device());
@@ -35,7 +36,7 @@ void UnaddedGradients::deliver(const Node& leaf, const Tensor& gradient) {
   if (!gradient.defined()) return;
   Accumulation term = leaf.accumulation_of(gradient);
   if (!leaf.reached.defined() || &leaf.reached.impl() != &reached_.impl()) return others_.push_back(std::move(term));
-  term.total = totals_.view(leaf.total.shape(), leaf.total.impl().byte_offset / size_of(DType::kFloat32));
+  term.total = totals_.alias(leaf.total.shape(), leaf.total.impl().byte_offset / size_of(DType::kFloat32));
   std::vector<Accumulation>& terms = terms_[leaf.slot];
   terms.push_back(std::move(term));
   // Such memory can change with no word to pending work.

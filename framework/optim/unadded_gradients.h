@@ -14,8 +14,8 @@ class UnaddedGradients final : private LeafSink {
   explicit UnaddedGradients(const ModelState& model);
 
   // As mezzo::backward(). The result expires once they have been added.
-  static std::weak_ptr<const UnaddedGradients> backward(const ModelState& model, const Tensor& loss,
-                                                        const Tensor& seed);
+  static std::weak_ptr<const UnaddedGradients> backward(const ModelState& model, BackwardTarget target,
+                                                        const Tensor& loss, const Tensor& seed);
 
   Tensor add() const;
   const GradientTerms& terms() const { return terms_; }

@@ -1,6 +1,7 @@
 #include "mezzo/framework/optim/updates.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/autograd/node.h"
@@ -31,7 +32,8 @@ Updates::Updates(std::shared_ptr<ModelState> model, const std::vector<NamedTenso
     : model_(std::move(model)),
       groups_(std::move(groups)),
       group_of_(model_->parameters.size(), -1),
-      plans_(model_->parameters.size()) {
+      plans_(model_->parameters.size()),
+      offsets_(plans_.size(), -1) {
   // An average follows what the others train, so it chooses last.
   std::ranges::stable_partition(groups_, [](const ParameterGroup& group) { return group.rule.kind != Kind::kAverage; });
   require(!groups_.empty() && groups_.front().rule.kind != Kind::kAverage,
@@ -39,24 +41,110 @@ Updates::Updates(std::shared_ptr<ModelState> model, const std::vector<NamedTenso
   std::vector<size_t> choice;
   for (const auto& [name, parameter] : scope) {
     const Node& leaf = *parameter.impl().node;
-    require(leaf.reached.defined() && &leaf.reached.impl() == &model_->reached.impl(),
-            "{} has moved to another model; call to() on this one again", name);
+    require(leaf.model == model_.get(), "{} has moved to another model; call to() on this one again", name);
     choice.push_back(leaf.slot);
   }
   for (size_t group = 0; group < groups_.size(); ++group) assign(group, choice);
 
   const Device device = model_->device();
-  std::vector<int32_t> slot_of_block(model_->masters.numel() / ModelState::kBlock, -1);
-  for (int32_t i = 0; const Slot& slot : model_->parameters) {
-    std::fill_n(slot_of_block.begin() + slot.offset / ModelState::kBlock,
-                ceil_div(slot.tensor.numel(), ModelState::kBlock), plans_[i].owned ? i : -1);
-    ++i;
-  }
-  slot_of_block_ = on_device(slot_of_block, device);
   device_plans_ = on_device(plans_, device);
   steps_ = on_device(std::vector<SlotStep>(plans_.size()), device);
   counts = on_device(std::vector<int64_t>(plans_.size()), device);
   sizes_ = Tensor::zeros({std::ssize(plans_), 2}, DType::kUInt8, device);
+  if (groups_.back().rule.kind == Kind::kAverage) average_buffers = copy_of(model_->staged);
+  for (size_t i = 0; i < plans_.size(); ++i) {
+    model_->parameters[i].optimizers += plans_[i].owned ? 1 : 0;
+    model_->parameters[i].is_averaged = model_->parameters[i].is_averaged || is_averaged(i);
+  }
+}
+
+Updates::~Updates() {
+  for (size_t i = 0; i < plans_.size(); ++i) {
+    Slot& slot = model_->parameters[i];
+    if (plans_[i].owned && --slot.optimizers == 0) slot.is_averaged = false;
+  }
+}
+
+std::vector<int> Updates::kinds_kept(size_t slot) const {
+  std::vector<int> kinds(plans_[slot].owned ? group_of(slot)->rule.moments : 0);
+  std::iota(kinds.begin(), kinds.end(), 0);
+  if (is_averaged(slot)) kinds.push_back(kAverage);
+  return kinds;
+}
+
+Tensor Updates::kept(size_t slot, int which) const {
+  if (offsets_[slot] >= 0)
+    return (which == kAverage ? average : moments[which])
+        .alias(model_->parameters[slot].tensor.shape(), offsets_[slot]);
+  const auto found = parked_.find({slot, which});
+  return found != parked_.end() ? found->second : Tensor();
+}
+
+void Updates::set_kept(size_t slot, int which, const Tensor& values) {
+  parked_.erase({slot, which});
+  if (offsets_[slot] < 0) {
+    if (values.defined()) parked_[{slot, which}] = without_fetching(parked_copy(values, {}));
+  } else if (values.defined() || which == kAverage) {
+    kept(slot, which).copy_from(values.defined() ? values : model_->parameters[slot].tensor);
+  } else {
+    kept(slot, which).fill(0);
+  }
+}
+
+std::vector<int64_t> Updates::read_counts() const {
+  std::vector<int64_t> all(plans_.size());
+  counts.read_bytes(all.data());
+  return all;
+}
+
+bool Updates::follow_row() {
+  model_->arrange();
+  if (arrangement_ == model_->arrangement) return false;
+  const OutsideGraph no_op;
+  const Scoped<WorkWatcher*> unwatched(thread_context().watcher, nullptr);
+  const Device device = model_->device();
+  const std::vector<int64_t> so_far = arrangement_ < 0 ? std::vector<int64_t>(plans_.size()) : read_counts();
+  std::vector<std::tuple<size_t, int, Tensor>> earlier;
+  std::vector<int32_t> slot_of_block(model_->masters.numel() / ModelState::kBlock, -1);
+  size_t most_moments = 0;
+  for (size_t i = 0; i < plans_.size(); ++i) {
+    const Slot& slot = model_->parameters[i];
+    for (const int which : kinds_kept(i)) {
+      if (so_far[i] > 0) earlier.emplace_back(i, which, kept(i, which));
+      most_moments = std::max<size_t>(most_moments, which + 1);
+    }
+    offsets_[i] = slot.offset;
+    if (slot.is_in_row() && plans_[i].owned && (!slot.is_idle || is_averaged(i)))
+      std::fill_n(&slot_of_block[slot.offset / ModelState::kBlock], ceil_div(slot.tensor.numel(), ModelState::kBlock),
+                  i);
+  }
+  moments.resize(most_moments);
+  for (Tensor& moment : moments) moment = Tensor::zeros(model_->masters.shape(), DType::kFloat32, device);
+  if (average_buffers.defined()) average = copy_of(model_->masters);
+  for (const auto& [slot, which, values] : earlier) set_kept(slot, which, values);
+  slot_of_block_ = on_device(slot_of_block, device);
+  arrangement_ = model_->arrangement;
+  return true;
+}
+
+bool Updates::averages_buffer(size_t buffer) const {
+  const auto layer_of = [](const Slot& slot) { return slot.name.substr(0, slot.name.rfind('.') + 1); };
+  bool all_are_averaged = average_buffers.defined();
+  for (size_t i = 0; i < plans_.size(); ++i) {
+    if (is_averaged(i) && layer_of(model_->parameters[i]) == layer_of(model_->buffers[buffer])) return true;
+    all_are_averaged = all_are_averaged && is_averaged(i) == plans_[i].owned;
+  }
+  return all_are_averaged;
+}
+
+void Updates::bound(StepLimits& limits) const {
+  for (size_t i = 0; i < plans_.size(); ++i) {
+    if (!plans_[i].owned || plans_[i].fixed.kind == Kind::kComposed) continue;
+    const std::vector<float>& table = group_of(i)->schedule.table();
+    const float rate = group_of(i)->lr * plans_[i].lr_factor * (table.empty() ? 1 : std::ranges::max(table));
+    limits.largest_rate = std::max(limits.largest_rate, rate);
+    limits.largest_decay = std::max(limits.largest_decay, rate * plans_[i].fixed.weight_decay);
+  }
 }
 
 void Updates::assign(size_t index, const std::vector<size_t>& choice) {
@@ -71,9 +159,6 @@ void Updates::assign(size_t index, const std::vector<size_t>& choice) {
     rate.table = curves_.emplace_back(on_device(table, device)).data<float>();
     rate.table_size = std::ssize(table);
   }
-  while (std::ssize(moments) < rule.moments)
-    moments.push_back(Tensor::zeros(model_->masters.shape(), DType::kFloat32, device));
-  if (averages && !average.defined()) average = model_->masters.clone();
 
   bool takes_any = false;
   for (const size_t slot : choice) {
@@ -129,9 +214,9 @@ bool Updates::has_composed() const {
 void Updates::pass(SlotPass::Kind kind, size_t slot, const Tensor& state, const Tensor& from, const Tensor& to,
                    const ParameterUpdate* scalars) const {
   dispatch(state.device(), [&](auto backend) {
-    pass_over_slot(backend, {kind, state.data<StepState>(), steps_.data<SlotStep>() + slot, from.numel(),
-                             from.data<float>(), to.data<float>(), scalars ? scalars->lr.data<float>() : nullptr,
-                             scalars ? scalars->count.data<float>() : nullptr});
+    run_pass(backend, SlotPass{kind, state.data<StepState>(), steps_.data<SlotStep>() + slot, from.numel(),
+                               from.data<float>(), to.data<float>(), scalars ? scalars->lr.data<float>() : nullptr,
+                               scalars ? scalars->count.data<float>() : nullptr});
   });
 }
 
@@ -140,13 +225,13 @@ void Updates::propose_for(size_t index, const Tensor& state, std::vector<Proposa
   const UpdateRule& rule = group_of(index)->rule;
   const auto scalar = [&] { return Tensor::empty({}, DType::kFloat32, state.device()); };
   ParameterUpdate update{slot.name,
-                         slot.tensor.clone(),
+                         copy_of(slot.tensor),
                          {},
                          empty_like(slot.tensor),
                          scalar(),
                          scalar(),
                          plans_[index].fixed.weight_decay};
-  for (int k = 0; k < rule.moments; ++k) update.moments.push_back(slot.part_of(moments[k]).clone());
+  for (int k = 0; k < rule.moments; ++k) update.moments.push_back(copy_of(slot.part_of(moments[k])));
   pass(SlotPass::Kind::kUnscale, index, state, slot.part_of(model_->gradients), update.gradient, &update);
   rule.compose(update);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include "mezzo/framework/optim/kernels.h"
 
 namespace mezzo {
@@ -9,6 +10,24 @@ class Updates {
  public:
   // `scope` has the parameters that the groups may choose from.
   Updates(std::shared_ptr<ModelState> model, const std::vector<NamedTensor>& scope, std::vector<ParameterGroup> groups);
+  ~Updates();
+  Updates(const Updates&) = delete;
+  Updates& operator=(const Updates&) = delete;
+
+  // Lays what it keeps out as the model's row now is, and says whether that has changed.
+  bool follow_row();
+  // What it keeps of a parameter: its moments from 0, and then kAverage. On the host for one that has left the row, and
+  // undefined if that has never been updated.
+  static constexpr int kAverage = -1;
+  Tensor kept(size_t slot, int which) const;
+  std::vector<int> kinds_kept(size_t slot) const;
+  // Undefined values stand for those of a parameter that has never been updated.
+  void set_kept(size_t slot, int which, const Tensor& values);
+  std::vector<int64_t> read_counts() const;
+  // Whether the parameters of its layer have an average, or else all that train.
+  bool averages_buffer(size_t buffer) const;
+  // Sets the largest rate and decay.
+  void bound(StepLimits& limits) const;
 
   // Null if no group trains it.
   const ParameterGroup* group_of(size_t slot) const;
@@ -20,6 +39,7 @@ class Updates {
   // Call these inside dispatch().
   SlotTables tables() const;
   const GroupRate& first_group() const { return rates_.front(); }
+  const GroupRate& last_group() const { return rates_.back(); }
 
   struct Proposal {
     size_t slot;
@@ -34,8 +54,9 @@ class Updates {
 
   // Laid out like the masters. Groups share them, as no parameter is in two.
   std::vector<Tensor> moments;
-  Tensor average;  // undefined if no group keeps one
-  Tensor counts;   // an int64 for each parameter: its updates so far
+  Tensor average;          // undefined if no group keeps one
+  Tensor average_buffers;  // likewise, laid out like the buffers
+  Tensor counts;           // an int64 for each parameter: its updates so far
 
  private:
   void assign(size_t group, const std::vector<size_t>& choice);
@@ -49,6 +70,9 @@ class Updates {
   std::vector<Tensor> curves_;
   std::vector<int> group_of_;
   std::vector<SlotPlan> plans_;
+  int64_t arrangement_ = -1;
+  std::vector<int64_t> offsets_;  // in that arrangement
+  std::map<std::pair<size_t, int>, Tensor> parked_;
   Tensor slot_of_block_;
   Tensor device_plans_;
   Tensor steps_;

@@ -108,7 +108,7 @@ void trace_replay(Backend cuda, Profile& profile, KernelTracer& tracer, const st
     {
       name_work("optimizer");
       const WorkScope as_a_graph_starts(profile.device);
-      lower_overflow_flag(cuda, overflow_flag(profile.device).cell);
+      lower_overflow_flags(cuda, overflow_cells(profile.device));
     }
     step();
   });

@@ -17,8 +17,10 @@ Json json_of(const Value& value) {
 
 Json json_of(const std::vector<Promotion>& promotions) {
   Json all = Json::array();
-  for (const auto& [layer, op, precision, step] : promotions)
+  for (const auto& [layer, op, precision, step, model] : promotions) {
     all.push_back({{"layer", layer}, {"op", op}, {"precision", name_of(precision)}, {"step", step}});
+    if (!model.empty()) all.back()["model"] = model;
+  }
   return all;
 }
 

@@ -12,6 +12,7 @@ namespace mezzo {
 class Fp8Watcher;
 class GraphReader;
 class ModelState;
+class ModelWatcher;
 class Observer;
 class PendingWork;
 class WorkWatcher;
@@ -30,6 +31,8 @@ struct WorkLabel {
   bool backward = false;
   bool settled = false;      // the ops that run now are part of `op`
   std::string_view pattern;  // the row of ops/fusion that chose the kernel, if one did
+  // Of a backward function: when its op ran, by Allocation::next_serial(). What it reads must be as it was then.
+  uint64_t recorded_at = 0;
 };
 
 // All that an op takes from its surroundings. Each thread has one, and a scope changes a field with Scoped.
@@ -52,6 +55,7 @@ class Context {
   LayerSites* sites = nullptr;
   Site* site = nullptr;  // of the latest op that asked for its types
   std::string_view op_of_site;
+  bool casts_for_op = false;  // from types_for() until that op has its result
   bool everything_in_fp32 = false;
 
   bool draws_zeros = false;  // for a model whose first weights nobody will read
@@ -60,6 +64,7 @@ class Context {
   bool may_recompute = true;
   bool recomputing = false;  // so `draws` are those of the first run
   Observer* observer = nullptr;
+  ModelWatcher* model_watcher = nullptr;
   Fp8Watcher* fp8_watcher = nullptr;
   GraphReader* graph_reader = nullptr;
   std::vector<std::weak_ptr<PendingWork>> pending;

@@ -35,7 +35,7 @@ constexpr float rectify(float x) { return x <= 0 ? 0.0F : x; }
 MEZZO_PORTABLE float taint(float value) { return value * 0; }
 MEZZO_PORTABLE bool is_finite(float value) { return taint(value) == 0; }
 
-// A kernel that sees an overflow raises one cell of device memory to its op's stamp. Stamps only rise, so a reader asks
+// A kernel that sees an overflow raises a cell of device memory to its op's stamp. Stamps only rise, so a reader asks
 // whether the cell lies within the stamps of the work that it cares about, and nobody has to clear it.
 struct OverflowFlag {
   MEZZO_PORTABLE void raise_if(bool overflow) const {
@@ -46,8 +46,6 @@ struct OverflowFlag {
     if (overflow && *cell < stamp) *cell = stamp;
 #endif
   }
-  // Since `first`, and up to when this flag was taken.
-  MEZZO_PORTABLE bool was_raised(uint64_t first) const { return *cell >= first && *cell <= stamp; }
 
   uint64_t* cell;
   uint64_t stamp;

@@ -17,7 +17,7 @@ constexpr DLDataType kTypes[] = {
 
 template <class Managed>
 Managed* lend(const Tensor& tensor) {
-  struct Loan {
+  struct Lent {
     Tensor tensor;
     Shape shape;
     Shape strides;
@@ -26,7 +26,8 @@ Managed* lend(const Tensor& tensor) {
   forbid_in_capture("to_dlpack");
   finish_pending_work();
   const Device device = tensor.device();
-  auto loan = std::make_unique<Loan>(Loan{tensor.detach(), tensor.shape(), strides_of(tensor.shape())});
+  if (const auto keeper = tensor.impl().storage->keeper.lock()) keeper->on_lend(tensor, Loan::kShared);
+  auto loan = std::make_unique<Lent>(Lent{tensor.detach(), tensor.shape(), strides_of(tensor.shape())});
   loan->managed.dl_tensor = {
       tensor.data(),      device.is_cuda() ? DLDevice{kDLCUDA, device.index()} : DLDevice{kDLCPU, 0},
       tensor.rank(),      kTypes[static_cast<int>(tensor.dtype())],
@@ -34,7 +35,7 @@ Managed* lend(const Tensor& tensor) {
   tensor.impl().storage->allocation->shared = true;
   synchronize(device);
   loan->managed.manager_ctx = loan.get();
-  loan->managed.deleter = [](Managed* self) { delete static_cast<Loan*>(self->manager_ctx); };
+  loan->managed.deleter = [](Managed* self) { delete static_cast<Lent*>(self->manager_ctx); };
   return &loan.release()->managed;
 }
 

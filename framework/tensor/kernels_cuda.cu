@@ -1,7 +1,9 @@
 #include <unordered_set>
 
+#include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/framework/tensor/kernels.h"
+#include "mezzo/framework/tensor/pass.cuh"
 
 namespace mezzo {
 namespace {
@@ -126,5 +128,8 @@ void accumulate(Cuda, std::span<const Accumulation> accumulations) {
     accumulations = accumulations.subspan(batch.size);
   }
 }
+
+MEZZO_GPU_PASS(KeyPass);
+MEZZO_GPU_PASS(RandomPass);
 
 }  // namespace mezzo

@@ -44,16 +44,6 @@ void prepare_for_write(Storage& storage) {
   copy_bytes(storage.device, storage.allocation->use(), shared->use(), bytes);
 }
 
-template <class Change>
-void change_in_place(const Tensor& tensor, Change change) {
-  finish_pending_work();
-  if (GraphReader* reader = thread_context().graph_reader) reader->on_write(tensor);
-  tensor.impl().storage->recomputed = {};
-  prepare_for_write(*tensor.impl().storage);
-  change();
-  if (const auto keeper = tensor.impl().storage->keeper.lock()) keeper->on_write(tensor);
-}
-
 // For a tensor that no pending work can read yet.
 void upload(const Tensor& tensor, const void* host) {
   forbid_in_capture("writing host data to a tensor");
@@ -62,6 +52,54 @@ void upload(const Tensor& tensor, const void* host) {
 }
 
 }  // namespace
+
+void Provenance::include(StampRange ops) {
+  for (StampRange& own : ranges) {
+    if (own.last == 0 || phase_of(own.first) != phase_of(ops.first)) continue;
+    own = {std::min(own.first, ops.first), std::max(own.last, ops.last)};
+    return;
+  }
+  StampRange& oldest = *std::ranges::min_element(ranges, {}, &StampRange::last);
+  if (oldest.last < ops.last) oldest = ops;
+}
+
+void Storage::fetch() {
+  const OutsideGraph no_op;
+  const Scoped<WorkWatcher*> unwatched(thread_context().watcher, nullptr);
+  const Tensor values = parked.defined() ? moved(parked, device) : Tensor::zeros({lazy_zeros}, DType::kFloat32, device);
+  allocation = values.impl().storage->allocation;
+  offset = 0;
+}
+
+void change_in_place(const Tensor& tensor, const Change& change, bool may_be_on_host) {
+  finish_pending_work();
+  const Context& context = thread_context();
+  if (context.graph_reader != nullptr) context.graph_reader->on_write(tensor);
+  Storage& storage = *tensor.impl().storage;
+  storage.recomputed = storage.narrowed_from = {};
+  prepare_for_write(storage);
+  if (may_be_on_host && storage.parked.defined() && !storage.allocation && context.step == nullptr) {
+    change(without_fetching(tensor));
+  } else {
+    storage.finish();
+    storage.parked = {};
+    storage.write_through ? storage.write_through(tensor, change) : change(tensor);
+  }
+  if (!context.recomputing) note_write(tensor);
+  if (const auto keeper = storage.keeper.lock()) keeper->on_write(tensor);
+}
+
+void require_unchanged(const Tensor& tensor) {
+  const WorkLabel& work = thread_context().work;
+  const Storage& storage = *tensor.impl().storage;
+  if (storage.written_at <= work.recorded_at || storage.made_at >= work.recorded_at) return;
+  fail(
+      "backward: {} needs a tensor of shape {} that has changed since it ran, by a write in place or an optimizer's "
+      "step. Run backward before that, or give the op a clone()",
+      layer_and_op(work.layer, work.op), tensor.shape());
+}
+
+void materialize(const Tensor& tensor) { own_address(tensor); }
 
 void copy_elements(const Tensor& to, const Tensor& from) {
   if (to.numel() == 0) return;
@@ -76,8 +114,9 @@ void copy_elements(const Tensor& to, const Tensor& from) {
 void* own_address(const Tensor& tensor) {
   const TensorImpl& impl = tensor.impl();
   impl.storage->finish();
+  if (impl.storage->written_at != 0) require_unchanged(tensor);
   Allocation& allocation = *impl.storage->allocation;
-  void* memory = static_cast<std::byte*>(allocation.use()) + impl.byte_offset;
+  void* memory = static_cast<std::byte*>(allocation.use()) + impl.storage->offset + impl.byte_offset;
   if (WorkWatcher* watcher = thread_context().watcher) watcher->touch(memory, tensor.bytes());
   if (GraphReader* reader = thread_context().graph_reader) reader->on_access(tensor);
   return memory;
@@ -85,8 +124,8 @@ void* own_address(const Tensor& tensor) {
 
 bool is_last_handle(const Tensor& tensor) {
   const std::shared_ptr<Storage>& storage = tensor.impl().storage;
-  return storage.use_count() == 1 && storage->allocation.use_count() == 1 && storage->allocation->serial() != 0 &&
-         !is_shared(tensor);
+  return storage.use_count() == 1 && !storage->parked.defined() && storage->allocation.use_count() == 1 &&
+         storage->allocation->serial() != 0 && !is_shared(tensor);
 }
 
 int axis_of(std::string_view op, const Tensor& x, int axis) {
@@ -99,6 +138,25 @@ Tensor make_unfilled(Shape shape, DType dtype, Device device) {
   auto storage = std::make_shared<Storage>();
   storage->device = device;
   return Tensor(std::make_shared<TensorImpl>(TensorImpl{std::move(storage), 0, std::move(shape), numel, dtype}));
+}
+
+Tensor lazy_zeros(Shape shape, Device device) {
+  Tensor zeros = make_unfilled(std::move(shape), DType::kFloat32, device);
+  zeros.impl().storage->lazy_zeros = zeros.numel();
+  return zeros;
+}
+
+Tensor parked_copy(const Tensor& x, Device device) {
+  const Tensor values = Tensor::empty(x.shape(), x.dtype());
+  x.read_bytes(own_address(values));
+  Tensor copy = make_unfilled(x.shape(), x.dtype(), device);
+  copy.impl().storage->parked = values;
+  return copy;
+}
+
+Tensor without_fetching(const Tensor& x) {
+  const Tensor& parked = x.impl().storage->parked;
+  return parked.defined() ? parked.alias(x.shape(), x.impl().byte_offset / size_of(x.dtype())) : x;
 }
 
 Tensor Tensor::empty(Shape shape, DType dtype, Device device) {
@@ -165,12 +223,13 @@ void* Tensor::address(bool may_write) const {
     if (storage.readers > 0 || (has_others && !thread_context().work.backward)) finish_pending_work();
     prepare_for_write(storage);
     if (!thread_context().in_kernel && storage.recomputed.defined()) storage.recomputed = {};
-    if (const auto keeper = storage.keeper.lock()) keeper->on_lend(*this);
   }
+  if (const auto keeper = thread_context().in_own_kernel ? nullptr : impl().storage->keeper.lock())
+    keeper->on_lend(*this, may_write ? Loan::kToWrite : Loan::kToRead);
   return own_address(*this);
 }
 
-Tensor Tensor::view(Shape shape, int64_t offset) const {
+Tensor Tensor::alias(Shape shape, int64_t offset) const {
   const int64_t count = count_elements(shape);
   require(offset >= 0 && offset <= numel() - count, "view: shape {} at offset {} does not fit in {}", shape, offset,
           impl_->shape);
@@ -183,15 +242,15 @@ Tensor Tensor::view(Shape shape, int64_t offset) const {
                                                         std::move(shape), count, dtype(), impl_->provenance}));
 }
 
-Tensor Tensor::clone() const {
-  Tensor copy = empty_like(*this);
-  copy_elements(copy, *this);
-  copy.impl_->provenance = impl_->provenance;
+Tensor copy_of(const Tensor& x) {
+  Tensor copy = empty_like(x);
+  copy_elements(copy, x);
+  copy.impl().provenance = x.impl().provenance;
   return copy;
 }
 
 Tensor lazy_copy(const Tensor& x) {
-  if (x.impl().byte_offset != 0) return x.clone();
+  if (x.impl().byte_offset != 0 || !x.impl().storage->keeper.expired()) return copy_of(x);
   Storage& source = *x.impl().storage;
   source.finish();
   Tensor copy = make_unfilled(x.shape(), x.dtype(), x.device());
@@ -224,6 +283,10 @@ Tensor converted(const Tensor& x, DType dtype) {
 
 void Tensor::read_bytes(void* host) const {
   forbid_in_capture("reading a tensor on the host");
+  if (impl().storage->parked.defined()) {
+    if (GraphReader* reader = thread_context().graph_reader) reader->on_access(*this);
+    return without_fetching(*this).read_bytes(host);
+  }
   const void* source = own_address(*this);
   // A copy that waited in the queue would hold up those of other streams, such as the loader's.
   wait_for_queue(device());
@@ -243,17 +306,19 @@ float Tensor::item() const {
 }
 
 void Tensor::fill(float value) const {
-  change_in_place(*this, [&] { fill_elements(*this, value); });
+  change_in_place(*this, [&](const Tensor& target) { fill_elements(target, value); }, true);
 }
 
 void Tensor::copy_from(const Tensor& source) const {
   require(source.shape() == shape(), "copy_from: shape {} does not match {}", source.shape(), shape());
-  change_in_place(*this, [&] { copy_elements(*this, moved(source, device())); });
+  change_in_place(
+      *this, [&](const Tensor& target) { copy_elements(target, moved(source, target.device())); },
+      !source.device().is_cuda());
   impl_->provenance.unchecked = source.impl_->provenance.unchecked;
 }
 
 void Tensor::write_bytes(const void* host) const {
-  change_in_place(*this, [&] { upload(*this, host); });
+  change_in_place(*this, [&](const Tensor& target) { upload(target, host); }, true);
 }
 
 }  // namespace mezzo

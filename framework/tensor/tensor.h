@@ -15,7 +15,7 @@ using Shape = std::vector<int64_t>;
 struct TensorImpl;
 
 // A handle to a contiguous array; copies of the handle share it. Images are [batch, height, width, channels].
-// A size may be 0. Of the methods here only to() passes a gradient on: use the ops for the rest.
+// A size may be 0. view(), clone() and to() pass a gradient on; a write in place does not.
 class Tensor {
  public:
   // No tensor at all, for optional arguments.
@@ -52,7 +52,7 @@ class Tensor {
   }
 
   // The same memory, outside autograd.
-  Tensor detach() const { return view(shape()); }
+  Tensor detach() const { return alias(shape()); }
   // The same memory from element `offset` on, which must lie on a multiple of 16 bytes.
   Tensor view(Shape shape, int64_t offset = 0) const;
   Tensor clone() const;
@@ -65,13 +65,16 @@ class Tensor {
   float item() const;
   void read_bytes(void* host) const;
 
-  // In place. A parameter's low-precision copy follows, through whichever handle or view it is changed.
+  // In place. A parameter's low-precision copy follows, through whichever handle or view it is changed. A write into
+  // the result of slice(), select(), permute() or transpose() also reaches the tensor that it was taken from.
   void fill(float value) const;
   void copy_from(const Tensor& source) const;
   void write_bytes(const void* host) const;
 
   // Not part of the API. Throws InvalidInput if there is no tensor.
   TensorImpl& impl() const;
+  // Not part of the API: view(), outside autograd.
+  Tensor alias(Shape shape, int64_t offset = 0) const;
 
  private:
   void* address(bool may_write) const;

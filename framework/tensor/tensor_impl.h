@@ -1,11 +1,13 @@
 #pragma once
 
 #include <any>
+#include <array>
 #include <atomic>
-#include <limits>
+#include <functional>
 #include <memory>
 #include <numeric>
 
+#include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/runtime/memory/allocation.h"
 #include "mezzo/framework/runtime/pending_work.h"
 #include "mezzo/framework/tensor/tensor.h"
@@ -16,25 +18,43 @@ class GraphNode;
 struct Node;
 struct Origin;
 
-// Hears of all that may change a storage in place. A model's state is one, and keeps its copies in step that way.
+enum class Loan : uint8_t { kToRead, kToWrite, kShared };
+
+// Hears of all that may change a storage in place. A model keeps its copies in step that way.
 class StorageKeeper {
  public:
   virtual ~StorageKeeper() = default;
   virtual void on_write(const Tensor& part) = 0;
-  // Code outside Mezzo has the address, and may write at any time.
-  virtual void on_lend(const Tensor& part) = 0;
+  // Code outside Mezzo is about to get the address.
+  virtual void on_lend(const Tensor& part, Loan loan) = 0;
   // The copy that it keeps of `part` in that type; undefined if it has none that is up to date.
-  virtual Tensor copy_as(const Tensor& part, DType dtype) const = 0;
+  virtual Tensor copy_as(const Tensor& /*part*/, DType /*dtype*/) { return {}; }
 };
 
-// Holds either memory, or the graph's node that will fill it. framework/graph defines the two functions.
+// A change in place. It gets the tensor to make it in, which may be a copy on the host.
+using Change = std::function<void(const Tensor& target)>;
+
+// Holds memory, or the graph's node that will fill it, or what fetch() makes it of. framework/graph defines the first
+// two functions.
 struct Storage final : PendingWork {
   void finish() override;
   void finish_for_another_shape();
+  void fetch();
 
   Device device;
   std::shared_ptr<Allocation> allocation;
+  int64_t offset = 0;  // of its bytes in that
   std::shared_ptr<const GraphNode> pending;
+  // Its values on the host, if they are up to date there. The device gets them when a kernel first needs them.
+  Tensor parked;
+  int64_t lazy_zeros = 0;  // likewise, of FP32
+  // By Allocation::next_serial().
+  uint64_t made_at = Allocation::next_serial();
+  uint64_t written_at = 0;
+  // For a part of another tensor: makes the change in both.
+  std::function<void(const Tensor& written, const Change&)> write_through;
+  // For an explicit cast that took any overflow to -inf for a mask: its input.
+  Tensor narrowed_from;
   std::weak_ptr<StorageKeeper> keeper;
   Tensor recomputed;                     // see recompute.h
   std::shared_ptr<const Origin> origin;  // while it is pending; see origin.h
@@ -50,8 +70,11 @@ struct Storage final : PendingWork {
 
 // Where a tensor's values came from, as far as overflows go.
 struct Provenance {
-  // The stamp of the earliest op behind it; see overflow_flag.h.
-  uint64_t since = std::numeric_limits<uint64_t>::max();
+  void include(StampRange ops);
+
+  // The ops behind it, in the latest phases that have any; see overflow_flag.h.
+  std::array<StampRange, 4> ranges{};
+  uint64_t step_start = 0;  // the stamp of the last decision before it was made
   // A parameter lies behind it, so it is no mask.
   bool learned = false;
   // It has no right to hold inf or NaN, and no kernel has looked yet.
@@ -95,9 +118,23 @@ inline bool is_shared(const Tensor& tensor) {
   return tensor.defined() && tensor.impl().storage->allocation && tensor.impl().storage->allocation->shared;
 }
 
+inline Tensor tensor_on(std::shared_ptr<Storage> storage, int64_t byte_offset, const Shape& shape, DType dtype) {
+  return Tensor(
+      std::make_shared<TensorImpl>(TensorImpl{std::move(storage), byte_offset, shape, numel_of(shape), dtype}));
+}
+
 // A tensor that has neither memory nor a node yet.
 Tensor make_unfilled(Shape shape, DType dtype, Device device);
 
+// FP32 zeros that take no memory until they are used.
+Tensor lazy_zeros(Shape shape, Device device);
+// A tensor on that device whose values stay on the host until a kernel needs them.
+Tensor parked_copy(const Tensor& x, Device device);
+// The same values, on the host if they are parked there.
+Tensor without_fetching(const Tensor& x);
+
+// As Tensor::clone(), but never on the tape.
+Tensor copy_of(const Tensor& x);
 // A copy that shares the memory of x until it is written. Nobody may write x itself.
 Tensor lazy_copy(const Tensor& x);
 
@@ -108,7 +145,12 @@ Tensor moved(const Tensor& x, Device device);
 void copy_elements(const Tensor& to, const Tensor& from);
 
 // Runs the node that is pending on it, if one is.
-inline void materialize(const Tensor& tensor) { tensor.data<const void>(); }
+void materialize(const Tensor& tensor);
+
+void change_in_place(const Tensor& tensor, const Change& change, bool may_be_on_host = false);
+inline void note_write(const Tensor& tensor) { tensor.impl().storage->written_at = Allocation::next_serial(); }
+// Throws InvalidInput if the backward function that is running reads it, and it was written after that op ran.
+void require_unchanged(const Tensor& tensor);
 
 // Whether a kernel may write its result over it, because nothing else can read it.
 bool is_last_handle(const Tensor& tensor);

@@ -21,7 +21,7 @@ DivergenceWatch::DivergenceWatch(Module& model, Optimizer& optimizer, const Book
     : model_(model),
       optimizer_(optimizer),
       restore_(std::move(restore)),
-      recent_loss_(optimizer.status().loss),
+      last_loss_(optimizer.status().loss),
       is_high_(bookmark.blown_up) {
   (restore_ ? candidate_ : sound_) = snapshot(bookmark);
 }
@@ -29,12 +29,28 @@ DivergenceWatch::DivergenceWatch(Module& model, Optimizer& optimizer, const Book
 // A small state stays on its device, where a copy takes no time. A large one has long epochs, and needs the room.
 DivergenceWatch::Snapshot DivergenceWatch::snapshot(const Bookmark& bookmark) const {
   constexpr int64_t kSmallBytes = 256 << 20;
-  std::vector<Tensor> tensors = optimizer_.transaction().tensors();
-  int64_t bytes = 0;
-  for (const Tensor& tensor : tensors) bytes += tensor.bytes();
-  for (Tensor& tensor : tensors)
-    tensor = bytes > kSmallBytes && tensor.device().is_cuda() ? moved(tensor, Device::cpu()) : tensor.clone();
-  return {std::move(tensors), bookmark, model_.promotions(), optimizer_.status().steps};
+  Transaction& transaction = optimizer_.transaction();
+  const ModelState& model = transaction.model();
+  const Updates& updates = transaction.updates();
+  const bool is_small = model.masters.bytes() * (1 + std::ssize(updates.moments)) <= kSmallBytes;
+  const auto copy = [&](const Tensor& tensor) {
+    if (!tensor.defined()) return tensor;
+    return !is_small && tensor.device().is_cuda() ? moved(tensor, Device::cpu()) : copy_of(tensor);
+  };
+  Snapshot taken{{}, {}, bookmark, model_.promotions(), optimizer_.status().steps};
+  for (const Tensor& tensor : {model.staged, updates.counts, updates.average_buffers, transaction.state(),
+                               model.fp8->scales, model.draws.counter, thread_draws(model.device()).counter}) {
+    if (tensor.defined()) taken.tensors.emplace_back(tensor, copy(tensor));
+  }
+  for (size_t i = 0; i < model.parameters.size(); ++i) {
+    if (updates.group_of(i) == nullptr) continue;
+    // No step changes the host's copy of a frozen one.
+    const Tensor& master = model.parameters[i].tensor;
+    taken.tensors.emplace_back(master,
+                               master.impl().storage->parked.defined() ? without_fetching(master) : copy(master));
+    for (const int which : updates.kinds_kept(i)) taken.kept.emplace_back(i, which, copy(updates.kept(i, which)));
+  }
+  return taken;
 }
 
 void DivergenceWatch::offer_state(const Bookmark& bookmark) {
@@ -46,15 +62,16 @@ void DivergenceWatch::note_burst(const StepStatus& before, const StepStatus& now
   const bool is_foreign = blame && (blame->cause == Cause::kBadInput || blame->cause == Cause::kInjected);
   // Until the first update, the scale is only finding its level.
   const bool is_search = now.updates() == 0 && now.loss_scale < before.loss_scale;
-  if (!is_foreign && !is_search)
-    failures_.insert(failures_.end(), now.skipped_steps - before.skipped_steps, now.last_skipped_step);
+  for (int64_t age = std::min(now.steps - before.steps, kWindow); age-- > 0 && !is_foreign && !is_search;) {
+    if ((now.recent_skips >> age & 1) != 0) failures_.push_back(now.steps - age);
+  }
   while (!failures_.empty() && failures_.front() <= now.steps - kWindow) failures_.pop_front();
 
   if (now.updates() > before.updates()) {
-    recent_loss_ = (now.loss_total - before.loss_total) / static_cast<double>(now.updates() - before.updates());
+    if (now.skips_in_a_row == 0) last_loss_ = now.loss;
     weights_failed_ = false;
-    is_high_ = recent_loss_ > loss_limit(now) / (is_high_ ? kBlowUpFactor : 1);
-    if (candidate_ && !candidate_->bookmark.blown_up && !is_high_ && recent_loss_ <= loss_limit(now) / 5)
+    is_high_ = now.high_updates > 0;
+    if (candidate_ && !candidate_->bookmark.blown_up && !is_high_ && last_loss_ <= loss_limit(now) / 5)
       sound_ = *std::move(candidate_);
     candidate_.reset();
   }
@@ -75,17 +92,15 @@ std::string DivergenceWatch::evidence(const StepStatus& status, int64_t steps, b
   if (failures >= kLongStreak && failures >= (is_high_ ? window / 2 : window * 3 / 4))
     return fmt::format("with {} of the last {} skipped", failures, std::min(window, steps));
   if (is_last && is_high_)
-    return fmt::format("with a loss that began at {:.3g}, blew up and is still {:.3g}", status.first_loss,
-                       recent_loss_);
+    return fmt::format("with a loss that began at {:.3g}, blew up and is still {:.3g}", status.first_loss, last_loss_);
   return "";
 }
 
 Bookmark DivergenceWatch::go_back() {
   if (!sound_) return restore_();
-  const std::vector<Tensor> live = optimizer_.transaction().tensors();
-  for (size_t i = 0; i < live.size(); ++i) live[i].copy_from(sound_->tensors[i]);
+  for (const auto& [live, held] : sound_->tensors) live.copy_from(held);
+  for (const auto& [slot, which, held] : sound_->kept) optimizer_.transaction().updates().set_kept(slot, which, held);
   model_.store()->refresh_copies();
-  model_.store()->seek_draws(optimizer_.status().steps);
   apply_promotions(sound_->promotions, model_);
   return sound_->bookmark;
 }

@@ -21,6 +21,11 @@ class DivergenceWatch {
   // The last update has done it, which no later step is left to show.
   void note_failed_weights() { weights_failed_ = true; }
 
+  // The last losses were those of outliers.
+  void note_sound_weights() { is_high_ = false; }
+  // The next step will show whether the state that was offered is sound, so the host must see it alone.
+  bool awaits_step() const { return candidate_.has_value(); }
+
   // What shows it, as in "after 16 skipped in a row"; empty if the run has not diverged. `steps` are the run's own.
   std::string evidence(const StepStatus& status, int64_t steps, bool is_last) const;
   // Whether the weights are to blame, so that no precision or scale would save them.
@@ -32,7 +37,9 @@ class DivergenceWatch {
 
  private:
   struct Snapshot {
-    std::vector<Tensor> tensors;
+    // Each of the model's and the optimizer's tensors, and what it held.
+    std::vector<std::pair<Tensor, Tensor>> tensors;
+    std::vector<std::tuple<size_t, int, Tensor>> kept;
     Bookmark bookmark;
     std::vector<Promotion> promotions;
     int64_t steps;
@@ -47,7 +54,7 @@ class DivergenceWatch {
   std::optional<Snapshot> candidate_;
   // The recent steps that were skipped for the model's own fault.
   std::deque<int64_t> failures_;
-  double recent_loss_;
+  double last_loss_;
   bool is_high_;  // from a blow-up until the loss is back where it began
   bool weights_failed_ = false;
 };

@@ -18,17 +18,18 @@ struct Answer {
   Tensor labels;
   Tensor loss;
   std::function<bool()> has_overflowed;
+  int64_t rows;
 };
 
-// With no loss function, the outputs alone.
-Answer answer_for(Module& model, int64_t index, const Batch& batch, const LossFunction& loss, bool in_fp32,
-                  const Answering& answering = {}) {
+// Fills in the outputs and the loss, or one of them.
+using Question = std::function<void(const Batch&, Answer&)>;
+
+Answer answer_for(const Question& question, Device device, int64_t index, const Batch& batch, bool in_fp32) {
   const Scoped wide(everything_in_fp32(), in_fp32 || everything_in_fp32());
   finish_pending_work();
-  const OverflowScope overflows(batch.images.device());
-  Answer answer{
-      index, answering ? answering(model, batch.images) : model(batch.images), batch.labels, {}, overflows.reader()};
-  if (loss) answer.loss = loss(answer.outputs, batch.labels);
+  const OverflowScope overflows(device);
+  Answer answer{index, {}, batch.labels, {}, overflows.reader(), batch.size()};
+  question(batch, answer);
   check_if_unchecked(answer.outputs);
   check_if_unchecked(answer.loss);
   finish_pending_work();
@@ -36,6 +37,7 @@ Answer answer_for(Module& model, int64_t index, const Batch& batch, const LossFu
 }
 
 void add_to(Scores& scores, const Answer& answer, double loss, bool is_multi_label, const OutputWatcher& watcher) {
+  if (!answer.outputs.defined()) return scores.add_others(answer.rows, loss);
   const Tensor& labels = answer.labels;
   const bool has_classes = labels.dtype() == DType::kInt32 && labels.rank() == 1;
   const std::vector<float> outputs =
@@ -51,10 +53,10 @@ Batch next_of(BatchSource& loader, int64_t index) {
   Batch batch = loader.next();
   const std::optional<int64_t> rows = loader.rows_in(index);
   for (Tensor* tensor : {&batch.images, &batch.labels}) {
-    if (!rows || batch.labels.dtype() == DType::kInt32) break;
+    if (!rows || !batch.labels.defined() || batch.labels.dtype() == DType::kInt32) break;
     Shape shape = tensor->shape();
     shape[0] = *rows;
-    *tensor = tensor->view(shape);
+    *tensor = tensor->alias(shape);
   }
   return batch;
 }
@@ -70,8 +72,10 @@ EvaluationMode::~EvaluationMode() {
   for (const auto& [module, training] : modes_) module->train(training);
 }
 
-Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group,
-                    const OutputWatcher& watcher, const Answering& answering) {
+namespace {
+
+Evaluation evaluate_by(const Question& question, Module& model, BatchSource& loader, const Group& group,
+                       const OutputWatcher& watcher) {
   // The host reads answers late, so that the device runs ahead. It holds no more of them than this.
   constexpr size_t kMaxAnswers = 32;
   constexpr int64_t kMaxBytes = 4 << 20;
@@ -90,8 +94,8 @@ Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss
   loader.seek(0);
   for (int64_t index = 0, bytes = 0; index < loader.batches_per_epoch(); ++index) {
     const Answer& latest =
-        answers.emplace_back(answer_for(model, index, next_of(loader, index), loss, false, answering));
-    bytes += latest.outputs.bytes() + latest.labels.bytes();
+        answers.emplace_back(answer_for(question, model.device(), index, next_of(loader, index), false));
+    for (const Tensor& held : {latest.outputs, latest.labels}) bytes += held.defined() ? held.bytes() : 0;
     if (answers.size() < kMaxAnswers && bytes < kMaxBytes && index + 1 < loader.batches_per_epoch()) continue;
     for (const Answer& answer : std::exchange(answers, {}))
       answer.has_overflowed() ? overflowed.push_back(answer.batch) : count(answer);
@@ -99,7 +103,7 @@ Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss
   }
   for (const int64_t index : overflowed) {
     loader.seek(index);
-    const Answer answer = answer_for(model, index, next_of(loader, index), loss, true, answering);
+    const Answer answer = answer_for(question, model.device(), index, next_of(loader, index), true);
     count(answer);
     if (!answer.has_overflowed()) ++scores.widened_batches;
   }
@@ -108,11 +112,27 @@ Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss
   return totals;
 }
 
+}  // namespace
+
+Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group,
+                    const OutputWatcher& watcher, const Answering& answering) {
+  const auto question = [&](const Batch& batch, Answer& answer) {
+    answer.outputs = answering ? answering(model, batch.images) : model(batch.images);
+    answer.loss = loss(answer.outputs, batch.labels);
+  };
+  return evaluate_by(question, model, loader, group, watcher);
+}
+
+Evaluation evaluate(Module& model, BatchSource& loader, const LossOfBatch& loss, const Group& group) {
+  return evaluate_by([&](const Batch& batch, Answer& answer) { answer.loss = loss(batch); }, model, loader, group, {});
+}
+
 Inference infer(Module& model, const Tensor& inputs, Wording wording) {
   const EvaluationMode mode(model);
   const NoGrad no_grad;
   for (const bool in_fp32 : {false, true}) {
-    const Answer answer = answer_for(model, 0, {inputs}, {}, in_fp32);
+    const Answer answer =
+        answer_for([&](const Batch&, Answer& own) { own.outputs = model(inputs); }, inputs.device(), 0, {}, in_fp32);
     if (!answer.has_overflowed() && histogram_of(answer.outputs).nans == 0) return {answer.outputs, in_fp32};
   }
   const std::optional<Blame> blame = model.store() ? find_blame(model, [&] { return model(inputs); }) : std::nullopt;

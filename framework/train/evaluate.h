@@ -65,6 +65,9 @@ class [[nodiscard]] EvaluationMode {
 Evaluation evaluate(Module& model, BatchSource& loader, const LossFunction& loss, const Group& group = {},
                     const OutputWatcher& watcher = {}, const Answering& answering = {});
 
+// The same for a loss that runs the model itself. Only `loss` and `images` are measured.
+Evaluation evaluate(Module& model, BatchSource& loader, const LossOfBatch& loss, const Group& group = {});
+
 struct Inference {
   Tensor outputs;
   bool widened = false;  // the model's own precision overflowed, so these come from FP32

@@ -1,6 +1,8 @@
 #include "mezzo/framework/train/healing.h"
 
+#include <algorithm>
 #include <array>
+#include <map>
 #include <span>
 
 #include "mezzo/framework/graph/captured_step.h"
@@ -15,64 +17,76 @@ std::string Healing::message() const {
   constexpr size_t kMaxNamed = 4;
   std::vector<std::string> names;
   for (const Promotion& site : std::span(promoted).first(std::min(promoted.size(), kMaxNamed)))
-    names.push_back(fmt::format("{} in {}", layer_and_op(site.layer, site.op), name_of(site.precision)));
+    names.push_back(fmt::format("{}{} in {}", layer_and_op(site.layer, site.op),
+                                site.model.empty() ? "" : " of " + site.model, name_of(site.precision)));
   if (promoted.size() > kMaxNamed) names.push_back(fmt::format("{} more", promoted.size() - kMaxNamed));
   const bool leaves_fp8 = !promoted.empty() && promoted.front().precision == Precision::kFp16;
-  const std::string_view trouble = underflow    ? "had gradients below the range of FP16"
-                                   : leaves_fp8 ? "left an FP8 scale's range once more"
-                                                : "overflowed FP16";
+  const std::string_view trouble =
+      underflow    ? leaves_fp8 ? "had values below the range of FP8" : "had values below the range of FP16"
+      : leaves_fp8 ? "left an FP8 scale's range once more"
+                   : "overflowed FP16";
   return fmt::format("step {} {}; from now on it runs {}{}", promoted.empty() ? 0 : promoted.front().step, trouble,
                      fmt::join(names, ", "), underflow ? "" : ", and the batch is taken again");
 }
 
 class HealingStep::Loop {
  public:
-  Loop(Module& model, Optimizer& optimizer, BatchSource& batches, LossOfBatch loss,
-       std::function<void(const Healing&)> on_healing)
-      : optimizer_(optimizer),
+  Loop(std::vector<StepPart> parts, BatchSource& batches, std::function<void(const Healing&)> on_healing)
+      : parts_(checked(std::move(parts))),
         batches_(batches),
         on_healing_(std::move(on_healing)),
-        recovery_(model, optimizer, {batches, [](int64_t step) { return step; }}, loss,
-                  optimizer.transaction().group()),
-        step_(model.device(),
-              [&model, &optimizer, &batches, loss = std::move(loss)] {
-                const LossScope sites(model);
-                optimizer.backward(loss(batches.next()));
-                optimizer.step();
-              }),
-        wanted_(optimizer.status().steps) {
-    whole_state_of(model, "HealingStep");
-    if_cuda(model.device(), [&](auto cuda) {
+        step_(leader(0).model().device(), [this] {
+          const Batch batch = batches_.next();
+          for (size_t part = 0; part < parts_.size(); ++part) run(part, batch);
+        }) {
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      recoveries_.emplace_back(parts_[part].optimizers, StepBatches{batches, [](int64_t step) { return step; }},
+                               parts_[part].loss, leader(part).group());
+      for (const Optimizer& optimizer : parts_[part].optimizers) {
+        Count& count = counts_[&optimizer.transaction()];
+        count = {optimizer.status().steps, count.parts + 1};
+      }
+    }
+    first_ = wanted_ = counts_.at(&leader(0)).at_start / counts_.at(&leader(0)).parts;
+    has_looked_ = parts_[0].optimizers[0].status().updates() > 0;
+    next_look_ = round_up(first_ + 1, Recovery::kStepsBetweenLooks);
+    if_cuda(leader(0).model().device(), [&](auto cuda) {
       for (Report& report : reports_) report.memory = pinned_memory(cuda, sizeof(StepStatus));
     });
     batches.seek(wanted_);
-    optimizer.pause_after(Overflow::kForward);
+    pause_after(Overflow::kForward);
   }
 
   void take_step() {
-    step_();
+    if (!has_looked_ || wanted_ == next_look_) look();
+    step_(batches_.form_of_next());
     ++wanted_;
-    if (needs_the_host(earlier_status())) finish();
+    if (const StepStatus status = earlier_status(); status.paused || status.halted) finish();
   }
 
   StepStatus finish() {
     for (Report& report : reports_) report.await = nullptr;
-    for (StepStatus status = optimizer_.status();; status = optimizer_.status()) {
-      if (status.paused || status.halted) {
-        look_at_skip();
-      } else if (is_time_to_look(status)) {
-        next_look_ = status.steps + Recovery::kStepsBetweenLooks;
-        report({recovery_.cure_underflow(), true});
-        batches_.seek(status.steps);
-      } else if (status.steps < wanted_) {
-        step_();
+    while (true) {
+      const auto [step, part] = position();
+      const size_t last = (part + parts_.size() - 1) % parts_.size();
+      if (const StepStatus status = leader(last).read().status; status.paused || status.halted) {
+        look_at_skip(part == 0 ? step - 1 : step, last);
+      } else if (part > 0) {
+        batches_.seek(step);
+        run(part, batches_.next());
+      } else if (step < wanted_) {
+        step_(batches_.form_of_next());
       } else {
-        return status;
+        return leader(0).read().status;
       }
     }
   }
 
-  void release() { optimizer_.pause_after(Overflow::kNone); }
+  void pause_after(Overflow overflow) {
+    for (StepPart& part : parts_) {
+      for (Optimizer& optimizer : part.optimizers) optimizer.pause_after(overflow);
+    }
+  }
 
  private:
   // A copy of the status, on its way to the host.
@@ -81,41 +95,85 @@ class HealingStep::Loop {
     std::function<void()> await;
   };
 
+  struct Count {
+    int64_t at_start = 0;
+    int64_t parts = 0;
+  };
+
+  static std::vector<StepPart> checked(std::vector<StepPart> parts) {
+    require(!parts.empty() &&
+                std::ranges::all_of(parts, [](const StepPart& part) { return !part.optimizers.empty() && part.loss; }),
+            "HealingStep: it needs a part, and each part an optimizer and a loss");
+    return parts;
+  }
+
+  Transaction& leader(size_t part) const { return parts_[part].optimizers.front().transaction(); }
+
+  // Once one part has paused, all that follow do.
+  void run(size_t part, const Batch& batch) {
+    const LossScope sites(&leader(part).model());
+    if (parts_.size() > 1) leader(part).wait_for(leader((part + parts_.size() - 1) % parts_.size()));
+    backward(parts_[part].optimizers, parts_[part].loss(batch));
+    for (Optimizer& optimizer : parts_[part].optimizers) optimizer.step();
+  }
+
+  // The step and the part that are to be decided next.
+  std::pair<int64_t, size_t> position() const {
+    int64_t decisions = 0;
+    std::map<const Transaction*, int64_t> done;
+    for (const auto& [transaction, count] : counts_)
+      done[transaction] = transaction->read().status.steps - count.at_start;
+    std::map<const Transaction*, int64_t> earlier;
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      const Transaction* own = &leader(part);
+      decisions += ceil_div(done[own] - earlier[own], counts_.at(own).parts);
+      for (const Optimizer& optimizer : parts_[part].optimizers) ++earlier[&optimizer.transaction()];
+    }
+    return {first_ + decisions / std::ssize(parts_), decisions % std::ssize(parts_)};
+  }
+
   // On a GPU it is some calls old. That copy has long arrived unless the host is that far ahead, so the device never
   // idles. Ranks all see the same one, and so turn to healing together.
   StepStatus earlier_status() {
     StepStatus status;
-    const Tensor& state = optimizer_.transaction().state();
-    const bool on_gpu = if_cuda(state.device(), [&](auto cuda) {
+    const Transaction& last = leader(parts_.size() - 1);
+    const bool on_gpu = if_cuda(last.state().device(), [&](auto cuda) {
       Report& report = reports_[wanted_ % reports_.size()];
       if (report.await) {
         report.await();
         status = *static_cast<const StepStatus*>(report.memory.get());
       }
-      queue_copy(cuda, report.memory.get(), &state.data<StepState>()->status, sizeof status);
+      queue_copy(cuda, report.memory.get(), &last.state().data<StepState>()->status, sizeof status);
       report.await = mark_queue(cuda);
     });
-    return on_gpu ? status : optimizer_.status();
+    return on_gpu ? status : last.read().status;
   }
 
-  bool is_time_to_look(const StepStatus& status) const {
-    return status.faint_parameters > 0 && status.skips_in_a_row == 0 && status.steps >= next_look_;
-  }
-  bool needs_the_host(const StepStatus& status) const {
-    return status.paused || status.halted || is_time_to_look(status);
+  void look() {
+    const bool has_updated = finish().updates() > 0;
+    bool could_tell = true;
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      if (has_looked_ && !is_due_for_look(wanted_, leader(part).read().status)) continue;
+      const std::optional<std::vector<Promotion>> promoted = recoveries_[part].cure_underflow(wanted_);
+      could_tell = could_tell && promoted;
+      if (promoted) report({*promoted, true});
+    }
+    has_looked_ = has_looked_ || could_tell || has_updated;
+    next_look_ = round_up(wanted_ + 1, Recovery::kStepsBetweenLooks);
+    batches_.seek(wanted_);
   }
 
-  void look_at_skip() {
-    const Healing healing{recovery_.cure_overflow()};
-    const StepStatus status = optimizer_.status();
+  void look_at_skip(int64_t step, size_t part) {
+    const Healing healing{recoveries_[part].cure_overflow(step)};
+    const StepStatus status = leader(part).read().status;
     if (status.halted) {
-      wanted_ = status.steps;
-      const std::optional<Blame> blame = recovery_.blame();
-      fail<Diverged>("training diverged at step {}, after {} skipped in a row. {}", status.steps, status.skips_in_a_row,
+      wanted_ = step + 1;
+      const std::optional<Blame> blame = recoveries_[part].blame(step);
+      fail<Diverged>("training diverged at step {}, after {} skipped in a row. {}", step + 1, status.skips_in_a_row,
                      blame ? blame->message() : "");
     }
-    optimizer_.resume();
-    batches_.seek(status.steps);
+    pause_after(Overflow::kForward);
+    batches_.seek(position().first);
     report(healing);
   }
 
@@ -123,19 +181,27 @@ class HealingStep::Loop {
     if (on_healing_ && !healing.promoted.empty()) on_healing_(healing);
   }
 
-  Optimizer& optimizer_;
+  std::vector<StepPart> parts_;
   BatchSource& batches_;
   std::function<void(const Healing&)> on_healing_;
-  Recovery recovery_;
+  std::vector<Recovery> recoveries_;
+  std::map<const Transaction*, Count> counts_;
   CapturedStep step_;
-  int64_t wanted_;
+  int64_t first_ = 0;
+  int64_t wanted_ = 0;
+  bool has_looked_ = false;
   int64_t next_look_ = 0;
   std::array<Report, 64> reports_;
 };
 
 HealingStep::HealingStep(Module& model, Optimizer& optimizer, BatchSource& batches, LossOfBatch loss,
                          std::function<void(const Healing&)> on_healing)
-    : loop_(std::make_unique<Loop>(model, optimizer, batches, std::move(loss), std::move(on_healing))) {}
+    : HealingStep((whole_state_of(model, "HealingStep"), std::vector<StepPart>{{{optimizer}, std::move(loss)}}),
+                  batches, std::move(on_healing)) {}
+
+HealingStep::HealingStep(std::vector<StepPart> parts, BatchSource& batches,
+                         std::function<void(const Healing&)> on_healing)
+    : loop_(std::make_unique<Loop>(std::move(parts), batches, std::move(on_healing))) {}
 
 HealingStep::~HealingStep() {
   const auto quietly = [](const std::function<void()>& work) {
@@ -146,7 +212,7 @@ HealingStep::~HealingStep() {
     }
   };
   if (std::uncaught_exceptions() == 0) quietly([&] { loop_->finish(); });
-  quietly([&] { loop_->release(); });
+  quietly([&] { loop_->pause_after(Overflow::kNone); });
 }
 
 void HealingStep::operator()() { loop_->take_step(); }

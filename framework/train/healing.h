@@ -15,10 +15,16 @@ struct Healing {
   std::string message() const;
 };
 
+// A loss, and the optimizers that take a step on it as one.
+struct StepPart {
+  std::vector<Optimizer> optimizers;
+  LossOfBatch loss;
+};
+
 // A captured training step that heals as train() does, for a loop of your own:
 //
-//   HealingStep step(model, optimizer, loader, [&](const Batch& batch) { return mse_loss(model(batch.images),
-//   batch.labels); }); for (int i = 0; i < steps; ++i) step();
+//   HealingStep step(model, optimizer, loader, loss_of_batch);
+//   for (int i = 0; i < steps; ++i) step();
 //
 // A healthy call only launches work. At an overflow the device stops by itself; a later call notices, widens what must
 // be, and makes up for the steps in between. Step n of the optimizer takes batch n of the source.
@@ -26,6 +32,9 @@ class HealingStep {
  public:
   HealingStep(Module& model, Optimizer& optimizer, BatchSource& batches, LossOfBatch loss,
               std::function<void(const Healing&)> on_healing = {});
+  // A step of several parts, such as a critic's and then a generator's, which take the same batch in turn. Each runs
+  // the models that it needs, and updates or skips by itself. An optimizer may have several parts.
+  HealingStep(std::vector<StepPart> parts, BatchSource& batches, std::function<void(const Healing&)> on_healing = {});
   // It finishes, but keeps quiet about a failure.
   ~HealingStep();
   HealingStep(const HealingStep&) = delete;
@@ -33,7 +42,8 @@ class HealingStep {
 
   // Both throw Diverged, with the blame, when the optimizer's patience runs out.
   void operator()();
-  // Waits until every call so far has had its step. Call it before you evaluate or save.
+  // Waits until every call so far has had its step. Call it before you evaluate or save. The status is
+  // the first optimizer's.
   StepStatus finish();
 
  private:

@@ -1,7 +1,9 @@
 #include "mezzo/framework/train/recovery.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <ranges>
 
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/numerics/fp8_failures.h"
@@ -12,125 +14,158 @@
 
 namespace mezzo {
 
-Recovery::Recovery(Module& model, Optimizer& optimizer, StepBatches batches, LossOfBatch loss, Group group)
-    : model_(model),
-      optimizer_(optimizer),
+Recovery::Recovery(std::vector<Optimizer> optimizers, StepBatches batches, LossOfBatch loss, Group group)
+    : optimizers_(std::move(optimizers)),
       batches_(std::move(batches)),
       loss_(std::move(loss)),
-      group_(std::move(group)) {}
+      group_(std::move(group)) {
+  for (const Optimizer& optimizer : optimizers_) {
+    const std::shared_ptr<ModelState> model = optimizer.transaction().model().shared_from_this();
+    if (std::ranges::count(models_.all, model) == 0) models_.all.push_back(model);
+  }
+  models_.trained = models_.all.size();
+}
 
-// Each draws the masks that it drew in the step. The trial that runs it puts the model's draws back.
-std::vector<BatchLoss> Recovery::losses(int64_t step) const {
+StepModels& Recovery::models() const {
+  for (const auto& guest : optimizers_.front().transaction().guests()) {
+    if (std::ranges::count(models_.all, guest) == 0) models_.all.push_back(guest);
+  }
+  return models_;
+}
+
+std::vector<const Draws*> Recovery::draws() const {
+  std::vector<const Draws*> all = {&thread_draws(models_.all.front()->device())};
+  for (const auto& model : models().all) all.push_back(&model->draws);
+  return all;
+}
+
+// With `rewinds`, each draws what it drew in the last step. The trial that runs it puts the counters back.
+std::vector<BatchLoss> Recovery::losses(int64_t step, bool rewinds) const {
   std::vector<BatchLoss> all;
   all.reserve(batches_.count);
   batches_.source.seek(batches_.first_of(step));
   for (int64_t i = 0; i < batches_.count; ++i) {
-    const Batch batch = batches_.source.next();
+    Batch batch = batches_.source.next();
     // A source may fill the same tensors again.
-    all.emplace_back(
-        [this, step, i, copy = Batch{batch.images.clone(), batch.labels.defined() ? batch.labels.clone() : Tensor()}] {
-          model_.store()->seek_draws(step, i);
-          return loss_(copy);
-        });
+    const auto keep = [](Tensor& tensor) { tensor = tensor.defined() ? copy_of(tensor) : tensor; };
+    keep(batch.images);
+    keep(batch.labels);
+    std::ranges::for_each(std::views::values(batch.named), keep);
+    all.emplace_back([this, i, batch, counters = rewinds ? draws() : std::vector<const Draws*>()] {
+      for (const Draws* each : counters) each->rewind(i);
+      return loss_(batch);
+    });
   }
   return all;
 }
 
 template <class Work>
-auto Recovery::examine(int64_t step, Work work) const {
+auto Recovery::examine(int64_t step, bool rewinds, Work work) const {
   try {
-    return work(losses(step));
+    return work(losses(step, rewinds));
   } catch (const OutOfMemory&) {
     if (!make_room) throw;
     make_room();
-    return work(losses(step));
+    return work(losses(step, rewinds));
   }
 }
 
-std::optional<Blame> Recovery::blame() const {
-  const StepStatus status = optimizer_.status();
+std::optional<Blame> Recovery::blame(int64_t step) const {
+  const StepStatus status = optimizers_.front().status();
   if (status.overflow == Overflow::kUpdate)
     return Blame{Cause::kArithmetic, "", "the update rule", Pass::kBackward, true};
-  if (status.overflow == Overflow::kFp8Scale) return blame_fp8_scale(model_);
-  const int64_t step = status.steps - 1;
-  const std::optional<Blame> found = examine(step, [&](const std::vector<BatchLoss>& all) -> std::optional<Blame> {
-    for (int64_t i = 0; i < std::ssize(all); ++i) {
-      std::optional<Blame> own = find_blame(model_, all[i], status.last_loss_scale);
-      if (own) name_sample(*own, model_, batches_.source, batches_.first_of(step) + i);
-      if (own) return own;
-    }
-    return std::nullopt;
-  });
+  if (status.overflow == Overflow::kFp8Scale) return blame_fp8_scale(models());
+  const std::optional<Blame> found =
+      examine(step, true, [&](const std::vector<BatchLoss>& all) -> std::optional<Blame> {
+        for (int64_t i = 0; i < std::ssize(all); ++i) {
+          std::optional<Blame> own = find_blame(models(), all[i], status.last_loss_scale);
+          if (own) name_sample(*own, models(), loss_, batches_.source, batches_.first_of(step) + i);
+          if (own) return own;
+        }
+        return std::nullopt;
+      });
   return share_blame(group_, found);
 }
 
-std::vector<Promotion> Recovery::cure_overflow() const {
-  Transaction& transaction = optimizer_.transaction();
-  StepState state = transaction.read();
-  StepStatus& status = state.status;
-  const bool scale_is_stuck = status.overflow == Overflow::kBackward && status.loss_scale == status.last_loss_scale;
+std::vector<Promotion> Recovery::cure_overflow(int64_t step) const {
+  const StepStatus last = optimizers_.front().status();
+  const bool scale_is_stuck = last.overflow == Overflow::kBackward && last.loss_scale == last.last_loss_scale;
   std::vector<Promotion> promoted;
-  if (status.overflow == Overflow::kFp8Scale) {
-    promoted = promote_unsteady(model_, status.steps);  // the ranks' scales are the same
-  } else if (status.overflow == Overflow::kForward || scale_is_stuck) {
+  if (last.overflow == Overflow::kFp8Scale) {
+    promoted = promote_unsteady(models(), last.steps);  // the ranks' scales are the same
+  } else if (last.overflow == Overflow::kForward || scale_is_stuck) {
     // What overflows only at a scale above 1 is that scale's doing.
-    const float scale = std::min(status.last_loss_scale, 1.0F);
-    promoted = share_promotions(group_, model_, examine(status.steps - 1, [&](const auto& all) {
-                                  return promote_overflowing(model_, all, scale, loss_limit(status), status.steps);
-                                }));
+    const float scale = std::min(last.last_loss_scale, 1.0F);
+    const std::vector<Promotion> own = examine(step, true, [&](const auto& all) {
+      return promote_overflowing(models(), all, scale, loss_limit(last), last.steps);
+    });
+    promoted = share_promotions(group_, models(), own);
   }
   if (promoted.empty()) return {};
 
-  --status.steps;
-  --status.skipped_steps;
-  --status.skips_in_a_row;
-  status.last_skipped_step = status.skips_in_a_row > 0 ? status.steps : 0;
-  status.overflow = Overflow::kNone;
-  status.halted = false;
-  state.scaler.futile_skips = 0;
-  // It fell in vain, and the other layers need it back.
-  if (scale_is_stuck) status.loss_scale = state.scaler.scale = transaction.loss_scale().initial;
-  transaction.write(state);
-  model_.store()->seek_draws(status.steps);
+  for (const Optimizer& optimizer : optimizers_) {
+    StepState state = optimizer.transaction().read();
+    StepStatus& status = state.status;
+    --status.steps;
+    --status.skipped_steps;
+    --status.skips_in_a_row;
+    status.recent_skips >>= 1;
+    status.last_skipped_step = status.skips_in_a_row > 0 ? status.steps : 0;
+    status.overflow = Overflow::kNone;
+    status.halted = false;
+    state.scaler.futile_skips = 0;
+    // It fell in vain, and the other layers need it back.
+    if (scale_is_stuck) status.loss_scale = state.scaler.scale = optimizer.transaction().loss_scale().initial;
+    optimizer.transaction().write(state);
+  }
+  for (const Draws* each : draws()) each->rewind();
   return promoted;
 }
 
-std::vector<Promotion> Recovery::cure_underflow() const {
-  const StepStatus status = optimizer_.status();
-  const LossScaleOptions& options = optimizer_.transaction().loss_scale();
-  // A fixed scale is the user's own choice.
-  if (status.faint_parameters == 0 || !options.dynamic) return {};
-  std::vector<Promotion> own;
+std::optional<std::vector<Promotion>> Recovery::cure_underflow(int64_t step) const {
+  const Optimizer& optimizer = optimizers_.front();
+  const LossScaleOptions& options = optimizer.transaction().loss_scale();
+  // What a fixed scale flushes is the user's own choice.
+  const float cap = options.dynamic ? std::max(options.cap, options.initial) : LossScaleOptions().cap;
+  std::optional<std::vector<Promotion>> own;
   try {
-    own = examine(status.steps - 1, [&](const std::vector<BatchLoss>& all) {
-      return promote_underflowing(model_, all.front(), status.loss_scale, options.cap, status.steps);
+    own = examine(step, false, [&](const std::vector<BatchLoss>& all) {
+      return promote_underflowing(models(), all.front(), cap, optimizer.status().steps + 1);
     });
   } catch (const OutOfMemory&) {
-    own.clear();  // a look in FP32 that does not fit must not end the run
+    own.emplace();  // a look in FP32 that does not fit must not end the run
   }
-  return share_promotions(group_, model_, own);
+  const bool any_could_tell = group_.smallest(own ? 0 : 1) == 0;
+  if (!any_could_tell) return std::nullopt;
+  return share_promotions(group_, models(), own.value_or(std::vector<Promotion>()));
 }
 
-double loss_limit(const StepStatus& status) {
-  return status.first_loss == 0 ? INFINITY : kBlowUpFactor * std::max(std::abs(status.first_loss), 1.0F);
+bool is_due_for_look(int64_t steps, const StepStatus& status) {
+  const auto rounds = static_cast<uint64_t>(steps / Recovery::kStepsBetweenLooks);
+  return steps % Recovery::kStepsBetweenLooks == 0 && rounds > 0 &&
+         (status.faint_parameters > 0 || std::has_single_bit(rounds));
 }
 
-void name_sample(Blame& blame, Module& model, BatchSource& source, int64_t index) {
+void name_sample(Blame& blame, StepModels& models, const LossOfBatch& loss, BatchSource& source, int64_t index) {
   if (blame.cause != Cause::kBadInput) return;
   source.seek(index);
   const Batch batch = source.next();
   if (!blame.place_in_batch && batch.labels.defined() && batch.labels.dtype() == DType::kInt32) {
-    const Trial trial(model, false);
+    Trial trial(models, false);
     const NoGrad no_grad;
-    const auto classes = static_cast<float>(model(batch.images).size(-1));
+    float classes = INFINITY;
+    trial.watcher = [&](const Tensor& output) {
+      classes = output.rank() > 0 ? static_cast<float>(output.size(-1)) : classes;
+    };
+    loss(batch);
     const std::vector<float> labels = batch.labels.values();
     auto bad = std::ranges::find_if(labels, [&](float label) { return label >= classes; });
     if (bad == labels.end()) bad = std::ranges::find_if(labels, [](float label) { return label < -1; });
     blame.place_in_batch = (static_cast<double>(bad - labels.begin()) + 0.5) / static_cast<double>(labels.size());
   }
-  if (blame.place_in_batch.value_or(1) < 1 && batch.images.rank() > 0)
-    blame.sample = source.name_of_sample(
-        index, static_cast<int64_t>(*blame.place_in_batch * static_cast<double>(batch.images.size(0))));
+  if (blame.place_in_batch.value_or(1) < 1 && batch.size() > 0)
+    blame.sample =
+        source.name_of_sample(index, static_cast<int64_t>(*blame.place_in_batch * static_cast<double>(batch.size())));
 }
 
 }  // namespace mezzo

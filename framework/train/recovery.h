@@ -2,6 +2,7 @@
 
 #include "mezzo/framework/data/batch_source.h"
 #include "mezzo/framework/numerics/blame.h"
+#include "mezzo/framework/numerics/trial.h"
 #include "mezzo/framework/optim/optimizer.h"
 
 namespace mezzo {
@@ -13,40 +14,45 @@ struct StepBatches {
   int64_t count = 1;
 };
 
-// Runs the optimizer's last step again, to explain or to cure it. The optimizer must have paused there, and with a
-// group every rank must call alike. It moves the source.
+// Runs a step of some optimizers that share a loss again, to explain or to cure it. They must have paused there, and
+// with a group every rank must call alike. It moves the source.
 class Recovery {
  public:
-  // A healthy run is examined for underflow after its first update, and then at most this often.
+  // A healthy run is held against FP32 before its first update, and then at most this often.
   static constexpr int64_t kStepsBetweenLooks = 2000;
 
-  Recovery(Module& model, Optimizer& optimizer, StepBatches batches, LossOfBatch loss, Group group = {});
+  Recovery(std::vector<Optimizer> optimizers, StepBatches batches, LossOfBatch loss, Group group = {});
 
-  std::optional<Blame> blame() const;
-  // Widens what no loss scale cures. If it does, the optimizer forgets the step, so that it is taken again.
-  std::vector<Promotion> cure_overflow() const;
-  std::vector<Promotion> cure_underflow() const;
+  // `step` is the number that `first_of` takes.
+  std::optional<Blame> blame(int64_t step) const;
+  // Widens what no loss scale cures. If it does, the optimizers forget the step, so that it is taken again.
+  std::vector<Promotion> cure_overflow(int64_t step) const;
+  // Of a step that is yet to be taken. Nothing if its batch is not finite, so that it cannot tell.
+  std::optional<std::vector<Promotion>> cure_underflow(int64_t step) const;
+  // Of all the step's models.
+  std::vector<Promotion> promotions() const { return models().promotions(); }
 
   // Called once when memory runs out, to free some.
   std::function<void()> make_room;
 
  private:
-  std::vector<BatchLoss> losses(int64_t step) const;
+  StepModels& models() const;
+  std::vector<const Draws*> draws() const;
+  std::vector<BatchLoss> losses(int64_t step, bool rewinds) const;
   template <class Work>
-  auto examine(int64_t step, Work work) const;
+  auto examine(int64_t step, bool rewinds, Work work) const;
 
-  Module& model_;
-  Optimizer& optimizer_;
+  std::vector<Optimizer> optimizers_;
   StepBatches batches_;
   LossOfBatch loss_;
   Group group_;
+  mutable StepModels models_;
 };
 
-inline constexpr double kBlowUpFactor = 10;
-// A loss above this has blown up. It is infinite until the first update.
-double loss_limit(const StepStatus& status);
+// Whether a run is due for that look after so many steps: ever more rarely, unless some gradients are faint.
+bool is_due_for_look(int64_t steps, const StepStatus& status);
 
 // Gives a blame on bad input the name of its sample.
-void name_sample(Blame& blame, Module& model, BatchSource& source, int64_t batch);
+void name_sample(Blame& blame, StepModels& models, const LossOfBatch& loss, BatchSource& source, int64_t batch);
 
 }  // namespace mezzo

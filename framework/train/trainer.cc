@@ -61,6 +61,9 @@ class Trainer {
       : model_(model),
         optimizer_(optimizer),
         loss_(loss),
+        loss_of_batch_(options.loss_of_batch
+                           ? options.loss_of_batch
+                           : [this](const Batch& batch) { return loss_(model_(batch.images), batch.labels); }),
         options_(options),
         callbacks_(callbacks),
         steps_per_epoch_(steps_per_epoch(data.samples, options)),
@@ -73,12 +76,11 @@ class Trainer {
                   .total_steps = total_steps(data.samples, options),
                   .bookmark = options.resume_from.value_or(Bookmark()),
                   .promoted = model.promotions()},
-        recovery_(
-            model, optimizer,
-            {batches_, [this](int64_t step) { return first_batch_of(step - steps_before_run_); }, options.accumulate},
-            [this](const Batch& batch) { return loss_(model_(batch.images), batch.labels); }, options.group),
+        recovery_({optimizer}, {batches_, [this](int64_t step) { return first_batch_of(step); }, options.accumulate},
+                  loss_of_batch_, options.group),
         watch_(model, optimizer, progress_.bookmark, options.restore_sound_state) {
     recovery_.make_room = [this] { step_.reset(); };
+    require(loss || options.loss_of_batch, "train: it needs a loss function");
     require(!at_start_.halted, "this optimizer has halted; make a new one");
     require(options.checkpoint_every >= 0 && options.early_stop >= 0,
             "checkpoint_every and early_stop must be 0 or more");
@@ -92,7 +94,8 @@ class Trainer {
 
   Progress run() {
     model_.train();
-    model_.store()->seek_draws(at_start_.steps);
+    // A new optimizer starts from the first draws, whatever the model has drawn before.
+    if (!options_.resume_from) model_.store()->draws.seek(first_draw_of(at_start_.steps));
     // The host looks only between bursts, so the device holds the failed step's weights for it.
     optimizer_.pause_after(options_.blame_every_skip ? Overflow::kBackward : Overflow::kForward);
     update_status();
@@ -154,14 +157,12 @@ class Trainer {
 
   // No step follows that would show what the last update did, but validation does.
   void judge_last_weights(const std::optional<Blame>& blame) {
-    if (const std::string evidence = watch_.evidence(progress_.status, done(), true); !evidence.empty())
-      diverge(evidence);
+    stop_if_diverged(true);
     if (progress_.status.updates() == 0) return;
     const double limit = loss_limit(progress_.status);
     const bool is_broken = blame && blame->cause != Cause::kBadInput && blame->cause != Cause::kInjected;
-    // Running statistics that lag can raise the validation's loss as far, so a training batch has to agree.
-    const bool is_high = !is_broken && progress_.validation.loss > limit &&
-                         options_.group.smallest(loss_on_last_batch() <= limit ? 1 : 0) == 0;
+    // Running statistics that lag can raise the validation's loss as far, so training batches have to agree.
+    const bool is_high = !is_broken && progress_.validation.loss > limit && is_high_on_last_batches(limit);
     if (!is_broken && !is_high) return;
     watch_.note_failed_weights();
     diverge(is_broken ? fmt::format("with a model whose outputs are not finite from {} on",
@@ -170,13 +171,21 @@ class Trainer {
                                     progress_.status.first_loss, progress_.validation.loss));
   }
 
-  float loss_on_last_batch() {
-    const BatchLoss loss = loss_of(batches_, first_batch_of(done() - 1));
-    return beside_graph([&] {
-      const Trial trial(model_, false);
-      const NoGrad no_grad;
-      return loss().item();
-    });
+  // A batch may hold an outlier, but a ruined model fails on all of them. After many high losses it must show that it
+  // has learned, because one that puts out a constant is also back where it began.
+  bool is_high_on_last_batches(double limit) {
+    constexpr int64_t kBatches = 8;
+    bool is_high = true;
+    for (int64_t step = done() - 1; is_high && step >= std::max<int64_t>(done() - kBatches, 0); --step) {
+      const BatchLoss loss = loss_of(batches_, first_batch_of(step));
+      is_high = beside_graph([&] {
+        StepModels models = StepModels::of(model_, "train");
+        const Trial trial(models, false);
+        const NoGrad no_grad;
+        return !(loss().item() <= limit);
+      });
+    }
+    return options_.group.smallest(is_high ? 1 : 0) == 1;
   }
 
   void offer_checkpoint() {
@@ -211,14 +220,14 @@ class Trainer {
 
   BatchLoss loss_of(BatchSource& loader, int64_t index) {
     loader.seek(index);
-    return [this, batch = loader.next()] { return loss_(model_(batch.images), batch.labels); };
+    return [this, batch = loader.next()] { return loss_of_batch_(batch); };
   }
 
   void take_step() {
     const LossScope sites(model_);
     for (int64_t i = 0; i < options_.accumulate; ++i) {
       const Batch batch = batches_.next();
-      const Tensor loss = loss_(model_(batch.images), batch.labels);
+      const Tensor loss = loss_of_batch_(batch);
       const Tensor weight = options_.batch_weight ? options_.batch_weight(batch.labels) : Tensor();
       i + 1 < options_.accumulate ? optimizer_.accumulate(loss, weight) : optimizer_.backward(loss, weight);
     }
@@ -251,16 +260,30 @@ class Trainer {
             step, beside_graph([&] { return measure_numerics(model_, loss, progress_.status.loss_scale); }));
       }
     }
+    look_for_underflow();
     batches_.seek(first_batch_of(done()));
-    if (progress_.status.skips_in_a_row > 0 || progress_.status.updates() == at_start_.updates()) return 1;
+    if (watch_.awaits_step() || progress_.status.skips_in_a_row > 0 ||
+        progress_.status.updates() == at_start_.updates())
+      return 1;
     return std::clamp<int64_t>(std::llround(0.1 * progress_.images_per_second / images_per_step()), 1, limit);
+  }
+
+  void look_for_underflow() {
+    const StepStatus& status = progress_.status;
+    const bool is_early = status.updates() <= 1 && !has_looked_ &&
+                          (options_.checks_first_batch || status.faint_parameters > 0 ||
+                           progress_.total_steps >= Recovery::kStepsBetweenLooks);
+    if (options_.on_overflow != OnOverflow::kPromote || (!is_early && !is_due_for_look(done(), status))) return;
+    const std::optional<std::vector<Promotion>> promoted = recovery_.cure_underflow(done());
+    has_looked_ = promoted || status.updates() > 0;
+    if (promoted) announce({*promoted, true});
   }
 
   void run_burst(int64_t count) {
     if (!step_) step_.emplace(model_.device(), [this] { take_step(); });
     if (progress_.status.steps - at_start_.steps <= 2) timed_images_ = timed_seconds_ = 0;
     const Clock::time_point start = Clock::now();
-    for (int64_t i = 0; i < count; ++i) (*step_)();
+    for (int64_t i = 0; i < count; ++i) (*step_)(batches_.form_of_next(options_.accumulate));
     update_status();
 
     timed_images_ += static_cast<double>(count) * images_per_step();
@@ -271,8 +294,13 @@ class Trainer {
         static_cast<double>(progress_.total_steps - done()) * images_per_step() / progress_.images_per_second;
   }
 
-  void stop_if_diverged() {
-    const std::string evidence = watch_.evidence(progress_.status, done(), done() == progress_.total_steps);
+  void stop_if_diverged(bool is_last = false) {
+    const StepStatus& status = progress_.status;
+    is_last = is_last || done() == progress_.total_steps;
+    if (is_last && watch_.is_high() &&
+        !is_high_on_last_batches(loss_limit(status) / (status.high_updates > kOutliers ? 2 * kBlowUpFactor : 1)))
+      progress_.bookmark.blown_up = false, watch_.note_sound_weights();
+    const std::string evidence = watch_.evidence(status, done(), is_last);
     if (!evidence.empty()) diverge(evidence);
   }
 
@@ -280,7 +308,7 @@ class Trainer {
     const StepStatus status = progress_.status;
     const int64_t step = done();
     const bool was_skipped = status.skips_in_a_row > 0;
-    const std::optional<Blame> blame = was_skipped ? recovery_.blame() : std::nullopt;
+    const std::optional<Blame> blame = was_skipped ? recovery_.blame(step - 1) : std::nullopt;
     std::string advice = blame ? blame->message(options_.wording) : "";
     int64_t kept = std::max<int64_t>(step - status.skips_in_a_row, 0);
     if (watch_.has_blown_up()) {
@@ -288,7 +316,7 @@ class Trainer {
       const Bookmark bookmark = progress_.bookmark = watch_.go_back();
       update_status();
       progress_.bookmark = bookmark;
-      progress_.promoted = model_.promotions();
+      progress_.promoted = recovery_.promotions();
       progress_.validation = {};
       kept = done();
     }
@@ -302,7 +330,7 @@ class Trainer {
 
   void announce(const Healing& healing) {
     if (healing.promoted.empty()) return;
-    progress_.promoted = model_.promotions();
+    progress_.promoted = recovery_.promotions();
     if (callbacks_.on_healing) callbacks_.on_healing(healing);
   }
 
@@ -310,7 +338,7 @@ class Trainer {
     const bool heals = options_.on_overflow == OnOverflow::kPromote;
     const StepStatus& status = progress_.status;
     const bool paused = status.paused;
-    const Healing healing{paused && heals ? recovery_.cure_overflow() : std::vector<Promotion>()};
+    const Healing healing{paused && heals ? recovery_.cure_overflow(done() - 1) : std::vector<Promotion>()};
     if (!healing.promoted.empty()) update_status();
 
     Skips skips{status.skipped_steps - before.skipped_steps, status.last_skipped_step - steps_before_run_,
@@ -319,7 +347,7 @@ class Trainer {
       // The first of a streak stands for the rest.
       const bool repeats = before.skips_in_a_row > 0 && before.overflow == status.overflow && latest_blame_ &&
                            !options_.blame_every_skip;
-      if (!repeats) skips.blame = latest_blame_ = recovery_.blame();
+      if (!repeats) skips.blame = latest_blame_ = recovery_.blame(done() - 1);
     } else {
       latest_blame_.reset();
     }
@@ -329,11 +357,6 @@ class Trainer {
     if (paused) optimizer_.resume();
     if (skips.count > 0 && callbacks_.on_skips) callbacks_.on_skips(skips);
     announce(healing);
-
-    const bool is_first_update = status.updates() == 1 && before.updates() == 0;
-    if (heals && status.skips_in_a_row == 0 && done() > 0 &&
-        (is_first_update || done() % Recovery::kStepsBetweenLooks == 0))
-      announce({recovery_.cure_underflow(), true});
   }
 
   // Returns the blame for a loss that is not finite.
@@ -345,15 +368,18 @@ class Trainer {
       if (options_.group.size() == 1) stop_if_asked();  // ranks differ in their number of batches
       return loss_(outputs, labels);
     };
-    progress_.validation =
-        beside_graph([&] { return evaluate(model_, *validation_, stoppable, options_.group, {}, options_.answering); });
+    progress_.validation = beside_graph([&] {
+      return options_.loss_of_batch ? evaluate(model_, *validation_, loss_of_batch_, options_.group)
+                                    : evaluate(model_, *validation_, stoppable, options_.group, {}, options_.answering);
+    });
     progress_.seconds = seconds_since(started_);
     std::optional<Blame> blame;
     if (const auto batch = progress_.validation.first_bad_batch) {
       const EvaluationMode mode(model_);
       const BatchLoss loss = loss_of(*validation_, *batch);
-      blame = beside_graph([&] { return find_blame(model_, loss); });
-      if (blame) name_sample(*blame, model_, *validation_, *batch);
+      StepModels models = StepModels::of(model_, "train");
+      blame = beside_graph([&] { return find_blame(models, loss, 1); });
+      if (blame) name_sample(*blame, models, loss_of_batch_, *validation_, *batch);
     }
     blame = share_blame(options_.group, blame);
     if (blame && callbacks_.on_validation_overflow) callbacks_.on_validation_overflow(*blame);
@@ -364,6 +390,7 @@ class Trainer {
   Module& model_;
   Optimizer& optimizer_;
   const LossFunction& loss_;
+  LossOfBatch loss_of_batch_;
   const TrainOptions& options_;
   const TrainCallbacks& callbacks_;
   int64_t steps_per_epoch_;
@@ -377,6 +404,7 @@ class Trainer {
   DivergenceWatch watch_;
   std::optional<Blame> latest_blame_;
   std::optional<CapturedStep> step_;
+  bool has_looked_ = at_start_.updates() > 0;
   double timed_images_ = 0;
   double timed_seconds_ = 0;
 };

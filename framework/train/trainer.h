@@ -56,6 +56,12 @@ struct TrainOptions {
   std::function<Bookmark()> restore_sound_state;
   // As for a Loader.
   bool balances_classes = false;
+  // For batches of named tensors, or several models: it runs them and gives the loss. The LossFunction may then be
+  // empty.
+  LossOfBatch loss_of_batch;
+  // Hold the first batch against FP32, to heal what FP16 would flush. That takes the time of some steps. A run of 2,000
+  // steps or more does so anyway.
+  bool checks_first_batch = true;
 };
 
 struct Progress {
@@ -72,7 +78,7 @@ struct Progress {
   // The latest; it has no images before the first.
   Evaluation validation;
   Bookmark bookmark;
-  // All of the model's, also from before this run.
+  // All of the step's models', also from before this run.
   std::vector<Promotion> promoted;
   bool stopped_early = false;
 

@@ -1,10 +1,11 @@
 #include <algorithm>
 
+#include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/kernels/vectors.h"
 #include "mezzo/framework/runtime/util/thread_pool.h"
+#include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/ops/batch_norm/channel_rule.h"
-#include "mezzo/ops/dropout/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -1,9 +1,9 @@
 // The kernels that pass over whole tensors.
 
+#include "mezzo/framework/tensor/draws.h"
 #include "mezzo/ops/batch_norm/channel_rule.h"
 #include "mezzo/ops/batch_norm/norm_packs.cuh"
 #include "mezzo/ops/batch_norm/row_walk.cuh"
-#include "mezzo/ops/dropout/kernels.h"
 
 namespace mezzo {
 namespace {

@@ -5,6 +5,11 @@
 #include "mezzo/framework/graph/patterns.h"
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/dropout/calls.h"
+#include "mezzo/ops/elementwise/calls.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/reduce/reduce.h"
+#include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {
@@ -19,14 +24,14 @@ WithSums with_moments(const Tensor& x) {
   if (!light_node_of(x)) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
   const int64_t channels = x.size(-1);
   const Tensor sums = evaluate({.stored = {x}, .terms = {x, pointwise(Op::kMultiply, x, x)}, .width = channels});
-  return {x, sums.view({sums.size(1), 2, channels})};
+  return {x, sums.alias({sums.size(1), 2, channels})};
 }
 
 // As norm_input_gradient() for a g that has passed its backward epilogue, but pending, so that it shares a pass with
 // its readers.
 Tensor pending_input_gradient(const Tensor& g, const Tensor& x, const GradientSums& sums) {
   dispatch(x.device(), [&](auto backend) { finish_gradient_sums(backend, sums); });
-  const auto row = [&](const Tensor& table, int64_t which) { return table.view({x.size(-1)}, which * x.size(-1)); };
+  const auto row = [&](const Tensor& table, int64_t which) { return table.alias({x.size(-1)}, which * x.size(-1)); };
   const Tensor centred = pointwise(Op::kSubtract, x, row(sums.coefficients, kMean));
   const Tensor through_variance = pointwise(Op::kMultiply, centred, row(sums.terms, kThroughVariance));
   const Tensor through_both = pointwise(Op::kAdd, through_variance, row(sums.terms, kThroughMean));
@@ -59,12 +64,35 @@ BackwardEpilogue BatchNormTask::backward_epilogue() const {
           .activation = epilogue.activation};
 }
 
+PlainNorm BatchNormTask::plain() const {
+  return {{x.detach(), weight.detach(), bias.detach()},
+          coefficients,
+          batch_statistics ? std::optional(epsilon) : std::nullopt,
+          epilogue.relu && !epilogue.residual.defined() ? Op::kRelu : epilogue.activation};
+}
+
+Tensor PlainNorm::operator()(const std::vector<Tensor>& inputs) const {
+  const Tensor& x = inputs[0];
+  const Tensor rows = reshape(cast(x, DType::kFloat32), {-1, x.size(-1)});
+  const Tensor centred = rows - (epsilon ? mean_along(rows, 0) : select(coefficients, 0, kMean));
+  const Tensor inverse =
+      epsilon ? rsqrt(mean_along(centred * centred, 0) + *epsilon) : select(coefficients, 0, kInverseDeviation);
+  const Tensor y = cast(reshape(centred * (inverse * inputs[1]) + inputs[2], x.shape()), x.dtype());
+  return activation ? activation_by_op(*activation, y) : y;
+}
+
+Tensor recorded_through_mask(const Tensor& dy, const BackwardEpilogue& epilogue) {
+  if (!epilogue.mask.defined()) return dy;
+  return dy * through_epilogue(Tensor::full(dy.shape(), 1, dy.dtype(), dy.device()), epilogue).values;
+}
+
 BatchNormTask prepare_norm(Statistics statistics, bool measures) {
   BatchNormTask norm;
   norm.x = statistics.x.values;
   norm.weight = statistics.weight;
   norm.bias = statistics.bias;
   norm.batch_statistics = measures;
+  norm.epsilon = statistics.epsilon;
   if (measures) statistics.x = with_moments(norm.x);
   materialize(norm.x);
   norm.coefficients = dispatch(norm.x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
@@ -114,21 +142,29 @@ Tensor submit(const BatchNormTask& norm) {
       complete ? norm.run() : Normalized{add_task(norm, norm.x, {Laziness::kOnTape, norm.is_simple()})};
   BackwardEpilogue epilogue = norm.backward_epilogue();
   epilogue.mask = result.mask;
-  return record(name_of(Op::kBatchNorm), OverflowCheck::kWatches, result.values,
-                {norm.x, norm.weight, norm.bias, forward.residual},
-                [epilogue, share = norm.share_of_row(), drop = forward.drop](Gradients& gradients) mutable {
-                  epilogue.always_store = meets_earlier_gradient(gradients, epilogue);
-                  WithSums g = through_epilogue(gradients.of_output(), epilogue);
-                  if (drop.defined())
-                    g.partial_sums = dispatch(epilogue.x.device(), [&](auto backend) {
-                      return sums_behind_drop(backend, g, epilogue, drop);
-                    });
-                  // Unlike a ReLU's, another derivative must be applied just once.
-                  BackwardEpilogue rest = epilogue;
-                  if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
-                  send_through_norm(g, rest, share, gradients, drop);
-                  gradients.set(3, g.values);
-                });
+  return record(
+      name_of(Op::kBatchNorm), OverflowCheck::kWatches, result.values,
+      {norm.x, norm.weight, norm.bias, forward.residual},
+      [epilogue, share = norm.share_of_row(), drop = forward.drop, plain = norm.plain()](Gradients& gradients) mutable {
+        if (gradients.start_recording()) {
+          const Tensor g = recorded_through_mask(gradients.of_output(), epilogue);
+          gradients.set_as(plain.kept, plain,
+                           !drop.defined()
+                               ? g
+                               : drop_on_tape(Op::kDropPath, g, drop.key, {drop.probability, g.numel() / g.size(0)}));
+          return gradients.set(3, g);
+        }
+        epilogue.always_store = meets_earlier_gradient(gradients, epilogue);
+        WithSums g = through_epilogue(gradients.of_output(), epilogue);
+        if (drop.defined())
+          g.partial_sums =
+              dispatch(epilogue.x.device(), [&](auto backend) { return sums_behind_drop(backend, g, epilogue, drop); });
+        // Unlike a ReLU's, another derivative must be applied just once.
+        BackwardEpilogue rest = epilogue;
+        if (g.values.impl().storage != gradients.of_output().impl().storage) rest.activation.reset();
+        send_through_norm(g, rest, share, gradients, drop);
+        gradients.set(3, g.values);
+      });
 }
 
 }  // namespace mezzo

@@ -7,6 +7,16 @@
 
 namespace mezzo {
 
+// A batch norm of simpler ops, for gradients(). `inputs` start with x, the weight and the bias.
+struct PlainNorm {
+  Tensor operator()(const std::vector<Tensor>& inputs) const;
+
+  std::vector<Tensor> kept;  // those inputs
+  Tensor coefficients;
+  std::optional<float> epsilon;  // if it goes by the batch's statistics
+  std::optional<Op> activation;
+};
+
 // The pass that writes a batch norm's output, once its statistics are known. It has an epilogue, which shares its
 // passes backward too: a drop of samples, an addition and a ReLU, or else another activation.
 struct BatchNormTask {
@@ -20,6 +30,8 @@ struct BatchNormTask {
   }
   // Without the mask of a ReLU behind an addend.
   BackwardEpilogue backward_epilogue() const;
+  // Up to its activation, or a ReLU that follows at once.
+  PlainNorm plain() const;
   // Its inputs on the tape.
   std::vector<Tensor*> inputs() { return {&x, &weight, &bias, &epilogue.residual}; }
 
@@ -28,6 +40,7 @@ struct BatchNormTask {
   Tensor bias;
   Tensor coefficients;
   bool batch_statistics = true;
+  float epsilon = 0;
   Epilogue epilogue;
 };
 
@@ -36,6 +49,9 @@ BatchNormTask prepare_norm(Statistics statistics, bool measures);
 
 // The result, on the tape.
 Tensor submit(const BatchNormTask& norm);
+
+// dy times the ReLU's mask that the epilogue has, on the tape.
+Tensor recorded_through_mask(const Tensor& dy, const BackwardEpilogue& epilogue);
 
 // g and its sums.
 WithSums through_epilogue(Tensor dy, BackwardEpilogue epilogue);

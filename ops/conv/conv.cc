@@ -36,6 +36,7 @@ struct WgradAside {
 };
 
 void run_backward(ConvTask task, Gradients& gradients) {
+  if (gradients.start_recording()) return send_between_operands(task, ConvOperand::kOutput, gradients);
   task.dy = gradients.of_output();
   materialize(task.dy);
   // A larger GEMM gains little from the gaps that it fills, and its operands would be held for longer.

@@ -1,5 +1,6 @@
 #include "mezzo/ops/conv/task.h"
 
+#include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/conv/sm90/streaming.h"
 
@@ -41,6 +42,31 @@ Tensor ConvPassTask::compute() const {
   Tensor whole = Tensor::zeros(task.geometry.x_shape(), task.dtype, task.device);
   copy_strided(dense.shape(), dense, {strides_of(dense.shape())}, whole, pixels_read_by(task.geometry));
   return whole;
+}
+
+Tensor recorded_pass(ConvTask task, ConvOperand result, std::array<Tensor, 3> operands) {
+  const auto index = static_cast<size_t>(result);
+  operands[index] = {};
+  task = {std::array{ConvPass::kInputGradient, ConvPass::kWeightGradient, ConvPass::kForward}[index], task.geometry,
+          task.dtype, task.device, task.tf32};
+  for (size_t i = 0; Tensor* own : {&task.x, &task.weight, &task.dy}) {
+    if (Tensor& operand = operands[i++]; operand.defined())
+      materialize(*own = (operand = cast(operand, task.dtype)).detach());
+  }
+  return record(name_of(Op::kConv2d), OverflowCheck::kMakes, run_conv(task).values, {operands.begin(), operands.end()},
+                [task, result](Gradients& gradients) {
+                  gradients.start_recording();
+                  send_between_operands(task, result, gradients);
+                });
+}
+
+void send_between_operands(const ConvTask& task, ConvOperand result, Gradients& gradients) {
+  std::array operands = {gradients.input(0, task.x), gradients.input(1, task.weight),
+                         task.dy.defined() ? gradients.input(2, task.dy) : Tensor()};
+  operands[static_cast<size_t>(result)] = gradients.of_output();
+  for (size_t i = 0; i < (result == ConvOperand::kOutput ? 2 : 3); ++i) {
+    if (gradients.wanted(i)) gradients.set(i, recorded_pass(task, static_cast<ConvOperand>(i), operands));
+  }
 }
 
 void send_to_input(ConvTask task, Gradients& gradients, const Tensor& follower) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/kernels/strided.h"
@@ -24,6 +25,11 @@ struct ConvPassTask {
 
 // Sets input 0's gradient to that pass, put off.
 void send_to_input(ConvTask task, Gradients& gradients, const Tensor& follower = {});
+
+// Each pass computes one of these from the other two, and so do its own gradients. They are a tape entry's inputs too.
+enum class ConvOperand : uint8_t { kInput, kFilters, kOutput };
+Tensor recorded_pass(ConvTask task, ConvOperand result, std::array<Tensor, 3> operands);
+void send_between_operands(const ConvTask& task, ConvOperand result, Gradients& gradients);
 
 // Where a pointwise convolution's input has the pixels that it reads.
 Layout pixels_read_by(const ConvGeometry& geometry);

@@ -2,12 +2,12 @@
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/graph/patterns.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/dropout/calls.h"
-#include "mezzo/ops/dropout/kernels.h"
 
 namespace mezzo {
 
@@ -26,22 +26,17 @@ Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
   const Tensor x = cast(input, types.input);
   if (Tensor result = op == Op::kDropPath ? fused(DropPathCall{x, {key, probability}}) : Tensor(); result.defined())
     return result;
-  const DropRule rule{probability, run};
-  return record(name_of(op), OverflowCheck::kSpreads, settled(dropped(x, key, rule), {x}), {x},
-                [key, rule](Gradients& gradients) { gradients.set(0, dropped(gradients.of_output(), key, rule)); });
+  return drop_on_tape(op, x, key, {probability, run});
 }
 
 }  // namespace
 
-Attributes attributes_of_draw(float probability, Device device) {
-  return {{"probability", probability}, {"seed", static_cast<int64_t>(draws_on(device).seed)}};
-}
-
-Tensor next_draw_key(Device device) {
-  const Draws draws = draws_on(device);
-  Tensor key = empty_like(draws.counter);
-  dispatch(device, [&](auto backend) { draw_key(backend, ~draws.seed, draws.counter, key); });
-  return key;
+Tensor drop_on_tape(Op op, const Tensor& x, const Tensor& key, DropRule rule) {
+  return record(name_of(op), OverflowCheck::kSpreads, settled(dropped(x, key, rule), {x}), {x},
+                [key, rule](Gradients& gradients) {
+                  const LinearMap drop = [key, rule](const Tensor& each) { return dropped(each, key, rule); };
+                  gradients.set_linear(0, drop, drop);
+                });
 }
 
 Tensor dropout(const Tensor& input, float probability) { return drop_runs(Op::kDropout, input, probability, 1); }

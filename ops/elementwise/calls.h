@@ -17,6 +17,11 @@ struct PointwiseCall {
   OpTypes types;
 };
 
+// The public function of that op.
+Tensor activation_by_op(Op activation, const Tensor& x);
+// The gradient of operand `which`, of ops on the tape. `a` and `b` are as the rule's own gradient takes them.
+Tensor recorded_gradient(const MapRule& rule, size_t which, const Tensor& a, const Tensor& b, const Tensor& dy);
+
 // What counts as an overflow of that op.
 MapWatch watch_for(const MapRule& rule, const Tensor& a, const Tensor& b);
 

@@ -51,6 +51,16 @@ std::array<Tensor, 2> kept_for_backward(const MapRule& rule, const Tensor& a, co
   return {keeps_a ? a.detach() : Tensor(), keeps_b ? b.detach() : Tensor()};
 }
 
+// A cast lets a number that is too low become -inf, as masks do. Its reader shows whether it was one.
+void check_unless_it_takes_masks(Op op, const Tensor& x) {
+  using enum Op;
+  if (!x.defined() || !x.impl().storage->narrowed_from.defined() ||
+      std::ranges::count(std::array{kAdd, kSubtract, kWhere, kMaximum, kMinimum, kClamp, kCompare, kExp, kScale}, op) >
+          0)
+    return;
+  pending_cast(x.impl().storage->narrowed_from, x.dtype(), MapWatch());
+}
+
 // The kernels widen an operand as they read it.
 Tensor operand_for(const Tensor& x, DType dtype) {
   return dtype == DType::kFloat32 && execution().fuse ? x : cast(x, dtype);
@@ -73,6 +83,16 @@ struct PointwiseBackward {
 
   void operator()(Gradients& gradients) const {
     const Tensor& dy = gradients.of_output();
+    if (gradients.start_recording()) {
+      const bool keeps_inputs = !keeps_output(rule) && rule.op != Op::kWhere;
+      const Tensor a = keeps_inputs ? gradients.input(0, kept[0]) : kept[0];
+      for (const size_t i : {0, 1}) {
+        if (gradients.wanted(i))
+          gradients.set(i, recorded_sum_to_shape(recorded_gradient(rule, i, a, gradients.input(1, kept[1]), dy),
+                                                 operands[i].shape));
+      }
+      return;
+    }
     // A leaf adds up in FP32, so its gradient is not narrowed.
     const auto type_of = [&](size_t i) { return gradients.is_leaf(i) ? dtype : operands[i].dtype; };
     const bool wants_both = gradients.wanted(0) && gradients.wanted(1);
@@ -80,8 +100,8 @@ struct PointwiseBackward {
       const Tensor& scale = kept[1 - i];
       if (!is_per_channel(scale, kept[i]) || !has_packed_rows(kept[i], scale.numel())) continue;
       const ThroughScale through = gradients_through_scale({dy, kept[i], scale, type_of(i)});
-      gradients.set(i, with_sums(through.dx, through.sums.view({1, 1, scale.numel()})));
-      return gradients.set(1 - i, through.sums.view(scale.shape(), scale.numel()));
+      gradients.set(i, with_sums(through.dx, through.sums.alias({1, 1, scale.numel()})));
+      return gradients.set(1 - i, through.sums.alias(scale.shape(), scale.numel()));
     }
     if (Tensor dx = fused(ActivationGradientCall{{rule.op, kept[0], dy}}); dx.defined()) return gradients.set(0, dx);
     // A sum runs at once, so it comes last: by then the graph knows whether dy has another reader.
@@ -115,6 +135,7 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
   const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
   if (std::ranges::count(shape, 0) > 0) return record_constant(name_of(op), shape, types.output, {first, second});
+  for (const Tensor& operand : {first, second}) check_unless_it_takes_masks(op, operand);
   Tensor a = operand_for(first, types.input);
   Tensor b = second.defined() ? operand_for(second, types.input) : second;
   name_work(name_of(op));
@@ -162,6 +183,8 @@ Tensor mean_loss(Op op, const Tensor& outputs, const Tensor& targets) {
 }
 
 }  // namespace
+
+Tensor activation_by_op(Op activation, const Tensor& x) { return apply(activation, x); }
 
 MapWatch watch_for(const MapRule& rule, const Tensor& a, const Tensor& b) {
   const bool adds = (rule.op == Op::kAdd || rule.op == Op::kSubtract) && b.defined();
@@ -222,6 +245,13 @@ Tensor where(const Tensor& condition, const Tensor& a, float b) {
   return where(condition, a, cast(scalar_beside(a, b), a.dtype()));
 }
 
+Tensor erf(const Tensor& x) { return apply(Op::kErf, x); }
+Tensor sin(const Tensor& x) { return apply(Op::kSin, x); }
+Tensor cos(const Tensor& x) { return apply(Op::kCos, x); }
+Tensor floor(const Tensor& x) { return apply(Op::kFloor, x); }
+Tensor round(const Tensor& x) { return apply(Op::kRound, x); }
+Tensor softplus(const Tensor& x) { return apply(Op::kSoftplus, x); }
+Tensor elu(const Tensor& x, float alpha) { return apply(Op::kElu, x, alpha); }
 Tensor gelu_tanh(const Tensor& x) { return apply(Op::kGeluTanh, x); }
 Tensor relu6(const Tensor& x) { return apply(Op::kRelu6, x); }
 Tensor leaky_relu(const Tensor& x, float slope) { return apply(Op::kLeakyRelu, x, slope); }

@@ -37,6 +37,14 @@ Tensor log(const Tensor& x);
 Tensor sqrt(const Tensor& x);
 Tensor rsqrt(const Tensor& x);
 Tensor abs(const Tensor& x);
+Tensor erf(const Tensor& x);
+Tensor sin(const Tensor& x);
+Tensor cos(const Tensor& x);
+Tensor floor(const Tensor& x);
+// To the nearest even number where two are as near.
+Tensor round(const Tensor& x);
+Tensor softplus(const Tensor& x);
+Tensor elu(const Tensor& x, float alpha = 1);
 Tensor pow(const Tensor& x, float exponent);
 Tensor pow(const Tensor& x, const Tensor& exponents);
 

@@ -7,6 +7,7 @@
 #include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/embedding/kernels.h"
 
 namespace mezzo {
@@ -24,7 +25,11 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
   if (ids.numel() == 0 || table.numel() == 0)
     return record_constant(name_of(Op::kEmbedding), shape, types.output, {table}, NAN);
   const Tensor out = Tensor::empty(shape, types.output, device);
-  dispatch(device, [&](auto backend) { look_up(backend, ids, table, out); });
+  // The copy gives the same rows, and spares a frozen table its master.
+  const auto keeper = table.impl().storage->keeper.lock();
+  const Tensor copy =
+      keeper && table.impl().storage->parked.defined() ? keeper->copy_as(table, types.output) : Tensor();
+  dispatch(device, [&](auto backend) { look_up(backend, ids, copy.defined() ? copy : table, out); });
   return record(name_of(Op::kEmbedding), OverflowCheck::kMakes, out, {table},
                 [ids, whole = table.shape()](Gradients& gradients) {
                   const Tensor totals = Tensor::zeros(whole, DType::kFloat32, ids.device());

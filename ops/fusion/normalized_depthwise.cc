@@ -3,6 +3,7 @@
 #include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/by_products.h"
 #include "mezzo/framework/runtime/execution.h"
+#include "mezzo/ops/conv/conv.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
 #include "mezzo/ops/matmul/routes.h"
@@ -56,7 +57,15 @@ Tensor normalize_in_depthwise(const ConvCall& call) {
   attach(result.values, DepthwiseMoments{result.partial_sums});
   return record(
       name_of(Op::kConv2d), OverflowCheck::kSpreads, result.values, {norm->x, norm->weight, norm->bias, weight},
-      [task, share = norm->share_of_row()](Gradients& gradients) {
+      [task, share = norm->share_of_row(), plain = norm->plain()](Gradients& gradients) {
+        if (gradients.start_recording()) {
+          const auto simpler = [&](const std::vector<Tensor>& inputs) {
+            const ConvAxis& axis = task.geometry.rows;
+            return conv2d(plain(inputs), inputs[3], {axis.stride, axis.padding, 1, task.geometry.groups});
+          };
+          return gradients.set_as({plain.kept[0], plain.kept[1], plain.kept[2], task.weight}, simpler,
+                                  gradients.of_output());
+        }
         DepthwiseGradients both;
         run_passes(task, 2, [&](auto cuda) { both = send_back_normalized(cuda, task, gradients.of_output()); });
         gradients.set(3, both.of_weight);

@@ -27,7 +27,13 @@ Tensor normalize_in_max_pool(const MaxPoolCall& call) {
   Tensor out;
   if_cuda(x.device(), [&](auto cuda) { out = pool_normalized(cuda, pooling); });
   return record(name_of(Op::kMaxPool), OverflowCheck::kWatches, out, {norm->x, norm->weight, norm->bias},
-                [pooling, share = norm->share_of_row()](Gradients& gradients) {
+                [pooling, share = norm->share_of_row(), plain = norm->plain()](Gradients& gradients) {
+                  if (gradients.start_recording()) {
+                    const auto simpler = [&](const std::vector<Tensor>& inputs) {
+                      return pool_on_tape(Op::kMaxPool, plain(inputs), pooling.geometry);
+                    };
+                    return gradients.set_as(plain.kept, simpler, gradients.of_output());
+                  }
                   const WithSums g = through_epilogue(gradients.of_output(), pooling.epilogue);
                   const GradientSums sums = sums_to_finish(g, pooling.epilogue, share);
                   const WorkScope back(g.values.device());

@@ -3,6 +3,7 @@
 #include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/conv/conv.h"
 #include "mezzo/ops/conv/sm90/streaming.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
@@ -54,7 +55,7 @@ void send_back_projected(const Projection& projection, const ConvGeometry& geome
   });
   gradients.set(1, sums.of_weight);
   gradients.set(2, sums.of_bias);
-  gradients.set(3, with_sums(g, sums.of_bias.view({1, 1, out})));
+  gradients.set(3, with_sums(g, sums.of_bias.alias({1, 1, out})));
   if (!gradients.wanted(0)) return;
   const ConvTask task{.pass = ConvPass::kInputGradient,
                       .geometry = geometry,
@@ -67,6 +68,19 @@ void send_back_projected(const Projection& projection, const ConvGeometry& geome
   with_projection_kernels(projection,
                           [&](auto cuda) { prepare_projected_input_gradient(cuda, projection, sums.terms, task); });
   send_to_input(task, gradients);
+}
+
+void record_projected_gradients(const ConvTask& forward, const ConvGeometry& geometry, const Tensor& mask,
+                                const PlainNorm& plain, Gradients& gradients) {
+  // Only the pixels that it read were kept.
+  const Tensor x = Tensor::zeros(geometry.x_shape(), forward.dtype, forward.device);
+  copy_strided(forward.x.shape(), forward.x, {strides_of(forward.x.shape())}, x, pixels_read_by(geometry));
+  const Tensor g = recorded_through_mask(gradients.of_output(), {.coefficients = forward.coefficients, .mask = mask});
+  const auto simpler = [&](const std::vector<Tensor>& in) {
+    return plain({conv2d(in[0], in[4], {geometry.rows.stride}), in[1], in[2]});
+  };
+  gradients.set_as({x, plain.kept[0], plain.kept[1], {}, forward.weight}, simpler, g);
+  gradients.set(3, g);
 }
 
 // As a batch norm's pass does, it takes a residual and a ReLU.
@@ -90,7 +104,10 @@ struct ProjectedNormTask {
     const Normalized result = epilogue.relu ? run() : Normalized{add_task(*this, product, {Laziness::kOnTape})};
     return record(name_of(Op::kBatchNorm), OverflowCheck::kWatches, result.values,
                   {x, weight, bias, epilogue.residual, filters},
-                  [kept = projection, given = geometry, mask = result.mask](Gradients& gradients) {
+                  [kept = projection, given = geometry, mask = result.mask,
+                   plain = PlainNorm{{weight.detach(), bias.detach()}, {}, epsilon}](Gradients& gradients) {
+                    if (gradients.start_recording())
+                      return record_projected_gradients(kept.task, given, mask, plain, gradients);
                     send_back_projected(kept, given, mask, gradients);
                   });
   }

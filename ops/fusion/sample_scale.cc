@@ -3,7 +3,9 @@
 #include "mezzo/ops/fusion/sample_scale.h"
 
 #include "mezzo/framework/graph/patterns.h"
+#include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/fusion/patterns.h"
+#include "mezzo/ops/shape/broadcast.h"
 
 namespace mezzo {
 namespace {
@@ -52,6 +54,10 @@ Tensor multiply_samples(const PointwiseCall& call) {
   const Tensor y = SampleScalingTask{{x, scale, watch_for(call.rule, x, scale)}}.compute();
   return record(name_of(Op::kMultiply), OverflowCheck::kWatches, y, {x, scale}, [x, scale](Gradients& gradients) {
     const Tensor& dy = gradients.of_output();
+    if (gradients.start_recording()) {
+      gradients.set(0, dy * gradients.input(1, scale));
+      return gradients.set(1, recorded_sum_to_shape(dy * gradients.input(0, x), scale.shape()));
+    }
     if (gradients.wanted(0)) gradients.set(0, add_task(SampleScalingTask{{dy, scale}}, x));
     if (!gradients.wanted(1)) return;
     const Tensor sums = Tensor::empty(scale.shape(), DType::kFloat32, x.device());

@@ -6,6 +6,7 @@
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/lstm/kernels.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -17,7 +18,7 @@ namespace {
 
 // `count` steps of a tensor whose first axis is time.
 Tensor steps_of(const Tensor& all, int64_t first, int64_t count) {
-  return all.view({count * all.size(1), all.size(2)}, first * all.size(1) * all.size(2));
+  return all.alias({count * all.size(1), all.size(2)}, first * all.size(1) * all.size(2));
 }
 
 // Only the hidden state's GEMM waits for the step before. The others are one GEMM over all steps.
@@ -45,7 +46,7 @@ class Sequence {
     }
   }
 
-  Tensor output() const { return steps_of(hidden_, 1, steps_).view({steps_, recurrent_.rows, recurrent_.in}); }
+  Tensor output() const { return steps_of(hidden_, 1, steps_).alias({steps_, recurrent_.rows, recurrent_.in}); }
   Tensor last_cell() const { return steps_of(cells_, steps_, 1); }
 
   // The inputs are x, the three weights, and the first state. An undefined `of_last_cell` is zeros.
@@ -54,7 +55,7 @@ class Sequence {
     const Shape state{recurrent_.rows, recurrent_.in};
     const Tensor of_gates = empty_like(gates_);
     const Tensor of_cell =
-        of_last_cell.defined() ? of_last_cell.clone() : Tensor::zeros(state, DType::kFloat32, device);
+        of_last_cell.defined() ? copy_of(of_last_cell) : Tensor::zeros(state, DType::kFloat32, device);
     Tensor of_hidden = Tensor::zeros(state, x_.dtype(), device);
     for (int64_t t = steps_ - 1; t >= 0; --t) {
       const LstmStepBack step{
@@ -105,7 +106,7 @@ LstmResult run_on_tape(const Tensor& x, const LstmWeights& weights, const LstmSt
       record(name_of(Op::kLstm), OverflowCheck::kMakes, sequence.output(),
              {x, weights.of_input, weights.of_hidden, weights.bias, first.hidden, first.cell},
              [sequence, of_last_cell](Gradients& gradients) { sequence.send_back(*of_last_cell, gradients); });
-  const Tensor cell = record(name_of(Op::kLstm), OverflowCheck::kSpreads, sequence.last_cell().clone(), {output},
+  const Tensor cell = record(name_of(Op::kLstm), OverflowCheck::kSpreads, copy_of(sequence.last_cell()), {output},
                              [of_last_cell, shape = output.shape(), dtype = output.dtype()](Gradients& gradients) {
                                *of_last_cell = gradients.of_output();
                                gradients.set(0, Tensor::zeros(shape, dtype, of_last_cell->device()));

@@ -21,7 +21,7 @@ bool multiply_padded(const Gemm& problem, const Tensor& a, const Tensor& b, cons
   Gemm padded = problem;
   for (int64_t* size : {&padded.rows, &padded.columns, &padded.inner}) *size = round_up(*size, kTensorCoreMultiple);
   const auto pad = [&](const Tensor& x, int64_t stride, int64_t padded_stride, int64_t padded_size) {
-    const Tensor matrices = x.view({problem.batch, x.numel() / problem.batch / stride, stride});
+    const Tensor matrices = x.alias({problem.batch, x.numel() / problem.batch / stride, stride});
     return resize_matrices(matrices, padded_size / padded_stride, padded_stride, x.dtype());
   };
   const bool fits = padded.rows == problem.rows && padded.columns == problem.columns;

@@ -16,6 +16,7 @@
 #include "mezzo/ops/matmul/fp8/gemms.h"
 #include "mezzo/ops/matmul/fp8/task.h"
 #include "mezzo/ops/matmul/task.h"
+#include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/padding.h"
 #include "mezzo/ops/shape/shape.h"
@@ -46,11 +47,26 @@ Tensor in_padded_rows(const Tensor& dy, int64_t length) {
 
 // y = x * w + bias. linear's weight is stored transposed; matmul's is not.
 struct Affine {
+  void record_gradients(Gradients& gradients) const {
+    const int64_t out = gradients.of_output().size(-1);
+    const Tensor dy = reshape(gradients.of_output(), {-1, out});
+    if (gradients.wanted(0)) {
+      const Tensor weight = gradients.input(1, transposed ? w.alias({out, sizes.in}) : w);
+      gradients.set(0, reshape(transposed ? matmul(dy, weight) : linear(dy, weight), shape_of_x));
+    }
+    if (gradients.wanted(1)) {
+      const Tensor rows = reshape(gradients.input(0, x.alias(shape_of_x)), {-1, sizes.in});
+      gradients.set(1, transposed ? matmul(transpose(dy, 0, 1), rows) : matmul(transpose(rows, 0, 1), dy));
+    }
+    if (gradients.wanted(2)) gradients.set(2, sum_along(dy, 0));
+  }
+
   void send_back(Gradients& gradients) const {
+    if (gradients.start_recording()) return record_gradients(gradients);
     const Tensor dy = in_padded_rows(gradients.of_output(), sizes.out);
     const int64_t out = gradients.of_output().size(-1);
     const auto send_to_bias = [&] {
-      if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).view({out}));
+      if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).alias({out}));
     };
     // A cast that computes dy as it loads gives its sums too.
     const bool cast_comes_first = fp8 && runs_in_cast(dy, sizes.out);
@@ -67,7 +83,7 @@ struct Affine {
     if (!gradients.wanted(1)) return;
     if (!fp8 || !runs_in_cast(x, sizes.in)) expect_read(x);
     const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
-    gradients.set(1, out == sizes.out ? dw : dw.view({out, sizes.in}));
+    gradients.set(1, out == sizes.out ? dw : dw.alias({out, sizes.in}));
   }
 
   void send_to_input(const Tensor& dy, Gradients& gradients) const {
@@ -176,6 +192,11 @@ Tensor matmul_of_batches(const Tensor& left, const Tensor& right) {
   return record(name_of(Op::kMatmul), OverflowCheck::kSpreads, settled(add_node(node), {a, b}), {a, b},
                 [a, b, types](Gradients& gradients) {
                   const Tensor& dy = gradients.of_output();
+                  if (gradients.start_recording()) {
+                    if (gradients.wanted(0)) gradients.set(0, matmul(dy, transpose(gradients.input(1, b), -1, -2)));
+                    if (gradients.wanted(1)) gradients.set(1, matmul(transpose(gradients.input(0, a), -1, -2), dy));
+                    return;
+                  }
                   if (gradients.wanted(0)) gradients.set(0, batched_gemm(dy, b, {.b = true}, types.tf32));
                   if (gradients.wanted(1)) gradients.set(1, batched_gemm(a, dy, {.a = true}, types.tf32));
                 });

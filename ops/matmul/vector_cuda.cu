@@ -94,7 +94,7 @@ void multiply_vector(Cuda cuda, const Gemm& problem, const Tensor& a, const Tens
   const bool by_rows = out.numel() == 1 || (a_is_matrix ? !problem.transpose_a : problem.transpose_b);
   const int64_t rows = by_rows ? out.numel() : problem.inner;
   const int64_t width = by_rows ? problem.inner : out.numel();
-  const Tensor matrix = (a_is_matrix ? a : b).view({rows, width});
+  const Tensor matrix = (a_is_matrix ? a : b).alias({rows, width});
   const int64_t full_wave = cuda_context().sm_count * 8;
 
   with_channel_packs(matrix, [&]<class T, int N>(T, Int<N>) {

@@ -44,12 +44,12 @@ UpdateRule muon_rule(const MuonOptions& options) {
     const Tensor direction = options.nesterov ? velocity * options.momentum + fresh : velocity;
     const int64_t rows = direction.size(0);
     const int64_t columns = direction.numel() / rows;
-    const Tensor step = orthogonalized(direction.view({rows, columns}), options.newton_schulz_steps);
+    const Tensor step = orthogonalized(direction.alias({rows, columns}), options.newton_schulz_steps);
     const float gain = std::sqrt(std::max(1.0F, static_cast<float>(rows) / static_cast<float>(columns)));
     if (options.fixed_norm)
       update.weight = update.weight / (norm_of(update.weight) / std::sqrt(static_cast<float>(rows)));
     update.weight =
-        update.weight * (1 - update.lr * update.weight_decay) - step.view(direction.shape()) * (update.lr * gain);
+        update.weight * (1 - update.lr * update.weight_decay) - step.alias(direction.shape()) * (update.lr * gain);
   });
   rule.least_rank = 2;
   rule.is_independent = true;

@@ -4,6 +4,8 @@
 
 namespace mezzo {
 
+Tensor pool_on_tape(Op op, const Tensor& input, const PoolGeometry& geometry);
+
 // What pools offer to the patterns.
 
 // Its result is on the tape.

@@ -55,6 +55,26 @@ inline bool is_mean_of_samples(const PoolGeometry& geometry, const Tensor& winne
   return !winners.defined() && geometry.rows.is_whole() && geometry.columns.is_whole();
 }
 
+// Reads each window's winner from x.
+struct WinnersPass {
+  constexpr void at(int64_t i) const {
+    const auto& [rows, columns] = geometry;
+    const int64_t window = i / channels;
+    const int64_t image = window / columns.windows() / rows.windows();
+    const int row =
+        rows.start_of(static_cast<int>(window / columns.windows() % rows.windows())) + winners[i] / columns.size;
+    const int column = columns.start_of(static_cast<int>(window % columns.windows())) + winners[i] % columns.size;
+    out[i] = x[((image * rows.length + row) * columns.length + column) * channels + i % channels];
+  }
+
+  PoolGeometry geometry;
+  int64_t channels;
+  const float* x;
+  const uint8_t* winners;
+  float* out;
+  int64_t size;
+};
+
 // Each input gathers from its windows, so nothing is added atomically.
 void unpool(Cpu, const PoolGeometry& geometry, const Tensor& dy, const Tensor& winners, const Tensor& dx);
 void unpool(Cuda, const PoolGeometry& geometry, const Tensor& dy, const Tensor& winners, const Tensor& dx);

@@ -5,6 +5,8 @@
 #include "mezzo/framework/graph/patterns.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/pass.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/sample_scale.h"
 #include "mezzo/ops/pool/calls.h"
 #include "mezzo/ops/pool/kernels.h"
@@ -47,7 +49,21 @@ Attributes attributes_of(const Pool2dOptions& options) {
           {"pads", Shape(4, options.padding)}};
 }
 
-Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
+// The pool of x, with the winners that another tensor had.
+Tensor pooled_alike(const Tensor& x, const PoolGeometry& geometry, const Tensor& winners) {
+  if (!winners.defined()) return pool_on_tape(Op::kAvgPool, x, geometry);
+  const Tensor wide = converted(x, DType::kFloat32);
+  Tensor out = Tensor::empty(winners.shape(), DType::kFloat32, x.device());
+  run_pass(x.device(), [&] {
+    return WinnersPass{geometry,          x.size(3),  wide.data<float>(), winners.data<uint8_t>(),
+                       out.data<float>(), out.numel()};
+  });
+  return out;
+}
+
+}  // namespace
+
+Tensor pool_on_tape(Op op, const Tensor& input, const PoolGeometry& geometry) {
   const DType dtype = types_for(op, {input}).input;
   const Shape shape{input.size(0), geometry.rows.windows(), geometry.columns.windows(), input.size(3)};
   if (input.numel() == 0) return record_constant(name_of(op), shape, dtype, {input});
@@ -66,24 +82,26 @@ Tensor pool(Op op, const Tensor& input, const PoolGeometry& geometry) {
                     const Tensor total = fused(GlobalPoolGradientCall{gradients.earlier(0), dy, geometry.share()});
                     if (total.defined()) return gradients.set_total(0, total);
                   }
-                  const Tensor dx = Tensor::empty(original, dy.dtype(), dy.device());
-                  dispatch(dy.device(), [&](auto backend) { unpool(backend, geometry, dy, winners, dx); });
-                  gradients.set(0, dx);
+                  const auto back = [=](const Tensor& each) {
+                    Tensor dx = Tensor::empty(original, each.dtype(), each.device());
+                    dispatch(each.device(), [&](auto backend) { unpool(backend, geometry, each, winners, dx); });
+                    return dx;
+                  };
+                  gradients.set_linear(0, back,
+                                       [=](const Tensor& each) { return pooled_alike(each, geometry, winners); });
                 });
 }
-
-}  // namespace
 
 Tensor max_pool2d(const Tensor& x, const Pool2dOptions& options) {
   if (is_graph_read())
     return as_node({"max_pool", {x}, attributes_of(options)}, [&] { return max_pool2d(x, options); });
-  return pool(Op::kMaxPool, x, geometry_of(Op::kMaxPool, x, options));
+  return pool_on_tape(Op::kMaxPool, x, geometry_of(Op::kMaxPool, x, options));
 }
 
 Tensor avg_pool2d(const Tensor& x, const Pool2dOptions& options) {
   if (is_graph_read())
     return as_node({"avg_pool", {x}, attributes_of(options)}, [&] { return avg_pool2d(x, options); });
-  return pool(Op::kAvgPool, x, geometry_of(Op::kAvgPool, x, options));
+  return pool_on_tape(Op::kAvgPool, x, geometry_of(Op::kAvgPool, x, options));
 }
 
 Tensor global_avg_pool(const Tensor& x) {
@@ -93,7 +111,7 @@ Tensor global_avg_pool(const Tensor& x) {
     const auto length = static_cast<int>(x.size(axis));
     return PoolAxis{length, length, length, 0};
   };
-  return reshape(pool(Op::kAvgPool, x, {whole(1), whole(2)}), {x.size(0), x.size(3)});
+  return reshape(pool_on_tape(Op::kAvgPool, x, {whole(1), whole(2)}), {x.size(0), x.size(3)});
 }
 
 }  // namespace mezzo

@@ -1,3 +1,4 @@
+#include "mezzo/framework/tensor/pass.cuh"
 #include "mezzo/ops/elementwise/sample_scale.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/locator.cuh"
@@ -153,5 +154,7 @@ void unpool(Cuda, const PoolGeometry& geometry, const Tensor& dy, const Tensor& 
            rows.windows(), columns.windows(), dy.data<T>(), data_or_null<uint8_t>(winners), dx.data<T>());
   });
 }
+
+MEZZO_GPU_PASS(WinnersPass);
 
 }  // namespace mezzo

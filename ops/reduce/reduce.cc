@@ -30,8 +30,11 @@ Tensor reduce(Op op, const Tensor& input, const Shape& result, int64_t groups) {
                                         {x})
                               : summed(x, result, groups, factor);
   return record(name_of(op), OverflowCheck::kSpreads, y, {x}, [=, shape = x.shape()](Gradients& gradients) {
-    const Tensor spread = broadcast(gradients.of_output(), {groups, 1, width}, {groups, rows, width});
-    gradients.set(0, pointwise({{Op::kScale, MapResult::kValue, factor}}, {spread}, shape, types.input));
+    const auto spread = [=](const Tensor& dy) {
+      const Tensor repeated = broadcast(dy, {groups, 1, width}, {groups, rows, width});
+      return pointwise({{Op::kScale, MapResult::kValue, factor}}, {repeated}, shape, types.input);
+    };
+    gradients.set_linear(0, spread, [=](const Tensor& each) { return summed(each, result, groups, factor); });
   });
 }
 

@@ -12,6 +12,7 @@
 #include "mezzo/ops/row_norm/checks.h"
 #include "mezzo/ops/row_norm/group_kernels.h"
 #include "mezzo/ops/row_norm/row_norm.h"
+#include "mezzo/ops/row_norm/task.h"
 
 namespace mezzo {
 namespace {
@@ -23,6 +24,7 @@ class GroupNormalization {
       : x_(x.detach()),
         weight_(std::move(weight)),
         groups_(groups),
+        epsilon_(epsilon),
         shape_{x.size(0), x.numel() / x.size(0) / x.size(-1), x.size(-1)},
         means_(new_table()),
         inverse_deviations_(new_table()) {
@@ -53,13 +55,20 @@ class GroupNormalization {
   void operator()(Gradients& gradients) const {
     const Tensor& dy = gradients.of_output();
     const int64_t channels = shape_[2];
+    if (gradients.start_recording()) {
+      const auto simpler = [&](const std::vector<Tensor>& inputs) {
+        return plain_row_norm(Op::kLayerNorm, inputs, epsilon_, groups_);
+      };
+      // No gradient depends on the bias's values.
+      return gradients.set_as({x_, weight_, Tensor::zeros({channels}, DType::kFloat32, dy.device())}, simpler, dy);
+    }
     const Tensor sums =
         evaluate({.terms = {dy, pointwise(Op::kMultiply, dy, normalized())}, .groups = shape_[0], .width = channels});
     if (gradients.wanted(1) || gradients.wanted(2)) {
       const Tensor totals = totals_of(sums, {2, channels});
       gradients.set(
-          1, channels % 4 == 0 ? totals.view({channels}, channels) : tensor_of({totals, {channels}, {{1}, channels}}));
-      gradients.set(2, totals.view({channels}));
+          1, channels % 4 == 0 ? totals.alias({channels}, channels) : tensor_of({totals, {channels}, {{1}, channels}}));
+      gradients.set(2, totals.alias({channels}));
     }
     if (!gradients.wanted(0)) return;
     const Tensor means[] = {new_table(), new_table()};
@@ -88,6 +97,7 @@ class GroupNormalization {
   Tensor x_;
   Tensor weight_;
   int64_t groups_;
+  float epsilon_;
   Shape shape_;  // samples, pixels, channels
   Tensor means_;
   Tensor inverse_deviations_;

@@ -8,7 +8,10 @@
 #include "mezzo/framework/graph/recompute.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/framework/tensor/kernels.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
+#include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {
@@ -29,10 +32,10 @@ Tensor in_one_pass(const RowNorm& norm, const ThroughScale& branch, RowGradients
   Tensor parts;
   if_cuda(norm.x.device(), [&](auto cuda) { parts = send_held_rows_back(cuda, norm, work); });
   const Tensor totals = sum_to_shape(parts, {parts.size(1), width});
-  gradients.set(1, totals.view({width}));
-  gradients.set(2, totals.view({width}, width));
+  gradients.set(1, totals.alias({width}));
+  gradients.set(2, totals.alias({width}, width));
   if (parts.size(1) == 2) return work.dx;
-  const Tensor sums = work.branch.sums = totals.view({1, parts.size(1) - 2, width}, 2 * width);
+  const Tensor sums = work.branch.sums = totals.alias({1, parts.size(1) - 2, width}, 2 * width);
   if (!work.branch.x.defined()) return with_sums(work.dx, sums);
   attach(work.dx, work.branch);
   return work.dx;
@@ -90,7 +93,28 @@ Tensor RowNormState::run(DType dtype) {
   return out;
 }
 
+Tensor plain_row_norm(Op op, const std::vector<Tensor>& inputs, float epsilon, int64_t groups) {
+  const Shape& shape = inputs[0].shape();
+  Tensor x = cast(inputs[0], DType::kFloat32);
+  x = reshape(x, groups > 0 ? Shape{shape[0], -1, groups, shape.back() / groups} : Shape{-1, 1, 1, shape.back()});
+  // Sums, since means would be taken for the op again.
+  const auto total = [](const Tensor& each) { return sum_along(sum_along(each, 3, true), 1, true); };
+  const auto count = static_cast<float>(x.size(1) * x.size(3));
+  if (op == Op::kLayerNorm) x = x - total(x) / count;
+  x = op == Op::kL2Normalize ? x / clamp(sqrt(total(x * x)), epsilon, INFINITY)
+                             : x * rsqrt(total(x * x) / count + epsilon);
+  x = reshape(x, shape);
+  if (inputs[1].defined()) x = x * inputs[1];
+  return inputs[2].defined() ? x + inputs[2] : x;
+}
+
 void RowNormState::send_back(Gradients& gradients) {
+  if (gradients.start_recording()) {
+    const auto simpler = [&](const std::vector<Tensor>& inputs) {
+      return plain_row_norm(norm.rule.op, inputs, norm.rule.epsilon);
+    };
+    return gradients.set_as({norm.x, norm.weight, norm.bias}, simpler, gradients.of_output());
+  }
   if (!has_run) run(norm.x.dtype());
   Tensor dy = before_widening(gradients.of_output());
   if (is_half(norm.x.dtype())) dy = pending_cast(dy, norm.x.dtype());

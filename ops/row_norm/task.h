@@ -38,6 +38,9 @@ void allow_recomputation(const Tensor& result, const std::shared_ptr<RowNormStat
 Tensor submit_row_norm(const RowNormRule& rule, const Tensor& x, const Tensor& weight, const Tensor& bias,
                        std::optional<DType> rewritten_as = {});
 
+// Of simpler ops, for gradients(). The inputs are x, the weight and the bias. With `groups` it is a group norm.
+Tensor plain_row_norm(Op op, const std::vector<Tensor>& inputs, float epsilon, int64_t groups = 0);
+
 // For patterns: normalize_held_rows(). Its result is the prologue that it ran.
 struct HeldRowsCall {
   using Result = std::optional<EpiloguePass>;

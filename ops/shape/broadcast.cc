@@ -2,6 +2,7 @@
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/graph/sums.h"
@@ -42,7 +43,14 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape) {
     for (size_t next = axis; next < wanted.size() && wanted[next] == 1; ++next) smaller[next] = 1;
     total = summed(total, smaller, groups);
   }
-  return total.view(shape);
+  return total.alias(shape);
+}
+
+Tensor recorded_sum_to_shape(const Tensor& x, const Shape& shape) {
+  if (x.shape() == shape) return x;
+  return record_linear(
+      "sum", x, [shape](const Tensor& each) { return sum_to_shape(each, shape); },
+      [whole = x.shape()](const Tensor& each) { return expand(each, whole); });
 }
 
 Tensor unexpanded(const Tensor& x, std::optional<int> tiled, std::optional<int> interleaved) {
@@ -73,7 +81,9 @@ Tensor expand(const Tensor& x, const Shape& shape) {
   return record("expand", OverflowCheck::kCarries,
                 settled(broadcast(x, with_rank(x.shape(), shape.size()), shape), {x}), {x},
                 [original = x.shape()](Gradients& gradients) {
-                  gradients.set(0, sum_to_shape(gradients.of_output(), original));
+                  const Tensor& dy = gradients.of_output();
+                  gradients.set(0, gradients.start_recording() ? recorded_sum_to_shape(dy, original)
+                                                               : sum_to_shape(dy, original));
                 });
 }
 

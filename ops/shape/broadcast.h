@@ -15,5 +15,7 @@ Tensor unexpanded(const Tensor& x, std::optional<int> tiled, std::optional<int> 
 
 // The gradient of expand(): x summed, in FP32, over the axes along which `shape` was repeated.
 Tensor sum_to_shape(const Tensor& x, const Shape& shape);
+// The same on the tape.
+Tensor recorded_sum_to_shape(const Tensor& x, const Shape& shape);
 
 }  // namespace mezzo

@@ -8,9 +8,10 @@ Tensor resize_rows(const Tensor& x, RowWidths widths, const Shape& shape, DType 
   const Scoped op(thread_context().work.op, std::string("pad"));
   const Tensor out = Tensor::empty(shape, dtype, x.device());
   dispatch(x.device(), [&](auto backend) { copy_rows(backend, x, out, widths); });
-  const OverflowCheck sight = dtype == x.dtype() ? OverflowCheck::kCarries : OverflowCheck::kSpreads;
+  const OverflowCheck check = dtype == x.dtype() ? OverflowCheck::kCarries : OverflowCheck::kSpreads;
   return record(
-      "pad", sight, out, {x}, [widths, original = x.shape(), original_type = x.dtype()](Gradients& gradients) {
+      "pad", check, out, {x}, [widths, original = x.shape(), original_type = x.dtype()](Gradients& gradients) {
+        gradients.start_recording();
         gradients.set(0, resize_rows(gradients.of_output(), {widths.to, widths.from}, original, original_type));
       });
 }

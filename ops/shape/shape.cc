@@ -14,6 +14,31 @@
 
 namespace mezzo {
 
+namespace {
+
+// The view's elements, which lie at `layout` in x. As in PyTorch, a write into them reaches x; but not through a
+// reshape that would have had to copy them there.
+Tensor part_of(const Tensor& x, const View& view, const Layout& layout, bool keeps_order) {
+  Tensor part = settled(tensor_of(view), {x});
+  if (thread_context().work.settled) return part;
+  const std::shared_ptr<Storage>& source = x.impl().storage;
+  part.impl().storage->write_through = [weak = std::weak_ptr(source), link = source->write_through ? source : nullptr,
+                                        offset = x.impl().byte_offset, shape = x.shape(), sizes = view.shape, layout,
+                                        keeps_order](const Tensor& written, const Change& change) {
+    if (weak.expired() || (!keeps_order && written.shape() != sizes)) return change(written);
+    const Tensor whole = tensor_on(weak.lock(), offset, shape, written.dtype());
+    const Tensor own = tensor_on(written.impl().storage, 0, sizes, written.dtype());
+    change_in_place(whole, [&](const Tensor&) {
+      copy_strided(sizes, whole, layout, own, {strides_of(sizes)});
+      change(written);
+      copy_strided(sizes, own, {strides_of(sizes)}, whole, layout);
+    });
+  };
+  return part;
+}
+
+}  // namespace
+
 Tensor reshape(const Tensor& x, Shape shape) {
   if (is_graph_read()) return as_node({"reshape", {x}}, [&] { return reshape(x, shape); });
   const auto open = std::ranges::find(shape, -1);
@@ -27,8 +52,10 @@ Tensor reshape(const Tensor& x, Shape shape) {
   if (open != shape.end()) *open = static_cast<int64_t>(count / given);
   if (shape == x.shape()) return x;
   Tensor y =
-      record("reshape", OverflowCheck::kCarries, x.view(shape), {x},
-             [original = x.shape()](Gradients& gradients) { gradients.set(0, gradients.of_output().view(original)); });
+      record("reshape", OverflowCheck::kCarries, x.alias(shape), {x}, [original = x.shape()](Gradients& gradients) {
+        const Tensor& dy = gradients.of_output();
+        gradients.set(0, gradients.start_recording() ? reshape(dy, original) : dy.alias(original));
+      });
   if (requires_grad(y) == requires_grad(x) && origin_of(x)) y.impl().origin = x.impl().origin;
   return y;
 }
@@ -40,17 +67,21 @@ Tensor permute(const Tensor& x, const std::vector<int>& order) {
   View view = view_of(x);
   const Shape strides = std::exchange(view.layout.strides, {});
   Shape& shape = view.shape = {};
+  Layout own;
   std::vector<int> back(x.rank(), -1);
   for (const int given : order) {
     const int axis = axis_of("permute", x, given);
     back[axis] = static_cast<int>(shape.size());
     shape.push_back(x.size(axis));
     view.layout.strides.push_back(strides[axis]);
+    own.strides.push_back(strides_of(x.shape())[axis]);
   }
   require(order.size() == back.size() && std::ranges::count(back, -1) == 0,
           "permute: {} must name each axis of shape {} once", order, x.shape());
-  return record("permute", OverflowCheck::kCarries, settled(tensor_of(view), {x}), {x},
-                [back](Gradients& gradients) { gradients.set(0, permute(gradients.of_output(), back)); });
+  return record("permute", OverflowCheck::kCarries, part_of(x, view, own, false), {x}, [back](Gradients& gradients) {
+    gradients.start_recording();
+    gradients.set(0, permute(gradients.of_output(), back));
+  });
 }
 
 Tensor transpose(const Tensor& x, int first, int second) {
@@ -76,10 +107,17 @@ Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
   view.shape[axis] = last - first;
   view.layout.offset += first * view.layout.strides[axis];
   view.rest_is_zero = false;
-  return record("slice", settled(tensor_of(view), {x}), {x}, [whole = x.shape(), axis, first](Gradients& gradients) {
-    const auto [dx, is_total] = place_slice(whole, axis, first, gradients.of_output(), gradients.earlier(0));
-    is_total ? gradients.set_total(0, dx) : gradients.set(0, dx);
-  });
+  const Layout own{strides_of(x.shape()), first * strides_of(x.shape())[axis]};
+  return record(
+      "slice", part_of(x, view, own, true), {x}, [whole = x.shape(), axis, first, last](Gradients& gradients) {
+        if (gradients.start_recording()) {
+          return gradients.set_linear(
+              0, [=](const Tensor& dy) { return place_slice(whole, axis, first, dy, {}).first; },
+              [=](const Tensor& each) { return slice(each, axis, first, last); });
+        }
+        const auto [dx, is_total] = place_slice(whole, axis, first, gradients.of_output(), gradients.earlier(0));
+        is_total ? gradients.set_total(0, dx) : gradients.set(0, dx);
+      });
 }
 
 Tensor select(const Tensor& x, int axis, int64_t position) {
@@ -122,6 +160,7 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
   const Tensor out = filled.empty() ? Tensor::empty(shape, dtype, parts.front().device())
                                     : settled(add_light_node(places, filled, shape, dtype), inputs);
   return record(name_of(Op::kConcatenate), OverflowCheck::kCarries, out, inputs, [starts, axis](Gradients& gradients) {
+    gradients.start_recording();
     for (size_t i = 0; i + 1 < starts.size(); ++i) {
       if (gradients.wanted(i)) gradients.set(i, slice(gradients.of_output(), axis, starts[i], starts[i + 1]));
     }

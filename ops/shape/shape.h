@@ -7,7 +7,8 @@ namespace mezzo {
 // The same elements in another shape. One size may be -1, for all that are left.
 Tensor reshape(const Tensor& x, Shape shape);
 
-// Tensors are always contiguous, so these copy. A negative axis counts from the last.
+// Tensors are always contiguous, so these copy. A write into the result of the first four also reaches x, though a
+// later write into x does not reach the result. A negative axis counts from the last.
 
 // Axis i of the result is axis `order[i]` of x.
 Tensor permute(const Tensor& x, const std::vector<int>& order);

@@ -55,7 +55,7 @@ Tensor gradient_of_logits(const CrossEntropy& problem, const Tensor& loss, const
       execution().fuse && is_last_handle(problem.logits) ? problem.logits : empty_like(problem.logits)};
   dispatch(dy.device(), [&](auto backend) { run_cross_entropy(backend, problem, results); });
   if (results.loss.defined()) materialize_as(loss, results.loss);
-  View view = start_of_rows(results.dx.view({problem.rows(), problem.pitch()}), {problem.rows(), problem.classes});
+  View view = start_of_rows(results.dx.alias({problem.rows(), problem.pitch()}), {problem.rows(), problem.classes});
   view.rest_is_zero = true;
   return tensor_of(view);
 }

@@ -153,7 +153,7 @@ void run_cross_entropy(Cuda, const CrossEntropy& problem, const LossResults& res
            problem.options.sum, problem.row_weight.data<float>(), results.loss.data<float>());
   };
   if (losses.defined() && results.dx.defined()) take_mean(nullptr);
-  with_channel_packs(problem.logits.view({rows, pitch}), [&]<class T, int N>(T, Int<N>) {
+  with_channel_packs(problem.logits.alias({rows, pitch}), [&]<class T, int N>(T, Int<N>) {
     // A short row stays in the first-level cache by itself.
     const int limit = cuda_context().shared_memory_per_block - 1024;
     const auto bytes = static_cast<int64_t>(pitch * sizeof(T));

@@ -1,9 +1,14 @@
 #include "mezzo/ops/softmax/masked.h"
 
+#include <algorithm>
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/by_products.h"
+#include "mezzo/framework/graph/recompute.h"
+#include "mezzo/framework/graph/views.h"
+#include "mezzo/framework/runtime/capture/capture.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/elementwise/elementwise.h"
@@ -12,12 +17,37 @@
 
 namespace mezzo {
 
+namespace {
+
+struct KnownToBeAdded {};
+
+// It waits for the device, so it looks once, and not while a step is being recorded.
+bool is_ones_and_zeros(const Tensor& mask) {
+  const Tensor base = view_of(mask).base;
+  if (is_learned(mask) || capturing() || thread_context().work.settled || mask.device().is_planned() ||
+      by_product_of<KnownToBeAdded>(base) != nullptr)
+    return false;
+  const OutsideGraph no_op;
+  const std::vector<float> values = (node_of(base) ? second_result(base) : base).values();
+  const auto ones = std::ranges::count(values, 1);
+  if (ones == std::ssize(values)) return false;  // it hides nothing, however it is meant
+  if (ones > 0 && ones + std::ranges::count(values, 0) == std::ssize(values)) return true;
+  attach(base, KnownToBeAdded{});
+  return false;
+}
+
+}  // namespace
+
 void check_mask(std::string_view op, const Tensor& mask, const Shape& scores, Device device) {
   require(is_floating(mask.dtype()) && mask.device() == device,
           "{}: the mask must be floating-point on {}, not {} on {}; it is added to the scores", op, device.name(),
           name_of(mask.dtype()), mask.device().name());
   require(broadcast_shape(mask.shape(), scores) == scores,
           "{}: a mask of shape {} does not repeat into scores of shape {}", op, mask.shape(), scores);
+  require(!is_ones_and_zeros(mask),
+          "{}: the mask holds only 1 and 0, and it is added to the scores, so it would hide nothing. Pass "
+          "log(mask) to hide where it is 0",
+          op);
 }
 
 SplitMask split_of(const Tensor& mask, MaskRule rule, DType dtype, int64_t multiple) {

@@ -6,6 +6,8 @@
 #include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/softmax/kernels.h"
 #include "mezzo/ops/softmax/task.h"
 
@@ -26,6 +28,12 @@ Tensor over_rows(Op op, const Tensor& logits) {
   const Tensor y =
       settled(add_node(make_node(std::move(task), x.shape(), types.output, x.device(), {Laziness::kAnyOps})), {x});
   return record(name_of(op), OverflowCheck::kWatches, y, {x}, [y, types, logarithm](Gradients& gradients) {
+    if (gradients.start_recording()) {
+      const Tensor& dy = gradients.of_output();
+      const Tensor own = gradients.output(y);
+      return gradients.set(
+          0, logarithm ? dy - exp(own) * sum_along(dy, -1, true) : own * (dy - sum_along(dy * own, -1, true)));
+    }
     const Tensor dx = Tensor::empty(y.shape(), types.input, y.device());
     dispatch(y.device(), [&](auto backend) { softmax_gradient(backend, y, gradients.of_output(), dx, logarithm); });
     gradients.set(0, dx);

@@ -81,22 +81,23 @@ void run_cross_entropy(Cpu, const CrossEntropy& problem, const LossResults& resu
   const float factor = has_gradient ? *results.dy.data<float>() * row_weight : 0;
   const OverflowFlag flag = overflow_flag(problem.logits.device());
   std::vector<float> losses(labels.size());
-  for_each_row(
-      problem.logits.view({problem.rows(), problem.pitch()}), results.dx, [&](int64_t row, std::vector<float>& values) {
-        const std::vector<float> logits(values.begin(), values.begin() + problem.classes);
-        const int32_t label = labels[row];
-        const auto [exponentials, summary] = RowExponentials(logits);
-        if (has_loss && rule.counts(label))
-          losses[row] = rule.row_loss(summary, label, rule.is_class(label) ? logits[label] : NAN, sum_over(logits));
-        if (has_loss && problem.checks && !are_finite(logits)) {
-          flag.raise_if(true);
-          losses[row] = NAN;
-        }
-        if (!has_gradient) return;
-        const LabelRule::Derivatives slopes = rule.slopes(summary, label, factor, sum_over(logits));
-        for (int64_t i = 0; i < std::ssize(values); ++i)
-          values[i] = i < problem.classes ? slopes.at(exponentials[i], i) : 0;
-      });
+  for_each_row(problem.logits.alias({problem.rows(), problem.pitch()}), results.dx,
+               [&](int64_t row, std::vector<float>& values) {
+                 const std::vector<float> logits(values.begin(), values.begin() + problem.classes);
+                 const int32_t label = labels[row];
+                 const auto [exponentials, summary] = RowExponentials(logits);
+                 if (has_loss && rule.counts(label))
+                   losses[row] =
+                       rule.row_loss(summary, label, rule.is_class(label) ? logits[label] : NAN, sum_over(logits));
+                 if (has_loss && problem.checks && !are_finite(logits)) {
+                   flag.raise_if(true);
+                   losses[row] = NAN;
+                 }
+                 if (!has_gradient) return;
+                 const LabelRule::Derivatives slopes = rule.slopes(summary, label, factor, sum_over(logits));
+                 for (int64_t i = 0; i < std::ssize(values); ++i)
+                   values[i] = i < problem.classes ? slopes.at(exponentials[i], i) : 0;
+               });
   if (has_loss)
     *results.loss.data<float>() = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / divisor);
 }

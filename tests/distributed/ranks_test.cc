@@ -58,6 +58,33 @@ TEST_P(Ranks, GiveTheWeightsOfOneRankWithAllTheirBatches) {
   EXPECT_NEAR(actual.validation.loss, expected.validation.loss, 1e-5);
 }
 
+TEST_P(Ranks, SeveralModelsStayAlikeAndHealAsOne) {
+  Sequential student = network(true, Precision::kFp16);
+  Sequential critic(Linear(10, 4), BatchNorm(4), Linear(4, 1));
+  critic.to(device);
+  // It overflows on one rank alone.
+  const float gain = group.rank() == 1 ? 1e6F : 1;
+  Sequential teacher(Linear(10, 10), Lambda([=](const Tensor& x) { return tanh(x * gain); }));
+  teacher.to(device);
+  teacher.freeze();
+  teacher.set_name("teacher");
+  Optimizer of_student = AdamW(student);
+  Optimizer of_critic = Sgd(critic);
+  for (Optimizer* optimizer : {&of_student, &of_critic}) optimizer->distribute(group);
+  Loader loader(data.train, device, {.batch_size = 16, .seed = static_cast<uint64_t>(group.rank())});
+  const auto scores = [&](const Batch& batch) { return student(batch.images) + randn({16, 10}, device); };
+  HealingStep step(
+      {{{of_critic}, [&](const Batch& batch) { return mean(softplus(critic(scores(batch).detach()))); }},
+       {{of_student}, [&](const Batch& batch) { return mean(softplus(-critic(teacher(scores(batch))))); }}},
+      loader);
+  for (int i = 0; i < 24; ++i) step();
+  step.finish();
+  EXPECT_GT(of_student.status().updates(), 0);
+  EXPECT_FALSE(teacher.promotions().empty());
+  EXPECT_TRUE(is_the_same_on_all(student));
+  EXPECT_TRUE(is_the_same_on_all(critic));
+}
+
 TEST_P(Ranks, AnOverflowOnOneSkipsTheStepOnAllAndNamesIt) {
   for (const std::string fault : {"inf:0:3@1", "nan:2.1:3:backward@1"}) {
     Sequential model = network(true, Precision::kFp16);

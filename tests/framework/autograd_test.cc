@@ -28,7 +28,7 @@ TEST_P(Autograd, FreesTheTape) {
   EXPECT_EQ(memory_use(device).current, before);
   const Tensor loss = sum(softmax(relu(x)));
   backward(loss);
-  EXPECT_EQ(memory_use(device).current, before + loss.bytes());
+  EXPECT_EQ(memory_use(device).current, before + loss.bytes() + grad(x).bytes());
   EXPECT_TRUE(refuses([&] { backward(loss); }, {"used up"}));
 }
 

@@ -67,7 +67,8 @@ TEST_P(Checkpoints, AMismatchIsNamedAndChangesNothing) {
   const Sgd sgd(other.model);
   EXPECT_TRUE(
       refuses([&] { Checkpoint(wider.model).restore(ours.model); }, {"0.weight", "[4, 2, 1, 2]", "[3, 2, 1, 2]"}));
-  EXPECT_TRUE(refuses([&] { Checkpoint(other.model, sgd).restore(ours.model, ours.adam); }, {"moment2/0.weight"}));
+  EXPECT_TRUE(
+      refuses([&] { Checkpoint(other.model, sgd).restore(ours.model, ours.adam); }, {"0.weight", "sgd", "adamw"}));
   EXPECT_TRUE(refuses([&] { Checkpoint(other.model).restore(ours.model, ours.adam); }, {"weights alone"}));
   Checkpoint more(other.model);
   more.set("2.weight", Tensor::zeros({1}));

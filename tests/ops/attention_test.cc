@@ -1,5 +1,7 @@
+#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/runtime/device/overflow_flag.h"
+#include "mezzo/framework/tensor/draws.h"
 #include "mezzo/ops/attention/weight_drop.h"
-#include "mezzo/ops/dropout/kernels.h"
 #include "mezzo/tests/support/parts.h"
 
 namespace mezzo {

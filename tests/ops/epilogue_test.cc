@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/ops/matmul/task.h"
 #include "mezzo/tests/support/fusion_trial.h"
@@ -180,13 +181,12 @@ TEST_P(Epilogues, LogitsThatSomebodyHoldsAreNotOverwritten) {
   }
 }
 
-TEST_P(Epilogues, AViewIsACopyAsFarAsAUserCanTell) {
+TEST_P(Epilogues, AViewWritesThroughButKeepsWhatItRead) {
   const Tensor x = require_grad(Tensor::from_values({1, 2, 3, 4}, {2, 2}, DType::kFloat32, device));
-  const Tensor twice_turned = transpose(transpose(x, 0, 1), 0, 1);
-  twice_turned.fill(0);
+  select(transpose(x, 0, 1), 1, 1).fill(0);
   const Tensor column = select(x, 1, 1);
   x.fill(9);
-  EXPECT_TRUE(has_values(column, {2, 4}));
+  EXPECT_TRUE(has_values(column, {2, 0}));
   if (device.is_cuda()) return;
   const Tensor row = slice(x, 0, 0, 1);
   x.data<float>()[0] = 5;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <map>
 
 #include "mezzo/tests/support/op_check.h"
 
@@ -8,7 +9,11 @@ namespace mezzo {
 
 // Layers with fresh parameters, whose gradients it collects.
 struct Parts {
-  Tensor keep(const Tensor& initial) { return leaves.emplace_back(require_grad(initial.to(device))); }
+  Tensor keep(const Tensor& initial) {
+    const auto move = moves.find(leaves.size());
+    return leaves.emplace_back(
+        require_grad(move != moves.end() ? initial.to(device) + move->second : initial.to(device)));
+  }
   Tensor leaf(const Shape& shape, float deviation = 1) { return keep(random_normal(shape, deviation)); }
 
   Tensor linear(const Tensor& x, int64_t out) {
@@ -47,6 +52,7 @@ struct Parts {
 
   Device device;
   Tensors leaves;
+  std::map<size_t, Tensor> moves;  // what is added to some of them, for finite differences
 };
 
 using Expression = std::function<Tensor(Parts&, const Tensor&)>;

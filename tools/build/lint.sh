@@ -59,7 +59,7 @@ while read -r file; do
   { echo "#line 1 \"$PWD/$file\"" && cat "$file"; } >>"$scratch/${unit//\//-}"
 done < <(find "${folders[@]}" -name '*.cc' "${without_cuda[@]}" | LC_ALL=C sort)
 find "$scratch" -maxdepth 1 -name '*.cc' -printf '%s %p\n' | sort -rn | cut -d' ' -f2- |
-  xargs -P "$(nproc)" -I{} clang-tidy --quiet --config-file=.clang-tidy {} -- "${flags[@]}" -iquote examples/custom_op -iquote examples/t5 2>&1 |
+  xargs -P "$(nproc)" -I{} clang-tidy --quiet --config-file=.clang-tidy {} -- "${flags[@]}" -iquote . -iquote examples/custom_op -iquote examples/t5 2>&1 |
   awk -F: -v OFS=: -v scratch="$scratch" '
     # Name the file and line that a finding came from.
     index($1, scratch) == 1 && $1 ~ /\.cc$/ {

@@ -11,6 +11,7 @@ namespace mezzo {
 struct StepNotes {
   // Each with its value at the time.
   std::vector<std::pair<std::shared_ptr<const Revision>, uint64_t>> watched;
+  uint64_t first_stamp = 0;  // of the call that is running
   // While a graph is being recorded: what must run before each launch.
   std::vector<std::function<void()>>* feeds = nullptr;
 };

@@ -4,13 +4,13 @@
 namespace mezzo {
 namespace {
 
-__global__ void lower_flag_kernel(uint64_t* cell) {
+__global__ void lower_flag_kernel(uint64_t* cells) {
   await_inputs();
-  *cell = 0;
+  cells[threadIdx.x] = 0;
 }
 
 }  // namespace
 
-void lower_overflow_flag(Cuda, uint64_t* cell) { launch(lower_flag_kernel, {1, 1}, cell); }
+void lower_overflow_flags(Cuda, uint64_t* cells) { launch(lower_flag_kernel, {1, kOverflowCells}, cells); }
 
 }  // namespace mezzo

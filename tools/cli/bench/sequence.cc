@@ -17,7 +17,8 @@ Record times_of(const Bench& bench, const std::function<Tensor()>& forward, cons
     forward();
   });
   Unadded sink;
-  return {{"forward_ms", alone / 1e3}, {"ms", bench.microseconds([&] { backward_into(sink, forward(), seed); }) / 1e3}};
+  return {{"forward_ms", alone / 1e3},
+          {"ms", bench.microseconds([&] { backward_into({.sink = &sink}, forward(), seed); }) / 1e3}};
 }
 
 Record joined(Record first, const Record& second) {
