@@ -5,6 +5,8 @@
 
 #include "mezzo/framework/data/names.h"
 #include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/models/onnx/classifier.h"
 #include "mezzo/models/published.h"
 
 namespace mezzo {
@@ -20,6 +22,34 @@ Tensor stem_for(const Tensor& weight, int64_t channels) {
   return Tensor::from_values(values, {weight.size(0), weight.size(1), weight.size(2), channels});
 }
 
+PretrainedWeights load_onnx(const std::string& file, WeightFiles& files,
+                            const std::function<void(const std::string&)>& notice) {
+  OnnxSource source = OnnxSource::read(file);
+  std::map<std::string, std::string> metadata;
+  for (const onnx::Property& property : source.model.property()) metadata[property.key()] = property.value();
+  metadata.erase(ModelCard::kGraphKey);
+  source.model.clear_property();
+  ModelCard own{std::filesystem::path(file).filename()};
+  const OnnxClassifier model = OnnxClassifier::read(std::move(source), own, notice);
+  PretrainedWeights pretrained{Checkpoint(model), own};
+  pretrained.weights.source = file;
+  pretrained.has_folded_norms = model.has_folded_norms();
+  ModelCard& card = pretrained.card;
+  if (metadata.contains(ModelCard::kKey)) {
+    pretrained.weights.metadata = metadata;
+    card = ModelCard::stored_in(pretrained.weights).value_or(own);
+    require(card.classes.size() == own.classes.size() && card.format.channels == own.format.channels,
+            "{}: its {} does not describe its graph", file, ModelCard::kKey);
+    std::tie(card.model, card.graph) = std::pair(own.model, own.graph);
+  } else {
+    read_preprocessing(pretrained, files, metadata["pretrained_cfg"], notice);
+  }
+  pretrained.has_fixed_size = own.format.height > 0 && own.format.width > 0;
+  if (pretrained.has_fixed_size)
+    std::tie(card.format.height, card.format.width) = std::pair(own.format.height, own.format.width);
+  return pretrained;
+}
+
 }  // namespace
 
 PretrainedWeights PretrainedWeights::load(const std::string& source,
@@ -28,6 +58,7 @@ PretrainedWeights PretrainedWeights::load(const std::string& source,
     if (on_notice) on_notice(text);
   };
   WeightFiles files(source, on_notice);
+  if (is_onnx_file(source) && !files.is_on_hub()) return load_onnx(source, files, notice);
   if (files.is_on_hub()) require_known_architecture(files);
   PretrainedWeights pretrained{files.weights()};
   if (pretrained.weights.metadata.contains(ModelCard::kKey)) {
@@ -48,14 +79,18 @@ bool PretrainedWeights::has_head_for(const ModelCard& other) const {
 void PretrainedWeights::restore(Module& model, const ModelCard& other) const {
   const ModelEntry& entry = model_entry(other.model);
   PretrainedWeights fitted = *this;
-  if (!has_head_for(other) && !entry.head.empty()) {
-    for (const auto& [name, parameter] : model.layer(entry.head).parameters())
-      fitted.weights.set(entry.head + "." + name, parameter);
+  auto* imported = dynamic_cast<OnnxClassifier*>(&model);
+  if (const std::string head = head_of(model, other.model); !has_head_for(other) && !head.empty()) {
+    for (const auto& [name, parameter] : model.parameters()) {
+      const bool is_another_head = imported != nullptr && weights.tensors.contains(name) &&
+                                   numel_of(weights.tensors.at(name).shape) != parameter.numel();
+      if (name.starts_with(head + ".") || is_another_head) fitted.weights.set(name, parameter);
+    }
   }
   if (card.format.channels != other.format.channels && !entry.stem.empty())
     fitted.weights.set(entry.stem, stem_for(weights.get(entry.stem), other.format.channels));
   if (entry.adapt) entry.adapt(fitted, other);
-  fitted.weights.restore(model);
+  imported != nullptr ? imported->load_state_dict(std::move(fitted.weights)) : fitted.weights.restore(model);
 }
 
 }  // namespace mezzo

@@ -14,6 +14,11 @@ void require_known_architecture(WeightFiles& files);
 void read_published(PretrainedWeights& pretrained, WeightFiles& files,
                     const std::function<void(const std::string&)>& notice);
 
+// For an ONNX file: how its images are prepared, from timm's `pretrained_cfg` as JSON, or else from the configs beside
+// it.
+void read_preprocessing(PretrainedWeights& pretrained, WeightFiles& files, const std::string& of_timm,
+                        const std::function<void(const std::string&)>& notice);
+
 // Without what DataParallel, Lightning, torch.compile and transformers' TimmWrapper put before all names.
 void strip_wrappers(Checkpoint& weights);
 // From transformers' names of a ResNet, a ViT or DINOv2 to timm's. False if they are none of those.

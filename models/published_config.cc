@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "mezzo/framework/data/names.h"
+#include "mezzo/framework/io/json.h"
 #include "mezzo/models/entries.h"
 #include "mezzo/models/published.h"
 #include "mezzo/models/vit.h"
@@ -38,6 +39,31 @@ Json defaults_of_processor(const std::string& name) {
           {"image_std", {0.26862954, 0.26130258, 0.27577711}}};
 }
 
+std::string how_to_export(const WeightFiles& files, const Json& config) {
+  const bool is_of_timm = config.contains("architecture");
+  const std::filesystem::path path = files.source();
+  const std::string place =
+      files.is_on_hub()
+          ? files.source().substr(kHubPrefix.size())
+          : (std::filesystem::is_directory(path) ? path : std::filesystem::absolute(path).parent_path()).string();
+  const std::string name = Json((!is_of_timm         ? ""
+                                 : files.is_on_hub() ? "hf-hub:"
+                                                     : "local-dir:") +
+                                place)
+                               .dump(-1, ' ', false, Json::error_handler_t::replace);
+  const std::string model =
+      is_of_timm
+          ? fmt::format(R"(import json, timm, torch; m = timm.create_model({}, pretrained=True); c = m.pretrained_cfg)",
+                        name)
+          : fmt::format(
+                R"(import json, torch, transformers as t; m = t.AutoModelForImageClassification.from_pretrained({0}); i = t.AutoImageProcessor.from_pretrained({0}); s = getattr(m.config, "image_size", 224); c = dict(input_size=(3, s, s), mean=i.image_mean, std=i.image_std))",
+                name);
+  return "Export it, and pass --model net.onnx: python -c " +
+         shell_quoted(
+             model +
+             R"(; p = torch.onnx.export(m.train(), (torch.randn(2, *c["input_size"]),), opset_version=23, optimize=False, dynamic_shapes=({0: torch.export.Dim("batch")},)); p.model.metadata_props["pretrained_cfg"] = json.dumps(c); p.save("net.onnx"))");
+}
+
 class ConfigReader {
  public:
   ConfigReader(PretrainedWeights& pretrained, const std::function<void(const std::string&)>& notice)
@@ -59,6 +85,11 @@ class ConfigReader {
         expect(arguments, name, nullptr);
     }
 
+    read_timm_images(config);
+  }
+
+  void read_timm_images(const Json& config) {
+    const Json arguments = config.value("model_args", Json::object());
     const Json given = config.value("pretrained_cfg", config);
     for (const char* key : {"labels", "label_names", "id2label"}) {
       for (const Json* where : {&given, &config}) set_classes(where->value(key, Json()));
@@ -88,8 +119,10 @@ class ConfigReader {
       expect(config, "num_attention_heads", stored_shape(weights_, "pos_embed").back() / 64);
       card_.options["epsilon"] = config.value("layer_norm_eps", type == "vit" ? 1e-12 : 1e-6);
     }
-    set_classes(config.value("id2label", Json()));
+    read_labels(config);
   }
+
+  void read_labels(const Json& config) { set_classes(config.value("id2label", Json())); }
 
   void read_processor(const std::string& model_type, const Json& own) {
     if (own.empty())
@@ -100,6 +133,8 @@ class ConfigReader {
                                                                                    : "Bit";
     const std::string name = own.value("image_processor_type", own.value("feature_extractor_type", usual));
     Json given = defaults_of_processor(name);
+    // The graph of another network takes the same steps.
+    if (given.is_null() && card_.graph && own.contains("size")) given = defaults_of_processor("ViT");
     require(!given.is_null(), "{}: its images are prepared by {}, which Mezzo lacks", weights_.source, name);
     given.update(own);
     for (const auto& [key, value] : given.items()) {
@@ -122,7 +157,7 @@ class ConfigReader {
   }
 
  private:
-  bool is_vit() const { return card_.model.starts_with("vit"); }
+  bool is_vit() const { return !card_.graph && card_.model.starts_with("vit"); }
 
   void expect(const Json& config, const std::string& name, const Json& ours) const {
     if (config.contains(name) && !config[name].is_null() && config[name] != ours)
@@ -217,15 +252,36 @@ void require_known_architecture(WeightFiles& files) try {
     return std::ranges::count(model_entry(name).published_as, architecture_in(config)) > 0;
   };
   if (config.contains("architecture")) {
-    require(std::ranges::any_of(model_names(), is_known), "{}: it is timm's {}, which Mezzo lacks; see `mezzo models`",
-            files.source(), architecture_in(config));
+    require(std::ranges::any_of(model_names(), is_known),
+            "{}: it is timm's {}, which Mezzo lacks; see `mezzo models`. {}", files.source(), architecture_in(config),
+            how_to_export(files, config));
   } else if (config.contains("model_type")) {
     const std::string type = config["model_type"];
-    require(kTransformersTypes.contains(type), "{}: it is transformers' {}, and of their classifiers Mezzo has {}",
-            files.source(), type, fmt::join(kTransformersTypes, ", "));
+    require(kTransformersTypes.contains(type), "{}: it is transformers' {}, and of their classifiers Mezzo has {}. {}",
+            files.source(), type, fmt::join(kTransformersTypes, ", "), how_to_export(files, config));
   }
 } catch (const Json::exception& error) {
   fail("{}: its config cannot be read: {}", files.source(), error.what());
+}
+
+void read_preprocessing(PretrainedWeights& pretrained, WeightFiles& files, const std::string& of_timm,
+                        const std::function<void(const std::string&)>& notice) try {
+  ModelCard& card = pretrained.card;
+  card.format = {224, 224, card.format.channels, true};
+  card.statistics = imagenet_statistics(card.format.channels);
+  const Json config =
+      of_timm.empty()
+          ? files.object("config.json")
+          : Json{{"pretrained_cfg", parse_json(of_timm, pretrained.weights.source + ": its pretrained_cfg")}};
+  const Json processor = of_timm.empty() ? files.object("preprocessor_config.json") : Json::object();
+  ConfigReader reader(pretrained, notice);
+  reader.read_labels(config);
+  reader.read_task(config);
+  if (config.contains("pretrained_cfg") || config.contains("mean")) return reader.read_timm_images(config);
+  if (!processor.empty()) return reader.read_processor(config.value("model_type", ""), processor);
+  pretrained.states_preprocessing = false;
+} catch (const Json::exception& error) {
+  fail("{}: its config cannot be read: {}", pretrained.weights.source, error.what());
 }
 
 void read_published(PretrainedWeights& pretrained, WeightFiles& files,

@@ -6,6 +6,7 @@
 #include "mezzo/framework/runtime/context.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/entries.h"
+#include "mezzo/models/onnx/classifier.h"
 
 namespace mezzo {
 namespace {
@@ -49,12 +50,24 @@ std::vector<std::string> model_names() {
 }
 
 const ModelEntry& model_entry(std::string_view name) {
+  static const ModelEntry kOfFiles{
+      .name = "FILE.onnx",
+      .build = [](const ModelCard& card) { return std::make_unique<OnnxClassifier>(card); },
+      .benchmark = {224, 128},
+      .wants_adamw = true,
+      .fine_tuning_lr = [](const ModelCard&) { return 1e-4F; }};
+  if (is_onnx_file(name)) return kOfFiles;
   {
     auto& [mutex, entries] = registry();
     const std::scoped_lock lock(mutex);
     if (const auto found = std::ranges::find(entries, name, &ModelEntry::name); found != entries.end()) return *found;
   }
-  fail("model: '{}' is not a model; use {}", name, fmt::join(model_names(), ", "));
+  fail("model: '{}' is not a model; use an ONNX file, or {}", name, fmt::join(model_names(), ", "));
+}
+
+std::string head_of(const Module& model, std::string_view name) {
+  const auto* imported = dynamic_cast<const OnnxClassifier*>(&model);
+  return imported != nullptr ? imported->head() : model_entry(name).head;
 }
 
 std::unique_ptr<Module> build_blank(const ModelCard& card) {
@@ -69,6 +82,7 @@ std::string default_model(bool small_images, bool briefly) {
 ModelCard card_of(const Checkpoint& checkpoint) {
   std::vector<std::string> names = model_names();
   std::optional<ModelCard> stored = ModelCard::stored_in(checkpoint);
+  if (stored && stored->graph && is_onnx_file(stored->model)) return *stored;
   // Format version 1 leaves it to the weights to say which stem they have.
   const bool is_whole = stored && checkpoint.metadata.at(ModelCard::kKey).find("\"small_images\"") != std::string::npos;
   if (stored && std::ranges::count(names, stored->model) > 0 && (is_whole || !model_entry(stored->model).recognize))

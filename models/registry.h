@@ -51,8 +51,11 @@ struct ModelEntry {
 // Throws InvalidInput if the name is taken, or `build` is missing.
 void register_model(ModelEntry entry);
 std::vector<std::string> model_names();
-// Throws InvalidInput if there is none.
+// Throws InvalidInput if there is none. All ONNX files share one, which builds the card's graph.
 const ModelEntry& model_entry(std::string_view name);
+inline bool is_onnx_file(std::string_view name) { return name.ends_with(".onnx"); }
+// The layer that gives the logits, in a model of that name; empty if it names none.
+std::string head_of(const Module& model, std::string_view name);
 
 // Quicker than the entry's own `build`, for a model whose weights are about to be restored or counted.
 std::unique_ptr<Module> build_blank(const ModelCard& card);

@@ -42,7 +42,8 @@ WeightFiles::WeightFiles(std::string source, const std::function<void(const std:
   if (std::error_code found_by_reading; !fs::is_directory(path, found_by_reading)) {
     const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
     if (path.filename() != kIndexFile) single_ = path;
-    if (single_.empty() || path.filename() == kWeightsFile || files_ending_in(folder, {".safetensors"}).size() == 1)
+    if (single_.empty() || path.filename() == kWeightsFile || path.extension() == ".onnx" ||
+        files_ending_in(folder, {".safetensors"}).size() == 1)
       folder_ = folder;
     return;
   }

@@ -10,6 +10,7 @@
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/models/layers.h"
+#include "mezzo/models/onnx/onnx_model.h"
 #include "mezzo/vision/test_views.h"
 
 namespace mezzo {
@@ -17,7 +18,7 @@ namespace {
 
 void freeze_layers(const config::Run& run, Module& model) {
   if (run.freeze() == kBackbone) {
-    const std::string& head = model_entry(run.model()).head;
+    const std::string head = head_of(model, run.model());
     require(!head.empty(), "freeze: {} names no head; give its layers", run.model());
     model.freeze();
     return model.layer(head).unfreeze();
@@ -75,6 +76,8 @@ void resolve_config(config::Run& run, const Dataset& data, int ranks) {
   if (data.train.is_multi_label()) run.set_multi_label(true);
   if (!run.init().empty() && !run.init().starts_with(kHubPrefix))
     run.set_init(std::filesystem::absolute(run.init()).string());
+  if (is_onnx_file(run.model()) && run.init().empty())
+    run.set_model(std::filesystem::absolute(run.model()).lexically_normal().string());
   if (!run.has_batch_size())
     run.set_batch_size(std::clamp<int64_t>(data.train.size() / run.accumulate() / ranks / 8,
                                            std::min<int64_t>(data.train.size(), 2), 128));
@@ -86,7 +89,7 @@ void resolve_config(config::Run& run, const Dataset& data, int ranks) {
   const bool has_own_rate = run.optimizer().has_lr();
   resolve_optimizer(run);
   // SGD's usual rate suits batches of 128. The gradient of a smaller one now and then blows the weights up.
-  if (!has_own_rate && run.init().empty() && run.optimizer().kind() == config::Optimizer::sgd &&
+  if (!has_own_rate && !has_first_weights(run) && run.optimizer().kind() == config::Optimizer::sgd &&
       !run.optimizer().has_clip_norm() && int64_t{run.batch_size()} * run.accumulate() * ranks < 128)
     run.mutable_optimizer()->set_clip_norm(1);
 }
@@ -114,7 +117,7 @@ TrainOptions train_options(const config::Run& run) {
   TrainOptions options{run.epochs(), run.max_steps(), run.batch_size(), run.accumulate(), run.augment(), run.seed()};
   options.numerics_every = run.numerics_every();
   // The registry's networks are known to keep normalised images in range, and a short run would feel the look.
-  options.checks_first_batch = false;
+  options.checks_first_batch = is_onnx_file(run.model());
   options.min_crop_area = run.min_crop_area();
   options.on_overflow = run.on_overflow() == config::Run::skip ? OnOverflow::kSkip : OnOverflow::kPromote;
   options.checkpoint_every = run.checkpoint_every();
@@ -138,18 +141,24 @@ std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Devic
   manual_seed(run.seed());
   card.options["drop_path"] = run.drop_path();
   std::unique_ptr<Module> model = blank ? build_blank(card) : model_entry(card.model).build(card);
+  set_up_model(run, *model, device);
+  return model;
+}
+
+void set_up_model(const config::Run& run, Module& model, Device device) {
+  const bool is_imported = dynamic_cast<OnnxModel*>(&model) != nullptr;
   bool drops = false;
-  model->visit([&](Module& layer) { drops = drops || dynamic_cast<DropPath*>(&layer) != nullptr; });
-  require(drops || run.drop_path() == 0, "drop_path: {} has no residual branch to drop", card.model);
-  model->to(device, precision_of(run));
-  freeze_layers(run, *model);
-  if (run.recompute()) require(recompute_blocks(*model) > 0, "recompute: {} has no blocks in a Sequential", card.model);
+  model.visit([&](Module& layer) { drops = drops || dynamic_cast<DropPath*>(&layer) != nullptr; });
+  require(drops || run.drop_path() == 0, "drop_path: {} {}", run.model(),
+          is_imported ? "keeps the rate that it was exported with" : "has no residual branch to drop");
+  model.to(device, precision_of(run));
+  freeze_layers(run, model);
+  if (run.recompute()) require(recompute_blocks(model) > 0, "recompute: {} has no blocks in a Sequential", run.model());
   for (const config::Override& change : run.override()) {
-    Module& layer = change.layer().empty() ? *model : model->layer(change.layer());
+    Module& layer = change.layer().empty() ? model : model.layer(change.layer());
     const Precision precision = precision_from(change.precision());
     change.op().empty() ? layer.set_precision(precision) : layer.set_precision(parse_op(change.op()), precision);
   }
-  return model;
 }
 
 }  // namespace mezzo

@@ -35,6 +35,8 @@ constexpr std::string_view name_of_init(Wording wording) {
 constexpr int32_t capped(uint32_t count) { return static_cast<int32_t>(std::min<uint32_t>(count, INT32_MAX)); }
 Precision precision_from(config::Run::Precision value);
 
+inline bool has_first_weights(const config::Run& run) { return !run.init().empty() || is_onnx_file(run.model()); }
+
 // Refuses what can be known to be wrong before the data is read.
 void check_config(const config::Run& run);
 std::string data_name(const config::Run& run);
@@ -64,6 +66,8 @@ Precision precision_of(const config::Run& run);
 TrainOptions train_options(const config::Run& run);
 // A blank one is for weights that are about to be restored.
 std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Device device, bool blank = false);
+// Moves it, and applies the config's freezing and overrides.
+void set_up_model(const config::Run& run, Module& model, Device device);
 Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps);
 // Undefined unless the config asks for them, and an image may have several classes. Others are balanced by drawing,
 // since a weight does not help the batch norms of a batch that lacks a class.

@@ -38,13 +38,11 @@ ParameterGroup group_of(const config::Optimizer& given, const Schedule& schedule
 }
 
 // Orthogonal steps suit neither the layer that reads pixels nor the one that gives logits.
-std::vector<ParameterGroup> muon_groups(const config::Run& run, const Schedule& schedule) {
+std::vector<ParameterGroup> muon_groups(const config::Run& run, const Module& model, const Schedule& schedule) {
   constexpr float kAdamShare = 0.05F;
   ParameterGroup hidden = group_of(run.optimizer(), schedule);
-  hidden.of = [name = run.model()](const NamedTensor& parameter) {
-    const ModelEntry& entry = model_entry(name);
-    return is_matrix_or_filter(parameter) && parameter.name != entry.stem &&
-           !parameter.name.starts_with(entry.head + ".");
+  hidden.of = [stem = model_entry(run.model()).stem, head = head_of(model, run.model())](const NamedTensor& parameter) {
+    return is_matrix_or_filter(parameter) && parameter.name != stem && !parameter.name.starts_with(head + ".");
   };
   config::Optimizer others = run.optimizer();
   others.set_kind(config::Optimizer::adamw);
@@ -117,7 +115,7 @@ void resolve_optimizer(config::Run& run) {
   const float for_fine_tuning = sgd ? 0.02F : 0.002F;
   if (!optimizer.has_lr())
     optimizer.set_lr(optimizer.kind() == config::Optimizer::adamw ? 1e-3F
-                     : run.init().empty()                         ? from_scratch
+                     : !has_first_weights(run)                    ? from_scratch
                                                                   : for_fine_tuning);
   if (!optimizer.has_weight_decay()) optimizer.set_weight_decay(sgd ? 5e-4F : 0.01F);
   if (!optimizer.has_decays_vectors() && optimizer.kind() == config::Optimizer::adamw &&
@@ -145,11 +143,11 @@ void resolve_fine_tuning(config::Run& run, const ModelCard& pretrained) {
 Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps) {
   const config::Optimizer& given = run.optimizer();
   const Schedule schedule = schedule_of(run.schedule(), total_steps);
-  std::vector<ParameterGroup> groups =
-      given.kind() == config::Optimizer::muon ? muon_groups(run, schedule) : std::vector{group_of(given, schedule)};
+  std::vector<ParameterGroup> groups = given.kind() == config::Optimizer::muon ? muon_groups(run, model, schedule)
+                                                                               : std::vector{group_of(given, schedule)};
   if (given.has_head_lr()) {
     ParameterGroup head = groups.back();
-    head.of = [prefix = model_entry(run.model()).head + "."](const NamedTensor& parameter) {
+    head.of = [prefix = head_of(model, run.model()) + "."](const NamedTensor& parameter) {
       return parameter.name.starts_with(prefix);
     };
     head.lr = given.head_lr();

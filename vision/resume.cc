@@ -78,6 +78,14 @@ PretrainedWeights load_for_use(const std::string& source, const Notify& notify) 
   return pretrained;
 }
 
+void warn_of_guessed_statistics(const PretrainedWeights& pretrained, const config::Run& run, const Notify& notify) {
+  if (pretrained.card.graph && !pretrained.states_preprocessing && (run.mean().empty() || run.deviation().empty()))
+    notify(
+        fmt::format("{} does not say how its images are normalised, so they are as ImageNet's. --mean and --deviation, "
+                    "or a config.json beside it, change that",
+                    pretrained.weights.source));
+}
+
 void require_same_config(const config::Run& run, const Group& group) {
   static const std::set<std::string> kOwn = {"data", "device", "init", "inject"};
   for (const auto& [name, value] : fields_of(run)) {

@@ -28,4 +28,6 @@ int ranks_of(const Checkpoint& checkpoint);
 // Shares the images of a step that was planned for `first_ranks` out among the options' group.
 void keep_images_per_step(TrainOptions& options, int first_ranks, const Notify& notify);
 
+void warn_of_guessed_statistics(const PretrainedWeights& pretrained, const config::Run& run, const Notify& notify);
+
 }  // namespace mezzo

@@ -36,16 +36,17 @@ Tensor sample_of(const ImageSet& images, const PixelStatistics& statistics) {
 Setup set_up(config::Run& run, const Checkpoint* continued, const Notify& notify, Wording wording, Device device,
              int ranks) {
   std::optional<PretrainedWeights> first;
-  if (continued == nullptr && !run.init().empty()) first = load_for_use(run.init(), notify);
+  if (continued == nullptr && has_first_weights(run))
+    first = load_for_use(run.init().empty() ? run.model() : run.init(), notify);
   const Checkpoint* weights = first ? &first->weights : continued;
   const ModelCard theirs = first ? first->card : continued != nullptr ? card_of(*continued) : ModelCard();
   if (weights != nullptr) {
-    require(!run.has_model() || run.model() == theirs.model, "{}: it holds a {}, and the model is {}", weights->source,
-            theirs.model, run.model());
-    run.set_model(theirs.model);
+    require(!run.has_model() || std::filesystem::path(run.model()).filename() == theirs.model,
+            "{}: it holds a {}, and the model is {}", weights->source, theirs.model, run.model());
+    if (!run.has_model()) run.set_model(theirs.model);
   }
   if (first) {
-    const bool has_size = first->states_preprocessing || model_entry(theirs.model).adapt;
+    const bool has_size = first->states_preprocessing || first->has_fixed_size || model_entry(theirs.model).adapt;
     if (run.image_size() == 0 && has_size) {
       run.set_image_size(theirs.format.height);
       if (theirs.format.width != theirs.format.height) run.set_image_width(theirs.format.width);
@@ -58,12 +59,14 @@ Setup set_up(config::Run& run, const Checkpoint* continued, const Notify& notify
   DatasetOptions options = continued != nullptr ? options_to_continue(*continued, theirs, run, notify, wording)
                                                 : data_options(run, notify, theirs.format.resizing);
   options.record = theirs.record;
+  if (theirs.graph) options.channels = theirs.format.channels;
   Setup setup{load_data(run, options)};
   resolve_config(run, setup.data, ranks);
   setup.notice_of_mirroring = resolve_mirroring(run, setup.data);
   ModelCard& card = setup.card = card_for(run, setup.data);
   if (weights != nullptr) card.small_images = theirs.small_images;
   card.options = theirs.options;
+  if (theirs.graph) std::tie(card.model, card.graph) = std::tie(theirs.model, theirs.graph);
   if (card.format.channels == theirs.format.channels) card.statistics = theirs.statistics;
   card.statistics = with_given_statistics(card.statistics, run);
   card.mirrors = run.mirror() == config::Mirror::on;
@@ -76,6 +79,12 @@ Setup set_up(config::Run& run, const Checkpoint* continued, const Notify& notify
     start(*setup.model, sample_of(setup.data.train, card.statistics));
   if (first) {
     first->restore(*setup.model, card);
+    warn_of_guessed_statistics(*first, run, notify);
+    if (first->has_folded_norms)
+      notify(fmt::format(
+          "{} has its batch norms folded into its convolutions. It trains without them, so it needs a low rate, and "
+          "PyTorch's model cannot load the result. To keep them, export model.train() with optimize=False",
+          weights->source));
     notify(fmt::format(
         "Weights: {}{}", weights->source,
         first->has_head_for(card) ? "" : fmt::format(", with a new head for {} classes", card.classes.size())));

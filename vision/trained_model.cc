@@ -11,6 +11,7 @@
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/random.h"
+#include "mezzo/models/onnx/onnx_model.h"
 #include "mezzo/vision/config_file.h"
 #include "mezzo/vision/outputs.h"
 #include "mezzo/vision/probabilities.h"
@@ -58,6 +59,9 @@ TrainedModel::TrainedModel(const std::filesystem::path& source, const RunConfig&
     if (!is_named_as_table(asked.data())) run.clear_label_column();
   }
   run = overridden(run, asked);
+  run.set_model(card_.model);
+  card_.statistics = with_given_statistics(card_.statistics, asked);
+  warn_of_guessed_statistics(pretrained, asked, notice_);
   require(run.batch_size() >= 1, "batch_size must be 1 or more");
   const auto [height, width] = image_size_of(asked);
   require(std::max(height, width) <= 4096, "the image size must be at most 4096, not {}", std::max(height, width));
@@ -94,7 +98,7 @@ Classification TrainedModel::classify(const std::filesystem::path& file) const {
 void TrainedModel::classify(const std::vector<std::string>& files,
                             const std::function<void(const Classification&)>& use,
                             const ClassifyOptions& options) const {
-  const std::string& head = model_entry(card_.model).head;
+  const std::string head = head_of(*model_, card_.model);
   if (!options.features) require_head();
   require(!options.features || !head.empty(), "{} names no head, so it has no features", card_.model);
   if (files.empty()) return;
@@ -149,6 +153,12 @@ void TrainedModel::classify(const std::vector<std::string>& files,
 }
 
 Counterpart TrainedModel::counterpart() const {
+  if (const auto* imported = dynamic_cast<const OnnxModel*>(model_.get())) {
+    std::vector<std::string> lacked = imported->lacked_tensors();
+    if (imported->has_folded_norms()) return {"", {"its batch norms are folded away"}};
+    for (std::string& name : lacked) name = "it lacks " + name + ", which the exporter left out";
+    return {"", lacked};
+  }
   const ModelEntry& entry = model_entry(card_.model);
   return entry.counterpart ? entry.counterpart(card_) : Counterpart();
 }
@@ -162,12 +172,18 @@ void TrainedModel::export_to(const std::filesystem::path& file) const {
   if (card_.record && card_.record->size() > kMaxImagesInMetadata)
     notice_(
         "The file has no room for the fingerprints of so many images, so eval of it would count those it trained on");
+  const auto* imported = dynamic_cast<const OnnxModel*>(model_.get());
+  if (to_onnx && imported != nullptr) {
+    std::map<std::string, std::string> metadata = card_.metadata();
+    metadata.erase(ModelCard::kGraphKey);
+    return imported->save(file, metadata);
+  }
   if (to_onnx) {
     const Tensor example = Tensor::zeros({1, card_.format.height, card_.format.width, card_.format.channels},
                                          DType::kFloat32, model_->device());
     return export_onnx(*model_, example, file, {"images", "logits", true, card_.metadata()});
   }
-  Checkpoint weights(*model_);
+  Checkpoint weights = imported != nullptr ? imported->state_dict() : Checkpoint(*model_);
   card_.attach_to(weights);
   weights.save(file);
 }

@@ -67,7 +67,12 @@ Tensor cast(const Tensor& x, DType dtype) {
 }
 
 Tensor Tensor::to(DType target) const {
-  if (thread_context().in_kernel || !is_floating(target) || !is_floating(dtype())) return converted(*this, target);
+  if (thread_context().in_kernel || (target == dtype() && !is_floating(target))) return converted(*this, target);
+  if (!is_floating(target) || !is_floating(dtype())) {
+    if (is_graph_read()) return as_node({"cast", {*this}}, [&] { return to(target); });
+    const NoGrad no_grad;
+    return record("cast", converted(*this, target), {*this}, nullptr);
+  }
   // A parameter's own low-precision copy is not for the caller to keep.
   if (impl_->storage->keeper.expired() && !(impl_->node && impl_->node->is_leaf())) return cast(*this, target);
   if (is_graph_read()) return as_node({"cast", {*this}}, [&] { return to(target); });

@@ -96,6 +96,8 @@ struct DatasetOptions {
   std::shared_ptr<const DataRecord> record;
   // The record's split holds even where the data has another.
   bool resumes = false;
+  // 1 or 3. By default, as the files have them.
+  int64_t channels = 0;
 
   void notice(const std::string& text) const {
     if (on_notice) on_notice(text);

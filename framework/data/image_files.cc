@@ -145,6 +145,9 @@ Survey inspect_files(Listing& listing, const DatasetOptions& options) {
 ImageFormat format_for(const Survey& survey, const DatasetOptions& options) {
   if (options.format) return *options.format;
   ImageFormat format = survey.format;
+  require(options.channels == 0 || options.channels == 1 || options.channels == 3,
+          "images have 1 or 3 channels, not {}", options.channels);
+  if (options.channels > 0) format.channels = options.channels;
   const bool is_long = format.photographs && survey.has_long_pictures && options.fit != Fit::kCrop;
   if (is_long) take_own_shape(format, survey);
   if (options.image_size > 0) {

@@ -50,8 +50,8 @@ class SampleLoader::Reader {
     Shapes shapes;
     for (const auto& [name, one] : first) {
       // Classes make a vector, as cross_entropy() takes them.
-      const bool is_class =
-          name == "target" && one.dtype() == DType::kInt32 && one.numel() == 1 && !samples.padding.contains(name);
+      const bool is_class = name == "target" && (one.dtype() == DType::kInt32 || one.dtype() == DType::kInt64) &&
+                            one.numel() == 1 && !samples.padding.contains(name);
       Shape& shape = shapes[name] = is_class ? Shape() : one.shape();
       shape.insert(shape.begin(), size_of_batch(sampling, batch));
       if (samples.padding.contains(name))

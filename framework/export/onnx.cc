@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "mezzo/framework/export/exported_model.h"
-#include "mezzo/framework/export/onnx.pb.h"
-#include "mezzo/framework/runtime/util/files.h"
+#include "mezzo/framework/export/onnx_file.h"
+#include "mezzo/framework/kernels/strided.h"
 #include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 namespace {
-
-onnx::Element element_of(DType dtype) { return dtype == DType::kInt32 ? onnx::i32 : onnx::fp32; }
 
 void write_port(onnx::Port& into, const std::string& name, const ExportedModel::Port& port) {
   into.set_name(name);
@@ -25,7 +24,15 @@ void write_port(onnx::Port& into, const std::string& name, const ExportedModel::
 }
 
 void write_node(onnx::Node& node, const OnnxGraph::Step& step) {
-  node.set_op(step.op);
+  // Attributes are numbers here, so that one comes with the op's name.
+  const size_t slash = step.op.find('/');
+  node.set_op(step.op.substr(0, slash));
+  if (slash != std::string::npos) {
+    onnx::Attribute& reduction = *node.add_attribute();
+    reduction.set_name("reduction");
+    reduction.set_kind(onnx::Attribute::one_text);
+    reduction.set_text(step.op.substr(slash + 1));
+  }
   node.set_name(step.outputs.front());
   for (const std::string& input : step.inputs) node.add_input(input);
   for (const std::string& output : step.outputs) node.add_output(output);
@@ -48,45 +55,16 @@ void write_weight(onnx::Weight& weight, const OnnxGraph::Constant& constant) {
     weight.add_shape(std::ssize(constant.sizes));
     return weight.set_content(constant.sizes.data(), constant.sizes.size() * sizeof(int64_t));
   }
-  const Tensor tensor =
-      constant.tensor.dtype() == DType::kInt32 ? constant.tensor : constant.tensor.detach().to(DType::kFloat32);
-  std::vector<int32_t> words(tensor.numel());
-  tensor.read_bytes(words.data());
-  Shape shape = tensor.shape();
+  Tensor tensor = moved(without_fetching(constant.tensor), Device::cpu());
   if (constant.channels_first) {
+    Shape shape = tensor.shape();
     shape.insert(shape.begin(), 4 - shape.size(), 1);
-    const int64_t pixels = shape[1] * shape[2];
-    const int64_t channels = shape[3];
-    const std::vector<int32_t> given = words;
-    for (int64_t i = 0; i < std::ssize(words); ++i)
-      words[(i / (pixels * channels) * channels + i % channels) * pixels + i / channels % pixels] = given[i];
-    shape = {shape[0], channels, shape[1], shape[2]};
+    const Shape strides = strides_of(shape);
+    tensor =
+        gather_strided({shape[0], shape[3], shape[1], shape[2]}, tensor, {{strides[0], 1, strides[1], strides[2]}});
   }
   weight.set_element(element_of(tensor.dtype()));
-  weight.mutable_shape()->Add(shape.begin(), shape.end());
-  weight.set_content(words.data(), words.size() * sizeof(int32_t));
-}
-
-void set_property(onnx::Model::Property& property, const std::string& key, const std::string& value) {
-  property.set_key(key);
-  property.set_value(value);
-}
-
-// Protobuf holds at most 2 GiB.
-void move_weights_out(onnx::Graph& graph, const std::filesystem::path& file) {
-  constexpr size_t kSmall = 4096;  // a runtime reads sizes as it builds the graph
-  std::vector<std::string> contents;
-  size_t offset = 0;
-  for (onnx::Weight& weight : *graph.mutable_weight()) {
-    if (weight.content().size() <= kSmall) continue;
-    const size_t length = contents.emplace_back(std::move(*weight.mutable_content())).size();
-    weight.clear_content();
-    weight.set_location(1);
-    set_property(*weight.add_external(), "location", file.filename());
-    set_property(*weight.add_external(), "offset", std::to_string(std::exchange(offset, offset + length)));
-    set_property(*weight.add_external(), "length", std::to_string(length));
-  }
-  write_file(file, {contents.begin(), contents.end()});
+  set_values(weight, tensor);
 }
 
 }  // namespace
@@ -95,11 +73,13 @@ void export_onnx(Module& model, const Tensor& example, const std::filesystem::pa
   const ExportedModel exported = exported_model(model, example, options);
   onnx::Model written;
   // The oldest set of operators that has them all.
-  const bool has_layer_norm = std::ranges::count(exported.graph.steps, "LayerNormalization", &OnnxGraph::Step::op) > 0;
-  written.set_ir_version(has_layer_norm ? 8 : 7);
-  written.add_operator_set()->set_version(has_layer_norm ? 17 : 13);
+  const bool has_newer = std::ranges::any_of(exported.graph.steps, [](const OnnxGraph::Step& step) {
+    return step.op == "LayerNormalization" || step.op == "ScatterElements/add";
+  });
+  written.set_ir_version(has_newer ? 8 : 7);
+  written.add_operator_set()->set_version(has_newer ? 17 : 13);
   written.set_producer("Mezzo");
-  for (const auto& [key, value] : options.metadata) set_property(*written.add_property(), key, value);
+  for (const auto& [key, value] : options.metadata) set_property(*written.mutable_property(), key, value);
 
   onnx::Graph& graph = *written.mutable_graph();
   graph.set_name("model");
@@ -111,8 +91,7 @@ void export_onnx(Module& model, const Tensor& example, const std::filesystem::pa
     weight.set_name(name);
     write_weight(weight, constant);
   }
-  if (written.ByteSizeLong() > 2'000'000'000) move_weights_out(graph, file.string() + ".data");
-  write_file(file, {written.SerializeAsString()});
+  write_onnx(std::move(written), file);
 }
 
 }  // namespace mezzo

@@ -1,8 +1,10 @@
 // How each op is written in ONNX.
 
+#include <bit>
 #include <numbers>
 #include <numeric>
 #include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/export/onnx_file.h"
 #include "mezzo/framework/export/onnx_graph.h"
 #include "mezzo/framework/kernels/rules.h"
 
@@ -63,11 +65,11 @@ Written pointwise_form(OnnxGraph& graph, const OpNode& node) {
   const Name b = in[1].defined() ? of(in[1]) : graph.number(node.get<float>("b"));
   switch (op) {
     case Op::kWhere:
-      return {{graph.add("Where", {graph.cast(of(in[2]), OnnxGraph::kBool), a, b}), turned}};
+      return {{graph.add("Where", {graph.cast(of(in[2]), onnx::boolean), a, b}), turned}};
     case Op::kCompare:
       return {{graph.cast(graph.add(std::array{"Less", "LessOrEqual", "Equal"}[static_cast<int>(node.get<float>("c"))],
                                     {a, b}),
-                          OnnxGraph::kFloat),
+                          onnx::fp32),
                turned}};
     case Op::kMse:
       return {{graph.add("Pow", {graph.add("Sub", {a, b}), graph.number(2)}), turned}};
@@ -90,8 +92,48 @@ std::vector<Name> inputs_of(OnnxGraph& graph, const OpNode& node, size_t first =
 // All floating point is FP32 in the file.
 Written cast_form(OnnxGraph& graph, const OpNode& node) {
   const Tensor& x = node.inputs[0];
-  if (x.dtype() == DType::kInt32) return graph.cast(graph.of(x), OnnxGraph::kFloat);
+  if (const DType to = node.outputs[0].dtype(); !is_floating(x.dtype()) || !is_floating(to))
+    return graph.cast(graph.of(x), element_of(to));
   return graph.was_made_channels_first(x) ? OnnxGraph::Value(graph.channels_first(x), true) : graph.of(x);
+}
+
+// In the order of IntegerOp.
+Written integer_form(OnnxGraph& graph, const OpNode& node) {
+  constexpr std::array kOps = {"Add", "Sub",   "Mul",  "Div",         "Mod",   "Mod", "Pow", "Max",
+                               "Min", "Where", "Less", "LessOrEqual", "Equal", "And", "Or",  "Xor"};
+  const int64_t number = node.get<int64_t>("op");
+  const std::string op = kOps.at(number);
+  const auto operand = [&](size_t i) {
+    return graph.cast(graph.of(node.inputs[i]), i == 2 || number >= 13 ? onnx::boolean : onnx::i64);
+  };
+  std::vector inputs = {operand(0), operand(1)};
+  if (op == "Where") inputs.insert(inputs.begin(), operand(2));
+  if (op == "Div") inputs[0] = graph.add("Sub", {inputs[0], graph.add("Mod", inputs)});
+  return graph.cast(graph.add(op, inputs, number == 5 ? Attributes{{"fmod", int64_t{1}}} : Attributes()),
+                    element_of(node.outputs[0].dtype()));
+}
+
+Written scatter_form(OnnxGraph& graph, const OpNode& node) {
+  if (node.get<int64_t>("combining") > 1) return std::nullopt;
+  return graph.add(node.get<int64_t>("combining") == 0 ? "ScatterElements" : "ScatterElements/add",
+                   inputs_of(graph, node), {{"axis", node.get<int64_t>("axis")}});
+}
+
+// As a product with the dense matrix of its taps.
+Written resample_form(OnnxGraph& graph, const OpNode& node) {
+  const Tensor& x = node.inputs[0];
+  const auto axis = static_cast<int>(node.get<int64_t>("axis"));
+  const int64_t outputs = node.outputs[0].size(axis);
+  const auto& taps = node.get<Shape>("taps");
+  std::vector<float> matrix(x.size(axis) * outputs);
+  for (size_t i = 0; i < taps.size(); i += 3)
+    matrix[taps[i + 1] * outputs + taps[i]] += std::bit_cast<float>(static_cast<int32_t>(taps[i + 2]));
+  Shape swap(x.rank());
+  std::iota(swap.begin(), swap.end(), 0);
+  std::swap(swap[axis], swap.back());
+  return graph.transpose(graph.add("MatMul", {graph.transpose(graph.of(x), swap),
+                                              graph.of(Tensor::from_values(matrix, {x.size(axis), outputs}))}),
+                         swap);
 }
 
 Written permute_form(OnnxGraph& graph, const OpNode& node) {
@@ -116,7 +158,7 @@ Written linear_form(OnnxGraph& graph, const OpNode& node) {
 Written conv_form(OnnxGraph& graph, const OpNode& node) {
   std::vector inputs = {graph.channels_first(node.inputs[0]), graph.channels_first(node.inputs[1])};
   if (node.inputs[2].defined()) inputs.push_back(graph.of(node.inputs[2]));
-  return {{graph.add("Conv", inputs, node.attributes), true}};
+  return {{graph.add(node.op == "conv2d" ? "Conv" : "ConvTranspose", inputs, node.attributes), true}};
 }
 
 Written pool_form(OnnxGraph& graph, const OpNode& node) {
@@ -141,6 +183,7 @@ Written batch_norm_form(OnnxGraph& graph, const OpNode& node) {
 Written reduction_form(OnnxGraph& graph, const OpNode& node) {
   const Op op = parse_op(node.op);
   std::vector inputs = {graph.of(node.inputs[0])};
+  if (!is_floating(node.inputs[0].dtype())) inputs[0] = graph.cast(inputs[0], element_of(node.outputs[0].dtype()));
   Attributes attributes = {{"keepdims", int64_t{0}}};
   if (node.attributes.contains("axis")) {
     const Shape axes{node.get<int64_t>("axis")};
@@ -270,6 +313,21 @@ const std::map<std::string_view, Form>& forms() {
       {"linear", linear_form},
       {"embedding", [](Graph g, Node n) -> Written { return g.add("Gather", {g.of(n.inputs[1]), g.of(n.inputs[0])}); }},
       {"conv2d", conv_form},
+      {"conv_transpose2d", conv_form},
+      {"integer", integer_form},
+      {"index_select", [](Graph g, Node n) -> Written { return g.add("Gather", inputs_of(g, n), n.attributes); }},
+      {"gather", [](Graph g, Node n) -> Written { return g.add("GatherElements", inputs_of(g, n), n.attributes); }},
+      {"scatter", scatter_form},
+      {"resample", resample_form},
+      {"cumsum",
+       [](Graph g, Node n) -> Written {
+         const Name x = g.cast(g.of(n.inputs[0]), element_of(n.outputs[0].dtype()));
+         return g.add("CumSum", {x, g.reshape(g.sizes({n.get<int64_t>("axis")}), {})});
+       }},
+      {"argsort",
+       [](Graph g, Node n) -> Written {
+         return g.add_with_outputs(2, "TopK", {g.of(n.inputs[0]), g.sizes({n.inputs[0].size(-1)})}, n.attributes)[1];
+       }},
       {"max_pool", pool_form},
       {"avg_pool", pool_form},
       {"global_avg_pool",
@@ -285,9 +343,7 @@ const std::map<std::string_view, Form>& forms() {
       {"mean", reduction_form},
       {"max", reduction_form},
       {"argmax",
-       [](Graph g, Node n) -> Written {
-         return g.cast(g.add("ArgMax", inputs_of(g, n), n.attributes), OnnxGraph::kInt32);
-       }},
+       [](Graph g, Node n) -> Written { return g.cast(g.add("ArgMax", inputs_of(g, n), n.attributes), onnx::i32); }},
       {"softmax", [](Graph g, Node n) -> Written { return g.add("Softmax", inputs_of(g, n)); }},
       {"log_softmax", [](Graph g, Node n) -> Written { return g.add("LogSoftmax", inputs_of(g, n)); }},
       {"masked_softmax",

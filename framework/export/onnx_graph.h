@@ -43,9 +43,6 @@ class OnnxGraph final : public GraphReader {
     std::string layer;
   };
 
-  // ONNX's numbers for them.
-  enum Type : uint8_t { kFloat = 1, kInt32 = 6, kInt64 = 7, kBool = 9 };
-
   // A constant keeps this name, if it is used.
   void name_constant(const Tensor& tensor, const Name& name);
   void bind(const Tensor& tensor, const Value& value);
@@ -63,7 +60,7 @@ class OnnxGraph final : public GraphReader {
                                      const Attributes& attributes);
   Name reshape(const Name& x, const Shape& shape) { return add("Reshape", {x, sizes(shape)}); }
   Name transpose(const Name& x, const Shape& order) { return add("Transpose", {x}, {{"perm", order}}); }
-  Name cast(const Name& x, Type type) { return add("Cast", {x}, {{"to", int64_t{type}}}); }
+  Name cast(const Name& x, int32_t type) { return add("Cast", {x}, {{"to", int64_t{type}}}); }
 
   void on_node(const OpNode& node) override;
   // What is done to a value outside ops is missing from the graph.

@@ -60,7 +60,10 @@ std::optional<ModelCard> ModelCard::stored_in(const Checkpoint& checkpoint) try 
                    json.value("multi_label", false),
                    json.value("options", std::map<std::string, double>()),
                    json.value("mirrors", true),
-                   record_in(checkpoint)};
+                   record_in(checkpoint),
+                   checkpoint.metadata.contains(kGraphKey)
+                       ? std::make_shared<std::string>(checkpoint.metadata.at(kGraphKey))
+                       : nullptr};
 } catch (const nlohmann::json::exception& error) {
   fail("{}: its {} is damaged: {}", checkpoint.source, kKey, error.what());
 }
@@ -68,6 +71,7 @@ std::optional<ModelCard> ModelCard::stored_in(const Checkpoint& checkpoint) try 
 std::map<std::string, std::string> ModelCard::metadata() const {
   std::map<std::string, std::string> all = record ? metadata_of(*record) : std::map<std::string, std::string>();
   all[kKey] = json();
+  if (graph) all[kGraphKey] = *graph;
   return all;
 }
 

@@ -7,7 +7,7 @@ namespace mezzo {
 
 // All that using an image classifier's weights takes.
 struct ModelCard {
-  std::string model;  // its name in the registry
+  std::string model;  // its name in the registry, or its ONNX file's
   // It keeps the full resolution in its first layers, as suits images up to about 64 pixels wide.
   bool small_images = false;
   std::vector<std::string> classes;
@@ -21,6 +21,8 @@ struct ModelCard {
   bool mirrors = true;
   // The images that it has met, for DatasetOptions; null where that is not known.
   std::shared_ptr<const DataRecord> record;
+  // Of a network that came as an ONNX file: that file without its weights, packed as text.
+  std::shared_ptr<const std::string> graph;
 
   double option(const std::string& name, double otherwise) const {
     return options.contains(name) ? options.at(name) : otherwise;
@@ -28,13 +30,14 @@ struct ModelCard {
   // Every step from a file to the model's input, as a sentence.
   std::string preprocessing() const;
   std::string json() const;
-  // json() and the record, under their keys.
+  // json(), the record and the graph, under their keys.
   std::map<std::string, std::string> metadata() const;
   void attach_to(Checkpoint& checkpoint) const;
   // Nothing if the checkpoint has none.
   static std::optional<ModelCard> stored_in(const Checkpoint& checkpoint);
 
   static constexpr const char* kKey = "mezzo.model";
+  static constexpr const char* kGraphKey = "mezzo.graph";
 };
 
 }  // namespace mezzo

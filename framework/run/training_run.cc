@@ -85,6 +85,7 @@ Checkpoint TrainingRun::checkpoint_of(const Module& model, const Optimizer& opti
   checkpoint.metadata.insert(metadata.begin(), metadata.end());
   checkpoint.tensors.insert(tensors.begin(), tensors.end());
   if (card) checkpoint.metadata[ModelCard::kKey] = card->json();
+  if (card && card->graph) checkpoint.metadata[ModelCard::kGraphKey] = *card->graph;
   return checkpoint;
 }
 

@@ -60,6 +60,7 @@ class Context {
 
   bool draws_zeros = false;  // for a model whose first weights nobody will read
 
+  int64_t most_elements = int64_t{1} << 48;  // of a tensor
   bool recording = true;
   bool may_recompute = true;
   bool recomputing = false;  // so `draws` are those of the first run

@@ -12,8 +12,8 @@ namespace mezzo {
 namespace {
 
 // In the order of DType.
-constexpr DLDataType kTypes[] = {
-    {kDLFloat, 32, 1}, {kDLFloat, 16, 1}, {kDLBfloat, 16, 1}, {kDLInt, 32, 1}, {kDLUInt, 8, 1}};
+constexpr DLDataType kTypes[] = {{kDLFloat, 32, 1}, {kDLFloat, 16, 1}, {kDLBfloat, 16, 1}, {kDLInt, 32, 1},
+                                 {kDLUInt, 8, 1},   {kDLInt, 64, 1},   {kDLBool, 8, 1}};
 
 template <class Managed>
 Managed* lend(const Tensor& tensor) {
@@ -46,7 +46,8 @@ Tensor borrow(Managed* managed) {
     return ours.code == wanted.code && ours.bits == wanted.bits && wanted.lanes == 1;
   });
   require(known != std::end(kTypes),
-          "from_dlpack: the tensor has {}-bit values of type code {}; convert it to fp32, fp16, bf16, int32 or uint8",
+          "from_dlpack: the tensor has {}-bit values of type code {}; convert it to fp32, fp16, bf16, int32, int64, "
+          "uint8 or bool",
           type.bits, type.code);
   const bool on_gpu = place.device_type == kDLCUDA || place.device_type == kDLCUDAManaged;
   require(on_gpu || place.device_type == kDLCPU || place.device_type == kDLCUDAHost,

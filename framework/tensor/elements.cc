@@ -33,7 +33,10 @@ void with_type(DType dtype, void* data, Work work) {
       return work(static_cast<Eigen::bfloat16*>(data));
     case DType::kInt32:
       return work(static_cast<int32_t*>(data));
+    case DType::kInt64:
+      return work(static_cast<int64_t*>(data));
     case DType::kUInt8:
+    case DType::kBool:
       return work(static_cast<uint8_t*>(data));
   }
 }

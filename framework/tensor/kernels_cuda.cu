@@ -1,5 +1,6 @@
 #include <unordered_set>
 
+#include "mezzo/framework/tensor/any_elements.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/framework/tensor/kernels.h"
@@ -129,6 +130,9 @@ void accumulate(Cuda, std::span<const Accumulation> accumulations) {
   }
 }
 
+MEZZO_GPU_PASS(ConvertPass);
+MEZZO_GPU_PASS(RangePass<float>);
+MEZZO_GPU_PASS(RangePass<int64_t>);
 MEZZO_GPU_PASS(KeyPass);
 MEZZO_GPU_PASS(RandomPass);
 

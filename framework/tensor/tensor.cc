@@ -5,20 +5,20 @@
 
 #include "mezzo/framework/runtime/capture/capture.h"
 #include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/framework/tensor/any_elements.h"
 #include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/pass.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 namespace {
 
-constexpr int64_t kMaxElements = int64_t{1} << 48;
-
 int64_t count_elements(const Shape& shape) {
   int64_t count = 1;
   for (const int64_t size : shape) {
     require(size >= 0, "a tensor's sizes must be 0 or more, not {}", shape);
-    require(size <= kMaxElements / count, "a tensor of shape {} is too large", shape);
+    require(size <= thread_context().most_elements / count, "a tensor of shape {} is too large", shape);
     count *= std::max<int64_t>(size, 1);
   }
   return std::ranges::count(shape, 0) > 0 ? 0 : count;
@@ -32,6 +32,8 @@ void copy_bytes(Device device, void* to, const void* from, int64_t bytes) {
 
 void fill_elements(const Tensor& tensor, float value) {
   if (GraphReader* reader = thread_context().graph_reader) reader->on_fill(value);
+  if (needs_any_elements(tensor.dtype()))
+    return run_pass(tensor.device(), [&] { return RangePass<float>{value, 0, AnyElements(tensor), tensor.numel()}; });
   if (tensor.numel() > 0) dispatch(tensor.device(), [&](auto backend) { fill(backend, tensor, value); });
 }
 
@@ -106,6 +108,8 @@ void copy_elements(const Tensor& to, const Tensor& from) {
   if (to.dtype() == from.dtype()) {
     const WorkScope scope(to.device());
     copy_bytes(to.device(), to.data(), from.data(), to.bytes());
+  } else if (!is_floating(to.dtype()) || needs_any_elements(from.dtype())) {
+    run_pass(to.device(), [&] { return ConvertPass{AnyElements(from), AnyElements(to), to.numel()}; });
   } else {
     dispatch(to.device(), [&](auto backend) { convert(backend, from, to); });
   }
@@ -177,6 +181,14 @@ Tensor Tensor::from_values(const std::vector<float>& values, Shape shape, DType 
   require(std::ssize(values) == count_elements(shape), "from_values: {} values do not fill shape {}", values.size(),
           shape);
   const Tensor tensor = empty(std::move(shape), DType::kFloat32, device);
+  upload(tensor, values.data());
+  return converted(tensor, dtype);
+}
+
+Tensor Tensor::from_integers(const std::vector<int64_t>& values, Shape shape, DType dtype, Device device) {
+  require(std::ssize(values) == count_elements(shape), "from_integers: {} values do not fill shape {}", values.size(),
+          shape);
+  const Tensor tensor = empty(std::move(shape), DType::kInt64, device);
   upload(tensor, values.data());
   return converted(tensor, dtype);
 }
@@ -297,6 +309,12 @@ void Tensor::read_bytes(void* host) const {
 std::vector<float> Tensor::values() const {
   std::vector<float> result(numel());
   converted(*this, DType::kFloat32).read_bytes(result.data());
+  return result;
+}
+
+std::vector<int64_t> Tensor::integers() const {
+  std::vector<int64_t> result(numel());
+  converted(*this, DType::kInt64).read_bytes(result.data());
   return result;
 }
 

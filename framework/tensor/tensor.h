@@ -12,6 +12,15 @@
 namespace mezzo {
 
 using Shape = std::vector<int64_t>;
+// A setting for height and width; one number sets both.
+struct Size2 {
+  constexpr Size2(int64_t both) : height(both), width(both) {}
+  constexpr Size2(int64_t of_height, int64_t of_width) : height(of_height), width(of_width) {}
+
+  int64_t height;
+  int64_t width;
+};
+
 struct TensorImpl;
 
 // A handle to a contiguous array; copies of the handle share it. Images are [batch, height, width, channels].
@@ -27,6 +36,8 @@ class Tensor {
   static Tensor full(Shape shape, float value, DType dtype = DType::kFloat32, Device device = {});
   static Tensor from_values(const std::vector<float>& values, Shape shape, DType dtype = DType::kFloat32,
                             Device device = {});
+  static Tensor from_integers(const std::vector<int64_t>& values, Shape shape, DType dtype = DType::kInt64,
+                              Device device = {});
   // A vector of int32.
   static Tensor from_labels(const std::vector<int32_t>& labels, Device device = {});
   // The caller's memory, with no copy: row-major, and on a GPU aligned to 16 bytes. It must last until the work that
@@ -62,6 +73,7 @@ class Tensor {
 
   // These wait for the device.
   std::vector<float> values() const;
+  std::vector<int64_t> integers() const;
   float item() const;
   void read_bytes(void* host) const;
 

@@ -141,6 +141,43 @@ ConvGeometry padded_for_tensor_cores(ConvGeometry geometry) {
   return geometry;
 }
 
+// The convolution that the kernels run, and each group's channels before and after padding.
+struct PaddedConv {
+  PaddedConv(const ConvGeometry& given, Device device, const OpTypes& types)
+      : geometry(wants_padding(device, types) ? padded_for_tensor_cores(given) : given),
+        in{given.in_channels / given.groups, geometry.in_channels / given.groups},
+        out{given.out_channels / given.groups, geometry.out_channels / given.groups},
+        dtype(types.input) {}
+
+  // New filters go at the end of each group, which takes a second step unless there is one group.
+  Tensor filters(const Tensor& weight) const {
+    Shape wider = geometry.weight_shape();
+    if (geometry.groups > 1) wider[0] = weight.size(0);
+    return resize_rows(resize_rows(weight, in, wider, dtype),
+                       {out.from * geometry.patch_size(), out.to * geometry.patch_size()}, geometry.weight_shape(),
+                       dtype);
+  }
+
+  ConvGeometry geometry;
+  RowWidths in;
+  RowWidths out;
+  DType dtype;
+};
+
+Tensor with_bias(const Tensor& y, const Tensor& bias) { return bias.defined() ? y + cast(bias, y.dtype()) : y; }
+
+template <class Convolve>
+Tensor along_one_row(std::string_view op, const Tensor& x, const Tensor& weight, const Conv1dOptions& options,
+                     Convolve convolve) {
+  require(x.rank() == 3 && weight.rank() == 3, "{}: the input {} and weight {} must have three axes", op, x.shape(),
+          weight.shape());
+  const Tensor y =
+      convolve(reshape(x, {x.size(0), 1, x.size(1), x.size(2)}),
+               reshape(transpose(weight, 1, 2), {weight.size(0), 1, weight.size(2), weight.size(1)}),
+               {{1, options.stride}, {0, options.padding}, {1, options.dilation}, options.groups, options.bias});
+  return reshape(y, {y.size(0), y.size(2), y.size(3)});
+}
+
 // The kernels pad both ends alike, so an odd row or column of zeros is stored.
 Tensor with_odd_zeros(const Tensor& x, const ConvGeometry& geometry) {
   const Shape shape = geometry.x_shape();
@@ -165,26 +202,67 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Conv2dOptions& op
   const ConvGeometry given = geometry_of(input, weight, options);
   mark_as_filter(weight);
   const OpTypes types = types_for(Op::kConv2d, {input, weight});
-  if (input.numel() == 0) {
-    const Tensor zeros = record_constant(name_of(Op::kConv2d), given.y_shape(), types.output, {input, weight});
-    return options.bias.defined() ? zeros + cast(options.bias, zeros.dtype()) : zeros;
-  }
+  if (input.numel() == 0)
+    return with_bias(record_constant(name_of(Op::kConv2d), given.y_shape(), types.output, {input, weight}),
+                     options.bias);
   const Tensor x = with_odd_zeros(input, given);
-  const ConvGeometry padded = wants_padding(x.device(), types) ? padded_for_tensor_cores(given) : given;
-  const int64_t groups = given.groups;
-  const RowWidths in{given.in_channels / groups, padded.in_channels / groups};
-  const RowWidths out{given.out_channels / groups, padded.out_channels / groups};
+  const PaddedConv padded(given, x.device(), types);
+  const Tensor filters = padded.filters(weight);
+  const Tensor product = convolve_on_tape(resize_rows(x, padded.in, padded.geometry.x_shape(), types.input), filters,
+                                          padded.geometry, types.tf32);
+  return with_bias(resize_rows(product, {padded.out.to, padded.out.from}, given.y_shape(), types.output), options.bias);
+}
 
-  // New filters go at the end of each group, which takes a second step unless there is one group.
-  Shape wider = padded.weight_shape();
-  if (groups > 1) wider[0] = given.out_channels;
-  const Tensor filters =
-      resize_rows(resize_rows(weight, in, wider, types.input),
-                  {out.from * padded.patch_size(), out.to * padded.patch_size()}, padded.weight_shape(), types.input);
-  const Tensor product =
-      convolve_on_tape(resize_rows(x, in, padded.x_shape(), types.input), filters, padded, types.tf32);
-  const Tensor y = resize_rows(product, {out.to, out.from}, given.y_shape(), types.output);
-  return options.bias.defined() ? y + cast(options.bias, y.dtype()) : y;
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Conv2dOptions& options, Size2 output_padding) {
+  const auto& [stride, padding, dilation, groups, bias] = options;
+  require(x.rank() == 4 && weight.rank() == 4 && x.size(3) == weight.size(0) && x.size(1) * x.size(2) > 0 &&
+              groups >= 1 && groups <= x.size(3),
+          "conv_transpose2d: the input {} and weight {} must be [batch, height, width, in] and [in, height, width, out "
+          "/ groups]",
+          x.shape(), weight.shape());
+  const auto length_of = [&](int axis, int64_t Size2::* side) {
+    require(output_padding.*side >= 0 && output_padding.*side < stride.*side &&
+                std::min(padding.*side, dilation.*side) >= 0 &&
+                std::max({stride.*side, padding.*side, dilation.*side}) < 1 << 20,
+            "conv_transpose2d: stride, padding and dilation must be 0 to 2^20, and output_padding below the stride");
+    const int64_t length = (x.size(axis) - 1) * stride.*side - 2 * padding.*side +
+                           (weight.size(axis) - 1) * dilation.*side + output_padding.*side + 1;
+    require(length >= 1, "conv_transpose2d: a padding of {} leaves nothing", padding.*side);
+    return length;
+  };
+  const Tensor shaped =
+      make_unfilled({x.size(0), length_of(1, &Size2::height), length_of(2, &Size2::width), weight.size(3) * groups},
+                    x.dtype(), x.device());
+  const ConvGeometry given = geometry_of(shaped, weight, {stride, padding, dilation, groups});
+  require(!bias.defined() || bias.shape() == Shape{given.in_channels},
+          "conv_transpose2d: the bias must have shape [{}]", given.in_channels);
+  if (is_graph_read()) {
+    Attributes attributes = attributes_of(given, shaped);
+    attributes["output_padding"] = Shape{output_padding.height, output_padding.width};
+    return as_node({"conv_transpose2d", {x, weight, bias}, attributes},
+                   [&] { return conv_transpose2d(x, weight, options, output_padding); });
+  }
+  mark_as_filter(weight);
+  const OpTypes types = types_for(Op::kConv2d, {x, weight});
+  if (x.numel() == 0)
+    return with_bias(record_constant(name_of(Op::kConv2d), given.x_shape(), types.output, {x, weight}), bias);
+  const PaddedConv padded(given, x.device(), types);
+  const Tensor filters = padded.filters(weight);
+  const Tensor product = recorded_pass(
+      {ConvPass::kInputGradient, padded.geometry, types.input, x.device(), types.tf32}, ConvOperand::kInput,
+      {Tensor(), filters, resize_rows(x, padded.out, padded.geometry.y_shape(), types.input)});
+  return with_bias(resize_rows(product, {padded.in.to, padded.in.from}, given.x_shape(), types.output), bias);
+}
+
+Tensor conv1d(const Tensor& x, const Tensor& weight, const Conv1dOptions& options) {
+  return along_one_row("conv1d", x, weight, options, conv2d);
+}
+
+Tensor conv_transpose1d(const Tensor& x, const Tensor& weight, const Conv1dOptions& options, int64_t output_padding) {
+  return along_one_row("conv_transpose1d", x, weight, options,
+                       [&](const Tensor& row, const Tensor& filters, const Conv2dOptions& own) {
+                         return conv_transpose2d(row, filters, own, {0, output_padding});
+                       });
 }
 
 }  // namespace mezzo

@@ -17,6 +17,14 @@ struct PointwiseCall {
   OpTypes types;
 };
 
+// The kernels repeat an operand that is the end of the result's shape. This expands any other.
+Tensor fitted(const Tensor& operand, const Shape& shape);
+// `other` may be undefined.
+Shape result_shape(std::string_view op, Shape shape, const Tensor& other);
+
+// As int32. One that does not fit stays far out of any range.
+Tensor narrowed_ids(const Tensor& ids);
+
 // The public function of that op.
 Tensor activation_by_op(Op activation, const Tensor& x);
 // The gradient of operand `which`, of ops on the tape. `a` and `b` are as the rule's own gradient takes them.

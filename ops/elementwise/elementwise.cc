@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
@@ -15,27 +16,13 @@
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/calls.h"
+#include "mezzo/ops/elementwise/integer.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {
-
-// The kernels repeat an operand that is the end of the result's shape. Any other is expanded first.
-Tensor fit(const Tensor& operand, const Shape& shape) {
-  const Shape& own = operand.shape();
-  const auto first = std::ranges::find_if(own, [](int64_t size) { return size != 1; });
-  return std::equal(first, own.end(), shape.end() - (own.end() - first)) ? operand : expand(operand, shape);
-}
-
-Shape result_shape(Op op, Shape shape, const Tensor& other) {
-  if (!other.defined()) return shape;
-  const std::optional<Shape> both = broadcast_shape(shape, other.shape());
-  require(both.has_value(), "{}: shapes {} and {} do not match; from the end, their sizes must be equal or 1",
-          name_of(op), shape, other.shape());
-  return *both;
-}
 
 // Its derivative shows in its output, which the next op keeps anyway.
 bool keeps_output(const MapRule& rule) { return rule.op == Op::kRelu || (rule.op == Op::kLeakyRelu && rule.b >= 0); }
@@ -127,23 +114,60 @@ struct PointwiseBackward {
   DType dtype;
 };
 
+// Beside floating point it is FP32, so that it is compared as it was given.
+Tensor scalar_beside(const Tensor& x, float value) {
+  const bool is_whole = !is_floating(x.dtype()) && std::trunc(value) == value && std::abs(value) < 0x1p63F;
+  return Tensor::full({}, value, is_whole ? DType::kInt64 : DType::kFloat32, x.device());
+}
+
+// Undefined where the result is floating-point.
+Tensor integer_result(const MapRule& rule, const Tensor& a, Tensor b, const Tensor& condition) {
+  using enum IntegerOp;
+  static const std::map<Op, IntegerOp> kOps = {
+      {Op::kAdd, kAdd},         {Op::kSubtract, kSubtract}, {Op::kMultiply, kMultiply},
+      {Op::kScale, kMultiply},  {Op::kPow, kPow},           {Op::kMaximum, kMaximum},
+      {Op::kMinimum, kMinimum}, {Op::kWhere, kWhere},       {Op::kRelu, kMaximum}};
+  if (is_floating(a.dtype())) return {};
+  if (rule.op == Op::kFloor || rule.op == Op::kRound) return a;
+  if (rule.op == Op::kAbs) return a.dtype() == DType::kUInt8 ? a : maximum(a, -a);
+  if (rule.op == Op::kClamp) {
+    const Tensor above = std::isinf(rule.b) ? a : maximum(a, scalar_beside(a, rule.b));
+    return std::isinf(rule.c) ? above : minimum(above, scalar_beside(a, rule.c));
+  }
+  if (!kOps.contains(rule.op) && rule.op != Op::kCompare) return {};
+  if (!b.defined()) b = scalar_beside(a, rule.b);
+  if (is_floating(b.dtype())) return {};
+  return apply_to_integers(
+      rule.op == Op::kCompare ? std::array{kLess, kLessOrEqual, kEqual}[static_cast<int>(rule.c)] : kOps.at(rule.op), a,
+      b, condition);
+}
+
 Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second = {}, const Tensor& condition = {}) {
+  if (!is_floating(first.dtype()) || (second.defined() && !is_floating(second.dtype()))) {
+    if (Tensor result = integer_result(rule, first, second, condition); result.defined()) return result;
+    const DType common =
+        second.defined() && rule.op != Op::kCompare ? common_type(first.dtype(), second.dtype()) : DType::kFloat32;
+    const auto as_float = [&](const Tensor& x) {
+      return !x.defined() || is_floating(x.dtype()) ? x : cast(x, is_half(common) ? common : DType::kFloat32);
+    };
+    return apply_rule(rule, as_float(first), as_float(second), condition);
+  }
   if (is_graph_read())
     return as_node({name_of(rule.op), {first, second, condition}, {{"b", rule.b}, {"c", rule.c}}},
                    [&] { return apply_rule(rule, first, second, condition); });
   const Op op = rule.op;
   const OpTypes types = second.defined() ? types_for(op, {first, second}) : types_for(op, {first});
-  const Shape shape = result_shape(op, result_shape(op, first.shape(), second), condition);
+  const Shape shape = result_shape(name_of(op), result_shape(name_of(op), first.shape(), second), condition);
   if (std::ranges::count(shape, 0) > 0) return record_constant(name_of(op), shape, types.output, {first, second});
   for (const Tensor& operand : {first, second}) check_unless_it_takes_masks(op, operand);
   Tensor a = operand_for(first, types.input);
   Tensor b = second.defined() ? operand_for(second, types.input) : second;
   name_work(name_of(op));
   if (Tensor result = fused(PointwiseCall{rule, a, b, types}); result.defined()) return result;
-  a = fit(a, shape);
-  if (b.defined()) b = fit(b, shape);
+  a = fitted(a, shape);
+  if (b.defined()) b = fitted(b, shape);
   check_if_unchecked(condition);
-  const Tensor third = condition.defined() ? fit(condition.detach(), shape) : condition;
+  const Tensor third = condition.defined() ? fitted(condition.detach(), shape) : condition;
   name_work(name_of(op));
 
   const Tensor y = pointwise({rule, watch_for(rule, a, b)}, {a, b, third}, shape, types.output);
@@ -167,9 +191,6 @@ Tensor apply_to_both(Op op, const Tensor& a, const Tensor& b) {
   return apply_rule({op}, a, b);
 }
 
-// In FP32, so that it is compared as it was given.
-Tensor scalar_beside(const Tensor& x, float value) { return Tensor::full({}, value, DType::kFloat32, x.device()); }
-
 Tensor compare(const Tensor& a, const Tensor& b, Relation relation) {
   require(b.defined(), "compare: an undefined tensor was used");
   const NoGrad no_grad;
@@ -183,6 +204,20 @@ Tensor mean_loss(Op op, const Tensor& outputs, const Tensor& targets) {
 }
 
 }  // namespace
+
+Tensor fitted(const Tensor& operand, const Shape& shape) {
+  const Shape& own = operand.shape();
+  const auto first = std::ranges::find_if(own, [](int64_t size) { return size != 1; });
+  return std::equal(first, own.end(), shape.end() - (own.end() - first)) ? operand : expand(operand, shape);
+}
+
+Shape result_shape(std::string_view op, Shape shape, const Tensor& other) {
+  if (!other.defined()) return shape;
+  const std::optional<Shape> both = broadcast_shape(shape, other.shape());
+  require(both.has_value(), "{}: shapes {} and {} do not match; from the end, their sizes must be equal or 1", op,
+          shape, other.shape());
+  return *both;
+}
 
 Tensor activation_by_op(Op activation, const Tensor& x) { return apply(activation, x); }
 
@@ -242,7 +277,7 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
 }
 // The constant takes the tensor's type, as in PyTorch.
 Tensor where(const Tensor& condition, const Tensor& a, float b) {
-  return where(condition, a, cast(scalar_beside(a, b), a.dtype()));
+  return where(condition, a, is_floating(a.dtype()) ? cast(scalar_beside(a, b), a.dtype()) : scalar_beside(a, b));
 }
 
 Tensor erf(const Tensor& x) { return apply(Op::kErf, x); }
@@ -252,6 +287,7 @@ Tensor floor(const Tensor& x) { return apply(Op::kFloor, x); }
 Tensor round(const Tensor& x) { return apply(Op::kRound, x); }
 Tensor softplus(const Tensor& x) { return apply(Op::kSoftplus, x); }
 Tensor elu(const Tensor& x, float alpha) { return apply(Op::kElu, x, alpha); }
+Tensor prelu(const Tensor& x, const Tensor& slopes) { return where(x > 0, x, x * cast(slopes, x.dtype())); }
 Tensor gelu_tanh(const Tensor& x) { return apply(Op::kGeluTanh, x); }
 Tensor relu6(const Tensor& x) { return apply(Op::kRelu6, x); }
 Tensor leaky_relu(const Tensor& x, float slope) { return apply(Op::kLeakyRelu, x, slope); }

@@ -4,11 +4,17 @@
 
 namespace mezzo {
 
-// Shapes broadcast as NumPy's do.
+// Shapes broadcast as NumPy's do, and types as PyTorch's. So integers give integers, with a whole constant too, but
+// their quotient is FP32.
 Tensor operator+(const Tensor& a, const Tensor& b);
 Tensor operator-(const Tensor& a, const Tensor& b);
 Tensor operator*(const Tensor& a, const Tensor& b);
 Tensor operator/(const Tensor& a, const Tensor& b);
+
+// These round the quotient down, down and towards 0.
+Tensor floor_divide(const Tensor& a, const Tensor& b);
+Tensor remainder(const Tensor& a, const Tensor& b);
+Tensor fmod(const Tensor& a, const Tensor& b);
 
 // The constant stays FP32.
 Tensor operator+(const Tensor& x, float constant);
@@ -45,6 +51,8 @@ Tensor floor(const Tensor& x);
 Tensor round(const Tensor& x);
 Tensor softplus(const Tensor& x);
 Tensor elu(const Tensor& x, float alpha = 1);
+// One slope, or one for each channel.
+Tensor prelu(const Tensor& x, const Tensor& slopes);
 Tensor pow(const Tensor& x, float exponent);
 Tensor pow(const Tensor& x, const Tensor& exponents);
 
@@ -53,7 +61,7 @@ Tensor clamp(const Tensor& x, float low, float high);
 Tensor maximum(const Tensor& a, const Tensor& b);
 Tensor minimum(const Tensor& a, const Tensor& b);
 
-// 1 where it holds and else 0, with no gradient.
+// 1 where it holds and else 0, with no gradient. The result is bool for integers, and else floating-point.
 Tensor operator<(const Tensor& a, const Tensor& b);
 Tensor operator<=(const Tensor& a, const Tensor& b);
 inline Tensor operator>(const Tensor& a, const Tensor& b) { return b < a; }
@@ -63,6 +71,12 @@ Tensor operator<(const Tensor& x, float limit);
 Tensor operator<=(const Tensor& x, float limit);
 Tensor operator>(const Tensor& x, float limit);
 Tensor operator>=(const Tensor& x, float limit);
+
+// Of any type. They give bool.
+Tensor logical_and(const Tensor& a, const Tensor& b);
+Tensor logical_or(const Tensor& a, const Tensor& b);
+Tensor logical_xor(const Tensor& a, const Tensor& b);
+Tensor logical_not(const Tensor& x);
 
 // `a` where the condition, of any type, is not 0, and else `b`.
 Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b);

@@ -8,17 +8,19 @@
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/elementwise/calls.h"
 #include "mezzo/ops/embedding/kernels.h"
 
 namespace mezzo {
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
+  if (ids.dtype() == DType::kInt64) return embedding(narrowed_ids(ids), table);
   if (is_graph_read()) return as_node({"embedding", {ids, table}}, [&] { return embedding(ids, table); });
   const OpTypes types = types_for(Op::kEmbedding, {table});
   const Device device = table.device();
   require(table.rank() == 2, "embedding: the table must be [count, width], not {}", table.shape());
   require(ids.dtype() == DType::kInt32 && ids.device() == device,
-          "embedding: the ids must be int32 on {}, not {} on {}", device.name(), name_of(ids.dtype()),
+          "embedding: the ids must be int32 or int64 on {}, not {} on {}", device.name(), name_of(ids.dtype()),
           ids.device().name());
   Shape shape = ids.shape();
   shape.push_back(table.size(1));

@@ -11,7 +11,8 @@ Tensor normalize_in_max_pool(const MaxPoolCall& call) {
   const auto norm = bypass<BatchNormTask>(x);
   const auto& [rows, columns] = geometry;
   if (!norm || !norm->is_simple() || norm->epilogue.activation || !x.device().is_cuda() || rows.stride != 2 ||
-      rows.size < 2 || rows.size > 3)
+      rows.size < 2 || rows.size > 3 || columns.size != rows.size || columns.stride != 2 ||
+      columns.padding != rows.padding)
     return {};
   // It must read every element, as the norm's own kernel would, or it could miss an overflow.
   if (rows.end_of(rows.windows() - 1) < rows.length || columns.end_of(columns.windows() - 1) < columns.length)

@@ -5,6 +5,7 @@
 #include "mezzo/ops/fusion/rewriting.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/softmax/masked.h"
 #include "mezzo/ops/softmax/softmax.h"
 #include "mezzo/ops/softmax/task.h"
 
@@ -21,9 +22,6 @@ float step_through_scores(Chain& chain) {
   }
   return chain.step_through(name_of(Op::kMatmul)) && chain.reached.rank() > 2 && std::isnormal(scale) ? scale : 0;
 }
-
-// attention() takes a very low mask for -inf. Written out, a row that has nothing higher still gets weights.
-Tensor as_bias(const Tensor& mask) { return where(mask > -INFINITY, clamp(mask, kMasked * 0.99F, INFINITY), mask); }
 
 }  // namespace
 

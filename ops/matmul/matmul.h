@@ -11,4 +11,7 @@ Tensor matmul(const Tensor& a, const Tensor& b);
 // [..., in] times the transpose of `weight`, [out, in], plus an optional `bias`, [out].
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 
+// Such as einsum("bhqd,bhkd->bhqk", {q, k}). It multiplies from left to right.
+Tensor einsum(std::string_view equation, const std::vector<Tensor>& operands);
+
 }  // namespace mezzo

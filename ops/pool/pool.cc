@@ -10,6 +10,7 @@
 #include "mezzo/ops/elementwise/sample_scale.h"
 #include "mezzo/ops/pool/calls.h"
 #include "mezzo/ops/pool/kernels.h"
+#include "mezzo/ops/pool/windows.h"
 #include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
@@ -25,28 +26,46 @@ void check_image(Op op, const Tensor& x) {
           "{}: an input of shape {} is too large; it must have under 2^31 elements", name_of(op), x.shape());
 }
 
-PoolGeometry geometry_of(Op op, const Tensor& x, const Pool2dOptions& options) {
+std::vector<Windows> windows_of(Op op, const Tensor& x, const Pool2dOptions& options) {
   check_image(op, x);
-  const auto& [size, stride, padding] = options;
-  const int64_t limit = op == Op::kMaxPool ? kMaxWindowOfMaximum : kMaxExtent;
-  require(size >= 1 && size <= limit, "{}: the window's size must be 1 to {}, not {}", name_of(op), limit, size);
-  require(stride >= 0 && stride < kMaxExtent, "{}: {} is not a stride", name_of(op), stride);
-  require(padding >= 0 && padding <= size / 2, "{}: padding must be 0 to half the window, not {}", name_of(op),
-          padding);
-  require(size <= std::min(x.size(1), x.size(2)) + 2 * padding, "{}: a window of {} does not fit an input of shape {}",
-          name_of(op), size, x.shape());
-  const auto axis = [&](int64_t length) {
-    return PoolAxis{static_cast<int>(length), static_cast<int>(options.size),
-                    static_cast<int>(options.stride > 0 ? options.stride : options.size),
-                    static_cast<int>(options.padding)};
+  const auto along = [&](int64_t Size2::* side, int64_t length) {
+    const int64_t size = options.size.*side;
+    const int64_t stride = options.stride.*side;
+    const int64_t padding = options.padding.*side;
+    require(size >= 1 && size < kMaxExtent, "{}: the window's size must be 1 to {}, not {}", name_of(op),
+            kMaxExtent - 1, size);
+    require(stride >= 0 && stride < kMaxExtent, "{}: {} is not a stride", name_of(op), stride);
+    require(padding >= 0 && padding <= size / 2, "{}: padding must be 0 to half the window, not {}", name_of(op),
+            padding);
+    require(size <= length + 2 * padding || options.ceil_mode, "{}: a window of {} does not fit an input of shape {}",
+            name_of(op), size, x.shape());
+    return Windows{size, stride > 0 ? stride : size, padding, padding, 1, options.ceil_mode};
   };
-  return {axis(x.size(1)), axis(x.size(2))};
+  return {along(&Size2::height, x.size(1)), along(&Size2::width, x.size(2))};
 }
 
-Attributes attributes_of(const Pool2dOptions& options) {
-  return {{"kernel_shape", Shape(2, options.size)},
-          {"strides", Shape(2, options.stride > 0 ? options.stride : options.size)},
-          {"pads", Shape(4, options.padding)}};
+// Nothing unless the tuned kernels take such windows.
+std::optional<PoolAxis> tuned_axis(Op op, const Windows& windows, int64_t length, bool counts_padding) {
+  const int64_t count = windows.count(length);
+  const PoolAxis axis{static_cast<int>(length), static_cast<int>(windows.size), static_cast<int>(windows.stride),
+                      static_cast<int>(windows.before)};
+  const bool fits = windows.dilation == 1 && windows.before == windows.after && windows.before <= windows.size / 2 &&
+                    windows.size <= length + 2 * windows.before && axis.windows() == count &&
+                    (op == Op::kMaxPool ? windows.size <= kMaxWindowOfMaximum : counts_padding || windows.before == 0);
+  return fits ? std::optional(axis) : std::nullopt;
+}
+
+Tensor tuned_pool(Op op, const Tensor& x, const PoolGeometry& geometry) {
+  const auto& [rows, columns] = geometry;
+  if (is_graph_read())
+    return as_node({name_of(op),
+                    {x},
+                    {{"kernel_shape", Shape{rows.size, columns.size}},
+                     {"strides", Shape{rows.stride, columns.stride}},
+                     {"pads", Shape{rows.padding, columns.padding, rows.padding, columns.padding}}}},
+                   [&] { return tuned_pool(op, x, geometry); });
+  check_image(op, x);
+  return pool_on_tape(op, x, geometry);
 }
 
 // The pool of x, with the winners that another tensor had.
@@ -92,16 +111,26 @@ Tensor pool_on_tape(Op op, const Tensor& input, const PoolGeometry& geometry) {
                 });
 }
 
+Tensor pool_windows(Op op, const Tensor& x, const std::vector<Windows>& windows, bool counts_padding) {
+  if (windows.size() == 2) {
+    const std::optional<PoolAxis> rows = tuned_axis(op, windows[0], x.size(1), counts_padding);
+    const std::optional<PoolAxis> columns = tuned_axis(op, windows[1], x.size(2), counts_padding);
+    if (rows && columns) return tuned_pool(op, x, {*rows, *columns});
+  }
+  // From the last axis, so that the first of equal maxima wins.
+  Tensor y = x;
+  for (auto axis = static_cast<int>(windows.size()); axis >= 1; --axis)
+    y = op == Op::kMaxPool ? max_of_windows(y, axis, windows[axis - 1])
+                           : mean_of_windows(y, axis, windows[axis - 1], counts_padding);
+  return y;
+}
+
 Tensor max_pool2d(const Tensor& x, const Pool2dOptions& options) {
-  if (is_graph_read())
-    return as_node({"max_pool", {x}, attributes_of(options)}, [&] { return max_pool2d(x, options); });
-  return pool_on_tape(Op::kMaxPool, x, geometry_of(Op::kMaxPool, x, options));
+  return pool_windows(Op::kMaxPool, x, windows_of(Op::kMaxPool, x, options), true);
 }
 
 Tensor avg_pool2d(const Tensor& x, const Pool2dOptions& options) {
-  if (is_graph_read())
-    return as_node({"avg_pool", {x}, attributes_of(options)}, [&] { return avg_pool2d(x, options); });
-  return pool_on_tape(Op::kAvgPool, x, geometry_of(Op::kAvgPool, x, options));
+  return pool_windows(Op::kAvgPool, x, windows_of(Op::kAvgPool, x, options), options.count_include_pad);
 }
 
 Tensor global_avg_pool(const Tensor& x) {

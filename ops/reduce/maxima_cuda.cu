@@ -1,4 +1,5 @@
 #include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/framework/tensor/pass.cuh"
 #include "mezzo/ops/reduce/kernels.h"
 
 namespace mezzo {
@@ -44,5 +45,7 @@ void place_at_maxima(Cuda, const Maxima& maxima, const Tensor& out) {
   launch(place_at_maxima_kernel, grid_for(maxima.places.numel()), maxima.view, DeviceElements(maxima.values),
          maxima.places.data<int32_t>(), DeviceElements(out));
 }
+
+MEZZO_GPU_PASS(ScanPass);
 
 }  // namespace mezzo

@@ -9,6 +9,7 @@
 #include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
+#include "mezzo/framework/tensor/pass.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/reduce/kernels.h"
 #include "mezzo/ops/reduce/task.h"
@@ -16,7 +17,23 @@
 namespace mezzo {
 namespace {
 
+Tensor scanned(ScanPass::Kind kind, const Tensor& x, const AxisView& view, const Shape& shape) {
+  const DType dtype = kind == ScanPass::Kind::kLargest ? x.dtype()
+                      : is_floating(x.dtype())         ? DType::kFloat32
+                                                       : DType::kInt64;
+  Tensor out = Tensor::empty(shape, dtype, x.device());
+  run_pass(x.device(),
+           [&] { return ScanPass{kind, view, AnyElements(x), AnyElements(out), view.groups * view.width}; });
+  return out;
+}
+
 Tensor reduce(Op op, const Tensor& input, const Shape& result, int64_t groups) {
+  if (!is_floating(input.dtype())) {
+    if (op == Op::kMean) return reduce(op, cast(input, DType::kFloat32), result, groups);
+    const int64_t count = numel_of(result);
+    const AxisView view{groups, input.numel() / std::max<int64_t>(count, 1), count / std::max<int64_t>(groups, 1)};
+    return record(name_of(op), scanned(ScanPass::Kind::kTotal, input, view, result), {input}, nullptr);
+  }
   const OpTypes types = types_for(op, {input});
   if (input.numel() == 0) return record_constant(name_of(op), result, types.output, {input}, op == Op::kMean ? NAN : 0);
   const Tensor x = cast(input, types.input);
@@ -85,6 +102,11 @@ Tensor mean_along(const Tensor& x, int axis, bool keep_axis) { return reduce_alo
 Tensor max_along(const Tensor& input, int axis, bool keep_axis) {
   if (is_graph_read())
     return as_node({"max", {input}, attributes_of(axis, keep_axis)}, [&] { return max_along(input, axis, keep_axis); });
+  if (!is_floating(input.dtype())) {
+    const auto [view, shape] = around("max_along", input, axis, keep_axis);
+    require(view.length >= 1, "max_along: axis {} of shape {} is empty", axis, input.shape());
+    return record(name_of(Op::kMax), scanned(ScanPass::Kind::kLargest, input, view, shape), {input}, nullptr);
+  }
   const Tensor x = cast(input, types_for(Op::kMax, {input}).input);
   const Maxima maxima = maxima_along("max_along", x, axis, keep_axis);
   return record(name_of(Op::kMax), maxima.values, {x},
@@ -102,7 +124,23 @@ Tensor argmax(const Tensor& x, int axis, bool keep_axis) {
     return as_node({"argmax", {x}, attributes_of(axis, keep_axis)}, [&] { return argmax(x, axis, keep_axis); });
   name_work("argmax");
   const NoGrad no_grad;
-  return record("argmax", maxima_along("argmax", x, axis, keep_axis).places, {x}, nullptr);
+  return record(
+      "argmax",
+      maxima_along("argmax", is_floating(x.dtype()) ? x : converted(x, DType::kFloat32), axis, keep_axis).places, {x},
+      nullptr);
+}
+
+Tensor cumsum(const Tensor& x, int axis) {
+  if (is_graph_read()) return as_node({"cumsum", {x}, {{"axis", int64_t{axis}}}}, [&] { return cumsum(x, axis); });
+  name_work("cumsum");
+  const auto along = [view = around("cumsum", x, axis, true).first](ScanPass::Kind kind) {
+    return [=](const Tensor& each) { return scanned(kind, each, view, each.shape()); };
+  };
+  const LinearMap forth = along(ScanPass::Kind::kSums);
+  return record("cumsum", is_floating(x.dtype()) ? OverflowCheck::kSpreads : OverflowCheck::kBlind, forth(x), {x},
+                [forth, back = along(ScanPass::Kind::kSumsFromEnd)](Gradients& gradients) {
+                  gradients.set_linear(0, back, forth);
+                });
 }
 
 }  // namespace mezzo

@@ -14,5 +14,10 @@ Tensor l2_normalize(const Tensor& x, float epsilon = 1e-12F);
 // As layer_norm(), but over each sample's group of neighbouring channels in [batch, ..., channels].
 Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight = {}, const Tensor& bias = {},
                   float epsilon = 1e-5F);
+// Each channel of each sample by itself.
+inline Tensor instance_norm(const Tensor& x, const Tensor& weight = {}, const Tensor& bias = {},
+                            float epsilon = 1e-5F) {
+  return group_norm(x, x.size(-1), weight, bias, epsilon);
+}
 
 }  // namespace mezzo

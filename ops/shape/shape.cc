@@ -134,7 +134,16 @@ Tensor select(const Tensor& x, int axis, int64_t position) {
 Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
   if (is_graph_read())
     return as_node({"concatenate", parts, {{"axis", int64_t{axis}}}}, [&] { return concatenate(parts, axis); });
-  const DType dtype = types_for(Op::kConcatenate, parts).input;
+  require(!parts.empty(), "concatenate: it needs an input");
+  DType dtype = parts.front().dtype();
+  for (const Tensor& part : parts) {
+    require(part.device() == parts.front().device(), "concatenate: one input is on {} and another on {}",
+            parts.front().device().name(), part.device().name());
+    dtype = common_type(dtype, part.dtype());
+  }
+  std::vector<Tensor> floating;
+  std::ranges::copy_if(parts, std::back_inserter(floating), is_floating, &Tensor::dtype);
+  if (!floating.empty()) dtype = types_for(Op::kConcatenate, floating).input;
   axis = axis_of("concatenate", parts.front(), axis);
   Shape shape = parts.front().shape();
   shape[axis] = 0;
@@ -145,7 +154,7 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
     if (others.size() == shape.size()) others[axis] = shape[axis];
     require(others == shape, "concatenate: shapes {} and {} differ in more than axis {}", parts.front().shape(),
             part.shape(), axis);
-    inputs.push_back(cast(part, dtype));
+    inputs.push_back(is_floating(dtype) ? cast(part, dtype) : part.to(dtype));
     starts.push_back(shape[axis]);
     shape[axis] += part.size(axis);
   }
@@ -157,8 +166,12 @@ Tensor concatenate(const std::vector<Tensor>& parts, int axis) {
     filled.push_back(inputs[i]);
   }
   starts.push_back(shape[axis]);
-  const Tensor out = filled.empty() ? Tensor::empty(shape, dtype, parts.front().device())
-                                    : settled(add_light_node(places, filled, shape, dtype), inputs);
+  const bool is_node = !filled.empty() && is_floating(dtype);
+  const Tensor out = is_node ? settled(add_light_node(places, filled, shape, dtype), inputs)
+                             : Tensor::empty(shape, dtype, parts.front().device());
+  for (size_t i = 0; !is_node && i < filled.size(); ++i)
+    copy_strided(filled[i].shape(), filled[i], {strides_of(filled[i].shape())}, out,
+                 {strides_of(shape), places.begins[i] * strides_of(shape)[axis]});
   return record(name_of(Op::kConcatenate), OverflowCheck::kCarries, out, inputs, [starts, axis](Gradients& gradients) {
     gradients.start_recording();
     for (size_t i = 0; i + 1 < starts.size(); ++i) {

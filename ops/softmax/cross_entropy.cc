@@ -4,8 +4,10 @@
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/elementwise/calls.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/reduce/reduce.h"
+#include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {
@@ -64,6 +66,16 @@ Tensor gradient_of_logits(const CrossEntropy& problem, const Tensor& loss, const
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options,
                      const Tensor& class_weights) {
+  if (labels.dtype() == DType::kInt64) return cross_entropy(logits, narrowed_ids(labels), options, class_weights);
+  if (logits.rank() > 2 && logits.size(-1) > 0) {
+    const bool has_classes = labels.shape() == logits.shape() && is_floating(labels.dtype());
+    require(has_classes || labels.shape() == Shape(logits.shape().begin(), logits.shape().end() - 1),
+            "cross_entropy: logits {} and labels {} must be [..., classes] and [...], or both [..., classes]",
+            logits.shape(), labels.shape());
+    const Shape rows{-1, logits.size(-1)};
+    return cross_entropy(reshape(logits, rows), reshape(labels, has_classes ? rows : Shape{-1}), options,
+                         class_weights);
+  }
   const bool is_soft = is_floating(labels.dtype()) && labels.rank() == 2;
   require(
       logits.rank() == 2 && logits.size(1) > 0 && labels.shape() == (is_soft ? logits.shape() : Shape{logits.size(0)}),
@@ -98,6 +110,9 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
 }
 
 Tensor counted_share(const Tensor& labels, const CrossEntropyOptions& options, const Tensor& class_weights) {
+  if (labels.dtype() == DType::kInt64) return counted_share(narrowed_ids(labels), options, class_weights);
+  if (labels.rank() > 1 && !is_floating(labels.dtype()))
+    return counted_share(reshape(labels, {labels.numel()}), options, class_weights);
   if (is_graph_read())
     return as_node({"counted_share", {labels, class_weights}, attributes_of(options)},
                    [&] { return counted_share(labels, options, class_weights); });

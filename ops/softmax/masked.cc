@@ -14,6 +14,7 @@
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/softmax/softmax.h"
 
 namespace mezzo {
 
@@ -48,6 +49,12 @@ void check_mask(std::string_view op, const Tensor& mask, const Shape& scores, De
           "{}: the mask holds only 1 and 0, and it is added to the scores, so it would hide nothing. Pass "
           "log(mask) to hide where it is 0",
           op);
+}
+
+Tensor as_bias(const Tensor& mask) {
+  Tensor bias = where(mask > -INFINITY, clamp(mask, kMasked * 0.99F, INFINITY), mask);
+  attach(bias, KnownToBeAdded{});
+  return bias;
 }
 
 SplitMask split_of(const Tensor& mask, MaskRule rule, DType dtype, int64_t multiple) {

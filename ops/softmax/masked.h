@@ -16,4 +16,8 @@ SplitMask split_of(const Tensor& mask, MaskRule rule, DType dtype, int64_t multi
 Tensor probabilities_of(const Tensor& scores, const SplitMask& mask);
 Tensor gradient_of_scores(const Tensor& probabilities, const Tensor& dy, DType dtype);
 
+// attention() takes a very low mask for -inf. With this one, a row that has nothing higher still gets weights, as it
+// does where the mask is added by hand.
+Tensor as_bias(const Tensor& mask);
+
 }  // namespace mezzo

@@ -27,9 +27,9 @@ struct CrossEntropyOptions {
   bool sum = false;
 };
 
-// The mean loss of logits [batch, classes], as an FP32 scalar. The labels are int32 [batch], or each class's
-// probability as floating-point [batch, classes]. A label that is no class makes the loss NaN, because the device
-// cannot throw. `class_weights` is an FP32 vector; as in PyTorch, the mean over int32 labels is then weighted.
+// The mean loss of logits [..., classes], as an FP32 scalar. The labels are integers [...], or each class's
+// probability as floating-point [..., classes]. A label that is no class makes the loss NaN, because the device
+// cannot throw. `class_weights` is an FP32 vector; as in PyTorch, the mean over integer labels is then weighted.
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options = {},
                      const Tensor& class_weights = {});
 

@@ -120,7 +120,7 @@ TEST_P(Elementwise, ReshapeKeepsOrderAndGradient) {
 TEST(ElementwiseErrors, NameTheOpAndTheShapes) {
   EXPECT_TRUE(refuses([] { Tensor::zeros({2, 3}) * Tensor::zeros({2}); }, {"multiply", "[2, 3]", "[2]"}));
   EXPECT_TRUE(refuses([] { Tensor::zeros({2}) + Tensor(); }, {"add", "undefined"}));
-  EXPECT_TRUE(refuses([] { relu(Tensor::from_labels({1})); }, {"relu", "int32"}));
+  EXPECT_TRUE(refuses([] { softmax(Tensor::from_labels({1})); }, {"softmax", "int32"}));
   EXPECT_TRUE(refuses([] { reshape(Tensor::zeros({6}), {4, -1}); }, {"reshape", "[6]", "[4, -1]"}));
   EXPECT_TRUE(refuses([] { reshape(Tensor::zeros({6}), {3}); }, {"reshape"}));
 }

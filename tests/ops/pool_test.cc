@@ -19,12 +19,12 @@ TEST_P(Pool, MatchesTheReference) {
   for (const Shape& shape : {Shape{2, 7, 9, 3}, Shape{2, 8, 5, 16}}) {
     for (const Pool2dOptions options : {Pool2dOptions{2, 2}, {3, 2, 1}, {3, 1, 1}, {5, 3, 2}, {1, 2}}) {
       for (const bool maximum : {true, false}) {
-        SCOPED_TRACE(testing::Message() << "window " << options.size << " stride " << options.stride << " maximum "
+        SCOPED_TRACE(testing::Message() << "window " << options.size.height << " stride " << options.stride.height << " maximum "
                                         << maximum);
         check_op({{distinct_values(shape)},
                   [&](const Tensors& x) { return (maximum ? max_pool2d : avg_pool2d)(x[0], options); },
                   [&](const Arrays& x) {
-                    return reference::pool(x[0], options.size, options.stride, options.padding, maximum);
+                    return reference::pool(x[0], options.size, options.stride.height, options.padding.height, maximum);
                   }},
                  device);
       }
@@ -52,7 +52,7 @@ TEST_P(Pool, TheFirstOfEqualValuesTakesTheGradient) {
 TEST(PoolErrors, NameTheCause) {
   const Tensor x = Tensor::zeros({1, 4, 4, 1});
   EXPECT_TRUE(refuses([&] { max_pool2d(x, {.size = 5}); }, {"max_pool", "does not fit", "[1, 4, 4, 1]"}));
-  EXPECT_TRUE(refuses([&] { max_pool2d(x, {.size = 17}); }, {"1 to 16"}));
+  EXPECT_TRUE(refuses([&] { max_pool2d(x, {.size = 0}); }, {"size must be 1 to"}));
   EXPECT_TRUE(refuses([&] { avg_pool2d(x, {.size = 2, .padding = 2}); }, {"avg_pool", "padding"}));
   EXPECT_TRUE(refuses([&] { global_avg_pool(Tensor::zeros({4})); }, {"[batch, height, width, channels]"}));
 }

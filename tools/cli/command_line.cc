@@ -32,6 +32,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_device()
       .with_recipe(config_file)
       .with_steps()
+      .with_statistics()
       .with_training()
       .with_regularisation();
   add(app, "eval", "Measure a model's accuracy", eval_command)
@@ -39,6 +40,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_data()
       .with_device()
       .with_image_size()
+      .with_statistics()
       .with_page("curves, confusions and the worst mistakes")
       .with_csv()
       .with_measuring();
@@ -47,11 +49,13 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_skipping()
       .with_device()
       .with_image_size()
+      .with_statistics()
       .with_csv()
       .with_images();
   add(app, "export", "Write a model for PyTorch or ONNX", export_command)
       .with_checkpoint(true)
       .with_image_size()
+      .with_statistics()
       .with_export();
   add(app, "numerics", "Show how each layer's values fit FP16", numerics_command)
       .with_checkpoint(false)
@@ -60,6 +64,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_length()
       .with_device()
       .with_recipe(config_file)
+      .with_statistics()
       .with_page("a heat map");
   add(app, "models", "List the models that --model takes", models_command);
   add(app, "device", "Show what a GPU can do at its peak", device_command).with_device_alone().with_gpus();
@@ -102,7 +107,8 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
   if (!config_file.empty()) request.run = overridden(read_config(config_file), request.run);
   for (const std::string& output : {request.html, request.csv, request.trace}) {
     if (!output.empty())
-      check_output(output, {config_file, request.checkpoint, request.run.init(), request.run.data()});
+      check_output(output,
+                   {config_file, request.checkpoint, request.run.init(), request.run.model(), request.run.data()});
   }
   for (const auto& [command, run] : commands) {
     if (command->parsed()) return run(request, console);

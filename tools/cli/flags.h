@@ -49,7 +49,7 @@ class Flags {
 
   // For those that build a model of their own.
   Flags& with_model() {
-    text("--model", "NAME", fmt::format("{}", fmt::join(model_names(), ", ")),
+    text("--model", "NAME|FILE.onnx", fmt::format("{}", fmt::join(model_names(), ", ")),
          [](Run& run, Text name) { run.set_model(name); });
     return with_image_size();
   }
@@ -75,8 +75,15 @@ class Flags {
     return *this;
   }
 
+  Flags& with_statistics() {
+    text("--mean", "R,G,B", "What images are normalised by, from 0 to 1 or to 255",
+         [](Run& run, Text values) { *run.mutable_mean() = numbers(values); });
+    text("--deviation", "R,G,B", "Likewise", [](Run& run, Text values) { *run.mutable_deviation() = numbers(values); });
+    return *this;
+  }
+
   Flags& with_checkpoint(bool required) {
-    text("--checkpoint", "WEIGHTS", "A safetensors file, a run's or a model's folder, or hf:OWNER/NAME",
+    text("--checkpoint", "WEIGHTS", "A safetensors or ONNX file, a run's or a model's folder, or hf:OWNER/NAME",
          [&request = request_](Run&, Text path) { request.checkpoint = path; })
         ->required(required);
     return *this;
@@ -143,9 +150,6 @@ class Flags {
          [](Run& run, Text name) { run.set_fit(choice<config::Fit>(name, "auto, crop, stretch or pad")); });
     text("--mirror", "WHEN", "auto (default) decides from the data; on or off",
          [](Run& run, Text name) { run.set_mirror(choice<config::Mirror>(name, "auto, on or off")); });
-    text("--mean", "R,G,B", "What images are normalised by, from 0 to 1 or to 255",
-         [](Run& run, Text values) { *run.mutable_mean() = numbers(values); });
-    text("--deviation", "R,G,B", "Likewise", [](Run& run, Text values) { *run.mutable_deviation() = numbers(values); });
     text("--group-column", "NAME|none", "A table's column of subjects, each of which is held out whole or not at all",
          [](Run& run, Text name) { run.set_group_column(name); });
     command_.add_flag_callback(

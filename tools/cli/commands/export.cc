@@ -16,12 +16,21 @@ void export_command(const CliRequest& request, Console& console) {
   if (out.ends_with(".safetensors")) {
     const auto [python, differences] = trained.counterpart();
     record.insert(record.end(), {{"python", python}, {"differences", differences}});
-    if (!differences.empty())
+    if (card.graph) {
+      console.notice(
+          differences.empty()
+              ? fmt::format("It loads with strict=True into the model that {} came from, built for {} classes",
+                            card.model, card.classes.size())
+              : fmt::format("It is not all of the model that {} came from: {}", card.model,
+                            fmt::join(differences, "; ")));
+    } else if (!differences.empty())
       console.notice(fmt::format("It differs from timm's and torchvision's usual {}: {}", card.model,
                                  fmt::join(differences, "; ")));
-    console.notice(python.empty()
-                       ? fmt::format("Neither timm nor torchvision has {}; an export to ONNX needs no code", card.model)
-                       : "It loads with strict=True into: " + python);
+    if (!card.graph)
+      console.notice(
+          python.empty()
+              ? fmt::format("Neither timm nor torchvision has {}; an export to ONNX needs no code", card.model)
+              : "It loads with strict=True into: " + python);
   }
   console.result(record, fmt::format("Wrote {}: {} with {} classes", out, card.model, card.classes.size()));
 }

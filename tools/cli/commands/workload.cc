@@ -3,6 +3,9 @@
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/gpt2.h"
+#include "mezzo/models/onnx/onnx_model.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/vision/recipe.h"
 
 namespace mezzo {
@@ -17,17 +20,53 @@ Tensor random_ids(const Shape& shape, int64_t kinds, uint64_t key, Device device
   return ids;
 }
 
+Tensor random_values(const Shape& shape, Device device) {
+  Tensor values = Tensor::empty(shape, DType::kFloat32, device);
+  if (!device.is_planned()) values.copy_from(random_normal(shape));
+  return values;
+}
+
 Batch random_images(int64_t count, const ModelCard& card, Device device) {
-  const Shape shape{count, card.format.height, card.format.width, card.format.channels};
-  const Tensor images = Tensor::empty(shape, DType::kFloat32, device);
-  if (!device.is_planned()) images.copy_from(random_normal(shape));
-  return {images, random_ids({count}, std::ssize(card.classes), 0, device)};
+  return {random_values({count, card.format.height, card.format.width, card.format.channels}, device),
+          random_ids({count}, std::ssize(card.classes), 0, device)};
 }
 
 }  // namespace
 
 Workload::Workload(const CliRequest& request, const Group& group) : run(request.run) {
   if (!run.has_model()) run.set_model(default_model(true));
+  const Device device =
+      request.plans ? Device::planned(request.gpus.empty() ? "h100" : request.gpus[0]) : device_of(run, group);
+  is_onnx_file(run.model()) ? import_model(request, device) : build_model(request, device);
+}
+
+// An axis that may vary is the batch's if it comes first, else an image's side or the length.
+void Workload::import_model(const CliRequest& request, Device device) {
+  auto imported = std::make_unique<OnnxModel>(run.model());
+  set_up_model(run, *imported, device);
+  for (const auto& [name, dtype, declared] : imported->inputs()) {
+    Shape shape = declared;
+    if (!run.has_batch_size())
+      run.set_batch_size(!shape.empty() && shape[0] > 0 ? shape[0] : model_entry(run.model()).benchmark.batch_size);
+    const Size2 sides = run.image_size() > 0 ? image_size_of(run) : 224;
+    const Shape wanted = shape.size() == 4 ? Shape{run.batch_size(), sides.height, sides.width, 3}
+                                           : Shape{run.batch_size(), request.length > 0 ? request.length : 128};
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const bool is_asked =
+          axis == 0 || (shape.size() == 4 ? run.image_size() > 0 && axis < 3 : request.length > 0 && axis == 1);
+      if (shape[axis] < 0 || is_asked) shape[axis] = wanted[std::min(axis, wanted.size() - 1)];
+    }
+    if (shape.size() == 4) size = {shape[1], shape[2]};
+    if (shape.size() != 4 && shape.size() >= 2) length = shape[1];
+    // 1 is an id of any table, and hides nothing as a mask.
+    inputs_.push_back(is_floating(dtype) ? random_values(shape, device) : Tensor::full(shape, 1, dtype, device));
+  }
+  if (size.height > 0) length = 0;
+  batch_.labels = Tensor::zeros({run.batch_size()}, DType::kInt32, device);
+  model = std::move(imported);
+}
+
+void Workload::build_model(const CliRequest& request, Device device) {
   const ModelEntry& entry = model_entry(run.model());
   if (entry.context > 0) {
     length = request.length > 0 ? request.length : entry.context;
@@ -41,8 +80,6 @@ Workload::Workload(const CliRequest& request, const Group& group) : run(request.
   const bool is_enlarged = !card.small_images && entry.benchmark.image_size <= kSmallImageSize;
   if (!run.has_batch_size())
     run.set_batch_size(is_enlarged ? ModelEntry::Benchmark().batch_size : entry.benchmark.batch_size);
-  const Device device =
-      request.plans ? Device::planned(request.gpus.empty() ? "h100" : request.gpus[0]) : device_of(run, group);
   model = make_model(run, card, device, request.plans);
   const Shape rows{run.batch_size(), length};
   batch_ = length > 0
@@ -68,6 +105,12 @@ Optimizer Workload::make_optimizer(const Group& group) const {
 }
 
 Tensor Workload::loss() const {
+  if (auto* imported = dynamic_cast<OnnxModel*>(model.get())) {
+    const Tensor output = imported->run(inputs_).front();
+    return output.rank() == 2 && output.size(0) == run.batch_size() && output.size(1) > 1
+               ? cross_entropy(output, batch_.labels)
+               : mean(pow(output, 2));
+  }
   const Tensor logits = (*model)(batch_.images);
   return length > 0 ? next_token_loss(logits, batch_.labels) : cross_entropy(logits, batch_.labels);
 }

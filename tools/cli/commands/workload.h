@@ -20,7 +20,11 @@ class Workload {
   std::unique_ptr<Module> model;
 
  private:
+  void import_model(const CliRequest& request, Device device);
+  void build_model(const CliRequest& request, Device device);
+
   Batch batch_;
+  std::vector<Tensor> inputs_;  // of an ONNX file
 };
 
 }  // namespace mezzo
