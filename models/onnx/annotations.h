@@ -35,6 +35,8 @@ std::vector<std::string> lines_of(const std::string& text);
 onnx::Node& add_onnx_node(onnx::Graph& graph, const std::string& op, const std::vector<std::string>& inputs,
                           const std::string& output, const std::string& layer);
 
+void set_integer(onnx::Node& node, const std::string& name, int64_t value);
+
 // These leave what is annotated already. Functions must have been inlined.
 void annotate_nodes(onnx::Model& model);
 void annotate_weights(onnx::Model& model);

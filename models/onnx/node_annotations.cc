@@ -69,6 +69,8 @@ void mend_added_masks(onnx::Graph& graph) {
       if (port.type().tensor().element() == onnx::boolean) of_bool.insert(port.name());
     }
   }
+  const auto weight = std::ranges::find(graph.weight(), DType::kFloat32, [](const onnx::Weight& each) { return dtype_of(each.element()); });
+  const int32_t floating = weight != graph.weight().end() ? weight->element() : onnx::fp32;
   std::set<std::string> mended;
   google::protobuf::RepeatedPtrField<onnx::Node> given;
   given.Swap(graph.mutable_node());
@@ -77,8 +79,7 @@ void mend_added_masks(onnx::Graph& graph) {
         !of_bool.contains(node.input(0))) {
       const std::string mask = std::exchange(*node.mutable_input(1), node.input(1) + "/logarithm");
       if (mended.insert(mask).second) {
-        add_onnx_node(graph, "CastLike", {mask, node.input(0)}, mask + "/number",
-                      property_of(node.property(), kLayerKey));
+        set_integer(add_onnx_node(graph, "Cast", {mask}, mask + "/number", property_of(node.property(), kLayerKey)), "to", floating);
         add_onnx_node(graph, "Log", {mask + "/number"}, node.input(1), property_of(node.property(), kLayerKey));
       }
     }
@@ -101,6 +102,13 @@ onnx::Node& add_onnx_node(onnx::Graph& graph, const std::string& op, const std::
   node.add_output(output);
   set_property(*node.mutable_property(), kLayerKey, layer);
   return node;
+}
+
+void set_integer(onnx::Node& node, const std::string& name, int64_t value) {
+  onnx::Attribute& attribute = *node.add_attribute();
+  attribute.set_name(name);
+  attribute.set_kind(onnx::Attribute::one_integer);
+  attribute.set_integer(value);
 }
 
 void annotate_nodes(onnx::Model& model) {

@@ -67,7 +67,7 @@ bool draws_shares(const Match& match) {
          has_real(match.first("RandomUniformLike"), "high", 1, 1);
 }
 bool is_of_attention(const Match& match) {
-  return source_of(*match.nodes[0]->written) == "scaled_dot_product_attention";
+  return std::ranges::all_of(match.nodes, [](const OnnxNode* node) { return source_of(*node->written) == "scaled_dot_product_attention"; });
 }
 
 bool is_over_keys(const Match& match) {
@@ -85,9 +85,9 @@ constexpr Rewrite kRewrites[] = {
     {"Mul(Mul(x, Add(Erf(Div(x, ~1.41421356)), ~1)), ~0.5)", "Gelu(x)"},
     {"Mul(Mul(x, ~0.5), Add(Erf(Div(x, ~1.41421356)), ~1))", "Gelu(x)"},
     {"Mul(x, Mul(~0.5, Add(Erf(Div(x, ~1.41421356)), ~1)))", "Gelu(x)"},
-    {"Mul(x, ~Div?(~Less(~RandomUniformLike(like), #kept), #divisor))", ".DropPath(x, like, #kept, #divisor)",
+    {"Mul(x, ~Div?(~Less(~RandomUniformLike(like), ~#kept), ~#divisor))", ".DropPath(x, like, #kept, #divisor)",
      draws_shares},
-    {"Mul(Div(x, #divisor), Floor(Add(#kept, RandomUniformLike(like))))", ".DropPath(x, like, #kept, #divisor)",
+    {"Mul(Div(x, ~#divisor), Floor(Add(~#kept, RandomUniformLike(like))))", ".DropPath(x, like, #kept, #divisor)",
      draws_shares},
     {"Reshape(Transpose(Reshape(k)))", ".SwapLastAxes(k)", is_of_attention},
     {"MatMul(Dropout?(~Where?(IsNaN(_), ~0, Softmax(Add?(MatMul(Mul(q, #a), Mul(k, #b)), mask))), ratio), v)",

@@ -183,7 +183,7 @@ class WeightAnnotator {
       const std::string layer = layer_of(*use->node);
       const bool is_folded = use->node->op().starts_with("Conv") &&
                              (declared_.empty() ? name.starts_with("onnx::Conv")
-                                                : std::ranges::any_of(values_of(weight).values(), std::identity()));
+                                                : name.ends_with("_bias") || std::ranges::any_of(values_of(weight).values(), std::identity()));
       const bool is_own =
           declared_.empty() ? !is_ours_ && name.starts_with("onnx::") : declared_.contains(layer + "." + part);
       has_folded_ = has_folded_ || is_folded;
@@ -203,13 +203,21 @@ class WeightAnnotator {
       set_property(*weight.mutable_property(), kLayoutKey, "transposed");
   }
 
+  // transformers' encoders and decoders also list their table under a name that no layer reads.
+  bool tie_shared_table(const std::string& name) {
+    const auto table = std::ranges::find_if(weights_, [](const auto& entry) { return entry.first.ends_with("embed_tokens.weight"); });
+    if (!name.ends_with("shared.weight") || table == weights_.end()) return false;
+    set_property(*table->second->mutable_property(), kTiesKey, property_of(table->second->property(), kTiesKey) + name + "\n");
+    return true;
+  }
+
   void note_what_is_lacked() {
     std::string lacked;
     for (const auto& [name, role] : declared_) {
       if (role == WeightRole::kConstant || weights_.contains(name) || tied_.contains(name) || renamed_.contains(name) ||
           name.ends_with("num_batches_tracked"))
         continue;
-      lacked += name + "\n";
+      if (!tie_shared_table(name)) lacked += name + "\n";
     }
     const auto count = [&](std::string_view op) {
       return std::ranges::count_if(graph_.node(), [&](const onnx::Node& node) { return node.op().ends_with(op); });
@@ -217,7 +225,8 @@ class WeightAnnotator {
     // Another exporter does not say. Few networks of that depth have no norm.
     const bool seems_folded = !is_of_pytorch_ && count("Conv") > 16 && count("Normalization") == 0;
     set_property(*graph_.mutable_property(), kLackedKey, lacked);
-    if (has_folded_ || seems_folded) set_property(*graph_.mutable_property(), kFoldedKey, "1");
+    const bool has_lost_norms = lacked.find("running_var") != std::string::npos && count("BatchNormalization") == 0;
+    if (has_folded_ || has_lost_norms || seems_folded) set_property(*graph_.mutable_property(), kFoldedKey, "1");
   }
 
   onnx::Graph& graph_;

@@ -5,6 +5,7 @@
 #include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/ops/elementwise/calls.h"
+#include <algorithm>
 
 namespace mezzo {
 
@@ -31,11 +32,11 @@ class [[nodiscard]] Replacement {
 // Walks back from a result, op by op.
 struct Chain {
   // If that op made the tensor that the walk has reached, it goes on to that input of it.
-  bool step_through(std::string_view op, size_t input = 0) {
+  bool step_through(std::string_view op, size_t input = 0, bool in_any_shape = false) {
     while (op != "cast" && step_through("cast")) {
     }
     const std::shared_ptr<const Origin> found = origin_of(reached);
-    if (!found || found->op != op || found->shape != reached.shape() || !found->inputs.at(input).defined())
+    if (!found || found->op != op || (found->shape != reached.shape() && !in_any_shape) || !found->inputs.at(input).defined())
       return false;
     passed.push_back(std::exchange(reached, found->inputs[input]));
     origin = found;
@@ -56,6 +57,11 @@ struct Chain {
   std::shared_ptr<const Origin> origin;  // of the last step
   std::vector<Tensor> passed;
 };
+
+// If a tensor on the way carries no gradient, as under NoGrad, the ops have another one than their replacement.
+inline bool has_whole_tape(const Chain& chain, const Tensor& x) {
+  return std::ranges::all_of(chain.passed, [&](const Tensor& each) { return requires_grad(each) == requires_grad(x); });
+}
 
 // A copy of the task that is pending on x, with its inputs() as they are for an op that bypasses x on the tape.
 template <class Task>

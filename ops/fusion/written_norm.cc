@@ -55,11 +55,6 @@ Tensor uncentred(const Tensor& centred, Chain& passed) {
   return x;
 }
 
-// If a tensor on the way carries no gradient, as under NoGrad, the ops have another one than the norm.
-bool has_whole_tape(const Chain& chain, const Tensor& x) {
-  return std::ranges::all_of(chain.passed, [&](const Tensor& each) { return requires_grad(each) == requires_grad(x); });
-}
-
 Tensor rewritten_norm(const Tensor& given, const Tensor& root, const PointwiseCall& call) {
   Chain chain{root};
   if (!step_through_root(chain, call.rule.op == Op::kDivide) || !step_through_constant(chain, Op::kAdd)) return {};

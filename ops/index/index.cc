@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/framework/runtime/device/overflow_flag.h"
@@ -10,7 +9,6 @@
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/pass.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/ops/elementwise/calls.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/embedding/kernels.h"
 #include "mezzo/ops/index/scattering.h"
@@ -56,9 +54,9 @@ class Indexing {
   Tensor spread(const Tensor& dy) const {
     Tensor totals = Tensor::zeros(whole_, DType::kFloat32, dy.device());
     const bool has_many_columns = table_.groups > 1 || (is_per_element_ && table_.width > 1);
-    if (has_many_columns || dy.numel() == 0 || totals.numel() == 0) return scatter_into(totals, Combining::kAdd, dy);
-    const OpInterior interior;
-    const Tensor ids = narrowed_ids(remainder(indices_, whole_number(table_.length, dy.device())));
+    if (has_many_columns || table_.length > INT32_MAX || dy.numel() == 0 || totals.numel() == 0) return scatter_into(totals, Combining::kAdd, dy);
+    const Tensor ids = Tensor::empty({count_}, DType::kInt32, dy.device());
+    run_pass(dy.device(), [&] { return RowIdsPass{picking(), ids.data<int32_t>(), count_}; });
     dispatch(dy.device(),
              [&](auto backend) { add_by_id(backend, ids, dy, totals.alias({table_.length, table_.width})); });
     return totals;

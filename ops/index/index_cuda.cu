@@ -5,6 +5,7 @@
 namespace mezzo {
 
 MEZZO_GPU_PASS(PickPass);
+MEZZO_GPU_PASS(RowIdsPass);
 MEZZO_GPU_PASS(ScatterPass);
 MEZZO_GPU_PASS(MergePass);
 

@@ -40,6 +40,18 @@ struct PickPass {
   int64_t size;
 };
 
+// For a table of one group: the rows that are picked.
+struct RowIdsPass {
+  MEZZO_PORTABLE void at(int64_t i) const {
+    const int64_t source = picking.source_of(0, i);
+    ids[i] = static_cast<int32_t>(source < 0 ? source : source / picking.table.width);
+  }
+
+  Picking picking;
+  int32_t* ids;
+  int64_t size;
+};
+
 // Each index has a column to itself, and goes through it in order: no atomics, and the same bits in each run.
 struct ScatterPass {
   MEZZO_PORTABLE void at(int64_t column) const {

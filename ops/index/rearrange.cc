@@ -112,15 +112,17 @@ Tensor pad(const Tensor& x, const Shape& widths, PadMode mode, float value) {
     const int axis = x.rank() - 1 - pair;
     const int64_t before = widths[2L * pair];
     const int64_t after = widths[2L * pair + 1];
-    require(std::min(before, after) >= -x.size(axis) && std::max(before, after) < int64_t{1} << 31 &&
-                std::min<int64_t>(before, 0) + std::min<int64_t>(after, 0) >= -x.size(axis),
+    require(std::min(before, after) > -(int64_t{1} << 31) && std::max(before, after) < int64_t{1} << 31 && x.size(axis) + before + after >= 0,
             "pad: widths {} do not suit shape {}", widths, x.shape());
-    if (before < 0 || after < 0)
-      result = slice(result, axis, std::max<int64_t>(-before, 0), x.size(axis) + std::min<int64_t>(after, 0));
+    const auto crop = [&] {
+      if (before < 0 || after < 0) result = slice(result, axis, std::max<int64_t>(-before, 0), result.size(axis) + std::min<int64_t>(after, 0));
+    };
+    if (mode != PadMode::kConstant) crop();
     std::vector parts = {result};
     if (before > 0) parts.insert(parts.begin(), margin_of(result, axis, before, false, mode, value));
     if (after > 0) parts.push_back(margin_of(result, axis, after, true, mode, value));
     if (parts.size() > 1) result = concatenate(parts, axis);
+    if (mode == PadMode::kConstant) crop();
   }
   return result;
 }

@@ -12,6 +12,7 @@
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/windows.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/ops/elementwise/elementwise.h"
 
 namespace mezzo {
 namespace {
@@ -45,13 +46,13 @@ std::vector<Windows> windows_of(Op op, const Tensor& x, const Pool2dOptions& opt
 }
 
 // Nothing unless the tuned kernels take such windows.
-std::optional<PoolAxis> tuned_axis(Op op, const Windows& windows, int64_t length, bool counts_padding) {
+std::optional<PoolAxis> tuned_axis(Op op, const Windows& windows, int64_t length) {
   const int64_t count = windows.count(length);
   const PoolAxis axis{static_cast<int>(length), static_cast<int>(windows.size), static_cast<int>(windows.stride),
                       static_cast<int>(windows.before)};
   const bool fits = windows.dilation == 1 && windows.before == windows.after && windows.before <= windows.size / 2 &&
                     windows.size <= length + 2 * windows.before && axis.windows() == count &&
-                    (op == Op::kMaxPool ? windows.size <= kMaxWindowOfMaximum : counts_padding || windows.before == 0);
+                    (op != Op::kMaxPool || windows.size <= kMaxWindowOfMaximum);
   return fits ? std::optional(axis) : std::nullopt;
 }
 
@@ -113,9 +114,14 @@ Tensor pool_on_tape(Op op, const Tensor& input, const PoolGeometry& geometry) {
 
 Tensor pool_windows(Op op, const Tensor& x, const std::vector<Windows>& windows, bool counts_padding) {
   if (windows.size() == 2) {
-    const std::optional<PoolAxis> rows = tuned_axis(op, windows[0], x.size(1), counts_padding);
-    const std::optional<PoolAxis> columns = tuned_axis(op, windows[1], x.size(2), counts_padding);
-    if (rows && columns) return tuned_pool(op, x, {*rows, *columns});
+    const std::optional<PoolAxis> rows = tuned_axis(op, windows[0], x.size(1));
+    const std::optional<PoolAxis> columns = tuned_axis(op, windows[1], x.size(2));
+    if (rows && columns) {
+      Tensor y = tuned_pool(op, x, {*rows, *columns});
+      if (op == Op::kMaxPool || counts_padding || rows->padding + columns->padding == 0) return y;
+      const Tensor ones = Tensor::full({1, x.size(1), x.size(2), 1}, 1, DType::kFloat32, x.device());
+      return cast(y / tuned_pool(op, ones, {*rows, *columns}), y.dtype());
+    }
   }
   // From the last axis, so that the first of equal maxima wins.
   Tensor y = x;

@@ -1,4 +1,4 @@
-// Runs an ONNX file for imported.py and node_tests.py.   usage: imported MODEL.onnx INPUTS OUTPUTS [train]
+// Runs an ONNX file for imported.py and node_tests.py.   usage: imported MODEL.onnx INPUTS OUTPUTS [fp32|fp16]
 // INPUTS has "input/0" and so on; to train, also "seed", the gradient of the first output.
 
 #include <mezzo/mezzo.h>
@@ -48,7 +48,7 @@ Tensor trained_in_fp16(OnnxModel& model, const std::vector<Tensor>& inputs, cons
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc < 4) throw InvalidInput("usage: imported MODEL.onnx INPUTS OUTPUTS [train]");
+  if (argc < 4) throw InvalidInput("usage: imported MODEL.onnx INPUTS OUTPUTS [fp32|fp16]");
   const Device device = Device::best();
   OnnxModel model(argv[1], {.channels_first = false});
   model.to(device, Precision::kFp32);
@@ -77,7 +77,7 @@ int main(int argc, char** argv) try {
     }
     const Checkpoint state = model.state_dict();
     for (const auto& [name, tensor] : state.tensors) results["state/" + name] = tensor;
-    results["fp16"] = stored_as(trained_in_fp16(model, inputs, seed));
+    if (argv[4] == std::string("fp16")) results["fp16"] = stored_as(trained_in_fp16(model, inputs, seed));
   }
   write_safetensors(argv[3], results, {});
   return 0;

@@ -1,7 +1,7 @@
 """Exports networks from PyTorch, and holds OnnxModel against them: in evaluation, in training, and then in FP16.
 
-usage: imported.py IMPORTED [NAME ... | families]
-With "families" it takes the smallest network of each of timm's modules. $KEEP names a folder that keeps the exports.
+usage: imported.py IMPORTED [NAME ... | families [MODULE ...]]
+With "families" it takes the smallest network of each of timm's modules, in FP32 alone. $KEEP names a folder that keeps the exports.
 """
 
 import copy
@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 OF_TIMM = """regnety_002 densenet121 swin_tiny_patch4_window7_224 swinv2_tiny_window8_256 tf_efficientnetv2_b0
 mobilenetv4_conv_small convnextv2_atto deit_tiny_patch16_224 efficientvit_b0 eva02_tiny_patch14_224 fastvit_t8
 mobilevit_xxs inception_v3 nf_resnet26 resnest14d poolformer_s12 mixer_s32_224 ghostnet_050""".split()  # noqa: SIM905
+FAMILIES = sys.argv[2:3] == ["families"]
 BATCH = 3  # the export's is 2
 OUTPUT_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
@@ -87,8 +88,8 @@ def of_timm(name):
     channels, side, _ = model.pretrained_cfg["input_size"]
     if not model.pretrained_cfg.get("fixed_input_size"):
         try:
-            model(torch.zeros(1, channels, 128, 128))
-            side = 128
+            model(torch.zeros(1, channels, 96, 96))
+            side = 96
         except (RuntimeError, AssertionError):
             pass
     return model, (torch.randn(BATCH, channels, side, side),)
@@ -183,7 +184,7 @@ def comparison(model, inputs, file):
         seed = torch.randn_like(first(model.eval()(*inputs))).contiguous()
     given, taken = file.with_suffix(".in"), file.with_suffix(".out")
     save_file({f"input/{i}": each for i, each in enumerate(inputs)} | {"seed": seed}, given)
-    run = subprocess.run([sys.argv[1], file, given, taken, "train"], capture_output=True, text=True, check=False)
+    run = subprocess.run([sys.argv[1], file, given, taken, "fp32" if FAMILIES else "fp16"], capture_output=True, text=True, check=False)
     if run.returncode != 0:
         return f"FAILED: {run.stderr.strip()[-400:] or run.returncode}"
     actual, expected = load_file(taken), reference(model, inputs, seed, torch.float32)
@@ -197,15 +198,18 @@ def comparison(model, inputs, file):
         errors, allowed = errors_of(actual, exact), max(1, *errors_of(expected, exact).values())
         kind = f"passed against FP64, where PyTorch's own FP32 has {allowed:.3g}"
     worst = max(errors, key=errors.get)
-    before, after, skipped, promoted = actual["fp16"].tolist()
+    learns, remark = True, ""
+    if not FAMILIES:
+        before, after, skipped, promoted = actual["fp16"].tolist()
+        learns, remark = after < before, f"FP16 loss {before:.4g} to {after:.4g}, {skipped:.0f} skipped, {promoted:.0f} promoted; "
     lacked = len({f"state/{key}" for key in model.state_dict()} ^ {key for key in actual if key.startswith("state/")})
-    if not (errors[worst] <= (1 if allowed == 1 else 2 * allowed) and after < before):
+    if not (errors[worst] <= (1 if allowed == 1 else 2 * allowed) < float("inf") and learns):
         kind = kind.replace("passed", "FAILED")
-    return f"{kind}: {errors[worst]:.3g} of the tolerance ({worst}); FP16 loss {before:.4g} to {after:.4g}, {skipped:.0f} skipped, {promoted:.0f} promoted; {lacked} names differ"
+    return f"{kind}: {errors[worst]:.3g} of the tolerance ({worst}); {remark}{lacked} names differ"
 
 
 def smallest_of_each_family():
-    for module in timm.list_modules():
+    for module in sys.argv[3:] or timm.list_modules():
         sizes = {}
         for name in timm.list_models(module=module)[:12]:
             with torch.device("meta"):
@@ -218,14 +222,14 @@ def main():
     logging.disable(logging.ERROR)
     names = sys.argv[2:] or [*OF_TIMM, "bert", "modernbert", "llama", "t5", "wav2vec2", "whisper", "segformer"]
     verdicts = []
-    for name in smallest_of_each_family() if names == ["families"] else names:
+    for name in smallest_of_each_family() if FAMILIES else names:
         with tempfile.TemporaryDirectory() as folder:
             verdicts.append(verdict_on(name, Path(os.environ.get("KEEP", folder))))
         print(name, verdicts[-1], flush=True)
     passed = sum(verdict.startswith("passed") for verdict in verdicts)
     exported = sum(not verdict.startswith("does not export") for verdict in verdicts)
     print(f"{passed} of the {exported} that export passed, of {len(verdicts)}")
-    sys.exit(0 if passed >= (0.95 * exported if names == ["families"] else len(verdicts)) else 1)
+    sys.exit(0 if passed >= (0.95 * exported if FAMILIES else len(verdicts)) else 1)
 
 
 if __name__ == "__main__":

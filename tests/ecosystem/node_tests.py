@@ -23,6 +23,8 @@ REFUSAL = re.compile(r"Mezzo lacks|and Mezzo has|type that Mezzo has|Mezzo has c
 RANDOM = re.compile(r"training_dropout|bernoulli|random")
 # Losses below FP32's step at 1. A softmax in FP32 gives 0 for them, in PyTorch too.
 TOO_FINE = re.compile(r"sce_small_loss")
+# It counts what a last window has beyond the padding. Neither onnxruntime nor PyTorch does.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def as_array(value):
@@ -51,6 +53,8 @@ def verdict_on(case, folder):
         return "left out"
     if TOO_FINE.search(case.name):
         return "too fine"
+    if case.name == DISPUTED:
+        return "disputed"
     # A test has the opset in which its op last changed.
     for entry in model.opset_import:
         entry.version = min(max(entry.version, 7), NEWEST_OPSET)
