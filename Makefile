@@ -32,12 +32,16 @@ test: environment
 	@$(ENV)/bin/python tools/build/count_tests.py $(BIN)/../testlogs
 
 ecosystem: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:families //tests:exports //tests:generative //tests:libdlpack_bridge.so //examples:t5
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:families //tests:exports //tests:generative //tests:imported //tests:libdlpack_bridge.so //examples:t5
 	@python3 tests/ecosystem/check.py $(BIN)/tools/cli/mezzo $(BIN)/tests/logits
 	@python3 tests/ecosystem/families.py $(BIN)/tests/families
 	@python3 tests/ecosystem/pretrained.py $(BIN)/tools/cli/mezzo
 	@python3 tests/ecosystem/exports.py $(BIN)/tools/cli/mezzo $(BIN)/tests/exports
 	@python3 tests/ecosystem/generative.py $(BIN)/tests/generative
+	@python3 tests/ecosystem/node_tests.py $(BIN)/tests/imported
+	@python3 tests/ecosystem/imported.py $(BIN)/tests/imported
+	@python3 tests/ecosystem/imported.py $(BIN)/tests/imported families
+	@python3 tests/ecosystem/round_trip.py $(BIN)/tools/cli/mezzo $(BIN)/tests/imported
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
 	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
 

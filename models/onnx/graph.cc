@@ -154,7 +154,8 @@ std::string what_is_lacked_for(const OnnxNode& node, const std::map<int, int32_t
     if (node.outputs[i] >= 0) return fmt::format("{} with {} outputs", node.op, i + 1);
   }
   for (const char* name : {"left_window_size", "right_window_size"}) {
-    if (const onnx::Attribute* window = node.attribute(name); window != nullptr && window->integer() >= 0) return fmt::format("{} with a {}", node.op, name);
+    if (const onnx::Attribute* window = node.attribute(name); window != nullptr && window->integer() >= 0)
+      return fmt::format("{} with a {}", node.op, name);
   }
   const onnx::Attribute* type = node.op == "Cast" ? node.attribute("to") : nullptr;
   if (type != nullptr && !dtype_of(static_cast<int32_t>(type->integer())))

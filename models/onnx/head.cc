@@ -89,7 +89,9 @@ void add_head(onnx::Graph& graph) {
     set_role(weight, WeightRole::kParameter);
     set_property(*weight.mutable_property(), kNameKey, name);
   }
-  set_integer(add_onnx_node(graph, "Gemm", {graph.output(0).name(), "new_head.weight", "new_head.bias"}, "new_head.logits", "new_head"), "transB", 1);
+  set_integer(add_onnx_node(graph, "Gemm", {graph.output(0).name(), "new_head.weight", "new_head.bias"},
+                            "new_head.logits", "new_head"),
+              "transB", 1);
   graph.mutable_output(0)->set_name("new_head.logits");
 }
 

@@ -69,7 +69,8 @@ void mend_added_masks(onnx::Graph& graph) {
       if (port.type().tensor().element() == onnx::boolean) of_bool.insert(port.name());
     }
   }
-  const auto weight = std::ranges::find(graph.weight(), DType::kFloat32, [](const onnx::Weight& each) { return dtype_of(each.element()); });
+  const auto weight = std::ranges::find(graph.weight(), DType::kFloat32,
+                                        [](const onnx::Weight& each) { return dtype_of(each.element()); });
   const int32_t floating = weight != graph.weight().end() ? weight->element() : onnx::fp32;
   std::set<std::string> mended;
   google::protobuf::RepeatedPtrField<onnx::Node> given;
@@ -79,7 +80,8 @@ void mend_added_masks(onnx::Graph& graph) {
         !of_bool.contains(node.input(0))) {
       const std::string mask = std::exchange(*node.mutable_input(1), node.input(1) + "/logarithm");
       if (mended.insert(mask).second) {
-        set_integer(add_onnx_node(graph, "Cast", {mask}, mask + "/number", property_of(node.property(), kLayerKey)), "to", floating);
+        set_integer(add_onnx_node(graph, "Cast", {mask}, mask + "/number", property_of(node.property(), kLayerKey)),
+                    "to", floating);
         add_onnx_node(graph, "Log", {mask + "/number"}, node.input(1), property_of(node.property(), kLayerKey));
       }
     }

@@ -14,11 +14,12 @@ AxisOrder outer_order(int rank, const OnnxModelOptions& options) {
 
 Tensor checked_input(const Tensor& given, const OnnxModel::Port& port, bool has_shape, Device device) {
   const auto fits = [](int64_t size, int64_t declared) { return declared < 0 || size == declared; };
-  require(!has_shape || std::ranges::equal(given.shape(), port.shape, fits),
-          "its input {:?} has the shape {}, not {}{}", port.name, port.shape, given.shape(),
-          given.rank() > 0 && given.rank() == std::ssize(port.shape) && port.shape[0] >= 0 && given.size(0) != port.shape[0]
-              ? "; export it with dynamic_shapes for other batch sizes"
-              : "");
+  require(
+      !has_shape || std::ranges::equal(given.shape(), port.shape, fits), "its input {:?} has the shape {}, not {}{}",
+      port.name, port.shape, given.shape(),
+      given.rank() > 0 && given.rank() == std::ssize(port.shape) && port.shape[0] >= 0 && given.size(0) != port.shape[0]
+          ? "; export it with dynamic_shapes for other batch sizes"
+          : "");
   require(
       given.device() == device && (port.dtype == DType::kBool || is_floating(given.dtype()) == is_floating(port.dtype)),
       "its input {:?} must be {} on {}, not {} on {}", port.name,

@@ -67,7 +67,8 @@ bool draws_shares(const Match& match) {
          has_real(match.first("RandomUniformLike"), "high", 1, 1);
 }
 bool is_of_attention(const Match& match) {
-  return std::ranges::all_of(match.nodes, [](const OnnxNode* node) { return source_of(*node->written) == "scaled_dot_product_attention"; });
+  return std::ranges::all_of(
+      match.nodes, [](const OnnxNode* node) { return source_of(*node->written) == "scaled_dot_product_attention"; });
 }
 
 bool is_over_keys(const Match& match) {

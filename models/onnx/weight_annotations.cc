@@ -183,7 +183,8 @@ class WeightAnnotator {
       const std::string layer = layer_of(*use->node);
       const bool is_folded = use->node->op().starts_with("Conv") &&
                              (declared_.empty() ? name.starts_with("onnx::Conv")
-                                                : name.ends_with("_bias") || std::ranges::any_of(values_of(weight).values(), std::identity()));
+                                                : name.ends_with("_bias") ||
+                                                      std::ranges::any_of(values_of(weight).values(), std::identity()));
       const bool is_own =
           declared_.empty() ? !is_ours_ && name.starts_with("onnx::") : declared_.contains(layer + "." + part);
       has_folded_ = has_folded_ || is_folded;
@@ -205,9 +206,11 @@ class WeightAnnotator {
 
   // transformers' encoders and decoders also list their table under a name that no layer reads.
   bool tie_shared_table(const std::string& name) {
-    const auto table = std::ranges::find_if(weights_, [](const auto& entry) { return entry.first.ends_with("embed_tokens.weight"); });
+    const auto table =
+        std::ranges::find_if(weights_, [](const auto& entry) { return entry.first.ends_with("embed_tokens.weight"); });
     if (!name.ends_with("shared.weight") || table == weights_.end()) return false;
-    set_property(*table->second->mutable_property(), kTiesKey, property_of(table->second->property(), kTiesKey) + name + "\n");
+    set_property(*table->second->mutable_property(), kTiesKey,
+                 property_of(table->second->property(), kTiesKey) + name + "\n");
     return true;
   }
 

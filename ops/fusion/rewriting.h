@@ -1,11 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/ops/elementwise/calls.h"
-#include <algorithm>
 
 namespace mezzo {
 
@@ -36,7 +36,8 @@ struct Chain {
     while (op != "cast" && step_through("cast")) {
     }
     const std::shared_ptr<const Origin> found = origin_of(reached);
-    if (!found || found->op != op || (found->shape != reached.shape() && !in_any_shape) || !found->inputs.at(input).defined())
+    if (!found || found->op != op || (found->shape != reached.shape() && !in_any_shape) ||
+        !found->inputs.at(input).defined())
       return false;
     passed.push_back(std::exchange(reached, found->inputs[input]));
     origin = found;

@@ -1,4 +1,5 @@
 #include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/attention.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/fusion/patterns.h"
@@ -8,7 +9,6 @@
 #include "mezzo/ops/softmax/masked.h"
 #include "mezzo/ops/softmax/softmax.h"
 #include "mezzo/ops/softmax/task.h"
-#include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 namespace {
@@ -18,7 +18,9 @@ float step_through_scales(Chain& chain) {
   float scale = 1;
   while (true) {
     Chain next = chain;
-    if ((!next.step_through(name_of(Op::kScale)) && !next.step_through(name_of(Op::kDivide))) || next.origin->inputs[1].defined()) return scale;
+    if ((!next.step_through(name_of(Op::kScale)) && !next.step_through(name_of(Op::kDivide))) ||
+        next.origin->inputs[1].defined())
+      return scale;
     chain = next;
     scale = chain.rule().op == Op::kScale ? scale * chain.rule().b : scale / chain.rule().b;
   }
@@ -34,7 +36,8 @@ struct WrittenScores {
 
 // A sum may see the batch as several axes, as Swin's windows do.
 bool has_same_rows(const Shape& sum, const Shape& scores) {
-  return sum == scores || (scores.size() == 4 && sum.size() > 4 && std::equal(scores.begin() + 1, scores.end(), sum.end() - 3));
+  return sum == scores ||
+         (scores.size() == 4 && sum.size() > 4 && std::equal(scores.begin() + 1, scores.end(), sum.end() - 3));
 }
 
 // Up to the product of queries and keys.
@@ -44,12 +47,17 @@ std::optional<WrittenScores> with_masks_taken_off(const WrittenScores& scores, c
   product.scale = step_through_scales(product.chain);
   if (Chain next = product.chain; next.step_through(name_of(Op::kMultiply))) {
     const Tensor gains = unexpanded(next.origin->inputs[1], std::nullopt, std::nullopt);
-    if (gains.rank() > 2 && gains.size(-1) == 1 && gains.size(-2) == 1) std::tie(product.chain, product.gains) = std::pair(next, gains);
+    if (gains.rank() > 2 && gains.size(-1) == 1 && gains.size(-2) == 1)
+      std::tie(product.chain, product.gains) = std::pair(next, gains);
   }
-  if (product.chain.step_through(name_of(Op::kMatmul)) && TaskOf<BatchedGemmTask>(product.chain.passed.back()) && product.chain.origin->shape == shape) return product;
+  if (product.chain.step_through(name_of(Op::kMatmul)) && TaskOf<BatchedGemmTask>(product.chain.passed.back()) &&
+      product.chain.origin->shape == shape)
+    return product;
   for (size_t side = 0; side < 2 && scores.masks.size() < kMostMasks; ++side) {
     WrittenScores sum = scores;
-    if (!sum.chain.step_through(name_of(Op::kAdd), side, true) || !has_same_rows(sum.chain.origin->shape, shape) || sum.chain.reached.numel() != numel_of(shape)) continue;
+    if (!sum.chain.step_through(name_of(Op::kAdd), side, true) || !has_same_rows(sum.chain.origin->shape, shape) ||
+        sum.chain.reached.numel() != numel_of(shape))
+      continue;
     sum.masks.emplace_back(sum.chain.origin->inputs[1 - side], sum.chain.origin->shape);
     if (auto found = sum.masks.back().first.defined() ? with_masks_taken_off(sum, shape) : std::nullopt) return found;
   }
@@ -63,7 +71,8 @@ Tensor joined_masks(const WrittenScores& scores, const Shape& shape) {
   Tensor total;
   for (const auto& [given, sum] : scores.masks) {
     Tensor mask = unexpanded(given, std::nullopt, std::nullopt);
-    if (sum != widest && mask.rank() > 3 && mask.numel() > numel_of({mask.shape().end() - 3, mask.shape().end()})) mask = reshape(expand(mask, sum), widest);
+    if (sum != widest && mask.rank() > 3 && mask.numel() > numel_of({mask.shape().end() - 3, mask.shape().end()}))
+      mask = reshape(expand(mask, sum), widest);
     total = total.defined() ? cast(total, DType::kFloat32) + mask : mask;
   }
   return widest == shape ? as_bias(total) : reshape(expand(as_bias(total), widest), shape);
@@ -71,28 +80,36 @@ Tensor joined_masks(const WrittenScores& scores, const Shape& shape) {
 
 }  // namespace
 
-// matmul(softmax(matmul(q * scale, transposed k) * gains * scale + mask + mask), v). Factors and masks are optional, and casts may
-// stand anywhere.
+// matmul(softmax(matmul(q * scale, transposed k) * gains * scale + mask + mask), v). Factors and masks are optional,
+// and casts may stand anywhere.
 Tensor rewrite_attention(const BatchedMatmulCall& call) {
   const Tensor& values = call.b;
   Chain weights{call.a};
-  if (!may_rewrite() || values.rank() > 4 || !is_half(values.dtype()) || !weights.step_through(name_of(Op::kSoftmax))) return {};
+  if (!may_rewrite() || values.rank() > 4 || !is_half(values.dtype()) || !weights.step_through(name_of(Op::kSoftmax)))
+    return {};
   const TaskOf<SoftmaxTask> softmax(weights.passed.back());
   std::optional<WrittenScores> scores = softmax ? with_masks_taken_off({weights}, call.a.shape()) : std::nullopt;
   if (!scores) return {};
   Chain queries{scores->chain.origin->inputs[0]};
   const Tensor turned_keys = scores->chain.origin->inputs[1];
   const float scale = scores->scale * step_through_scales(queries);
-  if (scale <= 0 || !std::isnormal(scale) || turned_keys.dtype() != values.dtype() || queries.reached.dtype() != values.dtype() || queries.reached.size(-1) != values.size(-1) || !has_whole_tape(queries, queries.reached)) return {};
+  if (scale <= 0 || !std::isnormal(scale) || turned_keys.dtype() != values.dtype() ||
+      queries.reached.dtype() != values.dtype() || queries.reached.size(-1) != values.size(-1) ||
+      !has_whole_tape(queries, queries.reached))
+    return {};
 
   scores->chain.passed.push_back(softmax->guard);
   scores->chain.drop_checks();
   queries.drop_checks();
   const Replacement replacement(Op::kAttention);
-  const auto with_four_axes = [&](const Tensor& x) { return values.rank() == 4 || x.rank() < 3 ? x : reshape(x, {x.size(0), 1, x.size(1), x.size(2)}); };
+  const auto with_four_axes = [&](const Tensor& x) {
+    return values.rank() == 4 || x.rank() < 3 ? x : reshape(x, {x.size(0), 1, x.size(1), x.size(2)});
+  };
   const Tensor mask = scores->masks.empty() ? Tensor() : with_four_axes(joined_masks(*scores, call.a.shape()));
-  const Tensor scaled = scores->gains.defined() ? cast(queries.reached * scores->gains, values.dtype()) : queries.reached;
-  const Tensor mixed = attention(with_four_axes(scaled), with_four_axes(transpose(turned_keys, -1, -2)), with_four_axes(values), {.mask = mask, .scale = scale});
+  const Tensor scaled =
+      scores->gains.defined() ? cast(queries.reached * scores->gains, values.dtype()) : queries.reached;
+  const Tensor mixed = attention(with_four_axes(scaled), with_four_axes(transpose(turned_keys, -1, -2)),
+                                 with_four_axes(values), {.mask = mask, .scale = scale});
   return reshape(mixed, queries.reached.shape());
 }
 

@@ -54,7 +54,8 @@ class Indexing {
   Tensor spread(const Tensor& dy) const {
     Tensor totals = Tensor::zeros(whole_, DType::kFloat32, dy.device());
     const bool has_many_columns = table_.groups > 1 || (is_per_element_ && table_.width > 1);
-    if (has_many_columns || table_.length > INT32_MAX || dy.numel() == 0 || totals.numel() == 0) return scatter_into(totals, Combining::kAdd, dy);
+    if (has_many_columns || table_.length > INT32_MAX || dy.numel() == 0 || totals.numel() == 0)
+      return scatter_into(totals, Combining::kAdd, dy);
     const Tensor ids = Tensor::empty({count_}, DType::kInt32, dy.device());
     run_pass(dy.device(), [&] { return RowIdsPass{picking(), ids.data<int32_t>(), count_}; });
     dispatch(dy.device(),

@@ -112,10 +112,12 @@ Tensor pad(const Tensor& x, const Shape& widths, PadMode mode, float value) {
     const int axis = x.rank() - 1 - pair;
     const int64_t before = widths[2L * pair];
     const int64_t after = widths[2L * pair + 1];
-    require(std::min(before, after) > -(int64_t{1} << 31) && std::max(before, after) < int64_t{1} << 31 && x.size(axis) + before + after >= 0,
+    require(std::min(before, after) > -(int64_t{1} << 31) && std::max(before, after) < int64_t{1} << 31 &&
+                x.size(axis) + before + after >= 0,
             "pad: widths {} do not suit shape {}", widths, x.shape());
     const auto crop = [&] {
-      if (before < 0 || after < 0) result = slice(result, axis, std::max<int64_t>(-before, 0), result.size(axis) + std::min<int64_t>(after, 0));
+      if (before < 0 || after < 0)
+        result = slice(result, axis, std::max<int64_t>(-before, 0), result.size(axis) + std::min<int64_t>(after, 0));
     };
     if (mode != PadMode::kConstant) crop();
     std::vector parts = {result};

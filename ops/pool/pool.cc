@@ -7,12 +7,12 @@
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/pass.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/elementwise/sample_scale.h"
 #include "mezzo/ops/pool/calls.h"
 #include "mezzo/ops/pool/kernels.h"
 #include "mezzo/ops/pool/windows.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/ops/elementwise/elementwise.h"
 
 namespace mezzo {
 namespace {

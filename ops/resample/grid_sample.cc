@@ -38,7 +38,8 @@ std::vector<GridTap> grid_taps(const Tensor& coordinate, int64_t size, const Gri
   const auto far = [](const Tensor& d) { return (((d - 5) * d + 8) * d - 4) * kCubic; };
   std::vector<GridTap> taps = {{below, 1 - t}, {below + 1, t}};
   if (options.mode == SamplingMode::kNearest) taps = {{round(place.detach()), t * 0 + 1}};
-  if (options.mode == SamplingMode::kCubic) taps = {{below - 1, far(t + 1)}, {below, near(t)}, {below + 1, near(1 - t)}, {below + 2, far(2 - t)}};
+  if (options.mode == SamplingMode::kCubic)
+    taps = {{below - 1, far(t + 1)}, {below, near(t)}, {below + 1, near(1 - t)}, {below + 2, far(2 - t)}};
   for (auto& [pixel, weight] : taps) {
     if (options.padding == GridPadding::kZeros) weight = weight * (pixel >= 0) * (pixel < length);
     pixel = brought_inside(pixel, length, options).to(DType::kInt64);

@@ -1,7 +1,8 @@
 """Exports networks from PyTorch, and holds OnnxModel against them: in evaluation, in training, and then in FP16.
 
 usage: imported.py IMPORTED [NAME ... | families [MODULE ...]]
-With "families" it takes the smallest network of each of timm's modules, in FP32 alone. $KEEP names a folder that keeps the exports.
+With "families" it takes the smallest network of each of timm's modules, in FP32 alone.
+$KEEP names a folder that keeps the exports.
 """
 
 import copy
@@ -135,7 +136,10 @@ def reference(model, inputs, seed, dtype):
 
 
 def errors_of(actual, expected):
-    """Each as a share of what is allowed. A gradient that is only rounding, such as a bias's before a norm, is held against the usual size."""
+    """Each as a share of what is allowed.
+
+    A gradient that is only rounding, such as a bias's before a norm, is held against the usual size.
+    """
     sizes = torch.stack([value.abs().max() for name, value in expected.items() if name.startswith("gradient/")])
     errors = {}
     for name, value in expected.items():
@@ -184,12 +188,16 @@ def comparison(model, inputs, file):
         seed = torch.randn_like(first(model.eval()(*inputs))).contiguous()
     given, taken = file.with_suffix(".in"), file.with_suffix(".out")
     save_file({f"input/{i}": each for i, each in enumerate(inputs)} | {"seed": seed}, given)
-    run = subprocess.run([sys.argv[1], file, given, taken, "fp32" if FAMILIES else "fp16"], capture_output=True, text=True, check=False)
+    run = subprocess.run(
+        [sys.argv[1], file, given, taken, "fp32" if FAMILIES else "fp16"], capture_output=True, text=True, check=False
+    )
     if run.returncode != 0:
         return f"FAILED: {run.stderr.strip()[-400:] or run.returncode}"
     actual, expected = load_file(taken), reference(model, inputs, seed, torch.float32)
     taken.unlink()
-    missing = {key for key in expected if key not in actual and f"state/{key.split('/')[-1]}" not in actual}
+    # A shared parameter's gradient stands under one of its names.
+    found = {id(value) for key, value in expected.items() if key in actual}
+    missing = {key for key, value in expected.items() if id(value) not in found}
     if missing:
         return f"FAILED: it has no {sorted(missing)[:3]}"
     errors, allowed, kind = errors_of(actual, expected), 1, "passed"
@@ -201,7 +209,10 @@ def comparison(model, inputs, file):
     learns, remark = True, ""
     if not FAMILIES:
         before, after, skipped, promoted = actual["fp16"].tolist()
-        learns, remark = after < before, f"FP16 loss {before:.4g} to {after:.4g}, {skipped:.0f} skipped, {promoted:.0f} promoted; "
+        learns, remark = (
+            after < before,
+            f"FP16 loss {before:.4g} to {after:.4g}, {skipped:.0f} skipped, {promoted:.0f} promoted; ",
+        )
     lacked = len({f"state/{key}" for key in model.state_dict()} ^ {key for key in actual if key.startswith("state/")})
     if not (errors[worst] <= (1 if allowed == 1 else 2 * allowed) < float("inf") and learns):
         kind = kind.replace("passed", "FAILED")

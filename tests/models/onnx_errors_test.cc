@@ -1,13 +1,13 @@
 #include <gmock/gmock.h>
 
-#include "mezzo/tests/support/compare.h"
-#include "mezzo/tests/support/devices.h"
-#include "mezzo/tests/support/onnx_builder.h"
 #include <fstream>
 #include <random>
 #include "mezzo/framework/runtime/context.h"
-#include "mezzo/tests/support/scratch_folder.h"
 #include "mezzo/models/onnx/node.h"
+#include "mezzo/tests/support/compare.h"
+#include "mezzo/tests/support/devices.h"
+#include "mezzo/tests/support/onnx_builder.h"
+#include "mezzo/tests/support/scratch_folder.h"
 
 namespace mezzo {
 namespace {
@@ -25,8 +25,9 @@ OnnxBuilder around(const std::function<std::string(OnnxBuilder&)>& make) {
 }
 
 TEST(OnnxErrors, AllOpsThatAreLackedAreListedWithTheirNodes) {
-  EXPECT_TRUE(is_refused(around([](OnnxBuilder& net) { return net.node("Det", {net.node("Det", {net.node("\x1b[2J", {"x"})})}); }),
-                         {"net.onnx", R"(Det ("value_1", "value_2"))", R"([2J ("value_0"))"}));
+  EXPECT_TRUE(is_refused(
+      around([](OnnxBuilder& net) { return net.node("Det", {net.node("Det", {net.node("\x1b[2J", {"x"})})}); }),
+      {"net.onnx", R"(Det ("value_1", "value_2"))", R"([2J ("value_0"))"}));
   OnnxBuilder newer = around([](OnnxBuilder&) { return "x"; });
   newer.model.mutable_operator_set(0)->set_version(99);
   EXPECT_TRUE(is_refused(newer, {"opset 99"}));
@@ -38,22 +39,31 @@ TEST(OnnxErrors, ABrokenGraphNamesItsCause) {
   wrong.graph().mutable_weight(0)->set_shape(0, int64_t{1} << 36);
   EXPECT_TRUE(is_refused(wrong, {"\"w\"", "16 bytes"}));
   OnnxBuilder endless = around([](OnnxBuilder& net) { return net.node("Again", {"x"}); });
-  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(R"(name: "Again" input: "a" output: "b" node { op: "Again" input: "a" output: "b" })", endless.model.add_function()));
+  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(
+      R"(name: "Again" input: "a" output: "b" node { op: "Again" input: "a" output: "b" })",
+      endless.model.add_function()));
   EXPECT_TRUE(is_refused(endless, {"nested over 24"}));
 }
 
 TEST(OnnxErrors, AConstantThatWouldFillTheMemory) {
   const auto whole = [](OnnxBuilder& net, int64_t value) { return net.constant(Tensor::from_integers({value}, {})); };
-  EXPECT_TRUE(is_refused(around([](OnnxBuilder& net) { return net.node("ConstantOfShape", {net.sizes({100'000, 100'000})}); }), {"fill the memory"}));
-  EXPECT_TRUE(is_refused(around([&](OnnxBuilder& net) { return net.node("Range", {whole(net, 0), whole(net, 1L << 33), whole(net, 1)}); }), {"fill the memory"}));
-  EXPECT_TRUE(is_refused(around([](OnnxBuilder& net) { return net.node("Tile", {net.sizes({1, 2}), net.sizes({1L << 40})}); }), {"fill the memory"}));
+  EXPECT_TRUE(
+      is_refused(around([](OnnxBuilder& net) { return net.node("ConstantOfShape", {net.sizes({100'000, 100'000})}); }),
+                 {"fill the memory"}));
+  EXPECT_TRUE(is_refused(
+      around([&](OnnxBuilder& net) { return net.node("Range", {whole(net, 0), whole(net, 1L << 33), whole(net, 1)}); }),
+      {"fill the memory"}));
+  EXPECT_TRUE(
+      is_refused(around([](OnnxBuilder& net) { return net.node("Tile", {net.sizes({1, 2}), net.sizes({1L << 40})}); }),
+                 {"fill the memory"}));
 }
 
 TEST(OnnxErrors, ExternalDataMustLieInTheModelsFolder) {
   const ScratchFolder folder;
   std::filesystem::create_directory(folder.path("model"));
   const std::array values = {1.0F, 2.0F};
-  for (const char* name : {"model/weights", "secret"}) std::ofstream(folder.path(name)).write(reinterpret_cast<const char*>(values.data()), sizeof values);
+  for (const char* name : {"model/weights", "secret"})
+    std::ofstream(folder.path(name)).write(reinterpret_cast<const char*>(values.data()), sizeof values);
   std::filesystem::create_symlink(folder.path("secret"), folder.path("model/link"));
   const auto load = [&](const std::string& location, const std::string& offset) {
     OnnxBuilder net = around([](OnnxBuilder& own) { return own.parameter("w", {1}); });
@@ -73,7 +83,8 @@ TEST(OnnxErrors, ExternalDataMustLieInTheModelsFolder) {
 TEST(OnnxErrors, NamesOfAnyBytesStayText) {
   const ScratchFolder folder;
   const OnnxBuilder net = around([](OnnxBuilder& own) {
-    return own.node("Add", {own.node("Add", {own.parameter("run/steps", {1}), own.parameter("a\x1b\xff..b", {1})}), own.parameter("run", {1})});
+    return own.node("Add", {own.node("Add", {own.parameter("run/steps", {1}), own.parameter("a\x1b\xff..b", {1})}),
+                            own.parameter("run", {1})});
   });
   OnnxModel model(net.write(folder.path("net.onnx")));
   Checkpoint(model).save(folder.path("weights.safetensors"));
@@ -85,16 +96,20 @@ TEST(OnnxErrors, NamesOfAnyBytesStayText) {
 void mutate_graph(onnx::Graph& graph, std::mt19937& random, const std::vector<std::string>& ops) {
   const auto any_of = [&](auto& all) -> auto& { return all[static_cast<int>(random() % all.size())]; };
   constexpr std::array<int64_t, 10> kNumbers = {0, 1, -1, 2, 3, -2, 8, 1L << 31, INT64_MAX, INT64_MIN};
-  static const std::vector<std::string> kAttributes = {"axis", "axes", "pads", "strides", "kernel_shape", "perm", "group", "to", "keepdims", "dilations", "blocksize", "size", "num_groups", "batch_dims", "ceil_mode"};
+  static const std::vector<std::string> kAttributes = {"axis",      "axes",  "pads",       "strides",    "kernel_shape",
+                                                       "perm",      "group", "to",         "keepdims",   "dilations",
+                                                       "blocksize", "size",  "num_groups", "batch_dims", "ceil_mode"};
   onnx::Node& node = any_of(*graph.mutable_node());
-  const std::string value = random() % 2 == 0 ? any_of(*graph.mutable_node()).output(0) : any_of(*graph.mutable_weight()).name();
+  const std::string value =
+      random() % 2 == 0 ? any_of(*graph.mutable_node()).output(0) : any_of(*graph.mutable_weight()).name();
   const uint32_t kind = random() % 8;
   if (kind <= 2) node.set_op(any_of(ops));
   if (kind == 2 || kind == 3) node.add_input(value);
   if (kind == 4 && node.input_size() > 0) any_of(*node.mutable_input()) = random() % 4 == 0 ? "" : value;
   if (kind == 5 && node.input_size() > 0) node.mutable_input()->RemoveLast();
   if (kind == 1 || kind == 6) {
-    onnx::Attribute& attribute = node.attribute_size() > 0 && random() % 2 == 0 ? *node.mutable_attribute(0) : *node.add_attribute();
+    onnx::Attribute& attribute =
+        node.attribute_size() > 0 && random() % 2 == 0 ? *node.mutable_attribute(0) : *node.add_attribute();
     if (!attribute.has_name()) attribute.set_name(any_of(kAttributes));
     attribute.set_integer(any_of(kNumbers));
     attribute.clear_integers();

@@ -1,5 +1,5 @@
-#include <gmock/gmock.h>
 #include <fmt/ranges.h>
+#include <gmock/gmock.h>
 #include <random>
 
 #include "mezzo/tests/support/compare.h"
@@ -75,7 +75,8 @@ TEST_P(Onnx, WhatDropsFollowsTheModeAndIsLeftOutOfTheFile) {
   model.eval();
   model.save(folder.path("out.onnx"));
   const onnx::Model saved = read_onnx(folder.path("out.onnx"));
-  for (const onnx::Node& node : saved.graph().node()) EXPECT_TRUE(!node.op().starts_with("Random") && (node.op() != "Dropout" || node.input_size() == 2)) << node.op();
+  for (const onnx::Node& node : saved.graph().node())
+    EXPECT_TRUE(!node.op().starts_with("Random") && (node.op() != "Dropout" || node.input_size() == 2)) << node.op();
   OnnxModel again(folder.path("out.onnx"), {.channels_first = false});
   again.to(device, Precision::kFp32);
   again.eval();
@@ -108,21 +109,31 @@ TEST_P(Onnx, AttentionThatTheExporterTookApartIsWhole) {
   const std::string x = net.input("x", {-1, 6, 8});
   const std::string mask = net.input("mask", {-1, 1, 1, 6}, onnx::boolean);
   const auto heads = [&](const std::string& name) {
-    return net.node("Transpose", {net.node("Reshape", {net.linear(name, x, 8, 8), net.sizes({0, 6, 2, 4})})}, {R"(name: "perm" integers: [0, 2, 1, 3])"});
+    return net.node("Transpose", {net.node("Reshape", {net.linear(name, x, 8, 8), net.sizes({0, 6, 2, 4})})},
+                    {R"(name: "perm" integers: [0, 2, 1, 3])"});
   };
   const std::array projected = {heads("q"), heads("k"), heads("v")};
   net.source = "scaled_dot_product_attention";
-  const std::string turned = net.node("Reshape", {net.node("Transpose", {net.node("Reshape", {projected[1], net.sizes({-1, 6, 4})})}, {R"(name: "perm" integers: [0, 2, 1])"}), net.sizes({-1, 2, 4, 6})});
-  const auto scaled = [&](const std::string& each) { return net.node("Mul", {each, net.node("Sqrt", {net.node("CastLike", {net.number(0.5F), each})})}); };
+  const std::string turned =
+      net.node("Reshape", {net.node("Transpose", {net.node("Reshape", {projected[1], net.sizes({-1, 6, 4})})},
+                                    {R"(name: "perm" integers: [0, 2, 1])"}),
+                           net.sizes({-1, 2, 4, 6})});
+  const auto scaled = [&](const std::string& each) {
+    return net.node("Mul", {each, net.node("Sqrt", {net.node("CastLike", {net.number(0.5F), each})})});
+  };
   const std::string scores = net.node("Add", {net.node("MatMul", {scaled(projected[0]), scaled(turned)}), mask});
-  net.output(net.node("MatMul", {net.node("Dropout", {net.node("Softmax", {scores}, {R"(name: "axis" integer: -1)"}), net.number(0.5F)}), projected[2]}));
+  net.output(net.node("MatMul", {net.node("Dropout", {net.node("Softmax", {scores}, {R"(name: "axis" integer: -1)"}),
+                                                      net.number(0.5F)}),
+                                 projected[2]}));
   OnnxModel model(net.write(folder.path("net.onnx")), {.channels_first = false});
   model.to(device, Precision::kFp32);
   model.eval();
   const Tensor input = random_normal({3, 6, 8}).to(device);
   const Tensor seen = reshape(arange(0, 18, 1, device), {3, 1, 1, 6}) < 16;
   const std::vector<NamedTensor> weights = model.parameters();
-  const auto own = [&](size_t i) { return transpose(reshape(linear(input, weights[2 * i].tensor, weights[2 * i + 1].tensor), {3, 6, 2, 4}), 1, 2); };
+  const auto own = [&](size_t i) {
+    return transpose(reshape(linear(input, weights[2 * i].tensor, weights[2 * i + 1].tensor), {3, 6, 2, 4}), 1, 2);
+  };
   const Tensor output = model.run_named({{"x", input}, {"mask", seen}}).begin()->second;
   EXPECT_TRUE(is_close(output, attention(own(0), own(1), own(2), {.mask = log(seen)}), 1e-5));
   EXPECT_THAT(model.sites(), testing::Contains(testing::Field(&Site::op, "attention")));
@@ -133,7 +144,8 @@ TEST_P(Onnx, TiedWeightsConstantsFunctionsAndBranches) {
   OnnxBuilder net;
   ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(R"(name: "Twice" domain: "own" input: "a" output: "b"
       node { op: "LeakyRelu" input: "a" output: "c" attribute { name: "alpha" reference: "slope" } }
-      node { op: "Add" input: ["c", "c"] output: "b" })", net.model.add_function()));
+      node { op: "Add" input: ["c", "c"] output: "b" })",
+                                                            net.model.add_function()));
   net.declare("embed.weight", "PARAMETER");
   const std::string table = net.parameter("head.weight", {5, 4});
   net.layer = "embed";
@@ -141,17 +153,24 @@ TEST_P(Onnx, TiedWeightsConstantsFunctionsAndBranches) {
   const std::string rows = net.node("Twice", {net.node("Gather", {table, ids})}, {R"(name: "slope" real: 0.5)"});
   net.graph().mutable_node()->rbegin()->set_domain("own");
   const auto branch = [&](const std::string& name, const std::string& op) {
-    return "name: '" + name + "' graph { node { op: '" + op + "' input: '" + rows + "' output: 'y' } output { name: 'y' } }";
+    return "name: '" + name + "' graph { node { op: '" + op + "' input: '" + rows +
+           "' output: 'y' } output { name: 'y' } }";
   };
   const std::string is_long = net.node("Greater", {net.node("Size", {ids}), net.sizes({2})});
-  net.output(net.node("Add", {net.node("If", {is_long}, {branch("then_branch", "Neg"), branch("else_branch", "Identity")}), net.buffer("shift", Tensor::full({4}, 1), false)}));
+  net.output(
+      net.node("Add", {net.node("If", {is_long}, {branch("then_branch", "Neg"), branch("else_branch", "Identity")}),
+                       net.buffer("shift", Tensor::full({4}, 1), false)}));
   OnnxModel model(net.write(folder.path("net.onnx")));
   model.to(device, Precision::kFp32);
   EXPECT_EQ(model.parameter_count(), 20);
-  EXPECT_THAT(model.state_dict().tensors, testing::ElementsAre(testing::Key("embed.weight"), testing::Key("head.weight")));
+  EXPECT_THAT(model.state_dict().tensors,
+              testing::ElementsAre(testing::Key("embed.weight"), testing::Key("head.weight")));
   for (const Shape& given : {Shape{4, -2}, Shape{0, 1, 2}, Shape{3, 3}}) {
     const Tensor picks = Tensor::from_integers(given, {std::ssize(given)}, DType::kInt64, device);
-    EXPECT_TRUE(is_close(model(picks), leaky_relu(index_select(model.parameters()[0].tensor, 0, picks), 0.5F) * (given.size() > 2 ? -2 : 2) + 1, 1e-6));
+    EXPECT_TRUE(is_close(
+        model(picks),
+        leaky_relu(index_select(model.parameters()[0].tensor, 0, picks), 0.5F) * (given.size() > 2 ? -2 : 2) + 1,
+        1e-6));
   }
 }
 
@@ -188,7 +207,9 @@ TEST_P(Onnx, RandomViewsGiveWhatThePlainOpsDo) {
         value = net.node("Sub", {net.constant(term), value});
         expected = term.to(device) - expected;
       } else {
-        value = net.node("Softmax", {net.node("Concat", {value, value}, {fmt::format("name: 'axis' integer: {}", axis)})}, {fmt::format("name: 'axis' integer: {}", axis)});
+        value =
+            net.node("Softmax", {net.node("Concat", {value, value}, {fmt::format("name: 'axis' integer: {}", axis)})},
+                     {fmt::format("name: 'axis' integer: {}", axis)});
         expected = transpose(softmax(transpose(concatenate({expected, expected}, axis), axis, -1)), axis, -1);
       }
     }
@@ -210,10 +231,12 @@ TEST(OnnxOnAPlannedGpu, ItLaunchesNoMoreThanTheNetworkWrittenByHand) {
     model.to(gpu);
     Sgd optimizer(model);
     const Tensor images = Tensor::empty({64, 8, 8, 3}, DType::kFloat32, gpu);
-    return plan_step(gpu, [&] {
-             optimizer.backward(sum(model(images)));
-             optimizer.step();
-           }).kernels.size();
+    return plan_step(gpu,
+                     [&] {
+                       optimizer.backward(sum(model(images)));
+                       optimizer.step();
+                     })
+        .kernels.size();
   };
   EXPECT_LE(kernels_of(imported), kernels_of(written));
 }

@@ -187,7 +187,8 @@ TEST_P(Attention, WrittenOutItRunsAsTheOp) {
       {{2, 3, 70, 16}, [&](Parts&, const Tensor& q, const Tensor& k) { return dots(q, k) / 4 + causal; }},
       {{2, 3, 20, 16},
        [&](Parts& parts, const Tensor& q, const Tensor& k) { return parts.leaf({3, 1, 20}) + dots(q, k) * 0.25F; }},
-      {{4, 3, 20, 16}, [&](Parts& parts, const Tensor& q, const Tensor& k) {
+      {{4, 3, 20, 16},
+       [&](Parts& parts, const Tensor& q, const Tensor& k) {
          const Tensor biased = dots(q / 4, k) * parts.leaf({3, 1, 1}) + parts.leaf({1, 3, 20, 20});
          return reshape(reshape(biased, {2, 2, 3, 20, 20}) + parts.leaf({2, 1, 20, 20}), biased.shape());
        }},

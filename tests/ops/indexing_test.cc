@@ -1,11 +1,11 @@
 #include <gmock/gmock.h>
 
+#include <random>
+#include "mezzo/framework/runtime/device/overflow_flag.h"
+#include "mezzo/testing.h"
 #include "mezzo/tests/support/compare.h"
 #include "mezzo/tests/support/devices.h"
-#include "mezzo/framework/runtime/device/overflow_flag.h"
-#include <random>
 #include "mezzo/tests/support/scratch_folder.h"
-#include "mezzo/testing.h"
 
 namespace mezzo {
 namespace {
@@ -27,7 +27,8 @@ TEST_P(Indexing, IntegersStayExact) {
   EXPECT_EQ(remainder(a, b).integers(), (Shape{1, 1, -1}));
   EXPECT_EQ(fmod(a, b).integers(), (Shape{1, -1, 1}));
   EXPECT_EQ(sum(a).integers(), Shape{kLarge});
-  EXPECT_EQ(concatenate({cumsum(b, 0), max_along(a, 0, true), min_along(a, {0}, true)}, 0).integers(), (Shape{2, 4, 2, kLarge, -7}));
+  EXPECT_EQ(concatenate({cumsum(b, 0), max_along(a, 0, true), min_along(a, {0}, true)}, 0).integers(),
+            (Shape{2, 4, 2, kLarge, -7}));
   EXPECT_TRUE(has_values(b / 4, {0.5F, 0.5F, -0.5F}));
   const Tensor right = is_equal(argmax(counting({3, 3}, device)), b.to(DType::kInt64));
   EXPECT_EQ(right.dtype(), DType::kBool);
@@ -36,7 +37,9 @@ TEST_P(Indexing, IntegersStayExact) {
 }
 
 TEST_P(Indexing, ValuesAreAsPyTorchsInEveryType) {
-  const auto of = [&](const Shape& values, const Shape& shape) { return Tensor::from_integers(values, shape, DType::kInt64, device); };
+  const auto of = [&](const Shape& values, const Shape& shape) {
+    return Tensor::from_integers(values, shape, DType::kInt64, device);
+  };
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt64, DType::kUInt8}) {
     SCOPED_TRACE(name_of(dtype));
     const Tensor x = counting({2, 3}, device).to(dtype);
@@ -44,7 +47,8 @@ TEST_P(Indexing, ValuesAreAsPyTorchsInEveryType) {
     EXPECT_TRUE(has_values(gather(x, 0, of({1, 0}, {1, 2})), {3, 1}));
     EXPECT_TRUE(has_values(scatter_add(x, 1, of({2, 2}, {1, 2}), x + 1), {0, 1, 5, 3, 4, 5}));
     EXPECT_TRUE(has_values(scatter(x, 1, of({0, 0, 1, 2}, {2, 2}), x), {1, 1, 2, 3, 3, 4}));
-    EXPECT_TRUE(has_values(index_put(x, {of({0, 1}, {2}), of({-1}, {})}, Tensor::full({}, 9, dtype, device)), {0, 1, 9, 3, 4, 9}));
+    EXPECT_TRUE(has_values(index_put(x, {of({0, 1}, {2}), of({-1}, {})}, Tensor::full({}, 9, dtype, device)),
+                           {0, 1, 9, 3, 4, 9}));
     EXPECT_TRUE(has_values(flip(x, {0, 1}), {5, 4, 3, 2, 1, 0}));
     EXPECT_TRUE(has_values(roll(x, -4, 1), {1, 2, 0, 4, 5, 3}));
     EXPECT_TRUE(has_values(slice(x, 1, 0, 3, 2), {0, 2, 3, 5}));
@@ -64,8 +68,11 @@ TEST_P(Indexing, ValuesAreAsPyTorchsInEveryType) {
   EXPECT_TRUE(has_values(adaptive_max_pool2d(image, {2, 1}), {1, 3}));
   EXPECT_TRUE(has_values(max_pool2d(counting({1, 1, 3, 1}, device), {.size = {1, 2}, .ceil_mode = true}), {1, 2}));
   EXPECT_TRUE(is_close(avg_pool2d(image, {3, 2, 1, false, false}).values(), {1.5}, 1e-6));
-  EXPECT_TRUE(has_values(grid_sample(image, Tensor::from_values({0, 0, 1, 0.5F}, {1, 1, 2, 2}, DType::kFloat32, device)), {1.5F, 1.5F}));
-  EXPECT_TRUE(has_values(conv_transpose1d(counting({1, 2, 1}, device) + 1, counting({1, 1, 3}, device), {.stride = 2}, 1), {0, 1, 2, 2, 4, 0}));
+  EXPECT_TRUE(has_values(
+      grid_sample(image, Tensor::from_values({0, 0, 1, 0.5F}, {1, 1, 2, 2}, DType::kFloat32, device)), {1.5F, 1.5F}));
+  EXPECT_TRUE(
+      has_values(conv_transpose1d(counting({1, 2, 1}, device) + 1, counting({1, 1, 3}, device), {.stride = 2}, 1),
+                 {0, 1, 2, 2, 4, 0}));
   EXPECT_TRUE(has_values(einsum("ii,...j->j...", {counting({2, 2}, device), counting({2, 2}, device)}), {0, 6, 3, 9}));
 }
 
@@ -76,7 +83,8 @@ TEST_P(Indexing, SortIsStableAtAnyLength) {
     for (int64_t& value : values) value = static_cast<int64_t>(random() % 20);
     Shape order = arange(0, static_cast<double>(length)).integers();
     std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return values[i]; });
-    EXPECT_EQ(sort(Tensor::from_integers(values, {length}, DType::kFloat16, device), 0, true).indices.integers(), order);
+    EXPECT_EQ(sort(Tensor::from_integers(values, {length}, DType::kFloat16, device), 0, true).indices.integers(),
+              order);
   }
 }
 
@@ -123,7 +131,10 @@ TEST_P(Indexing, GradientsAreRightAndEachOpIsCapturedAndExported) {
       [](X x) { return interpolate(x, {7, 3}, {SamplingMode::kCubic, false, true}); },
       [](X x) { return adaptive_avg_pool2d(x, {3, 2}) + max_pool2d(x, {{2, 4}, {1, 2}, 0, true}); },
       [](X x) { return grid_sample(x, x * 0.3F, {.mode = SamplingMode::kCubic, .padding = GridPadding::kReflection}); },
-      [&](X x) { return conv_transpose2d(prelu(x, select(select(taps, 1, 0), 1, 0)), filters, {{2, 3}, {1, 0}, {1, 2}, 2}, {1, 2}); },
+      [&](X x) {
+        return conv_transpose2d(prelu(x, select(select(taps, 1, 0), 1, 0)), filters, {{2, 3}, {1, 0}, {1, 2}, 2},
+                                {1, 2});
+      },
       [&](X x) { return conv1d(select(x, 1, 0), taps, {.padding = 1, .groups = 2}); },
       [&](X x) { return gru(reshape(x, {-1, 4, 10}), cell).output; }};
   const ScratchFolder folder;
@@ -155,7 +166,8 @@ TEST_P(Indexing, GradientsAreRightAndEachOpIsCapturedAndExported) {
 TEST_P(Indexing, CrossEntropyForEachPixel) {
   const Tensor logits = random_normal({2, 3, 4, 5}).to(device);
   const Tensor labels = reshape(remainder(arange(0, 24, 1, device), arange(5, 6, 1, device)), {2, 3, 4});
-  EXPECT_TRUE(is_close(cross_entropy(logits, labels), -mean(gather(log_softmax(logits), -1, unsqueeze(labels, -1))), 1e-6));
+  EXPECT_TRUE(
+      is_close(cross_entropy(logits, labels), -mean(gather(log_softmax(logits), -1, unsqueeze(labels, -1))), 1e-6));
 }
 
 }  // namespace

@@ -19,8 +19,8 @@ TEST_P(Pool, MatchesTheReference) {
   for (const Shape& shape : {Shape{2, 7, 9, 3}, Shape{2, 8, 5, 16}}) {
     for (const Pool2dOptions options : {Pool2dOptions{2, 2}, {3, 2, 1}, {3, 1, 1}, {5, 3, 2}, {1, 2}}) {
       for (const bool maximum : {true, false}) {
-        SCOPED_TRACE(testing::Message() << "window " << options.size.height << " stride " << options.stride.height << " maximum "
-                                        << maximum);
+        SCOPED_TRACE(testing::Message() << "window " << options.size.height << " stride " << options.stride.height
+                                        << " maximum " << maximum);
         check_op({{distinct_values(shape)},
                   [&](const Tensors& x) { return (maximum ? max_pool2d : avg_pool2d)(x[0], options); },
                   [&](const Arrays& x) {

@@ -19,8 +19,12 @@ class OnnxBuilder {
   }
 
   // A size of -1 may vary.
-  std::string input(const std::string& name, const Shape& shape, int32_t element = onnx::fp32) { return port(*graph().add_input(), name, shape, element); }
-  void output(const std::string& name, const Shape& shape = {}) { port(*graph().add_output(), name, shape, onnx::fp32); }
+  std::string input(const std::string& name, const Shape& shape, int32_t element = onnx::fp32) {
+    return port(*graph().add_input(), name, shape, element);
+  }
+  void output(const std::string& name, const Shape& shape = {}) {
+    port(*graph().add_output(), name, shape, onnx::fp32);
+  }
 
   std::string constant(const Tensor& values, std::string name = "") {
     if (name.empty()) name = "val_" + std::to_string(count_++);
@@ -33,22 +37,27 @@ class OnnxBuilder {
   std::string number(float value) { return constant(Tensor::full({}, value)); }
   std::string sizes(const Shape& values) { return constant(Tensor::from_integers(values, {std::ssize(values)})); }
 
-  std::string parameter(const std::string& name, const Shape& shape) { return declare(name, "PARAMETER"), constant(random_normal(shape, 0.3F), name); }
+  std::string parameter(const std::string& name, const Shape& shape) {
+    return declare(name, "PARAMETER"), constant(random_normal(shape, 0.3F), name);
+  }
   std::string buffer(const std::string& name, const Tensor& values, bool is_persistent = true) {
     return declare(name, "BUFFER", is_persistent ? " persistent=True" : " persistent=False"), constant(values, name);
   }
   void declare(const std::string& name, const std::string& kind, const std::string& rest = "") {
     constexpr const char* kKey = "pkg.torch.export.ExportedProgram.graph_signature";
-    set_property(*graph().mutable_property(), kKey, property_of(graph().property(), kKey) + "p: " + kind + " target='" + name + "'" + rest + "\n");
+    set_property(*graph().mutable_property(), kKey,
+                 property_of(graph().property(), kKey) + "p: " + kind + " target='" + name + "'" + rest + "\n");
   }
 
   // `attributes` are in protobuf's text format, such as R"(name: "axis" integer: 1)".
-  std::string node(const std::string& op, const std::vector<std::string>& inputs, const std::vector<std::string>& attributes = {}) {
+  std::string node(const std::string& op, const std::vector<std::string>& inputs,
+                   const std::vector<std::string>& attributes = {}) {
     std::string name = "value_" + std::to_string(count_++);
     onnx::Node& added = add_onnx_node(graph(), op, inputs, name, "");
     added.clear_property();
     set_property(*added.mutable_property(), "namespace", ": Net/" + layer + ": Layer/op: aten." + source + ".default");
-    for (const std::string& text : attributes) EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, added.add_attribute())) << text;
+    for (const std::string& text : attributes)
+      EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, added.add_attribute())) << text;
     return name;
   }
 
@@ -61,14 +70,16 @@ class OnnxBuilder {
   std::string conv(const std::string& name, const std::string& x, int64_t in, int64_t out) {
     layer = name;
     const std::string weight = parameter(name + ".weight", {out, in, 3, 3});
-    const std::string zeros = node("Expand", {node("CastLike", {number(0), x}), node("Shape", {weight}, {R"(name: "end" integer: 1)"})});
+    const std::string zeros =
+        node("Expand", {node("CastLike", {number(0), x}), node("Shape", {weight}, {R"(name: "end" integer: 1)"})});
     return node("Conv", {x, weight, zeros}, {R"(name: "pads" integers: [1, 1, 1, 1])"});
   }
 
   std::string norm(const std::string& name, const std::string& x, int64_t width) {
     layer = name;
     return node("BatchNormalization", {x, parameter(name + ".weight", {width}), parameter(name + ".bias", {width}),
-                 buffer(name + ".running_mean", Tensor::zeros({width})), buffer(name + ".running_var", Tensor::full({width}, 1))});
+                                       buffer(name + ".running_mean", Tensor::zeros({width})),
+                                       buffer(name + ".running_var", Tensor::full({width}, 1))});
   }
 
   std::string drop_path(const std::string& name, const std::string& x, float kept) {
@@ -92,7 +103,8 @@ class OnnxBuilder {
     into.set_name(name);
     onnx::Port::TensorType& type = *into.mutable_type()->mutable_tensor();
     type.set_element(element);
-    for (const int64_t size : shape) size < 0 ? type.mutable_shape()->add_axis()->set_symbol("n") : type.mutable_shape()->add_axis()->set_size(size);
+    for (const int64_t size : shape)
+      size < 0 ? type.mutable_shape()->add_axis()->set_symbol("n") : type.mutable_shape()->add_axis()->set_size(size);
     return name;
   }
 
@@ -102,13 +114,22 @@ class OnnxBuilder {
 // Of 8x8 images, with a residual block.
 inline OnnxBuilder small_classifier(int64_t batch = -1, float kept = 0.75F) {
   OnnxBuilder net;
-  const std::string stem = net.node("Relu", {net.norm("bn1", net.conv("conv1", net.input("x", {batch, 3, 8, 8}), 3, 8), 8)});
-  const std::string branch = net.drop_path("blocks.0.drop_path", net.norm("blocks.0.bn", net.conv("blocks.0.conv", stem, 8, 8), 8), kept);
+  const std::string stem =
+      net.node("Relu", {net.norm("bn1", net.conv("conv1", net.input("x", {batch, 3, 8, 8}), 3, 8), 8)});
+  const std::string branch =
+      net.drop_path("blocks.0.drop_path", net.norm("blocks.0.bn", net.conv("blocks.0.conv", stem, 8, 8), 8), kept);
   net.layer = "blocks.0";
-  const std::string sum = net.node("Add", {stem, net.node("Mul", {branch, net.buffer("blocks.0.gain", Tensor::from_values({1, 2, 1, 2, 1, 2, 1, 2}, {8, 1, 1}))})});
+  const std::string sum = net.node(
+      "Add", {stem, net.node("Mul", {branch, net.buffer("blocks.0.gain",
+                                                        Tensor::from_values({1, 2, 1, 2, 1, 2, 1, 2}, {8, 1, 1}))})});
   net.layer = "pool";
-  const std::string features = net.node("Reshape", {net.node("ReduceMean", {sum, net.sizes({-1, -2})}), net.sizes({batch, 8})});
-  net.output(net.linear("fc", net.node("Dropout", {features, net.number(1 - kept), net.constant(Tensor::full({}, 1, DType::kBool))}), 8, 5), {batch, 5});
+  const std::string features =
+      net.node("Reshape", {net.node("ReduceMean", {sum, net.sizes({-1, -2})}), net.sizes({batch, 8})});
+  net.output(
+      net.linear("fc",
+                 net.node("Dropout", {features, net.number(1 - kept), net.constant(Tensor::full({}, 1, DType::kBool))}),
+                 8, 5),
+      {batch, 5});
   return net;
 }
 

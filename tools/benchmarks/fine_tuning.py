@@ -1,7 +1,8 @@
 """Fine-tunes timm's weights with `mezzo train` and no other flag, and then with timm by the recipe that Mezzo chose.
 
-usage: fine_tuning.py MEZZO DATA WEIGHTS [SEEDS]
+usage: fine_tuning.py MEZZO DATA WEIGHTS [SEEDS [FLAG ...]]
 DATA has train/ and val/. WEIGHTS is a folder from the Hugging Face Hub, with config.json and model.safetensors.
+If it also has net.onnx, Mezzo trains that.
 """
 
 import json
@@ -32,7 +33,8 @@ DEFAULTS = {
 
 def with_mezzo(mezzo: str, data: Path, weights: Path, seed: int) -> tuple[float, dict[str, str]]:
     with tempfile.TemporaryDirectory() as out:
-        flags = ["--data", str(data), "--init", str(weights), "--seed", str(seed), "--out", out, "--json"]
+        start = ["--model", str(weights / "net.onnx")] if (weights / "net.onnx").exists() else ["--init", str(weights)]
+        flags = ["--data", str(data), *start, "--seed", str(seed), "--out", out, "--json", *sys.argv[5:]]
         lines = subprocess.run([mezzo, "train", *flags], check=True, stdout=subprocess.PIPE, text=True).stdout
         recipe = dict(re.findall(r"(\w+): (\S+)", Path(out, "config.textproto").read_text()))
     return json.loads(lines.splitlines()[-1])["top1"], DEFAULTS | recipe
