@@ -57,3 +57,4 @@
 #include "mezzo/vision/image_run.h"
 #include "mezzo/vision/predictions.h"
 #include "mezzo/vision/trained_model.h"
+#include "mezzo/models/conversion/conversion.h"

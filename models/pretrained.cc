@@ -22,35 +22,41 @@ Tensor stem_for(const Tensor& weight, int64_t channels) {
   return Tensor::from_values(values, {weight.size(0), weight.size(1), weight.size(2), channels});
 }
 
-PretrainedWeights load_onnx(const std::string& file, WeightFiles& files,
+PretrainedWeights load_onnx(const std::string& file,
                             const std::function<void(const std::string&)>& notice) {
   OnnxSource source = OnnxSource::read(file);
-  std::map<std::string, std::string> metadata;
-  for (const onnx::Property& property : source.model.property()) metadata[property.key()] = property.value();
-  metadata.erase(ModelCard::kGraphKey);
-  source.model.clear_property();
+  const OnnxProperties properties = std::exchange(*source.model.mutable_property(), {});
   ModelCard own{std::filesystem::path(file).filename()};
   const OnnxClassifier model = OnnxClassifier::read(std::move(source), own, notice);
   PretrainedWeights pretrained{Checkpoint(model), own};
   pretrained.weights.source = file;
   pretrained.has_folded_norms = model.has_folded_norms();
+  read_onnx_card(pretrained, properties, notice);
+  return pretrained;
+}
+
+}  // namespace
+
+void read_onnx_card(PretrainedWeights& pretrained, const OnnxProperties& properties, const std::function<void(const std::string&)>& notice) {
+  std::map<std::string, std::string> metadata;
+  for (const onnx::Property& property : properties) metadata[property.key()] = property.value();
+  metadata.erase(ModelCard::kGraphKey);
   ModelCard& card = pretrained.card;
+  const ModelCard own = card;
   if (metadata.contains(ModelCard::kKey)) {
     pretrained.weights.metadata = metadata;
     card = ModelCard::stored_in(pretrained.weights).value_or(own);
-    require(card.classes.size() == own.classes.size() && card.format.channels == own.format.channels,
-            "{}: its {} does not describe its graph", file, ModelCard::kKey);
+    require((!own.graph || card.classes.size() == own.classes.size()) && card.format.channels == own.format.channels,
+            "{}: its {} does not describe its graph", pretrained.weights.source, ModelCard::kKey);
     std::tie(card.model, card.graph) = std::pair(own.model, own.graph);
   } else {
+    WeightFiles files(pretrained.weights.source, notice);
     read_preprocessing(pretrained, files, metadata["pretrained_cfg"], notice);
   }
   pretrained.has_fixed_size = own.format.height > 0 && own.format.width > 0;
   if (pretrained.has_fixed_size)
     std::tie(card.format.height, card.format.width) = std::pair(own.format.height, own.format.width);
-  return pretrained;
 }
-
-}  // namespace
 
 PretrainedWeights PretrainedWeights::load(const std::string& source,
                                           const std::function<void(const std::string&)>& on_notice) {
@@ -58,7 +64,7 @@ PretrainedWeights PretrainedWeights::load(const std::string& source,
     if (on_notice) on_notice(text);
   };
   WeightFiles files(source, on_notice);
-  if (is_onnx_file(source) && !files.is_on_hub()) return load_onnx(source, files, notice);
+  if (is_onnx_file(source) && !files.is_on_hub()) return load_onnx(source, notice);
   if (files.is_on_hub()) require_known_architecture(files);
   PretrainedWeights pretrained{files.weights()};
   if (pretrained.weights.metadata.contains(ModelCard::kKey)) {

@@ -78,8 +78,14 @@ PretrainedWeights load_for_use(const std::string& source, const Notify& notify) 
   return pretrained;
 }
 
+void set_image_size(ModelCard& card, const config::Run& asked) {
+  const auto [height, width] = image_size_of(asked);
+  require(std::max(height, width) <= 4096, "the image size must be at most 4096, not {}", std::max(height, width));
+  if (height > 0) std::tie(card.format.height, card.format.width) = std::pair(height, width);
+}
+
 void warn_of_guessed_statistics(const PretrainedWeights& pretrained, const config::Run& run, const Notify& notify) {
-  if (pretrained.card.graph && !pretrained.states_preprocessing && (run.mean().empty() || run.deviation().empty()))
+  if (is_onnx_file(pretrained.weights.source) && !pretrained.states_preprocessing && (run.mean().empty() || run.deviation().empty()))
     notify(
         fmt::format("{} does not say how its images are normalised, so they are as ImageNet's. --mean and --deviation, "
                     "or a config.json beside it, change that",

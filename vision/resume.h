@@ -28,6 +28,8 @@ int ranks_of(const Checkpoint& checkpoint);
 // Shares the images of a step that was planned for `first_ranks` out among the options' group.
 void keep_images_per_step(TrainOptions& options, int first_ranks, const Notify& notify);
 
+// If the config gives one.
+void set_image_size(ModelCard& card, const config::Run& asked);
 void warn_of_guessed_statistics(const PretrainedWeights& pretrained, const config::Run& run, const Notify& notify);
 
 }  // namespace mezzo

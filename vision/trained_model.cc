@@ -6,14 +6,11 @@
 #include <span>
 
 #include "mezzo/framework/data/readers.h"
-#include "mezzo/framework/export/onnx.h"
 #include "mezzo/framework/run/stored_record.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/random.h"
-#include "mezzo/models/onnx/onnx_model.h"
 #include "mezzo/vision/config_file.h"
-#include "mezzo/vision/outputs.h"
 #include "mezzo/vision/probabilities.h"
 #include "mezzo/vision/resume.h"
 
@@ -63,9 +60,7 @@ TrainedModel::TrainedModel(const std::filesystem::path& source, const RunConfig&
   card_.statistics = with_given_statistics(card_.statistics, asked);
   warn_of_guessed_statistics(pretrained, asked, notice_);
   require(run.batch_size() >= 1, "batch_size must be 1 or more");
-  const auto [height, width] = image_size_of(asked);
-  require(std::max(height, width) <= 4096, "the image size must be at most 4096, not {}", std::max(height, width));
-  if (height > 0) std::tie(card_.format.height, card_.format.width) = std::pair(height, width);
+  set_image_size(card_, asked);
 
   ModelCard with_head = card_;
   if (card_.classes.empty()) with_head.classes = {""};
@@ -150,42 +145,6 @@ void TrainedModel::classify(const std::vector<std::string>& files,
       use(result);
     }
   }
-}
-
-Counterpart TrainedModel::counterpart() const {
-  if (const auto* imported = dynamic_cast<const OnnxModel*>(model_.get())) {
-    std::vector<std::string> lacked = imported->lacked_tensors();
-    if (imported->has_folded_norms()) return {"", {"its batch norms are folded away"}};
-    for (std::string& name : lacked) name = "it lacks " + name + ", which the exporter left out";
-    return {"", lacked};
-  }
-  const ModelEntry& entry = model_entry(card_.model);
-  return entry.counterpart ? entry.counterpart(card_) : Counterpart();
-}
-
-void TrainedModel::export_to(const std::filesystem::path& file) const {
-  const bool to_onnx = file.extension() == ".onnx";
-  require(to_onnx || file.extension() == ".safetensors", "{}: the name must end in .safetensors or .onnx",
-          file.string());
-  require_head();
-  check_output(file, {source_}, to_onnx ? OutputKind::kOther : OutputKind::kWeights);
-  if (card_.record && card_.record->size() > kMaxImagesInMetadata)
-    notice_(
-        "The file has no room for the fingerprints of so many images, so eval of it would count those it trained on");
-  const auto* imported = dynamic_cast<const OnnxModel*>(model_.get());
-  if (to_onnx && imported != nullptr) {
-    std::map<std::string, std::string> metadata = card_.metadata();
-    metadata.erase(ModelCard::kGraphKey);
-    return imported->save(file, metadata);
-  }
-  if (to_onnx) {
-    const Tensor example = Tensor::zeros({1, card_.format.height, card_.format.width, card_.format.channels},
-                                         DType::kFloat32, model_->device());
-    return export_onnx(*model_, example, file, {"images", "logits", true, card_.metadata()});
-  }
-  Checkpoint weights = imported != nullptr ? imported->state_dict() : Checkpoint(*model_);
-  card_.attach_to(weights);
-  weights.save(file);
 }
 
 }  // namespace mezzo

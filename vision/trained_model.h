@@ -4,6 +4,7 @@
 #include "mezzo/models/registry.h"
 #include "mezzo/vision/assessment.h"
 #include "mezzo/vision/run_config.h"
+#include "mezzo/models/conversion/conversion.h"
 
 namespace mezzo {
 
@@ -61,6 +62,9 @@ class TrainedModel {
 
   // FILE.safetensors for PyTorch, or FILE.onnx.
   void export_to(const std::filesystem::path& file) const;
+  // FILE.onnx in mixed precision, as convert_onnx() makes it, for images of any size if the network allows. Without
+  // inputs, it takes images of the config's data.
+  Conversion convert_to(const std::filesystem::path& file, const ConversionOptions& options = {}, const std::optional<OnnxInputs>& inputs = {}) const;
   Counterpart counterpart() const;
 
   const ModelCard& card() const { return card_; }
@@ -71,6 +75,7 @@ class TrainedModel {
   Loader loader_of(ImageSet images, const decltype(LoaderOptions::on_unreadable)& on_unreadable = {}) const;
   Dataset load_unseen(std::optional<DataPart> part) const;
   void require_head() const;
+  void check_export(const std::filesystem::path& file) const;
 
   std::string source_;
   RunConfig config_;

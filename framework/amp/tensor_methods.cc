@@ -97,7 +97,7 @@ Tensor Tensor::clone() const {
                 [](Gradients& gradients) { gradients.pass_on(0); });
 }
 
-Tensor Tensor::view(Shape sizes, int64_t offset) const {
+Tensor Tensor::view(const Shape& sizes, int64_t offset) const {
   Tensor part = alias(sizes, offset);
   if (thread_context().in_kernel || !is_recording(*this)) return part;
   return record("view", OverflowCheck::kCarries, part, {*this}, [whole = shape(), sizes, offset](Gradients& gradients) {

@@ -2,13 +2,14 @@
 
 #include "mezzo/framework/export/onnx.h"
 #include "mezzo/framework/export/onnx_graph.h"
+#include "mezzo/framework/export/onnx_file.h"
 
 namespace mezzo {
 
 // A model's forward pass for any batch size, with only the steps that its output needs.
 struct ExportedModel {
   struct Port {
-    Shape shape;  // with -1 for the batch's size, and -2 for another size that follows it
+    Shape shape;  // with -1 for the batch's size, and -2 for another size that varies
     DType dtype = DType::kFloat32;
   };
 
@@ -18,5 +19,7 @@ struct ExportedModel {
 };
 
 ExportedModel exported_model(Module& model, const Tensor& example, const OnnxOptions& options);
+// What export_onnx() writes.
+onnx::Model onnx_model_of(Module& model, const Tensor& example, const OnnxOptions& options);
 
 }  // namespace mezzo

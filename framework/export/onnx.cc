@@ -69,7 +69,7 @@ void write_weight(onnx::Weight& weight, const OnnxGraph::Constant& constant) {
 
 }  // namespace
 
-void export_onnx(Module& model, const Tensor& example, const std::filesystem::path& file, const OnnxOptions& options) {
+onnx::Model onnx_model_of(Module& model, const Tensor& example, const OnnxOptions& options) {
   const ExportedModel exported = exported_model(model, example, options);
   onnx::Model written;
   // The oldest set of operators that has them all.
@@ -91,7 +91,11 @@ void export_onnx(Module& model, const Tensor& example, const std::filesystem::pa
     weight.set_name(name);
     write_weight(weight, constant);
   }
-  write_onnx(std::move(written), file);
+  return written;
+}
+
+void export_onnx(Module& model, const Tensor& example, const std::filesystem::path& file, const OnnxOptions& options) {
+  write_onnx(onnx_model_of(model, example, options), file);
 }
 
 }  // namespace mezzo

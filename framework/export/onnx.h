@@ -13,6 +13,8 @@ struct OnnxOptions {
   // An input or output of four axes is [batch, channels, height, width] in the file, as PyTorch has images.
   bool channels_first = true;
   std::map<std::string, std::string> metadata;
+  // The file takes images of any height and width, if the model runs the very same ops on them.
+  bool any_image_size = false;
 };
 
 // Writes the model in evaluation mode and in FP32, by tracing it on rows of `example`, a batch on its device. The file

@@ -23,6 +23,7 @@ struct Histogram {
   int64_t count = 0;
   float largest = 0;  // finite magnitude
 
+  void include(const Histogram& other);
   bool all_finite() const { return nans + infinities == 0; }
   // Of the values that are not 0.
   double share(int64_t part) const {

@@ -158,7 +158,7 @@ std::optional<std::vector<Promotion>> promote_underflowing(StepModels& models, c
   if (!own.is_finite) return std::nullopt;
   Attempt attempt(models, step);
   const Sites candidates = attempt.candidates();
-  const std::vector<Promotion> none;
+  std::vector<Promotion> none;
   if (candidates.empty()) return none;
   const BatchReading exact(models, loss, 1, true);
   if (!exact.is_finite || std::ranges::count(large_gaps(own, exact), true) == 0) return none;

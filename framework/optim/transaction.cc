@@ -137,8 +137,9 @@ void Transaction::begin_gradients() {
   ++model_->undecided;
   for (const Slot& slot : model_->parameters) {
     Node& leaf = *slot.tensor.impl().node;
-    if (!trains(leaf) || leaf.scale.defined() || !(leaf.scale = scale()).defined()) continue;
-    if (std::exchange(leaf.has_true_gradient, false))
+    if (!trains(leaf) || leaf.scale.defined()) continue;
+ leaf.scale = scale();
+    if (leaf.scale.defined() && std::exchange(leaf.has_true_gradient, false))
       copy_elements(slot.total, pointwise(Op::kMultiply, slot.total, scale_));
   }
 }

@@ -33,6 +33,12 @@ class Diverged : public Error {
   using Error::Error;
 };
 
+// A model does not keep to its tolerance in 16 bits.
+class Inaccurate : public Error {
+ public:
+  using Error::Error;
+};
+
 // Training stopped on request, between two steps.
 class Interrupted : public Error {
  public:

@@ -65,7 +65,7 @@ class Tensor {
   // The same memory, outside autograd.
   Tensor detach() const { return alias(shape()); }
   // The same memory from element `offset` on, which must lie on a multiple of 16 bytes.
-  Tensor view(Shape shape, int64_t offset = 0) const;
+  Tensor view(const Shape& sizes, int64_t offset = 0) const;
   Tensor clone() const;
   // A copy on that device or in that type; the same memory if it is so already.
   Tensor to(Device device) const;

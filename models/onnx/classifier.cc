@@ -14,6 +14,7 @@
 #include "mezzo/models/onnx/graph.h"
 #include "mezzo/models/onnx/head.h"
 #include "mezzo/ops/shape/shape.h"
+#include "mezzo/models/onnx/image_input.h"
 
 namespace mezzo {
 
@@ -21,46 +22,11 @@ namespace {
 
 namespace io = google::protobuf::io;
 
-onnx::Port& image_input_of(onnx::Graph& graph) {
-  std::vector<onnx::Port*> ports;
-  for (onnx::Port& port : *graph.mutable_input()) {
-    if (std::ranges::count(graph.weight(), port.name(), &onnx::Weight::name) == 0) ports.push_back(&port);
-  }
-  require(ports.size() == 1 && ports[0]->type().tensor().shape().axis_size() == 4 &&
-              dtype_of(ports[0]->type().tensor().element()) == DType::kFloat32,
-          "it is no image classifier, which has one floating-point input of four axes; train it with the library's "
-          "OnnxModel");
-  return *ports[0];
-}
-
-// With 0 for a size that may vary.
-struct ImageInput {
-  explicit ImageInput(onnx::Graph& graph) {
-    const onnx::Port::Shape& shape = image_input_of(graph).type().tensor().shape();
-    const auto size = [&](int axis) { return std::max<int64_t>(shape.axis(axis).size(), 0); };
-    const auto is_of_channels = [&](int axis) { return size(axis) == 1 || size(axis) == 3; };
-    channels_first = is_of_channels(1) || !is_of_channels(3);
-    batch = size(0);
-    height = size(channels_first ? 2 : 1);
-    width = size(channels_first ? 3 : 2);
-    channels = size(channels_first ? 1 : 3) > 0 ? size(channels_first ? 1 : 3) : 3;
-    require((channels == 1 || channels == 3) && std::max(height, width) <= 4096,
-            "its images have {} channels and a size of {}x{}; Mezzo loads 1 or 3, up to 4096x4096", channels, height,
-            width);
-  }
-
-  bool channels_first;
-  int64_t batch;
-  int64_t height;
-  int64_t width;
-  int64_t channels;
-};
-
 // A file for one batch size has that size in the shapes of its Reshape nodes, and most often as their first.
 void open_batch(onnx::Graph& graph, int64_t batch) {
   std::map<std::string, const onnx::Weight*> constants;
   for (const onnx::Weight& weight : graph.weight()) constants[weight.name()] = &weight;
-  std::set<std::string> varying = {image_input_of(graph).name()};
+  std::set<std::string> varying = {image_input_of(graph)->name()};
   for (onnx::Node& node : *graph.mutable_node()) {
     if (node.op() == "Constant" && node.attribute_size() == 1 && node.attribute(0).has_tensor() &&
         node.output_size() == 1)
@@ -82,7 +48,7 @@ void open_batch(onnx::Graph& graph, int64_t batch) {
     node.set_input(1, opened.name());
     node.clear_attribute();
   }
-  for (onnx::Port* port : {&image_input_of(graph), graph.mutable_output(0)}) {
+  for (onnx::Port* port : {image_input_of(graph), graph.mutable_output(0)}) {
     onnx::Port::Axis& axis = *port->mutable_type()->mutable_tensor()->mutable_shape()->mutable_axis(0);
     axis.Clear();
     axis.set_symbol("batch");
@@ -90,7 +56,7 @@ void open_batch(onnx::Graph& graph, int64_t batch) {
 }
 
 // Whether an image gives the same by itself as in a batch.
-bool takes_any_batch(OnnxModel& model, const ImageInput& input) try {
+bool takes_any_batch(OnnxModel& model, const OnnxImageInput& input) try {
   const Scoped callers_state(random_state(), random_state());
   const Tensor images =
       random_normal({3, input.height > 0 ? input.height : 224, input.width > 0 ? input.width : 224, input.channels});
@@ -136,7 +102,7 @@ OnnxSource source_for(const ModelCard& card) {
   io::GzipInputStream zipped(&plain);
   require(is_text && source.model.ParseFromZeroCopyStream(&zipped) && source.model.has_graph(),
           "the stored graph of {} is damaged", card.model);
-  const ImageInput input(*source.model.mutable_graph());
+  const OnnxImageInput input(*source.model.mutable_graph());
   const ImageFormat& format = card.format;
   require((input.height == 0 || input.height == format.height) && (input.width == 0 || input.width == format.width) &&
               input.channels == format.channels,
@@ -152,7 +118,7 @@ OnnxClassifier::OnnxClassifier(std::string head, bool channels_first, OnnxSource
     : OnnxModel(std::move(source), {channels_first}), head_(std::move(head)) {}
 
 OnnxClassifier::OnnxClassifier(OnnxSource source)
-    : OnnxClassifier(head_layer_of(source.model.graph()), ImageInput(*source.model.mutable_graph()).channels_first,
+    : OnnxClassifier(head_layer_of(source.model.graph()), OnnxImageInput(*source.model.mutable_graph()).channels_first,
                      source) {}
 
 OnnxClassifier::OnnxClassifier(const ModelCard& card) : OnnxClassifier(source_for(card)) {}
@@ -161,9 +127,12 @@ OnnxClassifier OnnxClassifier::read(OnnxSource source, ModelCard& card,
                                     const std::function<void(const std::string&)>& notice) {
   const std::string name = source.name;
   onnx::Graph& graph = *source.model.mutable_graph();
-  const ImageInput input = naming_file(name, [&] {
+  const OnnxImageInput input = naming_file(name, [&] {
     const ImportedGraph checked(source.model);
-    const ImageInput given(graph);
+    require(image_input_of(graph) != nullptr,
+          "it is no image classifier, which has one floating-point input of four axes; train it with the library's "
+          "OnnxModel");
+    OnnxImageInput given(graph);
     const FoundHead head = find_head(graph);
     if (!head.dropped.empty())
       notice(fmt::format("{} ends in a {}, which is left out, so that it gives logits", name, head.dropped));

@@ -39,9 +39,9 @@ class Flattener {
     for (const onnx::Weight& weight : graph.weight()) {
       const WeightRole role = condition < 0 ? role_of(weight) : WeightRole::kConstant;
       if (role == WeightRole::kParameter || role == WeightRole::kStatistic) {
-        graph_.weights[weight.name()] = define(weight.name(), Dependence::kWeights);
+        graph_.weights[weight.name()] = define(weight.name(), Dependence::kWeights, weight.element());
       } else if (dtype_of(weight.element())) {
-        add_constant(weight.name(), values_of(weight));
+        add_constant(weight.name(), values_of(weight), weight.element());
       } else {
         unreadable[define(weight.name(), Dependence::kData)] = weight.element();
       }
@@ -50,7 +50,7 @@ class Flattener {
       if (scopes_.back().contains(port.name())) continue;
       require(condition < 0 && dtype_of(port.type().tensor().element()),
               "its input {:?} is no tensor of a type that Mezzo has", port.name());
-      graph_.inputs.push_back(define(port.name(), Dependence::kData));
+      graph_.inputs.push_back(define(port.name(), Dependence::kData, port.type().tensor().element()));
       graph_.input_ports.push_back(&port);
     }
     for (const onnx::Node& node : graph.node())
@@ -67,8 +67,8 @@ class Flattener {
   std::map<int, int32_t> unreadable;  // weights, and their types
 
  private:
-  int define(const std::string& name, Dependence dependence) {
-    const int value = graph_.add_value(name, dependence);
+  int define(const std::string& name, Dependence dependence, int32_t element = 0) {
+    const int value = graph_.add_value(name, dependence, element);
     require(scopes_.back().emplace(name, value).second, "it makes the value {:?} twice", name);
     return value;
   }
@@ -80,8 +80,8 @@ class Flattener {
     return -1;
   }
 
-  void add_constant(const std::string& name, const Tensor& values) {
-    const int value = define(name, Dependence::kNothing);
+  void add_constant(const std::string& name, const Tensor& values, int32_t element) {
+    const int value = define(name, Dependence::kNothing, element != 0 ? element : element_of(values.dtype()));
     (graph_.fixed[value] = values).freeze();
   }
 
@@ -123,7 +123,10 @@ class Flattener {
               node.description(), name);
       node.inputs.push_back(name.empty() ? -1 : find(name));
     }
-    if (node.op == "Constant") return add_constant(written.output(0), constant_in(written));
+    if (node.op == "Constant") {
+      const Tensor values = constant_in(written);
+      return add_constant(written.output(0), values, written.attribute(0).tensor().element());
+    }
     if (node.op == "Identity" && source_of(written) == "detach") node.op = ".Detach";
     if (node.op == "Identity" && node.inputs.size() == 1 && node.inputs[0] >= 0) {
       require(scopes_.back().emplace(written.output(0), node.inputs[0]).second, "it makes the value {:?} twice",
@@ -200,7 +203,8 @@ ImportedGraph::ImportedGraph(const onnx::Model& model) {
   require_all_ops(*this, flattener.unreadable);
 }
 
-int ImportedGraph::add_value(std::string name, Dependence dependence) {
+int ImportedGraph::add_value(std::string name, Dependence dependence, int32_t element) {
+  elements.push_back(element);
   names.push_back(std::move(name));
   dependences.push_back(dependence);
   fixed.emplace_back();

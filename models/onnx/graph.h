@@ -9,7 +9,7 @@ struct ImportedGraph {
   // Checks the graph. Throws InvalidInput with all the ops that Mezzo lacks.
   explicit ImportedGraph(const onnx::Model& model);
 
-  int add_value(std::string name, Dependence dependence);
+  int add_value(std::string name, Dependence dependence, int32_t element = 0);
   // Computes the nodes that depend on nothing, and drops them.
   void fold_constants();
   // Drops the nodes and constants that no output needs.
@@ -25,6 +25,7 @@ struct ImportedGraph {
   // For each value.
   std::vector<std::string> names;
   std::vector<Dependence> dependences;
+  std::vector<int32_t> elements;  // the types that the file gives to inputs, weights and constants
   OnnxValues fixed;  // weights and constants
 };
 

@@ -73,6 +73,8 @@ struct NodeCall {
   bool is_frozen = false;
   // The host has read a value that is no constant, so shapes may differ for inputs of the same shapes.
   bool has_read_data = false;
+  // If it is set, attention runs step by step, and its scores pass through this.
+  std::function<Tensor(const Tensor&)> on_scores;
 };
 
 using OnnxValues = std::vector<OnnxValue>;

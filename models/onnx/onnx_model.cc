@@ -30,8 +30,10 @@ Tensor checked_input(const Tensor& given, const OnnxModel::Port& port, bool has_
 
 }  // namespace
 
-OnnxSource OnnxSource::read(const std::filesystem::path& file) {
-  OnnxSource source{read_onnx(file), file.string()};
+OnnxSource OnnxSource::read(const std::filesystem::path& file) { return of(read_onnx(file), file.string()); }
+
+OnnxSource OnnxSource::of(onnx::Model model, const std::string& name) {
+  OnnxSource source{std::move(model), name};
   naming_file(source.name, [&] {
     inline_functions(source.model);
     annotate_nodes(source.model);

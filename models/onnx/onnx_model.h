@@ -64,6 +64,8 @@ class OnnxModel : public OnnxLayer {
   void load_state_dict(Checkpoint weights);
   // The file that it came from, with the present weights, and for evaluation: nothing in it drops at random.
   void save(const std::filesystem::path& file, const std::map<std::string, std::string>& metadata = {}) const;
+  // Not part of the API: what save() writes.
+  OnnxSource source(const std::map<std::string, std::string>& metadata) const;
 
  private:
   struct Parts;

@@ -22,7 +22,9 @@ OnnxValue additive_mask(const NodeCall& call) {
 }
 
 Tensor compact_mask_at(const NodeCall& call, size_t input) {
-  return call.has(input) ? call[input].compact(plain_order(call[input].rank())) : Tensor();
+  if (!call.has(input)) return {};
+  const Tensor mask = call[input].compact(plain_order(call[input].rank()));
+  return mask.dtype() == DType::kBool ? log(mask) : mask;
 }
 
 Tensor in_heads(const Tensor& x, int64_t heads) {
@@ -42,18 +44,22 @@ Tensor with_heads_repeated(const Tensor& x, int64_t heads) {
 
 // What attention() does not take, step by step. Returns the scores after each of ONNX's four stages, and the result.
 std::vector<Tensor> attention_stages(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                                     const AttentionOptions& options, float cap) {
+                                     const AttentionOptions& options, const NodeCall& call) {
+  const float cap = call.real("softcap", 0);
   const int64_t heads = queries.rank() == 4 ? queries.size(1) : 0;
-  const Tensor product =
+  Tensor product =
       cast(matmul(queries * options.scale.value_or(1), transpose(with_heads_repeated(keys, heads), -1, -2)),
            DType::kFloat32);
+  if (call.on_scores) product = call.on_scores(product);
   const Tensor capped = cap > 0 ? tanh(product / cap) * cap : product;
   Tensor mask = options.mask.defined() ? options.mask : Tensor::zeros({}, DType::kFloat32, queries.device());
   if (options.causal) {
     const auto places = [&](const Tensor& x) { return arange(0, static_cast<double>(x.size(-2)), 1, x.device()); };
     mask = mask + log(places(keys) <= unsqueeze(places(queries), 1));
   }
-  const Tensor weights = masked_softmax(capped, as_bias(mask));
+  // Only -inf hides a key. A row with nothing but a very low mask still gets weights.
+  const Tensor is_seen = mask > -INFINITY;
+  const Tensor weights = masked_softmax(capped + where(is_seen, mask, 0), log(is_seen));
   return {product, capped, capped + mask, weights,
           matmul(dropout(weights, options.dropout), with_heads_repeated(values, heads))};
 }
@@ -79,7 +85,7 @@ OnnxValues attention_value(const NodeCall& call) {
   AttentionOptions options{compact_mask_at(call, 3), call.flag("is_causal"),
                            call.real("scale", 1 / std::sqrt(static_cast<float>(queries.size(3))))};
   if (call.has(3) && call[3].rank() > 0 && call[3].size(-1) < keys.size(2) && (call[3].size(-1) > 1 || call.opset > 23))
-    options.mask = pad(call[3].plain(), {0, keys.size(2) - call[3].size(-1)}, PadMode::kConstant, -INFINITY);
+    options.mask = pad(expand(options.mask, call[3].shape()), {0, keys.size(2) - call[3].size(-1)}, PadMode::kConstant, -INFINITY);
   // The queries then come after the past.
   if (options.causal && call.has(4)) {
     const auto past = static_cast<double>(call[4].size(2));
@@ -89,10 +95,9 @@ OnnxValues attention_value(const NodeCall& call) {
     options.causal = false;
   }
   const auto as_given = [&](const Tensor& y) { return call[0].rank() == 3 ? without_heads(y) : y; };
-  const float cap = call.real("softcap", 0);
-  if (cap == 0 && !call.wants(3) && suits_attention(queries, keys, values, options))
+  if (call.real("softcap", 0) == 0 && !call.wants(3) && !call.on_scores && suits_attention(queries, keys, values, options))
     return {as_given(attention(queries, keys, values, options)), keys, values};
-  const std::vector<Tensor> stages = attention_stages(queries, keys, values, options, cap);
+  const std::vector<Tensor> stages = attention_stages(queries, keys, values, options, call);
   return {as_given(stages[4]), keys, values,
           stages[std::clamp<int64_t>(call.integer("qk_matmul_output_mode", 0), 0, 3)]};
 }
@@ -105,7 +110,7 @@ OnnxValue restored_attention(NodeCall& call) {
   const AttentionOptions options{compact_mask_at(call, 3), false, call.real_at(4) * call.real_at(5),
                                  call.is_training && call.has(6) ? call.real_at(6) : 0};
   return suits_attention(queries, keys, values, options) ? attention(queries, keys, values, options)
-                                                         : attention_stages(queries, keys, values, options, 0)[4];
+                                                         : attention_stages(queries, keys, values, options, call)[4];
 }
 
 OnnxValue rotary_value(const NodeCall& call) {

@@ -34,7 +34,7 @@ OnnxValue affine_value(const OnnxValue& x, const OnnxValue& matrix, const OnnxVa
   if (matrix.rank() == 2 && bias.shape() == Shape{matrix.size(1)} && factor == 1 && bias_factor == 1)
     return times_matrix(x, matrix, bias.plain());
   const OnnxValue product = matrix_product(x, matrix);
-  const OnnxValue scaled = factor == 1 ? product : product.with(product.compact() * factor);
+  OnnxValue scaled = factor == 1 ? product : product.with(product.compact() * factor);
   if (!bias.exists()) return scaled;
   return combine({scaled, bias}, [&](const std::vector<Tensor>& in) {
     return in[0] + (bias_factor == 1 ? in[1] : in[1] * bias_factor);

@@ -124,7 +124,7 @@ OnnxValue cast_value(NodeCall& call) {
   const auto element = static_cast<int32_t>(call.integer("to", 0));
   const std::optional<DType> dtype = dtype_of(element);
   if (!dtype) fail("Mezzo lacks ONNX's type {}", element);
-  const OnnxValue result = cast_to(call[0], *dtype);
+  OnnxValue result = cast_to(call[0], *dtype);
   // These are held in int64, and wrap around here.
   const int bits = element == onnx::i8                            ? 8
                    : element == onnx::i16 || element == onnx::u16 ? 16

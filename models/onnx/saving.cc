@@ -52,6 +52,37 @@ void drop_unread_nodes(onnx::Graph& graph) {
               nodes.end());
 }
 
+void set_to_evaluation(onnx::Model& model) {
+  onnx::Graph& graph = *model.mutable_graph();
+  std::map<std::string, std::string> undropped;
+  if (std::ranges::count(graph.node(), "RandomUniformLike", &onnx::Node::op) > 0) {
+    ImportedGraph restored(model);
+    restored.fold_constants();
+    restore_ops(restored);
+    for (const OnnxNode& node : restored.nodes) {
+      if (node.op == ".DropPath") undropped[node.written->output(0)] = restored.names[node.inputs[0]];
+    }
+  }
+  const auto is_stored = [&](const std::string& name) { return std::ranges::count(graph.weight(), name, &onnx::Weight::name) > 0; };
+  for_each_graph(graph, [&](onnx::Graph& each) {
+    for (onnx::Node& node : *each.mutable_node()) {
+      if (node.op() == "Dropout" && node.input_size() == 3) node.mutable_input()->RemoveLast();
+      if (node.op() == "BatchNormalization" && node.output_size() > 1 && node.input_size() == 5 &&
+          is_stored(node.input(3))) {
+        node.mutable_output()->DeleteSubrange(1, node.output_size() - 1);
+        for (onnx::Attribute& attribute : *node.mutable_attribute()) {
+          if (attribute.name() == "training_mode") attribute.set_integer(0);
+        }
+      }
+      if (node.output().empty() || !undropped.contains(node.output(0))) continue;
+      node.set_op("Identity");
+      node.clear_input();
+      node.add_input(undropped.at(node.output(0)));
+    }
+  });
+  drop_unread_nodes(graph);
+}
+
 Checkpoint OnnxModel::state_dict() const {
   Checkpoint weights(*this);
   for (const auto& [other, listed] : tied_names()) weights.tensors[other] = weights.tensors.at(listed);
@@ -68,7 +99,7 @@ void OnnxModel::load_state_dict(Checkpoint weights) {
   weights.restore(*this);
 }
 
-void OnnxModel::save(const std::filesystem::path& file, const std::map<std::string, std::string>& metadata) const {
+OnnxSource OnnxModel::source(const std::map<std::string, std::string>& metadata) const {
   onnx::Model model = parts_->source.model;
   onnx::Graph& graph = *model.mutable_graph();
   for (onnx::Weight& weight : *graph.mutable_weight()) {
@@ -78,32 +109,16 @@ void OnnxModel::save(const std::filesystem::path& file, const std::map<std::stri
     const Tensor values = own->second.with(moved(without_fetching(own->second.compact()), Device::cpu())).plain();
     const bool is_narrow = weight.element() == onnx::fp16;
     require(!is_narrow || std::ranges::all_of(converted(values, DType::kFloat16).values(), is_finite),
-            "{}: {:?} no longer fits the file's FP16", file.string(), weight.name());
+            "{}: {:?} no longer fits the file's FP16", parts_->source.name, weight.name());
     set_values(weight, values);
   }
-  std::map<std::string, std::string> undropped;
-  for (const OnnxNode& node : parts_->graph.nodes) {
-    if (node.op == ".DropPath") undropped[node.written->output(0)] = parts_->graph.names[node.inputs[0]];
-  }
-  for_each_graph(graph, [&](onnx::Graph& each) {
-    for (onnx::Node& node : *each.mutable_node()) {
-      if (node.op() == "Dropout" && node.input_size() == 3) node.mutable_input()->RemoveLast();
-      if (node.op() == "BatchNormalization" && node.output_size() > 1 && node.input_size() == 5 &&
-          parts_->weights.contains(node.input(3))) {
-        node.mutable_output()->DeleteSubrange(1, node.output_size() - 1);
-        for (onnx::Attribute& attribute : *node.mutable_attribute()) {
-          if (attribute.name() == "training_mode") attribute.set_integer(0);
-        }
-      }
-      if (!undropped.contains(node.output(0))) continue;
-      node.set_op("Identity");
-      node.clear_input();
-      node.add_input(undropped.at(node.output(0)));
-    }
-  });
-  drop_unread_nodes(graph);
+  set_to_evaluation(model);
   for (const auto& [key, value] : metadata) set_property(*model.mutable_property(), key, value);
-  write_onnx(std::move(model), file);
+  return {std::move(model), parts_->source.name};
+}
+
+void OnnxModel::save(const std::filesystem::path& file, const std::map<std::string, std::string>& metadata) const {
+  write_onnx(source(metadata).model, file);
 }
 
 }  // namespace mezzo

@@ -9,6 +9,7 @@ namespace mezzo {
 struct OnnxSource {
   // Errors name the file.
   static OnnxSource read(const std::filesystem::path& file);
+  static OnnxSource of(onnx::Model model, const std::string& name);
 
   onnx::Model model;
   std::string name;
@@ -24,5 +25,7 @@ auto naming_file(const std::string& file, Work work) try {
 }
 
 void drop_unread_nodes(onnx::Graph& graph);
+// Turns dropout and drop-path off, and has batch norms use their running statistics.
+void set_to_evaluation(onnx::Model& model);
 
 }  // namespace mezzo

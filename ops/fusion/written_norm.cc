@@ -48,7 +48,7 @@ bool step_through_square(Chain& chain) {
 Tensor uncentred(const Tensor& centred, Chain& passed) {
   Chain chain{centred};
   if (!chain.step_through(name_of(Op::kSubtract), 1)) return {};
-  const Tensor x = chain.origin->inputs[0];
+  Tensor x = chain.origin->inputs[0];
   chain.step_through("expand");
   if (!step_through_row_mean(chain) || !is_one_value(chain.reached, x)) return {};
   passed.passed.insert(passed.passed.end(), chain.passed.begin(), chain.passed.end());

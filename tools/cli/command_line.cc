@@ -56,6 +56,8 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_checkpoint(true)
       .with_image_size()
       .with_statistics()
+      .with_data()
+      .with_inputs()
       .with_export();
   add(app, "numerics", "Show how each layer's values fit FP16", numerics_command)
       .with_checkpoint(false)
@@ -65,6 +67,8 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_device()
       .with_recipe(config_file)
       .with_statistics()
+      .with_inputs()
+      .with_check()
       .with_page("a heat map");
   add(app, "models", "List the models that --model takes", models_command);
   add(app, "device", "Show what a GPU can do at its peak", device_command).with_device_alone().with_gpus();
@@ -105,10 +109,10 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
   }
 
   if (!config_file.empty()) request.run = overridden(read_config(config_file), request.run);
+  std::vector read = request.inputs;
+  read.insert(read.end(), {config_file, request.checkpoint, request.run.init(), request.run.model(), request.run.data()});
   for (const std::string& output : {request.html, request.csv, request.trace}) {
-    if (!output.empty())
-      check_output(output,
-                   {config_file, request.checkpoint, request.run.init(), request.run.model(), request.run.data()});
+    if (!output.empty()) check_output(output, read);
   }
   for (const auto& [command, run] : commands) {
     if (command->parsed()) return run(request, console);
@@ -131,6 +135,8 @@ int run_command_line(int argc, const char* const* argv, Console& console) {
   } catch (const InvalidInput& error) {
     return report(kBadInput, error.what());
   } catch (const Diverged& error) {
+    return report(kDiverged, error.what());
+  } catch (const Inaccurate& error) {
     return report(kDiverged, error.what());
   } catch (const Interrupted& error) {
     return report(kSignalled + (StopSignals::received() != 0 ? StopSignals::received() : SIGTERM), error.what());

@@ -18,6 +18,9 @@ struct CliRequest {
   bool resume = false;
   std::string checkpoint;
   std::vector<std::string> images;
+  std::vector<std::string> inputs;  // of an ONNX graph
+  std::optional<double> tolerance;
+  bool checks = false;
   MatmulUnit matmul_unit = MatmulUnit::kFastest;
   std::vector<std::string> gpus;
   std::string trace;
@@ -35,6 +38,8 @@ struct CliRequest {
 
 void train_command(const CliRequest& request, Console& console);
 void numerics_command(CliRequest request, Console& console);
+void onnx_numerics_command(const std::string& file, const CliRequest& request, Console& console);
+void convert_command(const CliRequest& request, Console& console);
 void eval_command(const CliRequest& request, Console& console);
 void predict_command(const CliRequest& request, Console& console);
 void export_command(const CliRequest& request, Console& console);

@@ -8,20 +8,6 @@
 namespace mezzo {
 namespace {
 
-// Two exponents to a character, with FP16's range between bars.
-std::string sketch(const Histogram& histogram) {
-  constexpr std::string_view kShades = " .:+#";
-  std::string text;
-  for (int exponent = Histogram::kLowestExponent; exponent < Histogram::kHighestExponent; exponent += 2) {
-    if (exponent == -24 || exponent == 16) text += '|';
-    const size_t bin = exponent - Histogram::kLowestExponent;
-    const double share = histogram.share(histogram.exponents[bin] + histogram.exponents[bin + 1]);
-    text +=
-        kShades[std::ranges::count_if(std::array{0.0, 0.01, 0.1, 0.3}, [&](double level) { return share > level; })];
-  }
-  return text;
-}
-
 std::string percent_of(double share) {
   return share == 0 ? "0" : share < 1e-4 ? "<0.01%" : fmt::format("{:.2f}%", 100 * share);
 }
@@ -37,6 +23,19 @@ std::string fp8_table(const std::vector<Fp8Numerics>& tensors) {
 
 }  // namespace
 
+std::string sketch(const Histogram& histogram) {
+  constexpr std::string_view kShades = " .:+#";
+  std::string text;
+  for (int exponent = Histogram::kLowestExponent; exponent < Histogram::kHighestExponent; exponent += 2) {
+    if (exponent == -24 || exponent == 16) text += '|';
+    const size_t bin = exponent - Histogram::kLowestExponent;
+    const double share = histogram.share(histogram.exponents[bin] + histogram.exponents[bin + 1]);
+    text +=
+        kShades[std::ranges::count_if(std::array{0.0, 0.01, 0.1, 0.3}, [&](double level) { return share > level; })];
+  }
+  return text;
+}
+
 std::string name_of(const Fp8Numerics& tensor) {
   return fmt::format("{} {} {}", tensor.layer.empty() ? "(model)" : tensor.layer, tensor.op, tensor.tensor);
 }
@@ -50,11 +49,10 @@ std::vector<std::string> figures_of(const Fp8Numerics& tensor) {
           percent_of(tensor.e5m2.flushed)};
 }
 
-std::vector<std::string> figures_of(const TensorNumerics& tensor) {
-  const Histogram& histogram = tensor.histogram;
+std::vector<std::string> figures_of(const Histogram& histogram, double error) {
   const auto percent = [&](int64_t part) { return percent_of(histogram.share(part)); };
   return {percent(histogram.flushed), percent(histogram.subnormal), percent(histogram.overflowing),
-          fmt::format("{:.1f}", histogram.headroom_bits()), fmt::format("{:.1e}", tensor.error)};
+          fmt::format("{:.1f}", histogram.headroom_bits()), fmt::format("{:.1e}", error)};
 }
 
 std::vector<std::string> numerics_advice(const NumericsReport& report) {
@@ -78,10 +76,10 @@ std::string numerics_table(const NumericsReport& report) {
   for (size_t i = 0; i < report.tensors.size(); ++i) {
     const TensorNumerics& tensor = report.tensors[i];
     if (i == 0 || report.tensors[i - 1].kind != tensor.kind) {
-      table += '\n' + row(name_of(tensor.kind), "            |2^-24   FP16   2^16 |    ",
+      table += '\n' + row(name_of(tensor.kind), kSketchHeading,
                           {"flushed", "subnormal", "overflow", "headroom", "error"}, "");
     }
-    table += row(tensor.layer, sketch(tensor.histogram), figures_of(tensor), tensor.risk);
+    table += row(tensor.layer, sketch(tensor.histogram), figures_of(tensor.histogram, tensor.error), tensor.risk);
   }
   if (!report.fp8.empty()) table += fp8_table(report.fp8);
   return fmt::format("{}\n{}", table, fmt::join(numerics_advice(report), "\n"));

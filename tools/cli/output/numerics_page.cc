@@ -9,41 +9,9 @@
 namespace mezzo {
 namespace {
 
-constexpr std::string_view kStyle = R"(
-th:first-child { text-align: left; min-width: 150px }
-td:last-child { text-align: left }
-.risk { color: #b3261e; font-weight: 600 }
-.risk th { font-weight: 600 }
-.map { display: flex; height: 17px }
-.map i { width: 8px; box-sizing: border-box; font-style: normal }
-.lost { background: #fbe0dc } .coarse { background: #fdf1cd } .fine { background: #f4f6f8 }
-span { padding: 0 6px }
-)";
-
-std::string_view zone_of(int exponent) {
-  return exponent < -25 || exponent > 15 ? "lost" : exponent < -14 ? "coarse" : "fine";
-}
-
-template <class Cell>
-std::string map_of(Cell cell) {
-  std::string cells;
-  for (int exponent = Histogram::kLowestExponent; exponent <= Histogram::kHighestExponent; ++exponent)
-    cells += cell(exponent);
-  return "<div class=map>" + cells + "</div>";
-}
-
 std::string row_of(const TensorNumerics& tensor) {
-  const std::string map = map_of([&](int exponent) {
-    const double share = tensor.histogram.share(tensor.histogram.exponents[exponent - Histogram::kLowestExponent]);
-    if (share == 0) return fmt::format("<i class={}></i>", zone_of(exponent));
-    // Even one value must show, because one is enough to overflow.
-    return fmt::format(
-        "<i class={} style='box-shadow:inset 0 0 0 9px rgb(11 61 145/{:.2f})' title='2^{}: {:.3g}%'></i>",
-        zone_of(exponent), std::min(0.15 + 1.5 * std::sqrt(share), 1.0), exponent, 100 * share);
-  });
-  std::string row =
-      fmt::format("<tr{}><th>{}<td>{}", tensor.risk.empty() ? "" : " class=risk", escaped(tensor.layer), map);
-  for (const std::string& figure : figures_of(tensor)) row += "<td>" + escaped(figure);
+  std::string row = fmt::format("<tr{}><th>{}<td>{}", tensor.risk.empty() ? "" : " class=risk", escaped(tensor.layer), heat_map_of(tensor.histogram));
+  for (const std::string& figure : figures_of(tensor.histogram, tensor.error)) row += "<td>" + escaped(figure);
   return row + "<td>" + escaped(tensor.risk) + '\n';
 }
 
@@ -60,23 +28,55 @@ std::string fp8_section(const std::vector<Fp8Numerics>& tensors) {
 
 }  // namespace
 
+// The zones are at 8 pixels to an exponent, from -48.
+const std::string_view kHeatMapStyle = R"(
+th:first-child { text-align: left; min-width: 150px }
+td:last-child { text-align: left }
+.risk { color: #b3261e; font-weight: 600 }
+.risk th { font-weight: 600 }
+.map { display: block; width: 576px; height: 17px; fill: #0b3d91 }
+td .map { background: linear-gradient(90deg, #fbe0dc 184px, #fdf1cd 0 272px, #f4f6f8 0 512px, #fbe0dc 0) }
+th .map { fill: #1b1f24 }
+.lost { background: #fbe0dc } .coarse { background: #fdf1cd } .fine { background: #f4f6f8 }
+span { padding: 0 6px }
+)";
+
+const std::string_view kHeatMapLegend =
+    "<p>Each row shows where a tensor's values lie by power of 2; darker is more. In FP16 they are <span class=fine>normal</span> "
+    "<span class=coarse>subnormal</span> or <span class=lost>flushed to zero or overflowing</span>. Headroom is in bits, and "
+    "error is against an FP32 run of the same batch.\n";
+
+// One path for each shade, so that a page of thousands stays light.
+std::string heat_map_of(const Histogram& histogram) {
+  constexpr int kShades = 6;
+  std::map<int, std::string> paths;
+  for (size_t bin = 0; bin < histogram.exponents.size(); ++bin) {
+    // Even one value must show, because one is enough to overflow.
+    if (const double share = histogram.share(histogram.exponents[bin]); share > 0)
+      paths[std::min(static_cast<int>(std::ceil(kShades * 1.8 * std::sqrt(share))), kShades)] += fmt::format("M{} 0h8v17h-8z", 8 * bin);
+  }
+  std::string map = "<svg class=map>";
+  for (const auto& [shade, path] : paths) map += fmt::format("<path opacity={:.2f} d='{}'/>", static_cast<double>(shade) / kShades, path);
+  return map + "</svg>";
+}
+
+std::string heat_map_heading() {
+  std::string axis = "<svg class=map>";
+  for (int exponent = Histogram::kLowestExponent; exponent <= Histogram::kHighestExponent; exponent += 8)
+    axis += fmt::format("<text x={} y=13>{}</text>", 8 * (exponent - Histogram::kLowestExponent), exponent);
+  return axis + "</svg>";
+}
+
 std::string numerics_page(const NumericsReport& report, std::string_view title) {
-  std::string page = page_head(title, kStyle);
+  std::string page = page_head(title, kHeatMapStyle);
   for (const std::string& line : numerics_advice(report)) page += "<p>" + escaped(line) + '\n';
-  page +=
-      "<p>Each row shows where a tensor's values lie by power of 2; darker is more. In FP16 they are <span "
-      "class=fine>normal</span> "
-      "<span class=coarse>subnormal</span> or <span class=lost>flushed to zero or overflowing</span>. Headroom is in "
-      "bits, and "
-      "error is against an FP32 run of the same batch.\n";
-  const std::string axis =
-      map_of([](int exponent) { return exponent % 8 == 0 ? fmt::format("<i>{}</i>", exponent) : "<i></i>"; });
+  page += kHeatMapLegend;
   for (const TensorKind kind : {TensorKind::kActivation, TensorKind::kGradient, TensorKind::kWeightGradient}) {
     page += fmt::format(
         "<h2>Each layer's "
         "{}</"
         "h2><table><thead><tr><th>Layer<th>{}<th>Flushed<th>Subnormal<th>Overflow<th>Headroom<th>Error<th><tbody>\n",
-        name_of(kind), axis);
+        name_of(kind), heat_map_heading());
     for (const TensorNumerics& tensor : report.tensors) page += tensor.kind == kind ? row_of(tensor) : "";
     page += "</table>\n";
   }
