@@ -4,6 +4,7 @@
 #include <unistd.h>
 #include <charconv>
 #include <cstring>
+#include <google/protobuf/io/zero_copy_stream_impl.h>
 
 #include "mezzo/framework/runtime/util/files.h"
 #include "mezzo/framework/runtime/util/require.h"
@@ -170,6 +171,11 @@ Shape shape_of(const onnx::Weight& weight) {
 }
 
 Tensor values_of(const onnx::Weight& weight) {
+  const Tensor stored = stored_values_of(weight);
+  return converted(stored, is_half(stored.dtype()) ? DType::kFloat32 : stored.dtype());
+}
+
+Tensor stored_values_of(const onnx::Weight& weight) {
   const int64_t needed = bytes_needed_by(weight);
   const std::string listed = weight.has_content() ? "" : listed_bytes(weight);
   const std::string& bytes = weight.has_content() ? weight.content() : listed;
@@ -190,7 +196,7 @@ Tensor values_of(const onnx::Weight& weight) {
       }
     });
   }
-  return converted(stored, dtype);
+  return is_half(stored.dtype()) ? stored : converted(stored, dtype);
 }
 
 void set_values(onnx::Weight& weight, const Tensor& values) {
@@ -252,7 +258,11 @@ onnx::Model read_onnx(const fs::path& file) {
 // Protobuf holds at most 2 GiB.
 void write_onnx(onnx::Model model, const fs::path& file) {
   if (model.ByteSizeLong() > 2'000'000'000) move_weights_out(*model.mutable_graph(), file.string() + ".data");
-  write_file(file, {model.SerializeAsString()});
+  write_file_with(file, [&](const File& opened) {
+    google::protobuf::io::FileOutputStream stream(opened.descriptor(), 1 << 20);
+    const bool is_written = model.SerializeToZeroCopyStream(&stream) && stream.Flush();
+    require<MachineError>(is_written, "{}: {}", file.string(), std::generic_category().message(stream.GetErrno()));
+  });
 }
 
 }  // namespace mezzo

@@ -25,6 +25,8 @@ onnx::Element element_of(DType dtype);
 // These throw InvalidInput, with the weight's name, if its data do not fill its shape.
 Shape shape_of(const onnx::Weight& weight);
 Tensor values_of(const onnx::Weight& weight);
+// The same, but that 16-bit floats stay so.
+Tensor stored_values_of(const onnx::Weight& weight);
 // In the weight's own type of element.
 void set_values(onnx::Weight& weight, const Tensor& values);
 void drop_values(onnx::Weight& weight);

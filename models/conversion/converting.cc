@@ -76,7 +76,7 @@ Conversion convert_source(OnnxSource source, const OnnxInputs& inputs, const std
   check_request(inputs, options);
   const SimulationScope scope;
   const std::string name = source.name;
-  auto net = naming_file(name, [&] {
+  const auto net = naming_file(name, [&] {
     if (options.precision == Precision::kBf16) raise_opset_for_bf16(source.model);
     return std::make_unique<InferenceGraph>(std::move(source));
   });
@@ -93,9 +93,7 @@ Conversion convert_source(OnnxSource source, const OnnxInputs& inputs, const std
   conversion.rescaled = changes_of(*net, plan.rescaled);
   conversion.widened = changes_of(*net, plan.widened);
   conversion.mended = changes_of(*net, plan.mended);
-  onnx::Model written = mixed_precision_model(plan);
-  net.reset();  // writing takes as much memory again
-  write_onnx(std::move(written), out);
+  write_onnx(mixed_precision_model(plan), out);
   return conversion;
 }
 

@@ -64,7 +64,7 @@ InferenceGraph::InferenceGraph(OnnxSource given) : source(for_inference(std::mov
 void InferenceGraph::load_weights() {
   for (onnx::Weight& weight : *source.model.mutable_graph()->mutable_weight()) {
     if (const auto found = graph.weights.find(weight.name()); found != graph.weights.end())
-      (graph.fixed[found->second] = converted(values_of(weight), half_type_of(weight.element()))).freeze();
+      (graph.fixed[found->second] = stored_values_of(weight)).freeze();
     drop_values(weight);
   }
 }

@@ -98,7 +98,8 @@ class Rescaler {
         const bool is_epsilon = net.is_data(value) && (scaling == Scaling::kNorm || scaling == Scaling::kBatchNorm) && own.op != "LpNormalization";
         if (!is_epsilon && (net.is_data(value) || plan_.ranges.magnitudes[value].largest == 0)) continue;
         const int exponent = exponents_[value] * (is_epsilon ? 2 : 1);
-        const std::string_view what = is_epsilon ? "epsilon" : plan_.ranges.magnitudes[value].count == 1 ? "constant" : "weight";
+        const bool is_number = plan_.ranges.magnitudes[value].count == 1;
+ const std::string_view what = is_epsilon || (is_number && own.op == "Add" && plan_.ranges.magnitudes[value].largest <= 1e-3) ? "epsilon" : is_number ? "constant" : "weight";
         plan_.rescaled.try_emplace(node, fmt::format("its {} is {} by {}, because {}", what, exponent < 0 ? "divided" : "multiplied", std::ldexp(1.0, std::abs(exponent)), causes_[value]));
       }
     }

@@ -90,7 +90,9 @@ std::optional<OnnxValues> Simulation::inputs_of(const Frame& frame, int node) co
     if (!condition.exists() || condition.numel() != 1 || (condition.integers()[0] != 0) != own.branch) return std::nullopt;
   }
   OnnxValues inputs;
-  for (const int value : own.inputs) inputs.push_back(value_in(frame, value));
+  // Rounding the rows of a table makes them FP32, so the table need not be.
+  const auto is_table = [&](int value) { return own.op == "Gather" && rounding_.is_narrow(node) && value >= 0 && net_.is_constant(value); };
+  for (const int value : own.inputs) inputs.push_back(is_table(value) ? net_.graph.fixed[value] : value_in(frame, value));
   return inputs;
 }
 

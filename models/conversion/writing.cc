@@ -4,7 +4,10 @@
 
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/models/onnx/annotations.h"
-#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/framework/runtime/memory/memory_pool.h"
+#include "mezzo/framework/runtime/memory/allocation.h"
+#include "mezzo/framework/runtime/util/thread_pool.h"
+#include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {
 
@@ -29,6 +32,20 @@ std::vector<bool> narrow_nodes_of(const PrecisionPlan& plan) {
          std::ranges::all_of(operands, [&](int value) { return plan.fits(value) && !plan.masks[value]; }));
   }
   return narrow;
+}
+
+// With no copy in FP32 on the way.
+Tensor scaled(const Tensor& values, int exponent, DType type) {
+  Tensor result = Tensor::empty(values.shape(), type);
+  const Elements from(values);
+  const Elements to(result);
+  const float factor = std::ldexp(1.0F, exponent);
+  parallel_for(values.numel(), Elements::kChunk, [&](int64_t begin, int64_t end) {
+    std::vector<float> part = from.read(begin, end - begin);
+    for (float& each : part) each *= factor;
+    to.write(begin, part);
+  });
+  return result;
 }
 
 onnx::Attribute& renewed_attribute(onnx::Node& node, const std::string& name, onnx::Attribute::Kind kind) {
@@ -94,7 +111,7 @@ class ModelWriter {
     std::string& name = constants_[{net_.originals[value], exponent, element}];
     if (!name.empty()) return name;
     const Tensor values = net_.graph.fixed[value].plain();
-    return name = add_weight(net_.graph.names[value], element, exponent == 0 ? values : converted(values, DType::kFloat32) * std::ldexp(1.0F, exponent));
+    return name = add_weight(net_.graph.names[value], element, exponent == 0 ? values : scaled(values, exponent, half_type_of(element)));
   }
 
   // As that type if it is a float, unless that is 0.
@@ -208,7 +225,10 @@ onnx::Model mixed_precision_model(const PrecisionPlan& plan) {
   model.set_producer(given.producer());
   model.add_operator_set()->set_version(plan.net.graph.opset);
   *model.mutable_property() = given.property();
+  // The pool would keep blocks of the weights' sizes.
+  current_pool(Device::cpu())->release_unused();
   ModelWriter(plan, *model.mutable_graph()).write();
+  current_pool(Device::cpu())->release_unused();
   return model;
 }
 

@@ -83,9 +83,15 @@ void File::sync() const {
 }
 
 void write_file(const fs::path& path, const std::vector<std::string_view>& pieces) {
+  write_file_with(path, [&](const File& file) {
+    for (const std::string_view piece : pieces) file.write(piece);
+  });
+}
+
+void write_file_with(const fs::path& path, const std::function<void(const File&)>& write) {
   const auto write_to = [&](const fs::path& where) {
     const File file(where, O_WRONLY | O_CREAT | O_TRUNC, path.string());
-    for (const std::string_view piece : pieces) file.write(piece);
+    write(file);
     file.sync();
   };
   std::error_code ignored;

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include <functional>
 
 namespace mezzo {
 
@@ -35,6 +36,7 @@ class File {
 
 // Replaces the file whole or not at all, even across a power cut. A device or a pipe is written through.
 void write_file(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
+void write_file_with(const std::filesystem::path& path, const std::function<void(const File&)>& write);
 
 // UTF-8, without a byte-order mark, and with every line ending in a line feed.
 std::string read_text(const std::filesystem::path& path, int64_t max_mebibytes);

@@ -82,7 +82,7 @@ void convert_command(const CliRequest& request, Console& console) {
   console.result(record, fmt::format("{}{}{}Wrote {}, with {:.1f}% of the arithmetic in {}. Its error against FP32 is {:.2g}{}.",
       describe_changes("Rescaled", conversion.rescaled), describe_changes("Mended the masks of", conversion.mended), describe_changes("Widened", conversion.widened),
       out, std::floor(conversion.share * 10) / 10, name_of(options.precision), conversion.error,
-      conversion.held_back_error ? fmt::format(", and {:.2g} on the inputs that were held back", *conversion.held_back_error) : ". No inputs were left to hold back, so give more"));
+      conversion.held_back_error ? fmt::format(", and {:.2g} on the inputs that were held back", *conversion.held_back_error) : ". None of the inputs could be held back from the search, so give more"));
 }
 
 }  // namespace mezzo
