@@ -42,6 +42,7 @@ ecosystem: environment
 	@python3 tests/ecosystem/imported.py $(BIN)/tests/imported
 	@python3 tests/ecosystem/imported.py $(BIN)/tests/imported families
 	@python3 tests/ecosystem/round_trip.py $(BIN)/tools/cli/mezzo $(BIN)/tests/imported
+	@python3 tests/ecosystem/conversion.py $(BIN)/tools/cli/mezzo
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
 	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
 

@@ -29,6 +29,7 @@
 #include "mezzo/framework/tensor/random.h"
 #include "mezzo/framework/tensor/tensor.h"
 #include "mezzo/framework/train/trainer.h"
+#include "mezzo/models/conversion/conversion.h"
 #include "mezzo/models/layers.h"
 #include "mezzo/models/onnx/onnx_model.h"
 #include "mezzo/models/pretrained.h"
@@ -57,4 +58,3 @@
 #include "mezzo/vision/image_run.h"
 #include "mezzo/vision/predictions.h"
 #include "mezzo/vision/trained_model.h"
-#include "mezzo/models/conversion/conversion.h"

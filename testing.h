@@ -98,8 +98,10 @@ inline ::testing::AssertionResult gradients_are_right(Module& model, const Batch
   return ::testing::AssertionSuccess();
 }
 
-// An ONNX file in 16 bits, on real inputs: no node overflows, and the outputs keep to the tolerance. A failure names the node.
-inline ::testing::AssertionResult is_safe(const std::filesystem::path& model, const OnnxInputs& inputs, const ConversionOptions& options = {}) {
+// An ONNX file in 16 bits, on real inputs: no node overflows, and the outputs keep to the tolerance. A failure names
+// the node.
+inline ::testing::AssertionResult is_safe(const std::filesystem::path& model, const OnnxInputs& inputs,
+                                          const ConversionOptions& options = {}) {
   const OnnxNumerics numerics = measure_numerics(model, inputs, options);
   return ::testing::AssertionResult(numerics.is_safe()) << numerics.verdict();
 }

@@ -22,8 +22,7 @@ Tensor stem_for(const Tensor& weight, int64_t channels) {
   return Tensor::from_values(values, {weight.size(0), weight.size(1), weight.size(2), channels});
 }
 
-PretrainedWeights load_onnx(const std::string& file,
-                            const std::function<void(const std::string&)>& notice) {
+PretrainedWeights load_onnx(const std::string& file, const std::function<void(const std::string&)>& notice) {
   OnnxSource source = OnnxSource::read(file);
   const OnnxProperties properties = std::exchange(*source.model.mutable_property(), {});
   ModelCard own{std::filesystem::path(file).filename()};
@@ -37,7 +36,8 @@ PretrainedWeights load_onnx(const std::string& file,
 
 }  // namespace
 
-void read_onnx_card(PretrainedWeights& pretrained, const OnnxProperties& properties, const std::function<void(const std::string&)>& notice) {
+void read_onnx_card(PretrainedWeights& pretrained, const OnnxProperties& properties,
+                    const std::function<void(const std::string&)>& notice) {
   std::map<std::string, std::string> metadata;
   for (const onnx::Property& property : properties) metadata[property.key()] = property.value();
   metadata.erase(ModelCard::kGraphKey);

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "mezzo/framework/export/onnx_file.h"
 #include "mezzo/models/pretrained.h"
 #include "mezzo/models/weight_files.h"
-#include "mezzo/framework/export/onnx_file.h"
 
 namespace mezzo {
 
@@ -21,7 +21,8 @@ void read_preprocessing(PretrainedWeights& pretrained, WeightFiles& files, const
                         const std::function<void(const std::string&)>& notice);
 
 // Completes the card of an ONNX file, whose format has the sizes that its graph fixes, from its metadata or from those.
-void read_onnx_card(PretrainedWeights& pretrained, const OnnxProperties& properties, const std::function<void(const std::string&)>& notice);
+void read_onnx_card(PretrainedWeights& pretrained, const OnnxProperties& properties,
+                    const std::function<void(const std::string&)>& notice);
 
 // Without what DataParallel, Lightning, torch.compile and transformers' TimmWrapper put before all names.
 void strip_wrappers(Checkpoint& weights);

@@ -85,7 +85,8 @@ void set_image_size(ModelCard& card, const config::Run& asked) {
 }
 
 void warn_of_guessed_statistics(const PretrainedWeights& pretrained, const config::Run& run, const Notify& notify) {
-  if (is_onnx_file(pretrained.weights.source) && !pretrained.states_preprocessing && (run.mean().empty() || run.deviation().empty()))
+  if (is_onnx_file(pretrained.weights.source) && !pretrained.states_preprocessing &&
+      (run.mean().empty() || run.deviation().empty()))
     notify(
         fmt::format("{} does not say how its images are normalised, so they are as ImageNet's. --mean and --deviation, "
                     "or a config.json beside it, change that",

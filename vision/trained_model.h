@@ -1,10 +1,10 @@
 #pragma once
 
 #include "mezzo/framework/train/evaluate.h"
+#include "mezzo/models/conversion/conversion.h"
 #include "mezzo/models/registry.h"
 #include "mezzo/vision/assessment.h"
 #include "mezzo/vision/run_config.h"
-#include "mezzo/models/conversion/conversion.h"
 
 namespace mezzo {
 
@@ -64,7 +64,8 @@ class TrainedModel {
   void export_to(const std::filesystem::path& file) const;
   // FILE.onnx in mixed precision, as convert_onnx() makes it, for images of any size if the network allows. Without
   // inputs, it takes images of the config's data.
-  Conversion convert_to(const std::filesystem::path& file, const ConversionOptions& options = {}, const std::optional<OnnxInputs>& inputs = {}) const;
+  Conversion convert_to(const std::filesystem::path& file, const ConversionOptions& options = {},
+                        const std::optional<OnnxInputs>& inputs = {}) const;
   Counterpart counterpart() const;
 
   const ModelCard& card() const { return card_; }

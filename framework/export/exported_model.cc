@@ -156,16 +156,21 @@ void open_port(ExportedModel::Port& port, const ExportedModel::Port& second) {
 }
 
 // A pass on images of other, odd sizes; nothing if its graph differs from the first's.
-std::optional<ExportedModel> at_another_image_size(Module& model, const Tensor& example, const ExportedModel& first, const OnnxOptions& options) try {
-  const Tensor images = Tensor::zeros({1, (example.size(1) + 36) | 1, (example.size(2) + 18) | 1, example.size(3)}, example.dtype(), example.device());
+std::optional<ExportedModel> at_another_image_size(Module& model, const Tensor& example, const ExportedModel& first,
+                                                   const OnnxOptions& options) try {
+  const Tensor images = Tensor::zeros({1, (example.size(1) + 36) | 1, (example.size(2) + 18) | 1, example.size(3)},
+                                      example.dtype(), example.device());
   ExportedModel other = read_one_pass(model, batch_like(images, kFirstBatch), options);
   const auto is_same = [](const auto& a, const auto& b) {
     const Tensor& own = a.second.tensor;
     const Tensor& theirs = b.second.tensor;
     return a.first == b.first && a.second.sizes == b.second.sizes && own.defined() == theirs.defined() &&
-           (!own.defined() || (own.shape() == theirs.shape() && (own.impl().storage == theirs.impl().storage || own.values() == theirs.values())));
+           (!own.defined() || (own.shape() == theirs.shape() &&
+                               (own.impl().storage == theirs.impl().storage || own.values() == theirs.values())));
   };
-  if (first.graph.steps != other.graph.steps || !std::ranges::equal(first.graph.constants, other.graph.constants, is_same)) return std::nullopt;
+  if (first.graph.steps != other.graph.steps ||
+      !std::ranges::equal(first.graph.constants, other.graph.constants, is_same))
+    return std::nullopt;
   return other;
 } catch (const InvalidInput&) {
   return std::nullopt;
@@ -190,7 +195,9 @@ ExportedModel exported_model(Module& model, const Tensor& example, const OnnxOpt
   const ExecutionScope op_by_op({.deterministic = true, .fuse = false});
   ExportedModel first = read_one_pass(model, batch_like(example, kFirstBatch), options);
   const ExportedModel second = read_one_pass(model, batch_like(example, kSecondBatch), options);
-  const std::optional<ExportedModel> resized = options.any_image_size && example.rank() == 4 ? at_another_image_size(model, example, first, options) : std::nullopt;
+  const std::optional<ExportedModel> resized = options.any_image_size && example.rank() == 4
+                                                   ? at_another_image_size(model, example, first, options)
+                                                   : std::nullopt;
   BatchOpener(first.graph, options.input).open(second.graph);
   drop_unused(first.graph, options.output);
   open_port(first.input, second.input);

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "mezzo/framework/export/onnx.h"
-#include "mezzo/framework/export/onnx_graph.h"
 #include "mezzo/framework/export/onnx_file.h"
+#include "mezzo/framework/export/onnx_graph.h"
 
 namespace mezzo {
 

@@ -1,10 +1,10 @@
 #include "mezzo/framework/export/onnx_file.h"
 
 #include <fcntl.h>
+#include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <unistd.h>
 #include <charconv>
 #include <cstring>
-#include <google/protobuf/io/zero_copy_stream_impl.h>
 
 #include "mezzo/framework/runtime/util/files.h"
 #include "mezzo/framework/runtime/util/require.h"

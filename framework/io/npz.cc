@@ -29,9 +29,11 @@ std::vector<uint8_t> in_row_major(const StoredTensor& stored, int64_t width) {
 
 StoredTensor read_array(ArchiveReader& archive, int64_t& unclaimed) {
   std::array<uint8_t, 12> start{};
-  require(archive.read(start.data(), 10) == 10 && std::memcmp(start.data(), "\x93NUMPY", 6) == 0 && start[6] == 1, "it is no array of numbers");
+  require(archive.read(start.data(), 10) == 10 && std::memcmp(start.data(), "\x93NUMPY", 6) == 0 && start[6] == 1,
+          "it is no array of numbers");
   std::string header(start[8] + 256 * start[9], 0);
-  static const std::regex kHeader(R"(\{'descr': '[<|]([fiub])([1248])', 'fortran_order': (True|False), 'shape': \(([\d, ]*)\))");
+  static const std::regex kHeader(
+      R"(\{'descr': '[<|]([fiub])([1248])', 'fortran_order': (True|False), 'shape': \(([\d, ]*)\))");
   std::smatch parts;
   require(archive.read(header.data(), header.size()) == header.size(), "it is cut short");
   header.resize(std::min<size_t>(header.size(), 300));
@@ -45,7 +47,9 @@ StoredTensor read_array(ArchiveReader& archive, int64_t& unclaimed) {
   stored.bytes.resize(static_cast<size_t>(bytes));
   unclaimed -= std::ssize(stored.bytes);
   char beyond = 0;
-  require(archive.read(stored.bytes.data(), stored.bytes.size()) == stored.bytes.size() && archive.read(&beyond, 1) == 0, "its data do not fill its shape {}", stored.shape);
+  require(
+      archive.read(stored.bytes.data(), stored.bytes.size()) == stored.bytes.size() && archive.read(&beyond, 1) == 0,
+      "its data do not fill its shape {}", stored.shape);
   if (parts[3] == "True" && !stored.bytes.empty()) stored.bytes = in_row_major(stored, width);
   return stored;
 }

@@ -35,7 +35,8 @@ int64_t ArchiveReader::checked(int64_t status) const {
 }
 
 std::optional<std::string> ArchiveReader::next_file() {
-  for (archive_entry* entry = nullptr; checked(MEZZO_IMPORT(libarchive(), archive_read_next_header)(reader_.get(), &entry)) != ARCHIVE_EOF;) {
+  for (archive_entry* entry = nullptr;
+       checked(MEZZO_IMPORT(libarchive(), archive_read_next_header)(reader_.get(), &entry)) != ARCHIVE_EOF;) {
     const char* name = MEZZO_IMPORT(libarchive(), archive_entry_pathname)(entry);
     if (name != nullptr && MEZZO_IMPORT(libarchive(), archive_entry_filetype)(entry) == AE_IFREG) return name;
   }

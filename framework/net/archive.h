@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 
-
 struct archive;
 
 namespace mezzo {

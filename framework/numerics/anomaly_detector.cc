@@ -58,8 +58,8 @@ AnomalyDetector::AnomalyDetector(StepModels& models, const BatchLoss& batch_loss
   if (blame && blame->cause == Cause::kOverflow && blame->magnitude > 0 && site == nullptr) site = site_of_bad_input_;
   for (const auto& model : models.all) {
     if (blame) break;
- blame = find_bad_buffer(*model);
- if (blame) blame->model = models.name_of(model.get());
+    blame = find_bad_buffer(*model);
+    if (blame) blame->model = models.name_of(model.get());
   }
   // A reference run goes on, as the place that it is asked about may lie further on.
   if ((!blame || in_fp32) && requires_grad(result)) trial.backward(result, loss_scale);

@@ -9,7 +9,8 @@ double Histogram::headroom_bits() const { return std::log2(static_cast<double>(k
 
 void Histogram::include(const Histogram& other) {
   std::ranges::transform(exponents, other.exponents, exponents.begin(), std::plus());
-  for (const auto part : {&Histogram::zeros, &Histogram::nans, &Histogram::infinities, &Histogram::flushed, &Histogram::subnormal, &Histogram::overflowing, &Histogram::count})
+  for (const auto part : {&Histogram::zeros, &Histogram::nans, &Histogram::infinities, &Histogram::flushed,
+                          &Histogram::subnormal, &Histogram::overflowing, &Histogram::count})
     this->*part += other.*part;
   largest = std::max(largest, other.largest);
 }

@@ -138,7 +138,7 @@ void Transaction::begin_gradients() {
   for (const Slot& slot : model_->parameters) {
     Node& leaf = *slot.tensor.impl().node;
     if (!trains(leaf) || leaf.scale.defined()) continue;
- leaf.scale = scale();
+    leaf.scale = scale();
     if (leaf.scale.defined() && std::exchange(leaf.has_true_gradient, false))
       copy_elements(slot.total, pointwise(Op::kMultiply, slot.total, scale_));
   }

@@ -45,7 +45,8 @@ struct NodeNumerics : OnnxNodeName {
   DType type = DType::kFloat32;
   // Of its results in the FP32 run.
   Histogram histogram;
-  // The relative L2 errors of its own results and of the model's outputs, if it alone ran in 16 bits.
+  // The relative L2 errors of its own results and of the model's outputs, if it alone ran in 16 bits. A small cost is
+  // an estimate. It is NaN where too many nodes overflow to try each.
   double error = 0;
   double cost = 0;
   // Why 16 bits are a danger here; empty if they are none.
@@ -69,7 +70,8 @@ struct OnnxNumerics {
   size_t first_not_finite = kNone;
 };
 
-OnnxNumerics measure_numerics(const std::filesystem::path& model, const OnnxInputs& inputs, const ConversionOptions& options = {});
+OnnxNumerics measure_numerics(const std::filesystem::path& model, const OnnxInputs& inputs,
+                              const ConversionOptions& options = {});
 
 struct OnnxChange : OnnxNodeName {
   std::string reason;
@@ -87,10 +89,12 @@ struct Conversion {
 
 // Writes a mixed-precision file with the same inputs and outputs. Throws Inaccurate, and writes nothing, if no matmul
 // or convolution can stay in 16 bits within the tolerance.
-Conversion convert_onnx(const std::filesystem::path& model, const OnnxInputs& inputs, const std::filesystem::path& out, const ConversionOptions& options = {});
+Conversion convert_onnx(const std::filesystem::path& model, const OnnxInputs& inputs, const std::filesystem::path& out,
+                        const ConversionOptions& options = {});
 
 // Not part of the API.
 struct OnnxSource;
-Conversion convert_source(OnnxSource source, const OnnxInputs& inputs, const std::filesystem::path& out, const ConversionOptions& options);
+Conversion convert_source(OnnxSource source, const OnnxInputs& inputs, const std::filesystem::path& out,
+                          const ConversionOptions& options);
 
 }  // namespace mezzo

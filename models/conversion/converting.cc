@@ -18,7 +18,8 @@ Ranges ranges_on(const InferenceGraph& net, const OnnxInputs& inputs) {
   ranges.watch(exact);
   for (size_t batch = 0; batch < inputs.count; ++batch) {
     const ModelOutputs outputs = exact.run(read_batch(net, inputs, batch));
-    require<Inaccurate>(error_between(outputs, outputs) == 0, "{} gives NaN on these inputs even in FP32; `mezzo numerics` shows where", net.source.name);
+    require<Inaccurate>(error_between(outputs, outputs) == 0,
+                        "{} gives NaN on these inputs even in FP32; `mezzo numerics` shows where", net.source.name);
   }
   return ranges;
 }
@@ -35,7 +36,8 @@ std::vector<double> errors_of_file(const PrecisionPlan& plan, const OnnxInputs& 
   return errors;
 }
 
-// The search starts on the worst batch among the first three quarters. It takes up another only if that comes close to the tolerance.
+// The search starts on the worst batch among the first three quarters. It takes up another only if that comes close to
+// the tolerance.
 Conversion search_and_verify(PrecisionPlan& plan, const OnnxInputs& inputs, double tolerance) {
   constexpr int kMostSearches = 4;
   constexpr double kClose = 0.9;
@@ -43,16 +45,18 @@ Conversion search_and_verify(PrecisionPlan& plan, const OnnxInputs& inputs, doub
   std::vector<double> errors = errors_of_file(plan, inputs);
   std::set<size_t> searched;
   for (int search = 0; search < kMostSearches; ++search) {
-    const auto worst = std::max_element(errors.begin(), search == 0 ? errors.begin() + static_cast<int64_t>(first_held_back) : errors.end());
+    const auto worst = std::max_element(
+        errors.begin(), search == 0 ? errors.begin() + static_cast<int64_t>(first_held_back) : errors.end());
     const size_t batch = worst - errors.begin();
     if (*worst <= (search == 0 ? kAimOfCheapNodes : kClose) * tolerance) continue;
     searched.insert(batch);
-    widen_for_accuracy(plan, read_batch(plan.net, inputs, batch), tolerance, inputs.count);
+    widen_for_accuracy(plan, read_batch(plan.net, inputs, batch), tolerance);
     errors = errors_of_file(plan, inputs);
   }
   Conversion conversion{plan.narrow_share(), std::ranges::max(errors)};
   for (size_t batch = first_held_back; batch < inputs.count; ++batch) {
-    if (!searched.contains(batch)) conversion.held_back_error = std::max(conversion.held_back_error.value_or(0), errors[batch]);
+    if (!searched.contains(batch))
+      conversion.held_back_error = std::max(conversion.held_back_error.value_or(0), errors[batch]);
   }
   return conversion;
 }
@@ -60,19 +64,22 @@ Conversion search_and_verify(PrecisionPlan& plan, const OnnxInputs& inputs, doub
 std::vector<OnnxChange> changes_of(const InferenceGraph& net, const std::map<int, std::string>& reasons) {
   std::vector<OnnxChange> changes;
   for (const auto& [node, reason] : reasons) {
-    if (!net.node(node).op.starts_with("Cast")) changes.push_back({net.name_of(node), reason});  // the file gets casts of its own
+    if (!net.node(node).op.starts_with("Cast"))
+      changes.push_back({net.name_of(node), reason});  // the file gets casts of its own
   }
   return changes;
 }
 
 }  // namespace
 
-Conversion convert_onnx(const std::filesystem::path& model, const OnnxInputs& inputs, const std::filesystem::path& out, const ConversionOptions& options) {
+Conversion convert_onnx(const std::filesystem::path& model, const OnnxInputs& inputs, const std::filesystem::path& out,
+                        const ConversionOptions& options) {
   check_request(inputs, options);
   return convert_source(OnnxSource::read(model), inputs, out, options);
 }
 
-Conversion convert_source(OnnxSource source, const OnnxInputs& inputs, const std::filesystem::path& out, const ConversionOptions& options) {
+Conversion convert_source(OnnxSource source, const OnnxInputs& inputs, const std::filesystem::path& out,
+                          const ConversionOptions& options) {
   check_request(inputs, options);
   const SimulationScope scope;
   const std::string name = source.name;
@@ -87,9 +94,14 @@ Conversion convert_source(OnnxSource source, const OnnxInputs& inputs, const std
   rescale(plan);
   plan.widen_for_range();
   Conversion conversion = search_and_verify(plan, batches, options.tolerance);
-  const bool is_all_wide = conversion.share == 0 || (plan.rounding.types == Rounding(*net).types && plan.rounding.types != by_table);
-  require<Inaccurate>(conversion.error <= options.tolerance && !is_all_wide, "{} cannot keep to an error of {:.3g} in {}{}, so nothing was written; `mezzo numerics` shows what each node costs",
-      name, options.tolerance, name_of(options.precision), is_all_wide ? " unless all its arithmetic stays FP32" : fmt::format(": it gets to {:.3g}", conversion.error));
+  const bool is_all_wide =
+      conversion.share == 0 || (plan.rounding.types == Rounding(*net).types && plan.rounding.types != by_table);
+  require<Inaccurate>(
+      conversion.error <= options.tolerance && !is_all_wide,
+      "{} cannot keep to an error of {:.3g} in {}{}, so nothing was written; `mezzo numerics` shows what each node "
+      "costs",
+      name, options.tolerance, name_of(options.precision),
+      is_all_wide ? " unless all its arithmetic stays FP32" : fmt::format(": it gets to {:.3g}", conversion.error));
   conversion.rescaled = changes_of(*net, plan.rescaled);
   conversion.widened = changes_of(*net, plan.widened);
   conversion.mended = changes_of(*net, plan.mended);

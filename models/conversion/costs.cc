@@ -15,9 +15,16 @@ namespace {
 class CostMeter {
  public:
   CostMeter(const InferenceGraph& net, const Rounding& rounding)
-      : costs(net.node_count()), net_(net), rounding_(rounding), exact_(net), narrow_(net, rounding), is_wanted_(net.value_count()) {
+      : costs(net.node_count()),
+        net_(net),
+        rounding_(rounding),
+        exact_(net),
+        narrow_(net, rounding),
+        is_wanted_(net.value_count()) {
     for (int node = 0; node < net.node_count(); ++node) {
-      const bool follows_rounding = rounding.is_narrow(node) || std::ranges::any_of(net.operands_of(node), [&](int value) { return is_wanted_[value]; });
+      const bool follows_rounding =
+          rounding.is_narrow(node) ||
+          std::ranges::any_of(net.operands_of(node), [&](int value) { return is_wanted_[value]; });
       for (const int value : net.results_of(node)) is_wanted_[value] = follows_rounding;
     }
   }
@@ -93,7 +100,8 @@ class CostMeter {
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       const auto gradients = gradients_.extract(node.outputs[i]);
       if (!gradients) continue;
-      for (size_t k = 0; const OnnxValue& item : tensors_of(outputs[i])) total = total + sum(item.dense() * gradients.mapped()[k++].dense(item.order()));
+      for (size_t k = 0; const OnnxValue& item : tensors_of(outputs[i]))
+        total = total + sum(item.dense() * gradients.mapped()[k++].dense(item.order()));
     }
     return total;
   }
@@ -121,7 +129,9 @@ class CostMeter {
       const auto gradient = gradients_.find(node.outputs[i]);
       const std::vector<float> truth = exact[i].dense().values();
       const std::vector<float> own = actual[i].dense(exact[i].order()).values();
-      const std::vector<float> weights = gradient != gradients_.end() ? gradient->second[0].dense(exact[i].order()).values() : std::vector<float>(truth.size());
+      const std::vector<float> weights = gradient != gradients_.end()
+                                             ? gradient->second[0].dense(exact[i].order()).values()
+                                             : std::vector<float>(truth.size());
       for (size_t k = 0; k < truth.size(); ++k) {
         if (!std::isfinite(truth[k]) || (own[k] == -INFINITY && weights[k] == 0)) continue;  // a mask
         const double off = static_cast<double>(own[k]) - truth[k];

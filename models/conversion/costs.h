@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/models/conversion/simulation.h"
 
 namespace mezzo {
@@ -11,8 +10,8 @@ struct NodeCost {
   double cost = 0;
 };
 
-// For all nodes at once, in the time of about ten runs. A cost is an estimate: the node's error, weighed by the gradient
-// of a random projection of the outputs.
+// For all nodes at once, in the time of about ten runs. A cost is an estimate: the node's error, weighed by the
+// gradient of a random projection of the outputs.
 std::vector<NodeCost> costs_of(const InferenceGraph& net, const Rounding& rounding, const OnnxValues& batch);
 
 }  // namespace mezzo

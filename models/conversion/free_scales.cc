@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-
 namespace mezzo {
 
 namespace {
@@ -57,20 +56,27 @@ class ExponentSystem {
 // 0 if it is no fixed multiple of a half.
 double power_of(const InferenceGraph& net, const OnnxNode& node) {
   if (node.op != "Pow") return node.op == "Sqrt" ? 0.5 : node.op == "Reciprocal" ? -1 : 2;
-  const double power = node.inputs.size() == 2 && node.inputs[1] >= 0 ? net.graph.fixed[node.inputs[1]].number().value_or(0) : 0;
+  const double power =
+      node.inputs.size() == 2 && node.inputs[1] >= 0 ? net.graph.fixed[node.inputs[1]].number().value_or(0) : 0;
   return std::abs(power) <= 4 && std::round(2 * power) == 2 * power ? power : 0;
 }
 
 Scaling scaling_of(const InferenceGraph& net, const OnnxNode& node) {
   const Scaling scaling = traits_of(node).scaling;
   // Older opsets have numbers in attributes, and a scatter may multiply.
-  const bool has_fixed_number = std::ranges::any_of(std::array{"min", "max", "value", "reduction", "extrapolation_value"}, [&](const char* name) {
-    const onnx::Attribute* given = node.attribute(name);
-    return given != nullptr && (given->real() != 0 || given->text() == "mul");
-  });
-  const bool has_more_results = std::any_of(node.outputs.begin() + 1, node.outputs.end(), [&](int value) { return net.is_float(value); });
-  const bool changes_kind = node.op.starts_with("Cast") && (node.inputs.empty() || !net.is_float(node.inputs[0]) || !net.is_float(node.outputs[0]));
-  return has_fixed_number || changes_kind || (has_more_results && scaling != Scaling::kSame) || (scaling == Scaling::kPower && power_of(net, node) == 0) ? Scaling::kNone : scaling;
+  const bool has_fixed_number =
+      std::ranges::any_of(std::array{"min", "max", "value", "reduction", "extrapolation_value"}, [&](const char* name) {
+        const onnx::Attribute* given = node.attribute(name);
+        return given != nullptr && (given->real() != 0 || given->text() == "mul");
+      });
+  const bool has_more_results =
+      std::any_of(node.outputs.begin() + 1, node.outputs.end(), [&](int value) { return net.is_float(value); });
+  const bool changes_kind = node.op.starts_with("Cast") &&
+                            (node.inputs.empty() || !net.is_float(node.inputs[0]) || !net.is_float(node.outputs[0]));
+  return has_fixed_number || changes_kind || (has_more_results && scaling != Scaling::kSame) ||
+                 (scaling == Scaling::kPower && power_of(net, node) == 0)
+             ? Scaling::kNone
+             : scaling;
 }
 
 void add_equations(const InferenceGraph& net, int place, ExponentSystem& system) {
@@ -121,7 +127,8 @@ FreeScale in_whole_numbers(const ExponentSystem::Terms& column) {
     FreeScale scale;
     for (const auto& [value, factor] : column) {
       const double exponent = factor * multiple;
-      if (std::abs(exponent - std::round(exponent)) < 1e-6 && std::abs(exponent) < 64) scale.emplace_back(value, static_cast<int>(std::lround(exponent)));
+      if (std::abs(exponent - std::round(exponent)) < 1e-6 && std::abs(exponent) < 64)
+        scale.emplace_back(value, static_cast<int>(std::lround(exponent)));
     }
     if (scale.size() == column.size()) return scale;
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/models/conversion/ranges.h"
 
 namespace mezzo {
@@ -11,6 +10,7 @@ namespace mezzo {
 std::vector<bool> find_masks(const InferenceGraph& net, const Ranges& ranges);
 
 // The small number that keeps this node's result from 0, if the format would lose it at that scale.
-std::optional<double> lost_epsilon(const InferenceGraph& net, int node, const std::vector<int>& exponents, const HalfFormat& format);
+std::optional<double> lost_epsilon(const InferenceGraph& net, int node, const std::vector<int>& exponents,
+                                   const HalfFormat& format);
 
 }  // namespace mezzo

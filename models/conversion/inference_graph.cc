@@ -21,14 +21,17 @@ OnnxSource for_inference(OnnxSource source) {
 }
 
 int32_t element_made_by(const OnnxNode& node, size_t output, const std::vector<int32_t>& elements) {
-  static const std::set<std::string_view> kOfBool = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"};
+  static const std::set<std::string_view> kOfBool = {"Equal",       "Greater", "GreaterOrEqual", "Less",
+                                                     "LessOrEqual", "IsNaN",   "IsInf"};
   static const std::set<std::string_view> kOfPlaces = {"Shape", "Size", "ArgMax", "ArgMin"};
   const std::string& op = node.op;
   if (kOfBool.contains(op) || (op == "Dropout" && output == 1)) return onnx::boolean;
   if (kOfPlaces.contains(op) || (op == "TopK" && output == 1)) return onnx::i64;
   if (op == "LayerNormalization" && output > 0) return onnx::fp32;
-  if (op == "ConstantOfShape") return node.attribute("value") != nullptr ? node.attribute("value")->tensor().element() : onnx::fp32;
-  if (const onnx::Attribute* given = node.attribute(op == "Cast" ? "to" : "dtype")) return static_cast<int32_t>(given->integer());
+  if (op == "ConstantOfShape")
+    return node.attribute("value") != nullptr ? node.attribute("value")->tensor().element() : onnx::fp32;
+  if (const onnx::Attribute* given = node.attribute(op == "Cast" ? "to" : "dtype"))
+    return static_cast<int32_t>(given->integer());
   const size_t like = op == "CastLike" || op == "Where" ? 1 : op == "OneHot" ? 2 : op == "If" ? 1 + output : 0;
   return like < node.inputs.size() && node.inputs[like] >= 0 ? elements[node.inputs[like]] : onnx::fp32;
 }
@@ -55,7 +58,8 @@ InferenceGraph::InferenceGraph(OnnxSource given) : source(for_inference(std::mov
     }
   }
   fold_casts();
-  for (const OnnxNode& each : graph.nodes) scores.push_back(each.op == "Attention" ? graph.add_value("", each.dependence, onnx::fp32) : -1);
+  for (const OnnxNode& each : graph.nodes)
+    scores.push_back(each.op == "Attention" ? graph.add_value("", each.dependence, onnx::fp32) : -1);
   copy_small_constants();
   link();
 }
@@ -74,7 +78,9 @@ void InferenceGraph::fold_casts() {
   std::erase_if(graph.nodes, [&](const OnnxNode& each) {
     const int from = each.inputs.empty() ? -1 : each.inputs[0];
     const int to = each.outputs[0];
-    if (!each.op.starts_with("Cast") || from < 0 || to < 0 || !is_constant(from) || graph.elements[to] != onnx::fp32 || graph.fixed[from].numel() > kSmallConstant) return false;
+    if (!each.op.starts_with("Cast") || from < 0 || to < 0 || !is_constant(from) || graph.elements[to] != onnx::fp32 ||
+        graph.fixed[from].numel() > kSmallConstant)
+      return false;
     (graph.fixed[to] = converted(graph.fixed[from].plain(), DType::kFloat32)).freeze();
     graph.dependences[to] = graph.dependences[from];
     return true;
@@ -85,7 +91,9 @@ void InferenceGraph::copy_small_constants() {
   for (int value = 0; value < value_count(); ++value) originals.push_back(value);
   for (OnnxNode& each : graph.nodes) {
     for (int& value : each.inputs) {
-      if (!is_float(value) || !is_constant(value) || (graph.fixed[value].numel() > kSmallConstant && graph.fixed[value].rank() > 1)) continue;
+      if (!is_float(value) || !is_constant(value) ||
+          (graph.fixed[value].numel() > kSmallConstant && graph.fixed[value].rank() > 1))
+        continue;
       originals.push_back(value);
       value = graph.add_value(graph.names[value], graph.dependences[value], graph.elements[value]);
       graph.fixed[value] = graph.fixed[originals.back()];
@@ -102,7 +110,8 @@ void InferenceGraph::link() {
   std::set<std::string> taken;
   for (int place = 0; place < node_count(); ++place) {
     const OnnxNode& each = node(place);
-    node_names.push_back(take_name(taken, each.written->name().empty() ? each.written->output(0) : each.written->name()));
+    node_names.push_back(
+        take_name(taken, each.written->name().empty() ? each.written->output(0) : each.written->name()));
     bool follows_batch = each.condition >= 0 || each.dependence == Dependence::kData;
     if (each.condition >= 0) last_reader[each.condition] = place;
     for (size_t i = 0; i < each.inputs.size(); ++i) {
@@ -126,7 +135,8 @@ void InferenceGraph::link() {
 
 bool InferenceGraph::is_operand(int place, size_t input) const {
   const OnnxNode& own = node(place);
-  return input < own.inputs.size() && input < traits_of(own).operands && is_float(own.inputs[input]) && own.reads_elements_of(input);
+  return input < own.inputs.size() && input < traits_of(own).operands && is_float(own.inputs[input]) &&
+         own.reads_elements_of(input);
 }
 
 std::vector<int> InferenceGraph::operands_of(int place) const {
@@ -145,7 +155,8 @@ std::vector<int> InferenceGraph::results_of(int place) const {
 }
 
 std::string OnnxNodeName::description() const {
-  return escape_controls(fmt::format("{:?} ({}){}", node.substr(0, 200), op, layer.empty() ? "" : " in " + layer.substr(0, 200)));
+  return escape_controls(
+      fmt::format("{:?} ({}){}", node.substr(0, 200), op, layer.empty() ? "" : " in " + layer.substr(0, 200)));
 }
 
 }  // namespace mezzo

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include <set>
 
 #include "mezzo/models/conversion/conversion.h"

@@ -17,15 +17,20 @@ struct ElementName {
   std::string_view of_numpy;
 };
 
-constexpr ElementName kElementNames[] = {{onnx::fp32, "F32", "float32"}, {onnx::fp64, "F64", "float64"}, {onnx::fp16, "F16", "float16"}, {onnx::bf16, "BF16", "bfloat16"},
-    {onnx::i64, "I64", "int64"}, {onnx::i32, "I32", "int32"}, {onnx::i16, "I16", "int16"}, {onnx::i8, "I8", "int8"}, {onnx::u64, "U64", "uint64"},
-    {onnx::u32, "U32", "uint32"}, {onnx::u16, "U16", "uint16"}, {onnx::u8, "U8", "uint8"}, {onnx::boolean, "BOOL", "bool"}};
+constexpr ElementName kElementNames[] = {
+    {onnx::fp32, "F32", "float32"},   {onnx::fp64, "F64", "float64"}, {onnx::fp16, "F16", "float16"},
+    {onnx::bf16, "BF16", "bfloat16"}, {onnx::i64, "I64", "int64"},    {onnx::i32, "I32", "int32"},
+    {onnx::i16, "I16", "int16"},      {onnx::i8, "I8", "int8"},       {onnx::u64, "U64", "uint64"},
+    {onnx::u32, "U32", "uint32"},     {onnx::u16, "U16", "uint16"},   {onnx::u8, "U8", "uint8"},
+    {onnx::boolean, "BOOL", "bool"}};
 
 OnnxBatch batch_in(const std::filesystem::path& file) {
   OnnxBatch batch;
-  for (auto& [name, stored] : lower_case(file.extension()) == ".npz" ? read_npz(file) : read_safetensors(file).tensors) {
+  for (auto& [name, stored] :
+       lower_case(file.extension()) == ".npz" ? read_npz(file) : read_safetensors(file).tensors) {
     const auto* type = std::ranges::find(kElementNames, stored.dtype, &ElementName::of_safetensors);
-    require(type != std::end(kElementNames), "{}: {:?} has the type {}, which Mezzo lacks", file.string(), name, stored.dtype);
+    require(type != std::end(kElementNames), "{}: {:?} has the type {}, which Mezzo lacks", file.string(), name,
+            stored.dtype);
     onnx::Weight weight;
     weight.set_name(name);
     weight.set_element(type->element);
@@ -44,7 +49,10 @@ std::string wanted_by(const InferenceGraph& net) {
     std::vector<std::string> axes;
     for (const onnx::Port::Axis& axis : port->type().tensor().shape().axis())
       axes.push_back(is_fixed_axis(axis) ? std::to_string(axis.size()) : axis.symbol().empty() ? "any" : axis.symbol());
-    ports.push_back(fmt::format("{:?} as {} [{}]", port->name(), std::ranges::find(kElementNames, port->type().tensor().element(), &ElementName::element)->of_numpy, fmt::join(axes, ", ")));
+    ports.push_back(
+        fmt::format("{:?} as {} [{}]", port->name(),
+                    std::ranges::find(kElementNames, port->type().tensor().element(), &ElementName::element)->of_numpy,
+                    fmt::join(axes, ", ")));
   }
   return fmt::format("{} wants {}", net.source.name, fmt::join(ports, ", "));
 }
@@ -53,9 +61,13 @@ std::string wanted_by(const InferenceGraph& net) {
 Tensor fitted(const Tensor& given, const onnx::Port& port) {
   const onnx::Port::TensorType& type = port.type().tensor();
   const DType dtype = dtype_of(type.element()).value_or(DType::kFloat32);
-  require(is_floating(given.dtype()) == is_floating(dtype), "{:?} holds {}", port.name(), is_floating(given.dtype()) ? "floating-point numbers" : "integers");
-  const auto has_size = [](int64_t size, const onnx::Port::Axis& axis) { return !is_fixed_axis(axis) || size == axis.size(); };
-  require(!type.has_shape() || std::ranges::equal(given.shape(), type.shape().axis(), has_size), "{:?} has the shape {}", port.name(), given.shape());
+  require(is_floating(given.dtype()) == is_floating(dtype), "{:?} holds {}", port.name(),
+          is_floating(given.dtype()) ? "floating-point numbers" : "integers");
+  const auto has_size = [](int64_t size, const onnx::Port::Axis& axis) {
+    return !is_fixed_axis(axis) || size == axis.size();
+  };
+  require(!type.has_shape() || std::ranges::equal(given.shape(), type.shape().axis(), has_size),
+          "{:?} has the shape {}", port.name(), given.shape());
   Tensor own = converted(moved(given, Device::cpu()), dtype).detach();
   require(!is_floating(dtype) || histogram_of(own).nans == 0, "{:?} holds NaN", port.name());
   return own;
@@ -63,7 +75,8 @@ Tensor fitted(const Tensor& given, const onnx::Port& port) {
 
 }  // namespace
 
-OnnxInputs::OnnxInputs(std::vector<OnnxBatch> batches) : count(batches.size()), read([all = std::move(batches)](size_t batch) { return all[batch]; }) {}
+OnnxInputs::OnnxInputs(std::vector<OnnxBatch> batches)
+    : count(batches.size()), read([all = std::move(batches)](size_t batch) { return all[batch]; }) {}
 
 OnnxInputs OnnxInputs::from_files(const std::vector<std::filesystem::path>& files) {
   OnnxInputs inputs(files.size(), [files](size_t batch) { return batch_in(files[batch]); });
@@ -73,7 +86,8 @@ OnnxInputs OnnxInputs::from_files(const std::vector<std::filesystem::path>& file
 
 void check_request(const OnnxInputs& inputs, const ConversionOptions& options) {
   require(inputs.count > 0, "it takes real inputs to tell whether a model is safe: random ones prove nothing");
-  require(options.tolerance > 0 && std::isfinite(options.tolerance), "the tolerance must be above 0, not {}", options.tolerance);
+  require(options.tolerance > 0 && std::isfinite(options.tolerance), "the tolerance must be above 0, not {}",
+          options.tolerance);
   const HalfFormat checked(options.precision);
 }
 
@@ -81,15 +95,19 @@ OnnxValues read_batch(const InferenceGraph& net, const OnnxInputs& inputs, size_
   const OnnxBatch given = inputs.read(batch);
   try {
     for (const auto& [name, tensor] : given)
-      require(std::ranges::count(net.graph.input_ports, name, &onnx::Port::name) > 0, "{:?} is no input of the model", name);
+      require(std::ranges::count(net.graph.input_ports, name, &onnx::Port::name) > 0, "{:?} is no input of the model",
+              name);
     OnnxValues values;
     for (const onnx::Port* port : net.graph.input_ports) {
       require(given.contains(port->name()), "{:?} is missing", port->name());
       values.emplace_back(fitted(given.at(port->name()), *port));
     }
+    require(values.empty() || std::ranges::any_of(values, [](const OnnxValue& value) { return value.numel() > 0; }),
+            "it is empty");
     return values;
   } catch (const InvalidInput& error) {
-    fail("{}: {}. {}", batch < inputs.names.size() ? inputs.names[batch] : fmt::format("batch {}", batch + 1), error.what(), wanted_by(net));
+    fail("{}: {}. {}", batch < inputs.names.size() ? inputs.names[batch] : fmt::format("batch {}", batch + 1),
+         error.what(), wanted_by(net));
   }
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/models/conversion/inference_graph.h"
 
 namespace mezzo {

@@ -10,18 +10,22 @@ namespace mezzo {
 
 namespace {
 
-constexpr std::string_view kOfSequences = "SplitToSequence SequenceEmpty SequenceConstruct SequenceAt SequenceInsert ConcatFromSequence";
+constexpr std::string_view kOfSequences =
+    "SplitToSequence SequenceEmpty SequenceConstruct SequenceAt SequenceInsert ConcatFromSequence";
 
 // An op that has no row follows its inputs' type, and takes no scale.
 constexpr auto kTraits = [] {
   using enum Scaling;
   return std::to_array<std::pair<std::string_view, OpTraits>>({
       {"Reshape Flatten Squeeze Unsqueeze Transpose Expand Concat Split Slice Tile Pad Identity .Detach Where Gather "
-       "GatherElements GatherND DepthToSpace SpaceToDepth Trilu Cast", {Op::kConcatenate, kSame, kAnyCount, true}},
+       "GatherElements GatherND DepthToSpace SpaceToDepth Trilu Cast",
+       {Op::kConcatenate, kSame, kAnyCount, true}},
       {kOfSequences, {Op::kConcatenate, kSame, kAnyCount, true}},
       {"Dropout CastLike", {Op::kDropout, kSame, 1, true}},
-      {"Add Sub Sum Mean Max Min Neg Abs Relu LeakyRelu Clip MaxPool AveragePool GlobalMaxPool GlobalAveragePool ReduceMax "
-       "ReduceMin Equal Greater GreaterOrEqual Less LessOrEqual ArgMax ArgMin TopK IsNaN ScatterND ScatterElements", {Op::kAdd, kSame}},
+      {"Add Sub Sum Mean Max Min Neg Abs Relu LeakyRelu Clip MaxPool AveragePool GlobalMaxPool GlobalAveragePool "
+       "ReduceMax "
+       "ReduceMin Equal Greater GreaterOrEqual Less LessOrEqual ArgMax ArgMin TopK IsNaN ScatterND ScatterElements",
+       {Op::kAdd, kSame}},
       {"Resize Upsample GridSample", {Op::kAvgPool, kSame, 1}},
       {"Mul", {Op::kMultiply, kProduct}},
       {"Div", {Op::kDivide, kQuotient}},
@@ -35,7 +39,8 @@ constexpr auto kTraits = [] {
       {"Pow Reciprocal ReduceSumSquare", {Op::kPow, kPower}},
       {"LpNormalization", {Op::kPow, kNorm}},
       {"Softmax LogSoftmax Exp Log Sinh Cosh LRN ReduceProd ReduceLogSum ReduceLogSumExp SoftmaxCrossEntropyLoss "
-       "NegativeLogLikelihoodLoss", {Op::kSoftmax}},
+       "NegativeLogLikelihoodLoss",
+       {Op::kSoftmax}},
   });
 }();
 
@@ -48,7 +53,9 @@ double terms_of_einsum(const OnnxNode& node, const OnnxValues& inputs) {
   for (size_t i = 0; i < operands.size(); ++i) {
     const std::string& labels = operands[i];
     for (size_t place = 0; place < labels.size(); ++place) {
-      const bool is_kept = equation.find("->") != std::string::npos ? sides.second.find(labels[place]) != std::string::npos : std::ranges::count(sides.first, labels[place]) == 1;
+      const bool is_kept = equation.find("->") != std::string::npos
+                               ? sides.second.find(labels[place]) != std::string::npos
+                               : std::ranges::count(sides.first, labels[place]) == 1;
       const auto axis = static_cast<int64_t>(place) - (place > labels.find('.') ? std::ssize(labels) : 0);
       if (labels[place] != '.' && !is_kept) summed[labels[place]] = inputs[i].size(axis);
     }
@@ -75,11 +82,14 @@ const OpTraits& traits_of(const OnnxNode& node) {
 
 bool may_have_type(const OnnxNode& node, DType half) {
   // A sequence cannot be cast, and a grid's coordinates need all their bits.
-  static const std::set<std::string_view> kOnlyWide = {"Range", "Celu", "IsInf", "GridSample", "If", "OneHot", "ConstantOfShape"};
+  static const std::set<std::string_view> kOnlyWide = {"Range", "Celu",   "IsInf",          "GridSample",
+                                                       "If",    "OneHot", "ConstantOfShape"};
   static const std::set<std::string_view> kNotInBf16 = {"Einsum", "TopK", "Upsample"};
-  const bool gives_statistics = node.op == "LayerNormalization" && std::ranges::count_if(node.outputs, [](int value) { return value >= 0; }) > 1;
-  return !kOnlyWide.contains(node.op) && node.op.find("Sequence") == std::string::npos && !node.op.starts_with("Random") &&
-         node.written->op() != "If" && !gives_statistics && (half != DType::kBFloat16 || !kNotInBf16.contains(node.op));
+  const bool gives_statistics =
+      node.op == "LayerNormalization" && std::ranges::count_if(node.outputs, [](int value) { return value >= 0; }) > 1;
+  return !kOnlyWide.contains(node.op) && node.op.find("Sequence") == std::string::npos &&
+         !node.op.starts_with("Random") && node.written->op() != "If" && !gives_statistics &&
+         (half != DType::kBFloat16 || !kNotInBf16.contains(node.op));
 }
 
 double multiplications_of(const OnnxNode& node, const OnnxValues& inputs, const OnnxValues& outputs) {
@@ -97,7 +107,8 @@ double multiplications_of(const OnnxNode& node, const OnnxValues& inputs, const 
 }
 
 HalfFormat::HalfFormat(Precision precision) : dtype(storage_type(precision)) {
-  require(precision == Precision::kFp16 || precision == Precision::kBf16, "the precision must be fp16 or bf16, not {}", name_of(precision));
+  require(precision == Precision::kFp16 || precision == Precision::kBf16, "the precision must be fp16 or bf16, not {}",
+          name_of(precision));
   const bool is_fp16 = precision == Precision::kFp16;
   element = is_fp16 ? onnx::fp16 : onnx::bf16;
   largest = is_fp16 ? kLargestFp16 : 0x1.FEp127;

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/models/onnx/node.h"
 

@@ -36,20 +36,23 @@ class OpsetRaiser {
     onnx::Weight& weight = *graph_.add_weight();
     weight.set_name(node.output(0) + "/" + name);
     weight.set_element(onnx::i64);
-    set_values(weight, Tensor::from_integers({given->integers().begin(), given->integers().end()}, {given->integers_size()}));
+    set_values(weight,
+               Tensor::from_integers({given->integers().begin(), given->integers().end()}, {given->integers_size()}));
     node.add_input(weight.name());
   }
 
   void add(onnx::Node& node) {
     const std::string& op = node.op();
-    require(op != "GroupNormalization" || opset_ >= 21, "BF16 needs opset 22, where GroupNormalization differs; export it so");
+    require(op != "GroupNormalization" || opset_ >= 21,
+            "BF16 needs opset 22, where GroupNormalization differs; export it so");
     if (op.starts_with("Reduce") || op == "Squeeze" || op == "Unsqueeze") make_input_of(node, "axes");
     if (op == "Split") make_input_of(node, "split");
     if (op == "Split" && opset_ < 18 && node.input_size() == 1) set_integer(node, "num_outputs", node.output_size());
     if (op == "Dropout") take(node, "ratio");
     if (op == "Resize" && node.input_size() == 4 && !node.input(3).empty()) node.set_input(2, "");
     for (onnx::Attribute& attribute : *node.mutable_attribute()) {
-      if (op == "GridSample" && attribute.name() == "mode") attribute.set_text(replaced(replaced(attribute.text(), "bilinear", "linear"), "bicubic", "cubic"));
+      if (op == "GridSample" && attribute.name() == "mode")
+        attribute.set_text(replaced(replaced(attribute.text(), "bilinear", "linear"), "bicubic", "cubic"));
     }
     graph_.add_node()->Swap(&node);
   }
@@ -80,7 +83,8 @@ void raise_opset_for_bf16(onnx::Model& model) {
   constexpr int64_t kItsIrVersion = 10;
   for (onnx::OperatorSet& set : *model.mutable_operator_set()) {
     if ((!set.domain().empty() && set.domain() != "ai.onnx") || set.version() >= kOpset) continue;
-    require(set.version() >= 11, "BF16 needs opset 11 or later, and it has {}; onnx.version_converter changes that", set.version());
+    require(set.version() >= 11, "BF16 needs opset 11 or later, and it has {}; onnx.version_converter changes that",
+            set.version());
     for_each_graph(*model.mutable_graph(), [&](onnx::Graph& graph) { OpsetRaiser(graph, set.version()); });
     set.set_version(kOpset);
     model.set_ir_version(std::max(model.ir_version(), kItsIrVersion));

@@ -17,7 +17,8 @@ enum class Width : uint8_t {
 
 bool is_embedding(const InferenceGraph& net, const OnnxNode& node) {
   const int table = node.inputs.empty() ? -1 : node.inputs[0];
-  return node.op == "Gather" && net.is_float(table) && net.is_constant(table) && net.graph.fixed[table].rank() == 2 && node.dependence >= Dependence::kWeights;
+  return node.op == "Gather" && net.is_float(table) && net.is_constant(table) && net.graph.fixed[table].rank() == 2 &&
+         node.dependence >= Dependence::kWeights;
 }
 
 }  // namespace
@@ -46,9 +47,10 @@ PrecisionPlan::PrecisionPlan(const InferenceGraph& of_net, const Ranges& of_rang
 }
 
 bool PrecisionPlan::is_stored_narrow(int value) const {
-  return rounding.is_narrow(net.makers[value]) || std::ranges::any_of(net.readers[value], [&](const InferenceGraph::Use& use) {
-    return rounding.is_narrow(use.node) && net.is_operand(use.node, use.input);
-  });
+  return rounding.is_narrow(net.makers[value]) ||
+         std::ranges::any_of(net.readers[value], [&](const InferenceGraph::Use& use) {
+           return rounding.is_narrow(use.node) && net.is_operand(use.node, use.input);
+         });
 }
 
 double PrecisionPlan::narrow_share() const {
@@ -80,7 +82,8 @@ void PrecisionPlan::widen_from_epsilon(int node, double epsilon) {
       const OpTraits& traits = traits_of(net.node(reader));
       if (traits.is_low() || !seen.insert(reader).second) continue;
       widen(reader, fmt::format("the epsilon of {:?} would flush in its input", net.node_names[node]));
-      if (traits.is_view || traits.scaling == Scaling::kPower) std::ranges::copy(net.results_of(reader), std::back_inserter(open));
+      if (traits.is_view || traits.scaling == Scaling::kPower)
+        std::ranges::copy(net.results_of(reader), std::back_inserter(open));
     }
   }
 }
@@ -88,13 +91,18 @@ void PrecisionPlan::widen_from_epsilon(int node, double epsilon) {
 void PrecisionPlan::widen_for_range() {
   for (int node = 0; node < net.node_count(); ++node) {
     const auto check = [&](int value, std::string_view what) {
-      if (!fits(value)) widen(node, fmt::format("its {} {:.3g}", what, std::ldexp(ranges.magnitudes[value].largest, rounding.exponents[value])));
+      if (!fits(value))
+        widen(node, fmt::format("its {} {:.3g}", what,
+                                std::ldexp(ranges.magnitudes[value].largest, rounding.exponents[value])));
     };
-    for (const int value : net.results_of(node)) check(value, value == net.scores[node] ? "scores reach" : "result reaches");
+    for (const int value : net.results_of(node))
+      check(value, value == net.scores[node] ? "scores reach" : "result reaches");
     for (const int value : net.operands_of(node)) {
-      if (!masks[value] || std::isinf(rounding.mask_floors[node])) check(value, net.is_data(value) ? "input reaches" : "weight reaches");
+      if (!masks[value] || std::isinf(rounding.mask_floors[node]))
+        check(value, net.is_data(value) ? "input reaches" : "weight reaches");
     }
-    if (const std::optional epsilon = lost_epsilon(net, node, rounding.exponents, format)) widen_from_epsilon(node, *epsilon);
+    if (const std::optional epsilon = lost_epsilon(net, node, rounding.exponents, format))
+      widen_from_epsilon(node, *epsilon);
   }
 }
 

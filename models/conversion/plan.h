@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/models/conversion/ranges.h"
 
 namespace mezzo {
@@ -13,7 +12,9 @@ struct PrecisionPlan {
   // Whether some node makes or takes it in 16 bits.
   bool is_stored_narrow(int value) const;
   // With two bits of room.
-  bool fits(int value) const { return std::ldexp(ranges.magnitudes[value].largest, rounding.exponents[value]) <= format.limit(); }
+  bool fits(int value) const {
+    return std::ldexp(ranges.magnitudes[value].largest, rounding.exponents[value]) <= format.limit();
+  }
   // Of the multiplications, in percent.
   double narrow_share() const;
   // It leaves a node that is wide already.

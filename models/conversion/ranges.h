@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/models/conversion/simulation.h"
 
 namespace mezzo {
@@ -22,6 +21,10 @@ struct Ranges {
   // Has the simulation's runs counted here.
   void watch(Simulation& simulation);
 
+  // How many runs of a batch make up so many multiplications. A search is limited by work and not by time, so that it
+  // gives the same on any machine.
+  int runs_within(double work) const;
+
   // For each value.
   std::vector<Magnitudes> magnitudes;
   // For each node. A product of a column and a row sums nothing.
@@ -31,6 +34,7 @@ struct Ranges {
 
  private:
   const InferenceGraph& net_;
+  int batches_ = 0;
 };
 
 }  // namespace mezzo

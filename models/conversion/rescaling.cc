@@ -12,7 +12,9 @@ namespace {
 struct ExponentWindow {
   bool breaks(int exponent) const { return exponent < lowest || exponent > highest; }
   // Too large is far worse than too small.
-  double strain(int exponent) const { return 1000 * std::pow(std::max(exponent - high, 0), 2) + std::pow(std::max(low - exponent, 0), 2); }
+  double strain(int exponent) const {
+    return 1000 * std::pow(std::max(exponent - high, 0), 2) + std::pow(std::max(low - exponent, 0), 2);
+  }
 
   // Beyond these it overflows or flushes.
   int lowest = -kFar;
@@ -35,7 +37,9 @@ std::vector<double> sizes_that_count(const PrecisionPlan& plan) {
       const int result = net.node(reader).outputs[0];
       const bool is_added = scaling == Scaling::kSame || (input == 2 && scaling != Scaling::kAttention);
       const bool is_mean = scaling == Scaling::kBatchNorm && input == 3;
-      of_readers = std::min(of_readers, is_mean ? plan.ranges.magnitudes[net.node(reader).inputs[0]].root_mean_square() : is_added && result >= 0 ? sizes[result] : 0);
+      of_readers = std::min(of_readers, is_mean ? plan.ranges.magnitudes[net.node(reader).inputs[0]].root_mean_square()
+                                        : is_added && result >= 0 ? sizes[result]
+                                                                  : 0);
     }
     sizes[value] = std::max(plan.ranges.magnitudes[value].root_mean_square(), of_readers);
   };
@@ -48,7 +52,10 @@ std::vector<double> sizes_that_count(const PrecisionPlan& plan) {
 
 std::vector<ExponentWindow> windows_of(const PrecisionPlan& plan) {
   const std::vector<double> sizes = sizes_that_count(plan);
-  const auto bits = [](double ratio) { return static_cast<int>(std::floor(std::clamp<double>(std::log2(ratio), -ExponentWindow::kFar, ExponentWindow::kFar))); };
+  const auto bits = [](double ratio) {
+    return static_cast<int>(
+        std::floor(std::clamp<double>(std::log2(ratio), -ExponentWindow::kFar, ExponentWindow::kFar)));
+  };
   std::vector<ExponentWindow> windows(plan.net.value_count());
   for (int value = 0; value < plan.net.value_count(); ++value) {
     const double largest = plan.ranges.magnitudes[value].largest;
@@ -56,7 +63,8 @@ std::vector<ExponentWindow> windows_of(const PrecisionPlan& plan) {
     if (largest == 0 || plan.masks[value]) continue;
     const bool is_narrow = plan.is_stored_narrow(value);
     window.highest = is_narrow ? bits(plan.format.limit() / largest) : std::max(bits(1e30 / largest), 0);
-    window.lowest = is_narrow ? -bits(sizes[value] / (2 * plan.format.smallest_normal)) : std::min(-bits(sizes[value] / 1e-30), 0);
+    window.lowest =
+        is_narrow ? -bits(sizes[value] / (2 * plan.format.smallest_normal)) : std::min(-bits(sizes[value] / 1e-30), 0);
     // Moving costs nothing, so it goes a little further.
     window.high = window.highest == 0 ? 0 : window.highest - 1;
     window.low = std::min(window.lowest > 0 ? window.lowest + 7 : std::min(window.lowest + 4, 0), window.high);
@@ -66,7 +74,8 @@ std::vector<ExponentWindow> windows_of(const PrecisionPlan& plan) {
 
 class Rescaler {
  public:
-  explicit Rescaler(PrecisionPlan& plan) : plan_(plan), exponents_(plan.rounding.exponents), windows_(windows_of(plan)) {}
+  explicit Rescaler(PrecisionPlan& plan)
+      : plan_(plan), exponents_(plan.rounding.exponents), windows_(windows_of(plan)) {}
 
   // Coordinate descent on the strain, which is convex.
   void solve(const std::vector<FreeScale>& scales) {
@@ -76,14 +85,16 @@ class Rescaler {
     for (int sweep = 0; sweep < kMostSweeps && std::exchange(has_moved, false); ++sweep) {
       for (size_t i = 0; i < scales.size(); ++i) {
         for (const int step : {-1, 1}) {
-          for (; strain_after(scales[i], step) < strain_after(scales[i], 0); has_moved = true) move(scales[i], step), taken[i] += step;
+          for (; strain_after(scales[i], step) < strain_after(scales[i], 0); has_moved = true)
+            move(scales[i], step), taken[i] += step;
         }
       }
     }
     // What has brought nothing into range is undone.
     for (size_t i = 0; i < scales.size(); ++i) {
       if (taken[i] == 0) continue;
-      breaks_after(scales[i], -taken[i]) <= breaks_after(scales[i], 0) ? move(scales[i], -taken[i]) : note_cause(scales[i]);
+      breaks_after(scales[i], -taken[i]) <= breaks_after(scales[i], 0) ? move(scales[i], -taken[i])
+                                                                       : note_cause(scales[i]);
     }
   }
 
@@ -95,12 +106,18 @@ class Rescaler {
       if (own.dependence < Dependence::kData) continue;
       for (const int value : net.operands_of(node)) {
         if (exponents_[value] == 0) continue;
-        const bool is_epsilon = net.is_data(value) && (scaling == Scaling::kNorm || scaling == Scaling::kBatchNorm) && own.op != "LpNormalization";
+        const bool is_epsilon = net.is_data(value) && (scaling == Scaling::kNorm || scaling == Scaling::kBatchNorm) &&
+                                own.op != "LpNormalization";
         if (!is_epsilon && (net.is_data(value) || plan_.ranges.magnitudes[value].largest == 0)) continue;
         const int exponent = exponents_[value] * (is_epsilon ? 2 : 1);
         const bool is_number = plan_.ranges.magnitudes[value].count == 1;
- const std::string_view what = is_epsilon || (is_number && own.op == "Add" && plan_.ranges.magnitudes[value].largest <= 1e-3) ? "epsilon" : is_number ? "constant" : "weight";
-        plan_.rescaled.try_emplace(node, fmt::format("its {} is {} by {}, because {}", what, exponent < 0 ? "divided" : "multiplied", std::ldexp(1.0, std::abs(exponent)), causes_[value]));
+        const std::string_view what =
+            is_epsilon || (is_number && own.op == "Add" && plan_.ranges.magnitudes[value].largest <= 1e-3) ? "epsilon"
+            : is_number                                                                                    ? "constant"
+                                                                                                           : "weight";
+        plan_.rescaled.try_emplace(
+            node, fmt::format("its {} is {} by {}, because {}", what, exponent < 0 ? "divided" : "multiplied",
+                              std::ldexp(1.0, std::abs(exponent)), causes_[value]));
       }
     }
   }
@@ -117,17 +134,22 @@ class Rescaler {
   }
 
   int64_t breaks_after(const FreeScale& scale, int times) const {
-    return std::ranges::count_if(scale, [&](const auto& term) { return windows_[term.first].breaks(exponents_[term.first] + times * term.second); });
+    return std::ranges::count_if(scale, [&](const auto& term) {
+      return windows_[term.first].breaks(exponents_[term.first] + times * term.second);
+    });
   }
 
   void note_cause(const FreeScale& scale) {
-    const int worst = std::ranges::max(scale, {}, [&](const auto& term) { return windows_[term.first].strain(0); }).first;
+    const int worst =
+        std::ranges::max(scale, {}, [&](const auto& term) { return windows_[term.first].strain(0); }).first;
     const Magnitudes& magnitudes = plan_.ranges.magnitudes[worst];
     const int maker = plan_.net.makers[worst];
-    const std::string name = fmt::format("{:?}", maker >= 0 ? plan_.net.node_names[maker] : plan_.net.graph.names[worst]);
-    const std::string cause = windows_[worst].highest < 0  ? fmt::format("{} reaches {:.3g}", name, magnitudes.largest)
-                              : windows_[worst].lowest > 0 ? fmt::format("{} is only about {:.2g}", name, magnitudes.root_mean_square())
-                                                           : "it makes up for another weight";
+    const std::string name =
+        fmt::format("{:?}", maker >= 0 ? plan_.net.node_names[maker] : plan_.net.graph.names[worst]);
+    const std::string cause = windows_[worst].highest < 0 ? fmt::format("{} reaches {:.3g}", name, magnitudes.largest)
+                              : windows_[worst].lowest > 0
+                                  ? fmt::format("{} is only about {:.2g}", name, magnitudes.root_mean_square())
+                                  : "it makes up for another weight";
     for (const auto& [value, exponent] : scale) causes_.try_emplace(value, cause);
   }
 

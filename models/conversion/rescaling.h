@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/models/conversion/plan.h"
 
 namespace mezzo {

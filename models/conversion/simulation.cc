@@ -1,6 +1,5 @@
 #include "mezzo/models/conversion/simulation.h"
 
-
 #include "mezzo/framework/numerics/gap.h"
 #include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/draws.h"
@@ -41,7 +40,8 @@ Rounding Rounding::as_written(const InferenceGraph& net) {
   Rounding rounding(net);
   rounding.is_as_written = true;
   for (int node = 0; node < net.node_count(); ++node) {
-    if (const std::vector results = net.results_of(node); !results.empty()) rounding.types[node] = half_type_of(net.graph.elements[results[0]]);
+    if (const std::vector results = net.results_of(node); !results.empty())
+      rounding.types[node] = half_type_of(net.graph.elements[results[0]]);
   }
   return rounding;
 }
@@ -71,7 +71,9 @@ Simulation::Frame Simulation::start(const OnnxValues& batch) const {
   Frame frame;
   for (size_t i = 0; i < batch.size(); ++i) {
     const int value = net_.graph.inputs[i];
-    show(value, frame[value] = stored(value, batch[i], rounding_.is_as_written ? half_type_of(net_.graph.elements[value]) : DType::kFloat32));
+    show(value,
+         frame[value] = stored(value, batch[i],
+                               rounding_.is_as_written ? half_type_of(net_.graph.elements[value]) : DType::kFloat32));
   }
   return frame;
 }
@@ -87,12 +89,16 @@ std::optional<OnnxValues> Simulation::inputs_of(const Frame& frame, int node) co
   const OnnxNode& own = net_.node(node);
   if (own.condition >= 0) {
     const OnnxValue condition = value_in(frame, own.condition);
-    if (!condition.exists() || condition.numel() != 1 || (condition.integers()[0] != 0) != own.branch) return std::nullopt;
+    if (!condition.exists() || condition.numel() != 1 || (condition.integers()[0] != 0) != own.branch)
+      return std::nullopt;
   }
   OnnxValues inputs;
   // Rounding the rows of a table makes them FP32, so the table need not be.
-  const auto is_table = [&](int value) { return own.op == "Gather" && rounding_.is_narrow(node) && value >= 0 && net_.is_constant(value); };
-  for (const int value : own.inputs) inputs.push_back(is_table(value) ? net_.graph.fixed[value] : value_in(frame, value));
+  const auto is_table = [&](int value) {
+    return own.op == "Gather" && rounding_.is_narrow(node) && value >= 0 && net_.is_constant(value);
+  };
+  for (const int value : own.inputs)
+    inputs.push_back(is_table(value) ? net_.graph.fixed[value] : value_in(frame, value));
   return inputs;
 }
 
@@ -105,7 +111,8 @@ OnnxValues Simulation::compute(int node, OnnxValues inputs, bool alone) const {
   for (size_t i = 0; i < own.inputs.size(); ++i) {
     const int value = own.inputs[i];
     call.dependences.push_back(value >= 0 ? net_.graph.dependences[value] : Dependence::kNothing);
-    if (net_.is_operand(node, i) && !rounding_.is_as_written && !traits_of(own).is_view && (alone || !rounding_.is_narrow(net_.makers[value])))
+    if (net_.is_operand(node, i) && !rounding_.is_as_written && !traits_of(own).is_view &&
+        (alone || !rounding_.is_narrow(net_.makers[value])))
       call.inputs[i] = stored(value, call.inputs[i], type);
   }
   if (const int scores = net_.scores[node]; scores >= 0) {
@@ -142,7 +149,8 @@ ModelOutputs Simulation::run(const OnnxValues& batch) const {
   ModelOutputs outputs;
   for (const int value : net_.graph.outputs) {
     std::vector<float>& all = outputs.emplace_back();
-    for (const OnnxValue& item : tensors_of(value_in(frame, value))) std::ranges::copy(item.reals(), std::back_inserter(all));
+    for (const OnnxValue& item : tensors_of(value_in(frame, value)))
+      std::ranges::copy(item.reals(), std::back_inserter(all));
   }
   return outputs;
 }

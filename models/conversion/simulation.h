@@ -9,7 +9,10 @@ namespace mezzo {
 // Where a run rounds.
 struct Rounding {
   // Nowhere.
-  explicit Rounding(const InferenceGraph& net) : types(net.node_count(), DType::kFloat32), exponents(net.value_count()), mask_floors(net.node_count(), -INFINITY) {}
+  explicit Rounding(const InferenceGraph& net)
+      : types(net.node_count(), DType::kFloat32),
+        exponents(net.value_count()),
+        mask_floors(net.node_count(), -INFINITY) {}
   // By the file's own types.
   static Rounding as_written(const InferenceGraph& net);
 

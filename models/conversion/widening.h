@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/models/conversion/plan.h"
 
 namespace mezzo {
@@ -9,7 +8,7 @@ namespace mezzo {
 inline constexpr double kAimOfCheapNodes = 0.5;
 inline constexpr double kAimOfMatmuls = 0.75;
 
-// Widens the fewest nodes that bring that batch's error within those. `batches` is how many the ranges are of.
-void widen_for_accuracy(PrecisionPlan& plan, const OnnxValues& batch, double tolerance, size_t batches);
+// Widens the fewest nodes that bring that batch's error within those.
+void widen_for_accuracy(PrecisionPlan& plan, const OnnxValues& batch, double tolerance);
 
 }  // namespace mezzo

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "mezzo/framework/tensor/tensor_impl.h"
-#include "mezzo/models/onnx/annotations.h"
-#include "mezzo/framework/runtime/memory/memory_pool.h"
 #include "mezzo/framework/runtime/memory/allocation.h"
+#include "mezzo/framework/runtime/memory/memory_pool.h"
 #include "mezzo/framework/runtime/util/thread_pool.h"
 #include "mezzo/framework/tensor/elements.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/models/onnx/annotations.h"
 
 namespace mezzo {
 
@@ -18,18 +18,20 @@ std::vector<bool> narrow_nodes_of(const PrecisionPlan& plan) {
   const InferenceGraph& net = plan.net;
   std::vector<bool> narrow(net.node_count());
   const auto is_taken_narrow = [&](int value) {
-    return std::ranges::count(net.graph.outputs, value) == 0 && std::ranges::all_of(net.readers[value], [&](const InferenceGraph::Use& use) {
-      return narrow[use.node] && net.is_operand(use.node, use.input);
-    });
+    return std::ranges::count(net.graph.outputs, value) == 0 &&
+           std::ranges::all_of(net.readers[value], [&](const InferenceGraph::Use& use) {
+             return narrow[use.node] && net.is_operand(use.node, use.input);
+           });
   };
   for (int node = net.node_count() - 1; node >= 0; --node) {
     const OnnxNode& own = net.node(node);
     const std::vector operands = net.operands_of(node);
     const std::vector results = net.results_of(node);
     narrow[node] = plan.rounding.is_narrow(node) ||
-        (traits_of(own).is_view && own.dependence < Dependence::kData && plan.ranges.has_run[node] && may_have_type(own, plan.format.dtype) &&
-         !operands.empty() && !results.empty() && std::ranges::all_of(results, is_taken_narrow) &&
-         std::ranges::all_of(operands, [&](int value) { return plan.fits(value) && !plan.masks[value]; }));
+                   (traits_of(own).is_view && own.dependence < Dependence::kData && plan.ranges.has_run[node] &&
+                    may_have_type(own, plan.format.dtype) && !operands.empty() && !results.empty() &&
+                    std::ranges::all_of(results, is_taken_narrow) &&
+                    std::ranges::all_of(operands, [&](int value) { return plan.fits(value) && !plan.masks[value]; }));
   }
   return narrow;
 }
@@ -58,8 +60,14 @@ onnx::Attribute& renewed_attribute(onnx::Node& node, const std::string& name, on
 
 class ModelWriter {
  public:
-  ModelWriter(const PrecisionPlan& plan, onnx::Graph& graph) : plan_(plan), net_(plan.net), given_(net_.source.model.graph()), top_(graph), narrow_(narrow_nodes_of(plan)),
-      written_(net_.value_count()), node_names_(net_.node_names.begin(), net_.node_names.end()) {}
+  ModelWriter(const PrecisionPlan& plan, onnx::Graph& graph)
+      : plan_(plan),
+        net_(plan.net),
+        given_(net_.source.model.graph()),
+        top_(graph),
+        narrow_(narrow_nodes_of(plan)),
+        written_(net_.value_count()),
+        node_names_(net_.node_names.begin(), net_.node_names.end()) {}
 
   void write() {
     top_.set_name(given_.name().empty() ? "model" : given_.name());
@@ -88,14 +96,17 @@ class ModelWriter {
     int constant = -1;  // that it is a cast of
   };
 
-  onnx::Node& add_node(onnx::Graph& graph, const std::string& op, const std::vector<std::string>& inputs, const std::string& output) {
+  onnx::Node& add_node(onnx::Graph& graph, const std::string& op, const std::vector<std::string>& inputs,
+                       const std::string& output) {
     onnx::Node& node = add_onnx_node(graph, op, inputs, output, "");
     node.clear_property();
     node.set_name(take_name(node_names_, output));
     return node;
   }
 
-  static std::string_view suffix_of(int32_t element) { return element == onnx::fp16 ? "_fp16" : element == onnx::bf16 ? "_bf16" : "_fp32"; }
+  static std::string_view suffix_of(int32_t element) {
+    return element == onnx::fp16 ? "_fp16" : element == onnx::bf16 ? "_bf16" : "_fp32";
+  }
 
   std::string add_weight(const std::string& name, int32_t element, const Tensor& values) {
     onnx::Weight& weight = *top_.add_weight();
@@ -111,7 +122,8 @@ class ModelWriter {
     std::string& name = constants_[{net_.originals[value], exponent, element}];
     if (!name.empty()) return name;
     const Tensor values = net_.graph.fixed[value].plain();
-    return name = add_weight(net_.graph.names[value], element, exponent == 0 ? values : scaled(values, exponent, half_type_of(element)));
+    return name = add_weight(net_.graph.names[value], element,
+                             exponent == 0 ? values : scaled(values, exponent, half_type_of(element)));
   }
 
   // As that type if it is a float, unless that is 0.
@@ -120,7 +132,10 @@ class ModelWriter {
     if (own.name.empty()) return constant_as(own.constant >= 0 ? own.constant : value, element);
     if (!net_.is_float(value) || element == 0 || element == own.element) return own.name;
     std::string& cast = casts_[{&graph, own.name, element}];
-    if (cast.empty()) set_integer(add_node(graph, "Cast", {own.name}, cast = take_name(names_, own.name + std::string(suffix_of(element)))), "to", element);
+    if (cast.empty())
+      set_integer(
+          add_node(graph, "Cast", {own.name}, cast = take_name(names_, own.name + std::string(suffix_of(element)))),
+          "to", element);
     return cast;
   }
 
@@ -130,17 +145,22 @@ class ModelWriter {
     if (!raised.empty()) return raised;
     const std::string floor = add_weight("mask_floor", onnx::fp32, Tensor::full({}, plan_.rounding.mask_floors[node]));
     const std::string wide = add_node(graph, "Max", {mask, floor}, take_name(names_, mask + "_raised")).output(0);
-    set_integer(add_node(graph, "Cast", {wide}, raised = take_name(names_, wide + std::string(suffix_of(plan_.format.element)))), "to", plan_.format.element);
+    set_integer(add_node(graph, "Cast", {wide},
+                         raised = take_name(names_, wide + std::string(suffix_of(plan_.format.element)))),
+                "to", plan_.format.element);
     return raised;
   }
 
   // An output of the model keeps its name if it has the type too.
   std::string result_name(int value, const std::string& given, int32_t element, bool is_at_top) {
     for (size_t i = 0; const onnx::Port& port : given_.output()) {
-      const bool has_type = !net_.is_float(value) || !port.type().has_tensor() || port.type().tensor().element() == element;
-      if (net_.graph.outputs[i++] == value && is_at_top && has_type && made_ports_.insert(port.name()).second) return port.name();
+      const bool has_type =
+          !net_.is_float(value) || !port.type().has_tensor() || port.type().tensor().element() == element;
+      if (net_.graph.outputs[i++] == value && is_at_top && has_type && made_ports_.insert(port.name()).second)
+        return port.name();
     }
-    return given.empty() ? "" : take_name(names_, names_.contains(given) ? given + std::string(suffix_of(element)) : given);
+    return given.empty() ? ""
+                         : take_name(names_, names_.contains(given) ? given + std::string(suffix_of(element)) : given);
   }
 
   void write_branches(const OnnxNode& own, onnx::Node& node) {
@@ -159,14 +179,17 @@ class ModelWriter {
   void set_attributes(int place, onnx::Node& node) const {
     const OnnxNode& own = net_.node(place);
     const Scaling scaling = traits_of(own).scaling;
-    if ((scaling == Scaling::kNorm || scaling == Scaling::kBatchNorm) && own.op != "LpNormalization" && plan_.rounding.exponents[own.inputs[0]] != 0) {
+    if ((scaling == Scaling::kNorm || scaling == Scaling::kBatchNorm) && own.op != "LpNormalization" &&
+        plan_.rounding.exponents[own.inputs[0]] != 0) {
       const float epsilon = own.attribute("epsilon") != nullptr ? own.attribute("epsilon")->real() : 1e-5F;
-      renewed_attribute(node, "epsilon", onnx::Attribute::one_float).set_real(std::ldexp(epsilon, 2 * plan_.rounding.exponents[own.inputs[0]]));
+      renewed_attribute(node, "epsilon", onnx::Attribute::one_float)
+          .set_real(std::ldexp(epsilon, 2 * plan_.rounding.exponents[own.inputs[0]]));
     }
     if (!net_.is_float(own.outputs[0])) return;
     if (own.op.starts_with("Cast")) node.set_op("Cast");
     if (own.op.starts_with("Cast") || own.op.starts_with("Random") || own.op == "SequenceEmpty")
-      renewed_attribute(node, own.op.starts_with("Cast") ? "to" : "dtype", onnx::Attribute::one_integer).set_integer(onnx::fp32);
+      renewed_attribute(node, own.op.starts_with("Cast") ? "to" : "dtype", onnx::Attribute::one_integer)
+          .set_integer(onnx::fp32);
     if (own.op != "ConstantOfShape" || own.attribute("value") == nullptr) return;
     onnx::Weight& value = *renewed_attribute(node, "value", onnx::Attribute::one_tensor).mutable_tensor();
     value.set_element(onnx::fp32);
@@ -177,10 +200,12 @@ class ModelWriter {
     const OnnxNode& own = net_.node(place);
     if (own.written->op() == "If" && own.op != "If") return;  // its branch's copy of the condition
     if (own.op.starts_with("Cast") && net_.is_operand(place, 0) && net_.is_float(own.outputs[0])) {
-      written_[own.outputs[0]] = net_.is_constant(own.inputs[0]) ? Written{.constant = own.inputs[0]} : written_[own.inputs[0]];
+      written_[own.outputs[0]] =
+          net_.is_constant(own.inputs[0]) ? Written{.constant = own.inputs[0]} : written_[own.inputs[0]];
       return;
     }
-    onnx::Graph& graph = own.condition < 0 ? top_ : branches_[{net_.node(net_.makers[own.condition]).written, own.branch}];
+    onnx::Graph& graph =
+        own.condition < 0 ? top_ : branches_[{net_.node(net_.makers[own.condition]).written, own.branch}];
     const int32_t element = narrow_[place] ? plan_.format.element : onnx::fp32;
     onnx::Node node = *own.written;
     node.set_name(net_.node_names[place]);
@@ -190,7 +215,12 @@ class ModelWriter {
     for (size_t i = 0; i < (own.op == "If" || node.op() == "Cast" ? 1 : own.inputs.size()); ++i) {
       const int value = own.inputs[i];
       const bool is_raised = i == 3 && narrow_[place] && std::isfinite(plan_.rounding.mask_floors[place]);
-      node.add_input(value < 0 ? "" : is_raised ? raised_mask(graph, place) : name_in(graph, value, net_.is_operand(place, i) ? element : own.reads_elements_of(i) ? onnx::fp32 : 0));
+      node.add_input(value < 0   ? ""
+                     : is_raised ? raised_mask(graph, place)
+                                 : name_in(graph, value,
+                                           net_.is_operand(place, i)  ? element
+                                           : own.reads_elements_of(i) ? onnx::fp32
+                                                                      : 0));
     }
     for (int i = 0; const int value : own.outputs) {
       node.set_output(i, result_name(value, node.output(i), element, own.condition < 0));

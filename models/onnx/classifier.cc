@@ -13,8 +13,8 @@
 #include "mezzo/models/onnx/annotations.h"
 #include "mezzo/models/onnx/graph.h"
 #include "mezzo/models/onnx/head.h"
-#include "mezzo/ops/shape/shape.h"
 #include "mezzo/models/onnx/image_input.h"
+#include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 
@@ -130,8 +130,8 @@ OnnxClassifier OnnxClassifier::read(OnnxSource source, ModelCard& card,
   const OnnxImageInput input = naming_file(name, [&] {
     const ImportedGraph checked(source.model);
     require(image_input_of(graph) != nullptr,
-          "it is no image classifier, which has one floating-point input of four axes; train it with the library's "
-          "OnnxModel");
+            "it is no image classifier, which has one floating-point input of four axes; train it with the library's "
+            "OnnxModel");
     OnnxImageInput given(graph);
     const FoundHead head = find_head(graph);
     if (!head.dropped.empty())

@@ -26,7 +26,7 @@ struct ImportedGraph {
   std::vector<std::string> names;
   std::vector<Dependence> dependences;
   std::vector<int32_t> elements;  // the types that the file gives to inputs, weights and constants
-  OnnxValues fixed;  // weights and constants
+  OnnxValues fixed;               // weights and constants
 };
 
 // Runs its op, and names the node in an error. The outputs of one that depends on no weight or data are constants.

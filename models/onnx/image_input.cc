@@ -11,7 +11,8 @@ onnx::Port* image_input_of(onnx::Graph& graph) {
   for (onnx::Port& port : *graph.mutable_input()) {
     if (std::ranges::count(graph.weight(), port.name(), &onnx::Weight::name) == 0) ports.push_back(&port);
   }
-  const bool is_of_images = ports.size() == 1 && ports[0]->type().tensor().shape().axis_size() == 4 && dtype_of(ports[0]->type().tensor().element()) == DType::kFloat32;
+  const bool is_of_images = ports.size() == 1 && ports[0]->type().tensor().shape().axis_size() == 4 &&
+                            dtype_of(ports[0]->type().tensor().element()) == DType::kFloat32;
   return is_of_images ? ports[0] : nullptr;
 }
 
@@ -27,7 +28,8 @@ OnnxImageInput::OnnxImageInput(onnx::Graph& graph) {
   width = size(channels_first ? 3 : 2);
   channels = size(channels_first ? 1 : 3) > 0 ? size(channels_first ? 1 : 3) : 3;
   require((channels == 1 || channels == 3) && std::max(height, width) <= 4096,
-          "its images have {} channels and a size of {}x{}; Mezzo loads 1 or 3, up to 4096x4096", channels, height, width);
+          "its images have {} channels and a size of {}x{}; Mezzo loads 1 or 3, up to 4096x4096", channels, height,
+          width);
 }
 
 }  // namespace mezzo

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "mezzo/framework/export/onnx_file.h"
 
 namespace mezzo {

@@ -58,7 +58,7 @@ std::vector<Tensor> attention_stages(const Tensor& queries, const Tensor& keys, 
     mask = mask + log(places(keys) <= unsqueeze(places(queries), 1));
   }
   // Only -inf hides a key. A row with nothing but a very low mask still gets weights.
-  const Tensor is_seen = mask > -INFINITY;
+  const Tensor is_seen = 1 - (mask <= -INFINITY);
   const Tensor weights = masked_softmax(capped + where(is_seen, mask, 0), log(is_seen));
   return {product, capped, capped + mask, weights,
           matmul(dropout(weights, options.dropout), with_heads_repeated(values, heads))};
@@ -85,7 +85,8 @@ OnnxValues attention_value(const NodeCall& call) {
   AttentionOptions options{compact_mask_at(call, 3), call.flag("is_causal"),
                            call.real("scale", 1 / std::sqrt(static_cast<float>(queries.size(3))))};
   if (call.has(3) && call[3].rank() > 0 && call[3].size(-1) < keys.size(2) && (call[3].size(-1) > 1 || call.opset > 23))
-    options.mask = pad(expand(options.mask, call[3].shape()), {0, keys.size(2) - call[3].size(-1)}, PadMode::kConstant, -INFINITY);
+    options.mask =
+        pad(expand(options.mask, call[3].shape()), {0, keys.size(2) - call[3].size(-1)}, PadMode::kConstant, -INFINITY);
   // The queries then come after the past.
   if (options.causal && call.has(4)) {
     const auto past = static_cast<double>(call[4].size(2));
@@ -95,7 +96,8 @@ OnnxValues attention_value(const NodeCall& call) {
     options.causal = false;
   }
   const auto as_given = [&](const Tensor& y) { return call[0].rank() == 3 ? without_heads(y) : y; };
-  if (call.real("softcap", 0) == 0 && !call.wants(3) && !call.on_scores && suits_attention(queries, keys, values, options))
+  if (call.real("softcap", 0) == 0 && !call.wants(3) && !call.on_scores &&
+      suits_attention(queries, keys, values, options))
     return {as_given(attention(queries, keys, values, options)), keys, values};
   const std::vector<Tensor> stages = attention_stages(queries, keys, values, options, call);
   return {as_given(stages[4]), keys, values,

@@ -143,7 +143,7 @@ OnnxValues OnnxRunner::run(OnnxLayer& root, const OnnxValues& inputs) {
     key += fmt::format("{} {}", inputs[i].shape(), is_floating(inputs[i].dtype()) ? "" : name_of(inputs[i].dtype()));
   }
   if (const auto found = known_.find(key); found != known_.end()) {
- frame.knows_shapes = true;
+    frame.knows_shapes = true;
     for (size_t i = 0; i < kept_.size(); ++i) frame.values[kept_[i]] = found->second[i];
   }
   run_nodes(whole_, root, frame);

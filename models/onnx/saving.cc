@@ -63,7 +63,9 @@ void set_to_evaluation(onnx::Model& model) {
       if (node.op == ".DropPath") undropped[node.written->output(0)] = restored.names[node.inputs[0]];
     }
   }
-  const auto is_stored = [&](const std::string& name) { return std::ranges::count(graph.weight(), name, &onnx::Weight::name) > 0; };
+  const auto is_stored = [&](const std::string& name) {
+    return std::ranges::count(graph.weight(), name, &onnx::Weight::name) > 0;
+  };
   for_each_graph(graph, [&](onnx::Graph& each) {
     for (onnx::Node& node : *each.mutable_node()) {
       if (node.op() == "Dropout" && node.input_size() == 3) node.mutable_input()->RemoveLast();

@@ -143,7 +143,7 @@ std::optional<OnnxValue> OnnxValue::reshaped_in_place(const Shape& shape) const 
     for (int64_t taken = 1; run.empty() || covered != taken;) {
       if (covered <= taken) {
         if (place == stored_axes.end() || *place != *old || repeats(*old) != repeats(first)) return std::nullopt;
- ++place;
+        ++place;
         covered *= shape_[*old++];
       } else {
         taken *= shape[run.emplace_back(*next++)];

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <cmath>
 #include "mezzo/framework/kernels/rules.h"
 #include "mezzo/ops/elementwise/integer.h"
 #include "mezzo/ops/reduce/kernels.h"
-#include <cmath>
 
 namespace mezzo {
 
@@ -111,7 +111,10 @@ struct MergePass {
   MEZZO_PORTABLE int compared(int64_t first, int64_t second) const {
     const T a = x.get<T>(first);
     const T b = x.get<T>(second);
-    return a < b ? -1 : a > b ? 1 : static_cast<int>(std::isnan(static_cast<float>(a))) - static_cast<int>(std::isnan(static_cast<float>(b)));
+    return a < b   ? -1
+           : a > b ? 1
+                   : static_cast<int>(std::isnan(static_cast<float>(a))) -
+                         static_cast<int>(std::isnan(static_cast<float>(b)));
   }
 
   AnyElements x;

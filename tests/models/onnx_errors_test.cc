@@ -145,6 +145,12 @@ TEST(OnnxErrors, AMutatedFileRunsOrIsRefused) {
       imported.to(Device::cpu());
       if (const Tensor output = imported(random_normal({2, 8, 8, 3})); requires_grad(output)) backward(sum(output));
       if (trial % 3 == 0) PretrainedWeights::load(file);
+      const OnnxInputs inputs({OnnxBatch{{"x", random_normal({2, 3, 8, 8}, trial % 2 == 0 ? 1 : 1e5)}}});
+      if (trial % 3 == 1) measure_numerics(file, inputs);
+      if (trial % 3 == 2)
+        convert_onnx(file, inputs, folder.path("half.onnx"), {trial % 5 == 0 ? Precision::kBf16 : Precision::kFp16});
+    } catch (const Inaccurate&) {
+      ++refused;
     } catch (const InvalidInput&) {
       ++refused;
     }

@@ -45,7 +45,9 @@ def sounds(name: str, _: Path) -> list[Batch]:
     time = np.arange(32000) / 16000
 
     def hum() -> Any:
-        phase = 2 * np.pi * np.cumsum(random.uniform(100, 220) * (1 + 0.2 * np.sin(random.uniform(2, 9) * time))) / 16000
+        phase = (
+            2 * np.pi * np.cumsum(random.uniform(100, 220) * (1 + 0.2 * np.sin(random.uniform(2, 9) * time))) / 16000
+        )
         voice = sum(random.uniform(0, 1 / k) * np.sin(k * phase) for k in range(1, 25))
         return 0.1 * voice * np.sin(random.uniform(6, 14) * time) ** 2 + random.normal(0, 0.003, time.shape)
 

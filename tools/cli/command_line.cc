@@ -110,7 +110,8 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
 
   if (!config_file.empty()) request.run = overridden(read_config(config_file), request.run);
   std::vector read = request.inputs;
-  read.insert(read.end(), {config_file, request.checkpoint, request.run.init(), request.run.model(), request.run.data()});
+  read.insert(read.end(),
+              {config_file, request.checkpoint, request.run.init(), request.run.model(), request.run.data()});
   for (const std::string& output : {request.html, request.csv, request.trace}) {
     if (!output.empty()) check_output(output, read);
   }

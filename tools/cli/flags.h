@@ -250,8 +250,10 @@ class Flags {
 
   // For those that run an ONNX graph in 16 bits.
   Flags& with_inputs() {
-    command_.add_option("--inputs", request_.inputs, "Batches of an ONNX model's inputs, as .safetensors or .npz")->type_name("FILE");
-    text("--tolerance", "X", "On the outputs' relative L2 error (default: 0.01)", [&request = request_](Run&, Text value) { request.tolerance = number<double>(value); });
+    command_.add_option("--inputs", request_.inputs, "Batches of an ONNX model's inputs, as .safetensors or .npz")
+        ->type_name("FILE");
+    text("--tolerance", "X", "On the outputs' relative L2 error (default: 0.01)",
+         [&request = request_](Run&, Text value) { request.tolerance = number<double>(value); });
     return *this;
   }
 
@@ -261,7 +263,8 @@ class Flags {
   }
 
   void with_export() {
-    text("--precision", "MODE", "fp16 or bf16 for an ONNX file in mixed precision; fp32 (default)", [](Run& run, Text name) { run.set_precision(precision(name)); });
+    text("--precision", "MODE", "fp16 or bf16 for an ONNX file in mixed precision; fp32 (default)",
+         [](Run& run, Text name) { run.set_precision(precision(name)); });
     text("--out", "FILE", "FILE.safetensors or FILE.onnx", [](Run& run, Text path) { run.set_out(path); })->required();
   }
 

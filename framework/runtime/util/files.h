@@ -2,10 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
-#include <functional>
 
 namespace mezzo {
 

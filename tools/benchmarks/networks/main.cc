@@ -56,7 +56,7 @@ void print_plan(const StepPlan& plan) {
   }
   compile_kernels(plan);
   std::vector<std::string> patterns;
- patterns.reserve(plan.patterns.size());
+  patterns.reserve(plan.patterns.size());
   for (const auto& [name, count] : plan.patterns) patterns.push_back(std::to_string(count) + " x " + name);
   std::cout << R"({"kernels":)" << plan.kernels.size() << R"(,"bytes":)" << plan.bytes() << R"(,"peak_gib":)"
             << static_cast<double>(plan.peak_bytes) * 0x1p-30 << R"(,"patterns":[)" << listed(patterns) << "]}\n";

@@ -4,8 +4,10 @@
 namespace mezzo {
 
 void export_command(const CliRequest& request, Console& console) {
-  if (request.run.has_precision() && request.run.precision() != config::Run::fp32) return convert_command(request, console);
-  require(request.inputs.empty() && !request.run.has_data() && !request.tolerance, "--inputs, --data and --tolerance are for --precision fp16 or bf16");
+  if (request.run.has_precision() && request.run.precision() != config::Run::fp32)
+    return convert_command(request, console);
+  require(request.inputs.empty() && !request.run.has_data() && !request.tolerance,
+          "--inputs, --data and --tolerance are for --precision fp16 or bf16");
   const std::string& out = request.run.out();
   config::Run changes = request.run;
   changes.set_device("cpu");

@@ -18,8 +18,11 @@ void show(const CliRequest& request, Module& model, const BatchLoss& loss, float
   const NumericsReport report = measure_numerics(model, loss, scale);
   if (!request.html.empty()) write_file(request.html, {numerics_page(report, title)});
   console.result(log_numerics(report, step, console), numerics_table(report));
-  const auto unsafe = std::ranges::find_if(report.tensors, [](const TensorNumerics& tensor) { return !tensor.risk.empty() && tensor.risk != "near overflow"; });
-  if (request.checks && unsafe != report.tensors.end()) fail<Inaccurate>("not safe: the {} of {}: {}", name_of(unsafe->kind), unsafe->layer, unsafe->risk);
+  const auto unsafe = std::ranges::find_if(report.tensors, [](const TensorNumerics& tensor) {
+    return !tensor.risk.empty() && tensor.risk != "near overflow";
+  });
+  if (request.checks && unsafe != report.tensors.end())
+    fail<Inaccurate>("not safe: the {} of {}: {}", name_of(unsafe->kind), unsafe->layer, unsafe->risk);
 }
 
 // Every op keeps its result, so the batch is one row unless more are asked for.
@@ -47,7 +50,8 @@ void numerics_command(CliRequest request, Console& console) {
   }
   check_config(run);
   require(request.inputs.empty() && !request.tolerance, "--inputs and --tolerance are for an ONNX file");
-  require(!request.checks || !run.has_model() || model_entry(run.model()).context == 0, "--check: random tokens prove nothing; export the model to ONNX, and give --inputs");
+  require(!request.checks || !run.has_model() || model_entry(run.model()).context == 0,
+          "--check: random tokens prove nothing; export the model to ONNX, and give --inputs");
   require(!request.checks || run.has_data() || !request.checkpoint.empty(), "--check needs real inputs: give --data");
   if (run.has_model() && model_entry(run.model()).context > 0) return show_on_random_tokens(request, console);
   require(request.length == 0, "--length: it is for a language model");

@@ -41,7 +41,7 @@ void plan_command(const CliRequest& request, Console& console) {
   report_kernels(plan, console);
   if (request.compiles) console.notice(fmt::format("{} generated kernels are compiled", compile_kernels(plan)));
   std::vector<std::string> patterns;
- patterns.reserve(plan.patterns.size());
+  patterns.reserve(plan.patterns.size());
   for (const auto& [name, count] : plan.patterns) patterns.push_back(fmt::format("{} x {}", count, name));
   const double peak_gib = static_cast<double>(plan.peak_bytes) * 0x1p-30;
   console.result({{"model", workload.run.model()},

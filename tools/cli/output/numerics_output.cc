@@ -76,8 +76,8 @@ std::string numerics_table(const NumericsReport& report) {
   for (size_t i = 0; i < report.tensors.size(); ++i) {
     const TensorNumerics& tensor = report.tensors[i];
     if (i == 0 || report.tensors[i - 1].kind != tensor.kind) {
-      table += '\n' + row(name_of(tensor.kind), kSketchHeading,
-                          {"flushed", "subnormal", "overflow", "headroom", "error"}, "");
+      table += '\n' +
+               row(name_of(tensor.kind), kSketchHeading, {"flushed", "subnormal", "overflow", "headroom", "error"}, "");
     }
     table += row(tensor.layer, sketch(tensor.histogram), figures_of(tensor.histogram, tensor.error), tensor.risk);
   }

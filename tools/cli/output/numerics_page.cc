@@ -10,7 +10,8 @@ namespace mezzo {
 namespace {
 
 std::string row_of(const TensorNumerics& tensor) {
-  std::string row = fmt::format("<tr{}><th>{}<td>{}", tensor.risk.empty() ? "" : " class=risk", escaped(tensor.layer), heat_map_of(tensor.histogram));
+  std::string row = fmt::format("<tr{}><th>{}<td>{}", tensor.risk.empty() ? "" : " class=risk", escaped(tensor.layer),
+                                heat_map_of(tensor.histogram));
   for (const std::string& figure : figures_of(tensor.histogram, tensor.error)) row += "<td>" + escaped(figure);
   return row + "<td>" + escaped(tensor.risk) + '\n';
 }
@@ -42,8 +43,10 @@ span { padding: 0 6px }
 )";
 
 const std::string_view kHeatMapLegend =
-    "<p>Each row shows where a tensor's values lie by power of 2; darker is more. In FP16 they are <span class=fine>normal</span> "
-    "<span class=coarse>subnormal</span> or <span class=lost>flushed to zero or overflowing</span>. Headroom is in bits, and "
+    "<p>Each row shows where a tensor's values lie by power of 2; darker is more. In FP16 they are <span "
+    "class=fine>normal</span> "
+    "<span class=coarse>subnormal</span> or <span class=lost>flushed to zero or overflowing</span>. Headroom is in "
+    "bits, and "
     "error is against an FP32 run of the same batch.\n";
 
 // One path for each shade, so that a page of thousands stays light.
@@ -53,10 +56,12 @@ std::string heat_map_of(const Histogram& histogram) {
   for (size_t bin = 0; bin < histogram.exponents.size(); ++bin) {
     // Even one value must show, because one is enough to overflow.
     if (const double share = histogram.share(histogram.exponents[bin]); share > 0)
-      paths[std::min(static_cast<int>(std::ceil(kShades * 1.8 * std::sqrt(share))), kShades)] += fmt::format("M{} 0h8v17h-8z", 8 * bin);
+      paths[std::min(static_cast<int>(std::ceil(kShades * 1.8 * std::sqrt(share))), kShades)] +=
+          fmt::format("M{} 0h8v17h-8z", 8 * bin);
   }
   std::string map = "<svg class=map>";
-  for (const auto& [shade, path] : paths) map += fmt::format("<path opacity={:.2f} d='{}'/>", static_cast<double>(shade) / kShades, path);
+  for (const auto& [shade, path] : paths)
+    map += fmt::format("<path opacity={:.2f} d='{}'/>", static_cast<double>(shade) / kShades, path);
   return map + "</svg>";
 }
 

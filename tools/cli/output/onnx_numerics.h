@@ -1,9 +1,10 @@
 #pragma once
 
-
 #include "mezzo/tools/cli/output/console.h"
 
 namespace mezzo {
+
+std::string cost_of(const NodeNumerics& node);
 
 // A row for each node at risk, and the verdict.
 std::string numerics_table(const OnnxNumerics& numerics);
