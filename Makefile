@@ -1,7 +1,7 @@
-# make train | test | ecosystem | sanitize | lint | format | install | package | check-package | bench | plans | bazel
+# make train | test | ecosystem | sanitize | lint | format | install | package | check-package | wheel | check-wheel | bench | plans | bazel
 #   CUDA=0|1   build without or with CUDA; 1 where there is an NVIDIA driver
 #   ARCH=90    compile kernels for these compute capabilities alone (comma-separated); by default for this machine's GPUs,
-#              and in install and package for all
+#              and in install, package and wheel for all
 #   ARGS="..." flags for train, bench and bazel; `make sanitize ARGS=build` only compiles
 CUDA ?= $(if $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1),1,0)
 PREFIX ?= $(HOME)/.local
@@ -20,9 +20,9 @@ BAZEL = MEZZO_ENV=$(ENV) $(COMPILER) AR=$(ENV)/bin/x86_64-conda-linux-gnu-ar \
   $(ENV)/bin/bazel-real --batch --output_user_root=$(ENV)/share/bazel --output_base=$(OUTPUT)
 FOUND := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -Ex '7[5-9]|[89].|1..' | paste -sd,)
 FLAGS = $(if $(ARCH)$(FOUND),--cuda_archs=$(or $(ARCH),$(FOUND)))
-products: FOUND :=
+products wheel-files: FOUND :=
 
-.PHONY: train test ecosystem sanitize lint format install package check-package bench plans bazel build products environment linters where
+.PHONY: train test ecosystem sanitize lint format install package check-package wheel wheel-files check-wheel bench plans bazel build products environment linters where
 
 train: build
 	@$(BIN)/tools/cli/mezzo train $(ARGS)
@@ -31,10 +31,11 @@ test: environment
 	@$(BAZEL) test $(FLAGS) //...
 	@$(ENV)/bin/python tools/build/count_tests.py $(BIN)/../testlogs
 
-ecosystem: environment
-	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:families //tests:exports //tests:generative //tests:imported //tests:libdlpack_bridge.so //examples:t5
+ecosystem: wheel
+	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //tests:logits //tests:families //tests:exports //tests:generative //tests:imported //tests:language //tests:libdlpack_bridge.so //examples:t5
 	@python3 tests/ecosystem/check.py $(BIN)/tools/cli/mezzo $(BIN)/tests/logits
 	@python3 tests/ecosystem/families.py $(BIN)/tests/families
+	@python3 tests/ecosystem/language.py $(BIN)/tests/language
 	@python3 tests/ecosystem/pretrained.py $(BIN)/tools/cli/mezzo
 	@python3 tests/ecosystem/exports.py $(BIN)/tools/cli/mezzo $(BIN)/tests/exports
 	@python3 tests/ecosystem/generative.py $(BIN)/tests/generative
@@ -45,6 +46,8 @@ ecosystem: environment
 	@python3 tests/ecosystem/conversion.py $(BIN)/tools/cli/mezzo
 	@python3 tests/ecosystem/dlpack.py $(BIN)/tests/libdlpack_bridge.so
 	@python3 tests/ecosystem/t5.py $(BIN)/examples/t5
+	@python3 -m pip install --quiet --no-deps --upgrade --target $(OUTPUT)/site dist/mezzo-*.whl
+	@PYTHONPATH=$(OUTPUT)/site MPIRUN=$(ENV)/bin/mpirun python3 -m pytest -q -p no:cacheprovider tests/python tests/ecosystem/trainer_test.py
 
 # Clang builds and runs the sanitized tests in less time than GCC.
 ON_GCCS_LIBRARIES = --target=x86_64-conda-linux-gnu:--gcc-toolchain=$(ENV):--sysroot=$(ENV)/x86_64-conda-linux-gnu/sysroot
@@ -72,6 +75,17 @@ package: products
 
 check-package: package
 	@tests/packaging/check.sh $(ENV) $(ARCHIVE) $(BIN)
+
+wheel: environment
+	@rm -f dist/mezzo-*.whl
+	@$(ENV)/bin/python -m hatchling build --target wheel
+
+wheel-files: environment
+	@$(BAZEL) build $(FLAGS) //python:_native.abi3.so
+	@tools/build/wheel_files.sh $(ENV) $(BIN) "$(PREFIX)"
+
+check-wheel: wheel
+	@tests/python/check.sh $(ENV) dist/mezzo-*.whl
 
 products: environment
 	@$(BAZEL) build $(FLAGS) //tools/cli:mezzo //:libmezzo.so

@@ -33,7 +33,9 @@ dependencies:
   - libarchive=3.8.9
   - openssl=3.6.5
   - openmpi=5.0.10
-  - python=3.11
+  - python=3.12  # the oldest that the wheel is for
+  - nanobind=2.12.0
+  - hatchling=1.27.0
   - cuda-version=13.0  # cuda
   - cuda-nvcc=13.0.88  # cuda
   - cuda-cudart-static=13.0.96  # cuda

@@ -5,4 +5,5 @@
 #include "mezzo/mezzo.h"
 #include "mezzo/models/convnext.h"
 #include "mezzo/models/gpt2.h"
+#include "mezzo/models/llama.h"
 #include "mezzo/models/vit.h"

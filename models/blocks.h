@@ -28,7 +28,6 @@ struct BlockStyle {
   std::array<std::string, 2> mlp;
   Tensor (*activation)(const Tensor&);
   float epsilon = 1e-6F;
-  bool causal = false;
   // Of the weights that write to the residual stream.
   float last_deviation = 0.02F;
   // Each branch ends in a gain for each channel, "ls1.gamma" or "ls2.gamma".
@@ -44,15 +43,23 @@ constexpr int64_t transformer_block_size(int64_t width) { return 12 * width * wi
 // Attention and then an MLP, each behind a layer norm and added to the stream.
 class TransformerBlock : public Module {
  public:
+  // In place of plain attention, of queries, keys and values. It is kept if the block recomputes.
+  using Attend = std::function<Tensor(const Tensor&, const Tensor&, const Tensor&)>;
+
   TransformerBlock(int64_t width, int64_t heads, const BlockStyle& style);
+  using Module::operator();
+  Tensor operator()(const Tensor& x, const Attend& attend);
 
  private:
+  class Attention;
+
+  Tensor run(const Tensor& x, const Attend& attend);
   Tensor forward(const Tensor& x) override;
 
   Tensor through_ends(int branch, Tensor y);
 
   Module& first_norm_;
-  Module& attention_;
+  Attention& attention_;
   Module& second_norm_;
   Module& mlp_;
   std::array<std::vector<Module*>, 2> ends_;

@@ -12,6 +12,7 @@ std::list<ModelEntry> efficientnet_entries();
 std::list<ModelEntry> mobilenet_entries();
 std::list<ModelEntry> cifarnet_entries();
 std::list<ModelEntry> gpt2_entries();
+std::list<ModelEntry> llama_entries();
 
 // What the families share.
 

@@ -2,9 +2,11 @@
 
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/blocks.h"
+#include "mezzo/models/chunked_loss.h"
 #include "mezzo/models/entries.h"
 #include "mezzo/models/initial_values.h"
 #include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/embedding/embedding.h"
 #include "mezzo/ops/matmul/matmul.h"
 #include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/softmax/softmax.h"
@@ -12,7 +14,8 @@
 namespace mezzo {
 
 Gpt2::Gpt2(const Gpt2Options& options)
-    : tokens_(add("wte", with_normal_weights(Embedding(options.vocabulary, options.width)))),
+    : LanguageModel(options.vocabulary, options.context),
+      tokens_(add("wte", with_normal_weights(Embedding(options.vocabulary, options.width)))),
       positions_(add("wpe", with_normal_weights(Embedding(options.context, options.width)))),
       blocks_(add("h", Sequential())),
       norm_(add("ln_f", LayerNorm(options.width))) {
@@ -21,19 +24,27 @@ Gpt2::Gpt2(const Gpt2Options& options)
                          {"c_fc", "c_proj"},
                          gelu_tanh,
                          1e-5F,
-                         true,
                          0.02F / std::sqrt(2 * static_cast<float>(options.depth))};
   for (int64_t i = 0; i < options.depth; ++i) blocks_.append(TransformerBlock(options.width, options.heads, style));
 }
 
 // The residual stream has the tokens' type.
-Tensor Gpt2::forward(const Tensor& ids) {
-  require(ids.rank() == 2 && ids.size(1) <= positions_.weight.size(0),
-          "GPT-2 takes ids [batch, length] with a length of at most {}, not {}", positions_.weight.size(0),
-          ids.shape());
+Tensor Gpt2::hidden_states(const Tensor& ids, const Attending& attending) {
   const Tensor tokens = tokens_(ids);
-  const Tensor stream = tokens + cast(slice(positions_.weight, 0, 0, ids.size(1)), tokens.dtype());
-  return linear(norm_(blocks_(stream)), tokens_.weight);
+  const int64_t first = attending.first_position();
+  const Tensor places = attending.positions.defined() ? positions_(attending.positions)
+                                                      : slice(positions_.weight, 0, first, first + ids.size(1));
+  return norm_(blocks_.call(tokens + cast(places, tokens.dtype()), [this, attending](Tensor stream) {
+    for (size_t i = 0; Module* block : blocks_.layers())
+      stream = static_cast<TransformerBlock&>(*block)(stream, std::bind_front(attending, i++));
+    return stream;
+  }));
+}
+
+Tensor Gpt2::logits_of(const Tensor& hidden) { return linear(hidden, tokens_.weight); }
+
+Tensor Gpt2::loss_of(const Tensor& hidden, const Tensor& targets) {
+  return linear_cross_entropy(hidden, tokens_.weight, targets, {.ignored_label = kIgnoredTarget});
 }
 
 Checkpoint Gpt2::from_transformers(Checkpoint weights) {

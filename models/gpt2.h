@@ -1,6 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/io/checkpoint.h"
+#include "mezzo/models/language_model.h"
 #include "mezzo/models/sequence_layers.h"
 
 namespace mezzo {
@@ -14,9 +15,8 @@ struct Gpt2Options {
   int64_t heads = 12;
 };
 
-// Takes int32 ids [batch, length], and gives each next token's logits [batch, length, vocabulary]. It has no dropout.
-// Its names are those of transformers, and its matrices are [out, in].
-class Gpt2 : public Module {
+// It has no dropout. Its names are those of transformers, and its matrices are [out, in].
+class Gpt2 : public LanguageModel {
  public:
   explicit Gpt2(const Gpt2Options& options = {});
 
@@ -26,7 +26,9 @@ class Gpt2 : public Module {
   static Gpt2Options options_of(const Checkpoint& weights);
 
  private:
-  Tensor forward(const Tensor& ids) override;
+  Tensor hidden_states(const Tensor& ids, const Attending& attending) override;
+  Tensor logits_of(const Tensor& hidden) override;
+  Tensor loss_of(const Tensor& hidden, const Tensor& targets) override;
 
   Embedding& tokens_;
   Embedding& positions_;

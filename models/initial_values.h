@@ -16,7 +16,9 @@ inline Tensor uniform_for(const Shape& shape, int64_t fan_in) {
 template <class Layer>
 Layer with_normal_weights(Layer layer, float deviation = 0.02F) {
   layer.weight.copy_from(random_normal(layer.weight.shape(), deviation));
-  if constexpr (requires { layer.bias; }) layer.bias.fill(0);
+  if constexpr (requires { layer.bias; }) {
+    if (layer.bias.defined()) layer.bias.fill(0);
+  }
   return layer;
 }
 

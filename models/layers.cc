@@ -41,11 +41,17 @@ Tensor BatchNorm::forward(const Tensor& x) {
       {is_training() && !is_frozen(), running_mean, running_variance, options_.momentum, options_.epsilon});
 }
 
-Linear::Linear(int64_t in_features, int64_t out_features, const LinearLayerOptions& options)
-    : weight(add_parameter("weight", uniform_for({out_features, in_features}, in_features))),
-      bias(options.bias ? add_parameter("bias", uniform_for({out_features}, in_features)) : Tensor()) {}
+Linear::Linear(const Tensor& initial) : weight(add_parameter("weight", initial)) {
+  require(initial.rank() == 2, "Linear: the weight must be [out, in], not {}", initial.shape());
+  set_matrix(weight, false);
+}
 
-Tensor Linear::forward(const Tensor& x) { return linear(x, weight, bias); }
+Linear::Linear(int64_t in_features, int64_t out_features, const LinearLayerOptions& options)
+    : Linear(uniform_for({out_features, in_features}, in_features)) {
+  if (options.bias) bias = add_parameter("bias", uniform_for({out_features}, in_features));
+}
+
+Tensor Linear::forward(const Tensor& x) { return adapted(x, linear(x, weight, bias)); }
 
 LayerNorm::LayerNorm(int64_t width, float epsilon)
     : weight(add_parameter("weight", Tensor::full({width}, 1))),

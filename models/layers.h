@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "mezzo/framework/module/module.h"
+#include "mezzo/models/lora/adaptable_layer.h"
 #include "mezzo/ops/conv/conv.h"
 
 namespace mezzo {
@@ -62,9 +63,11 @@ struct LinearLayerOptions {
   bool bias = true;
 };
 
-class Linear : public Module {
+class Linear : public AdaptableLayer {
  public:
   Linear(int64_t in_features, int64_t out_features, const LinearLayerOptions& options = {});
+  // With no bias, on these values [out, in]. They are tied if they are another layer's parameter.
+  explicit Linear(const Tensor& initial);
 
   Tensor weight;
   Tensor bias;

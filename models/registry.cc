@@ -14,7 +14,7 @@ namespace {
 std::list<ModelEntry> own_entries() {
   std::list<ModelEntry> all;
   for (const auto family : {resnet_entries, vit_entries, convnext_entries, efficientnet_entries, mobilenet_entries,
-                            cifarnet_entries, gpt2_entries})
+                            cifarnet_entries, gpt2_entries, llama_entries})
     all.splice(all.end(), family());
   return all;
 }

@@ -1,6 +1,7 @@
 #include "mezzo/models/sequence_layers.h"
 
 #include "mezzo/framework/runtime/util/require.h"
+#include "mezzo/models/heads.h"
 #include "mezzo/models/initial_values.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/embedding/embedding.h"
@@ -9,27 +10,12 @@
 
 namespace mezzo {
 
-namespace {
-
-Tensor split_heads(const Tensor& x, int64_t heads) {
-  return transpose(reshape(x, {x.size(0), x.size(1), heads, x.size(2) / heads}), 1, 2);
-}
-
-Tensor join_heads(const Tensor& x) {
-  return reshape(transpose(x, 1, 2), {x.size(0), x.size(2), x.size(1) * x.size(3)});
-}
-
-}  // namespace
-
 Tensor self_attention(const Tensor& projected, int64_t heads, const AttentionOptions& options) {
   require(projected.rank() == 3 && heads >= 1 && projected.size(2) % (3 * heads) == 0,
           "self_attention: the input must be [batch, steps, 3 * width] with a width that {} heads divide, not {}",
           heads, projected.shape());
-  const int64_t width = projected.size(2) / 3;
-  const auto part = [&](int64_t i) { return split_heads(slice(projected, 2, i * width, (i + 1) * width), heads); };
-  const Tensor queries = part(0);
-  const Tensor keys = part(1);
-  return join_heads(attention(queries, keys, part(2), options));
+  const auto [queries, keys, values] = split_projection(projected, heads);
+  return join_heads(attention(queries, keys, values, options));
 }
 
 Embedding::Embedding(int64_t count, int64_t width) : weight(add_parameter("weight", random_normal({count, width}))) {}

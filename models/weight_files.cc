@@ -108,6 +108,12 @@ Checkpoint WeightFiles::joined_shards(const nlohmann::json& index) {
   return *std::move(all);
 }
 
+Checkpoint WeightFiles::file(const std::string& name) {
+  const std::optional<fs::path> found = find(name, check_safetensors);
+  require(found.has_value(), "{}: it has no {}", source_, name);
+  return Checkpoint::load(*found);
+}
+
 Checkpoint WeightFiles::weights() {
   if (hub_ && (hub_->cached(kWeightsFile, check_safetensors) || !hub_->cached(kIndexFile)))
     single_ = find(kWeightsFile, check_safetensors).value_or("");

@@ -16,6 +16,8 @@ class WeightFiles {
   nlohmann::json object(const std::string& name);
   // With all its shards.
   Checkpoint weights();
+  // A safetensors file beside them.
+  Checkpoint file(const std::string& name);
 
   const std::string& source() const { return source_; }
   bool is_on_hub() const { return hub_.has_value(); }

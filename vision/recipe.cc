@@ -137,10 +137,14 @@ TrainOptions train_options(const config::Run& run) {
   return options;
 }
 
-std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Device device, bool blank) {
+std::unique_ptr<Module> new_model(const config::Run& run, ModelCard card, bool blank) {
   manual_seed(run.seed());
   card.options["drop_path"] = run.drop_path();
-  std::unique_ptr<Module> model = blank ? build_blank(card) : model_entry(card.model).build(card);
+  return blank ? build_blank(card) : model_entry(card.model).build(card);
+}
+
+std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Device device, bool blank) {
+  std::unique_ptr<Module> model = new_model(run, std::move(card), blank);
   set_up_model(run, *model, device);
   return model;
 }

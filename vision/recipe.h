@@ -66,6 +66,8 @@ Precision precision_of(const config::Run& run);
 TrainOptions train_options(const config::Run& run);
 // A blank one is for weights that are about to be restored.
 std::unique_ptr<Module> make_model(const config::Run& run, ModelCard card, Device device, bool blank = false);
+// Its two parts.
+std::unique_ptr<Module> new_model(const config::Run& run, ModelCard card, bool blank);
 // Moves it, and applies the config's freezing and overrides.
 void set_up_model(const config::Run& run, Module& model, Device device);
 Optimizer make_optimizer(const config::Run& run, Module& model, int64_t total_steps);

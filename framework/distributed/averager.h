@@ -13,6 +13,8 @@ class Averager {
 
   // It follows the work queued so far on the current stream, and runs beside what comes next.
   virtual void start(const Tensor& values) = 0;
+  // Likewise an all-gather, of parts that may differ in size: every rank gets parts[r] as rank r has it.
+  virtual void start_gather(const std::vector<Tensor>& parts) = 0;
   // Later work waits for all that was started.
   virtual void finish() = 0;
   // Throws MachineError if another rank fell silent. What the device computed since then is void.

@@ -14,6 +14,9 @@ class MpiAverager final : public Averager {
     for (float& value : std::span(values.data<float>(), values.numel())) value /= ranks;
     world_->start_sum(values);
   }
+  void start_gather(const std::vector<Tensor>& parts) override {
+    for (int rank = 0; rank < std::ssize(parts); ++rank) world_->start_broadcast(parts[rank], rank);
+  }
   void finish() override { world_->finish(); }
 
  private:

@@ -83,17 +83,21 @@ class NcclAverager final : public Averager {
 
   // ncclAvg scales each rank's floats before it adds them.
   void start(const Tensor& values) override {
-    check();
-    CudaContext& context = cuda_context();
-    wait_for(stream_.get(), record_event(context.stream));
-    is_busy_ = true;
-    const Scoped on_own_stream(context.stream, stream_.get());
-    count_beat(Cuda{}, watchdog_.beats());
-    const ncclResult_t status = NCCL(ncclAllReduce)(values.data(), values.data(), values.numel(), ncclFloat, ncclAvg,
-                                                    communicator_, stream_.get());
-    check();
-    check_nccl(status);
-    count_beat(Cuda{}, watchdog_.beats());
+    run([&] {
+      return NCCL(ncclAllReduce)(values.data(), values.data(), values.numel(), ncclFloat, ncclAvg, communicator_,
+                                 stream_.get());
+    });
+  }
+
+  // NCCL has no all-gather for unequal parts, and runs a group of broadcasts as one.
+  void start_gather(const std::vector<Tensor>& parts) override {
+    run([&] {
+      check_nccl(NCCL(ncclGroupStart)());
+      for (int rank = 0; const Tensor& part : parts)
+        check_nccl(NCCL(ncclBroadcast)(part.data(), part.data(), part.numel(), ncclFloat, rank++, communicator_,
+                                       stream_.get()));
+      return NCCL(ncclGroupEnd)();
+    });
   }
 
   void finish() override {
@@ -105,6 +109,19 @@ class NcclAverager final : public Averager {
   }
 
  private:
+  void run(const std::function<ncclResult_t()>& collective) {
+    check();
+    CudaContext& context = cuda_context();
+    wait_for(stream_.get(), record_event(context.stream));
+    is_busy_ = true;
+    const Scoped on_own_stream(context.stream, stream_.get());
+    count_beat(Cuda{}, watchdog_.beats());
+    const ncclResult_t status = collective();
+    check();
+    check_nccl(status);
+    count_beat(Cuda{}, watchdog_.beats());
+  }
+
   std::shared_ptr<World> world_;
   ncclComm_t communicator_;
   Watchdog watchdog_;

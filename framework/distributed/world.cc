@@ -130,15 +130,19 @@ std::vector<std::string> World::gather(const std::string& own) {
 }
 
 void World::broadcast(const Tensor& tensor) {
-  const auto host = std::make_shared<Tensor>(tensor.to(Device::cpu()));
-  for (int64_t done = 0; done < host->bytes(); done += INT_MAX) {
-    start(host, [&](MPI_Request* request) {
-      MPI(MPI_Ibcast, host->data<char>() + done, static_cast<int>(std::min<int64_t>(host->bytes() - done, INT_MAX)),
-          MPI_BYTE, 0, ranks_, request);
+  const Tensor host = tensor.to(Device::cpu());
+  start_broadcast(host, 0);
+  finish();
+  tensor.copy_from(host);
+}
+
+void World::start_broadcast(const Tensor& tensor, int root) {
+  for (int64_t done = 0; done < tensor.bytes(); done += INT_MAX) {
+    start(std::make_shared<Tensor>(tensor), [&](MPI_Request* request) {
+      MPI(MPI_Ibcast, tensor.data<char>() + done, static_cast<int>(std::min<int64_t>(tensor.bytes() - done, INT_MAX)),
+          MPI_BYTE, root, ranks_, request);
     });
   }
-  finish();
-  tensor.copy_from(*host);
 }
 
 void World::start_sum(const Tensor& values) {

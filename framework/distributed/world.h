@@ -19,6 +19,8 @@ class World {
   std::vector<std::string> gather(const std::string& own);
   // From rank 0, on any device.
   void broadcast(const Tensor& tensor);
+  // For one on the CPU.
+  void start_broadcast(const Tensor& tensor, int root);
   // Starts replacing FP32 values on the CPU with their sums over the ranks.
   void start_sum(const Tensor& values);
   void finish();

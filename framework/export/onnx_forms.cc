@@ -245,7 +245,7 @@ Name softmax_under(OnnxGraph& graph, const OpNode& node, Name scores, const Tens
 }
 
 Written attention_form(OnnxGraph& graph, const OpNode& node) {
-  if (node.attributes.contains("probability")) return std::nullopt;
+  if (node.attributes.contains("probability") || node.inputs[4].defined()) return std::nullopt;
   const Tensor& queries = node.inputs[0];
   const Tensor& keys = node.inputs[1];
   const auto places = [&](const Shape& shape, int64_t first) {

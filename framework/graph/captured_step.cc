@@ -26,28 +26,40 @@ struct CapturedStep::Recording {
 
 CapturedStep::CapturedStep(Device device, std::function<void()> step) : device_(device), step_(std::move(step)) {}
 
-void CapturedStep::operator()(uint64_t form) {
+uint64_t CapturedStep::form_of_all(uint64_t own) const {
+  return gather_ ? std::hash<std::string>()(fmt::to_string(fmt::join(gather_(std::to_string(own)), " "))) : own;
+}
+
+// NCCL wants all ranks to record a collective or none, and all to launch the graphs that they recorded together.
+void CapturedStep::operator()(uint64_t own_form) {
   constexpr size_t kMaxForms = 16;
   forbid_in_capture("running another captured step");
   finish_pending_work();
+  const uint64_t form = form_of_all(own_form);
   if (recordings_.size() == kMaxForms && !recordings_.contains(form)) return step_();
-  std::shared_ptr<Recording>& recording = recordings_[form];
-  if (!recording || !recording->is_current()) return start_over(recording);
-  recording->notes.first_stamp = thread_context().stamp;
-  if (!device_.is_cuda()) return check_replay(*recording);
-  if (!recording->replay) record(*recording);
-  recording->replay();
+  const auto found = recordings_.find(form);
+  const bool is_current = found != recordings_.end() && found->second->is_current();
+  if (gather_ ? std::ranges::count(gather_(is_current ? "" : "stale"), "stale") > 0 : !is_current)
+    return start_over(form, own_form);
+  Recording& recording = *found->second;
+  recording.notes.first_stamp = thread_context().stamp;
+  if (!device_.is_cuda()) return check_replay(recording);
+  if (!recording.replay) record(recording);
+  recording.replay();
 }
 
-void CapturedStep::start_over(std::shared_ptr<Recording>& recording) {
-  if (recording && recording->replay) synchronize(device_);
-  recording = nullptr;
+void CapturedStep::start_over(uint64_t form, uint64_t own_form) {
+  if (const auto old = recordings_.extract(form); old && old.mapped()->replay) synchronize(device_);
   auto fresh = std::make_shared<Recording>();
   fresh->notes.first_stamp = thread_context().stamp;
   const Scoped noting(thread_context().step, &fresh->notes);
   thread_revision().watch();
   step_();
-  recording = std::move(fresh);
+  if (!gather_ && fresh->notes.gather) {
+    gather_ = fresh->notes.gather;
+    form = form_of_all(own_form);
+  }
+  recordings_[form] = std::move(fresh);
 }
 
 void CapturedStep::check_replay(Recording& recording) {

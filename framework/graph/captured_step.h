@@ -6,6 +6,8 @@
 #include <memory>
 #include <string_view>
 
+#include <string>
+#include <vector>
 #include "mezzo/framework/runtime/capture/capture.h"
 #include "mezzo/framework/runtime/device/device.h"
 
@@ -19,6 +21,8 @@ namespace mezzo {
 // from tensors that are changed in place, and host values that it reads stay as they were at the second call.
 // Moving data between host and tensor inside it throws at the second call. On the CPU every call runs the function, and
 // throws InvalidInput if a replay would have done other work.
+//
+// Ranks that share the step start over together, and their forms together count as one.
 class CapturedStep {
  public:
   CapturedStep(Device device, std::function<void()> step);
@@ -30,13 +34,15 @@ class CapturedStep {
  private:
   struct Recording;
 
-  void start_over(std::shared_ptr<Recording>& recording);
+  uint64_t form_of_all(uint64_t own) const;
+  void start_over(uint64_t form, uint64_t own_form);
   void check_replay(Recording& recording);
   void record(Recording& recording);
 
   Device device_;
   std::function<void()> step_;
-  std::map<uint64_t, std::shared_ptr<Recording>> recordings_;  // each is null until the function has run
+  std::function<std::vector<std::string>(const std::string&)> gather_;  // empty for a process alone
+  std::map<uint64_t, std::shared_ptr<Recording>> recordings_;
 };
 
 }  // namespace mezzo

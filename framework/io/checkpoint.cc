@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "mezzo/framework/io/base_weights.h"
 #include "mezzo/framework/io/run_state.h"
 #include "mezzo/framework/optim/transaction.h"
 #include "mezzo/framework/runtime/util/require.h"
@@ -9,6 +10,12 @@
 
 namespace mezzo {
 namespace {
+
+const std::map<std::string, DType>& float_types() {
+  static const std::map<std::string, DType> kTypes = {
+      {"F32", DType::kFloat32}, {"F16", DType::kFloat16}, {"BF16", DType::kBFloat16}};
+  return kTypes;
+}
 
 Shape in_torch_layout(const Shape& filter) { return {filter[0], filter[3], filter[1], filter[2]}; }
 
@@ -53,9 +60,9 @@ struct Checkpoint::Target {
   bool is_optional = false;
 };
 
-// `counts` has each parameter's updates.
+// `counts` has each parameter's updates. What an optimizer keeps has a tensor only for one who `reads` it.
 std::vector<Checkpoint::Target> Checkpoint::targets_of(const Module& model, const Optimizer* optimizer,
-                                                       const std::vector<int64_t>& counts) {
+                                                       const std::vector<int64_t>& counts, bool reads) {
   std::vector<Target> targets;
   const std::map<std::string, std::string> tied = model.tied_names();
   for (const auto& tensors : {model.parameters(), model.buffers()}) {
@@ -75,7 +82,7 @@ std::vector<Checkpoint::Target> Checkpoint::targets_of(const Module& model, cons
       const std::string kind = which == Updates::kAverage ? "average" : fmt::format("moment{}", which + 1);
       const bool is_new = counts[i] == 0;
       targets.push_back({fmt::format("{}{}/{}", kRunPrefix, kind, slot.name),
-                         is_new && slot.is_idle ? Tensor() : updates.kept(i, which),
+                         !reads || (is_new && slot.is_idle) ? Tensor() : updates.kept(i, which),
                          slot.tensor,
                          {},
                          [&updates, i, which, is_new](const Tensor& values) {
@@ -109,10 +116,11 @@ Checkpoint::Checkpoint(const Module& model, const Optimizer* optimizer, const Bo
   // A larger model has epochs beside which the pause is nothing, and may need the room.
   constexpr int64_t kSmallBytes = 64 << 20;
   if (optimizer != nullptr) require_own_optimizer(model, *optimizer);
-  std::vector<Target> targets =
-      targets_of(model, optimizer,
-                 optimizer != nullptr ? optimizer->transaction().updates().read_counts() : std::vector<int64_t>());
-  std::erase_if(targets, [](const Target& target) { return !target.tensor.defined(); });
+  std::vector<Target> targets = targets_of(
+      model, optimizer,
+      optimizer != nullptr ? optimizer->transaction().updates().read_counts() : std::vector<int64_t>(), true);
+  const std::set<std::string> base = optimizer != nullptr ? write_base(model, *this) : std::set<std::string>();
+  std::erase_if(targets, [&](const Target& target) { return !target.tensor.defined() || base.contains(target.name); });
   int64_t bytes = 0;
   for (const Target& target : targets) bytes += target.tensor.bytes();
   for (const Target& target : targets) {
@@ -170,10 +178,13 @@ void Checkpoint::fetch_copies() {
   for (const auto& [name, tensor, as_filter] : std::exchange(copies_, {})) write(name, tensor, as_filter);
 }
 
-// Everything is checked and converted before anything is changed.
-RestoreReport Checkpoint::copy_into(const std::vector<Target>& targets, bool with_optimizer, bool strict) const {
+// Everything is checked before anything is changed.
+RestoreReport Checkpoint::copy_into(const Module& model, std::vector<Target> targets, bool with_optimizer,
+                                    bool strict) const {
+  const std::set<std::string> base = strict ? check_base(model, *this) : std::set<std::string>();
+  std::erase_if(targets, [&](const Target& target) { return base.contains(target.name); });
   RestoreReport report;
-  std::vector<std::pair<const Target*, Tensor>> copies;
+  std::vector<std::tuple<const Target*, std::string, bool>> copies;
   std::set<std::string_view> names;
   for (const Target& target : targets) {
     std::string name = target.name;
@@ -187,7 +198,7 @@ RestoreReport Checkpoint::copy_into(const std::vector<Target>& targets, bool wit
               other);
     }
     if (target.is_optional && !tensors.contains(name)) {
-      copies.emplace_back(&target, Tensor());
+      copies.emplace_back(&target, "", false);
       continue;
     }
     if (!strict && !tensors.contains(name)) {
@@ -197,9 +208,8 @@ RestoreReport Checkpoint::copy_into(const std::vector<Target>& targets, bool wit
     // Another's file does not say what is a filter. The model does, or else the shape.
     const bool fits_as_it_is =
         is_foreign_ && !target.is_filter() && tensors.contains(name) && tensors.at(name).shape == shape;
-    const Tensor values = read(name, is_filter(name) && !fits_as_it_is);
-    if (values.shape() == shape) {
-      copies.emplace_back(&target, values);
+    if (const bool as_filter = is_filter(name) && !fits_as_it_is; shape_read(name, as_filter) == shape) {
+      copies.emplace_back(&target, name, as_filter);
       continue;
     }
     require(!strict, "{}: {} has shape {}, and the model's has {}", source, name, tensors.at(name).shape,
@@ -214,7 +224,8 @@ RestoreReport Checkpoint::copy_into(const std::vector<Target>& targets, bool wit
     report.left_over.push_back(name);
   }
 
-  for (const auto& [target, values] : copies) {
+  for (const auto& [target, name, as_filter] : copies) {
+    const Tensor values = name.empty() ? Tensor() : read(name, as_filter);
     target->set ? target->set(values) : target->tensor.copy_from(values);
     if (target->set || target->is_filter() || values.rank() != 4) continue;
     const bool fits_either_way = is_foreign_ && values.shape() == in_torch_layout(values.shape());
@@ -226,7 +237,7 @@ RestoreReport Checkpoint::copy_into(const std::vector<Target>& targets, bool wit
 RestoreReport Checkpoint::restore_weights(Module& model, bool strict) const {
   const std::vector<Promotion> promotions = read_promotions(*this);
   const std::optional<std::pair<uint64_t, uint64_t>> draws = read_draws(*this);
-  RestoreReport report = copy_into(targets_of(model, nullptr), false, strict);
+  RestoreReport report = copy_into(model, targets_of(model, nullptr), false, strict);
   apply_promotions(promotions, model);
   if (draws && model.store() && strict) {
     model.store()->set_seed(draws->first);
@@ -250,7 +261,7 @@ Bookmark Checkpoint::restore(Module& model, Optimizer& optimizer) const {
             target.name);
   const std::vector<Fp8Scale> fp8_scales = read_fp8_scales(model, *this);
   optimizer.transaction().abandon();
-  copy_into(targets, true, true);
+  copy_into(model, targets, true, true);
   apply_promotions(promotions, model);
   optimizer.transaction().updates().counts.write_bytes(counts.data());
   model.store()->fp8->scales.write_bytes(fp8_scales.data());
@@ -272,19 +283,24 @@ Tensor Checkpoint::get(const std::string& name) const { return read(name, is_fil
 
 void Checkpoint::set(const std::string& name, const Tensor& tensor) { write(name, tensor, is_filter(name)); }
 
-Tensor Checkpoint::read(const std::string& name, bool as_filter) const {
-  static const std::map<std::string, DType> kTypes = {
-      {"F32", DType::kFloat32}, {"F16", DType::kFloat16}, {"BF16", DType::kBFloat16}};
+Shape Checkpoint::shape_read(const std::string& name, bool as_filter) const {
   require(tensors.contains(name), "{}: it has no {}", source, name);
   const auto& [dtype, shape, bytes] = tensors.at(name);
-  require(kTypes.contains(dtype), "{}: {} must hold F32, F16 or BF16 values, not {} of shape {}", source, name, dtype,
-          shape);
-  Tensor stored = Tensor::empty(shape, kTypes.at(dtype));
-  require(std::ssize(bytes) == stored.bytes(), "{}: the bytes of {} do not fill its shape", source, name);
+  require(float_types().contains(dtype), "{}: {} must hold F32, F16 or BF16 values, not {} of shape {}", source, name,
+          dtype, shape);
+  require(std::ssize(bytes) == numel_of(shape) * size_of(float_types().at(dtype)),
+          "{}: the bytes of {} do not fill its shape", source, name);
+  return shape.size() == 4 && as_filter ? Shape{shape[0], shape[2], shape[3], shape[1]} : shape;
+}
+
+Tensor Checkpoint::read(const std::string& name, bool as_filter) const {
+  const Shape wanted = shape_read(name, as_filter);
+  const auto& [dtype, shape, bytes] = tensors.at(name);
+  Tensor stored = Tensor::empty(shape, float_types().at(dtype));
   stored.write_bytes(bytes.data());
   stored = converted(stored, DType::kFloat32);
   if (shape.size() != 4 || !as_filter) return stored;
-  Tensor ours = Tensor::empty({shape[0], shape[2], shape[3], shape[1]});
+  Tensor ours = Tensor::empty(wanted);
   if (ours.numel() > 0) transpose(stored.data<float>(), ours.data<float>(), shape[0], shape[1], shape[2] * shape[3]);
   return ours;
 }

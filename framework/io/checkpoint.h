@@ -36,7 +36,8 @@ class Checkpoint {
 
   // The FP32 masters and buffers, as PyTorch's load_state_dict() takes them, and the promotions.
   explicit Checkpoint(const Module& model);
-  // Also the optimizer, the scaler and this thread's random state.
+  // Also the optimizer, the scaler and this thread's random state. Of the frozen weights under LoRA's adapters it holds
+  // only checksums, so they must be in the model that it is restored to.
   Checkpoint(const Module& model, const Optimizer& optimizer, const Bookmark& bookmark = {});
 
   // Several in one file, such as a generator's and a critic's. Each one's tensors are under its name and a slash.
@@ -88,12 +89,13 @@ class Checkpoint {
   void fetch_copies();
 
   bool is_filter(const std::string& name) const;
+  Shape shape_read(const std::string& name, bool as_filter) const;
   Tensor read(const std::string& name, bool as_filter) const;
   void write(const std::string& name, const Tensor& tensor, bool as_filter);
   static std::vector<Target> targets_of(const Module& model, const Optimizer* optimizer,
-                                        const std::vector<int64_t>& counts = {});
+                                        const std::vector<int64_t>& counts = {}, bool reads = false);
   RestoreReport restore_weights(Module& model, bool strict) const;
-  RestoreReport copy_into(const std::vector<Target>& targets, bool with_optimizer, bool strict) const;
+  RestoreReport copy_into(const Module& model, std::vector<Target> targets, bool with_optimizer, bool strict) const;
 
   std::vector<Copy> copies_;
   // Those of four axes that lie as they are in the model.

@@ -56,11 +56,16 @@ struct Module::Settings : LayerSites {
 
 Module::Module() : settings_(std::make_shared<Settings>()) {}
 
-Tensor Module::operator()(const Tensor& input) {
+Tensor Module::operator()(const Tensor& x) {
+  return call(x, [this](const Tensor& input) { return forward(input); });
+}
+
+Tensor Module::call(const Tensor& input, const std::function<Tensor(const Tensor&)>& work) {
   const Tensor x = through(input_hooks_, input);
   const Context& context = thread_context();
-  if (settings_->recomputes && state_ && context.recording && context.may_recompute) return run_for_recomputation(x);
-  return call([&] { return forward(x); });
+  if (settings_->recomputes && state_ && context.recording && context.may_recompute)
+    return run_for_recomputation(x, work);
+  return call([&] { return work(x); });
 }
 
 void Module::recompute(bool recomputes) {
@@ -170,7 +175,7 @@ void Module::set_precision(Op op, Precision precision) {
 
 std::vector<Site> Module::sites() const {
   std::vector<Site> all;
-  visit_const([&](const Module& module) {
+  visit([&](const Module& module) {
     for (const auto& [op, site] : module.settings_->sites) all.push_back(site);
   });
   return all;
@@ -195,12 +200,16 @@ void Module::freeze(bool frozen) {
   forbid_in_capture("freezing or unfreezing a layer");
   visit([&](Module& module) {
     module.settings_->note(Settings::kFrozen, std::exchange(module.frozen_, frozen), frozen);
-    for (const NamedTensor& parameter : module.parameters_) {
-      bool& own = parameter.tensor.impl().node->frozen;
-      settings_->revision->change(&own, std::exchange(own, frozen), frozen);  // a tied one has two modules
-    }
+    for (const NamedTensor& parameter : module.parameters_) set_frozen(parameter.tensor, frozen);
   });
   if (store() && frozen && state_->undecided == 0) state_->arrange();
+}
+
+void Module::set_frozen(const Tensor& parameter, bool frozen) {
+  forbid_in_capture("freezing or unfreezing a parameter");
+  require(parameter.impl().node && parameter.impl().node->is_leaf(), "set_frozen: the tensor is no parameter");
+  bool& own = parameter.impl().node->frozen;
+  settings_->revision->change(&own, std::exchange(own, frozen), frozen);  // a tied one has two modules
 }
 
 void Module::visit(const std::function<void(Module&)>& work) {
@@ -208,9 +217,9 @@ void Module::visit(const std::function<void(Module&)>& work) {
   for (const auto& [name, child] : children_) child->visit(work);
 }
 
-void Module::visit_const(const std::function<void(const Module&)>& work) const {
+void Module::visit(const std::function<void(const Module&)>& work) const {
   work(*this);
-  for (const auto& [name, child] : children_) child->visit_const(work);
+  for (const auto& [name, child] : children_) std::as_const(*child).visit(work);
 }
 
 Module& Module::layer(std::string_view name) {

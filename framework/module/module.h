@@ -46,6 +46,8 @@ class Module {
   Tensor operator()(const Tensor& x);
   // Any other work, likewise: for a module that takes several inputs.
   Tensor call(const std::function<Tensor()>& work);
+  // operator() with `work` in place of forward(). A module that recomputes keeps it, so it must capture by value.
+  Tensor call(const Tensor& x, const std::function<Tensor(const Tensor&)>& work);
 
   // Moves the model to the device, and sets the precision of every layer. Call it on the whole model, before making an
   // optimizer. A parameter that none trains takes only the memory of the copy that ops read.
@@ -71,6 +73,8 @@ class Module {
   void freeze(bool frozen = true);
   void unfreeze() { freeze(false); }
   bool is_frozen() const { return frozen_; }
+  // One parameter alone, as with requires_grad_(). Batch norms go on as they were.
+  void set_frozen(const Tensor& parameter, bool frozen);
 
   // Trades time for memory: operator() keeps only its input for backward, and runs again there, with the same random
   // draws and without changing a buffer twice. So forward() must depend on nothing that changes in between.
@@ -90,6 +94,7 @@ class Module {
   Module& layer(std::string_view name);
   // Calls `work` on this module and all below it, parents first.
   void visit(const std::function<void(Module&)>& work);
+  void visit(const std::function<void(const Module&)>& work) const;
 
   // A hook sees this module's output, and returns what is passed on. It lasts as long as its handle.
   using Hook = std::function<Tensor(const Tensor&)>;
@@ -100,6 +105,10 @@ class Module {
 
   // Not part of the API. Null before to(), and for a layer.
   const std::shared_ptr<ModelState>& store() const;
+  // Not part of the API: whether to() has been called.
+  bool has_moved() const { return state_ != nullptr; }
+  // Not part of the API: the checksum of each parameter that mark_as_base() has seen.
+  std::map<const TensorImpl*, uint64_t> base_checksums;
 
  protected:
   virtual Tensor forward(const Tensor& x) = 0;
@@ -121,8 +130,7 @@ class Module {
   using Hooks = std::vector<std::weak_ptr<const Hook>>;
 
   HookHandle add_hook(Hooks& hooks, Hook hook);
-  Tensor run_for_recomputation(const Tensor& x);
-  void visit_const(const std::function<void(const Module&)>& work) const;
+  Tensor run_for_recomputation(const Tensor& x, const std::function<Tensor(const Tensor&)>& work);
   void change_policy(const std::function<void(PrecisionPolicy&)>& change, std::string_view op);
   Module& adopt(const std::string& name, std::unique_ptr<Module> child);
   void claim_name(const std::string& name);

@@ -5,16 +5,16 @@
 
 namespace mezzo {
 
-Tensor Module::run_for_recomputation(const Tensor& x) {
+Tensor Module::run_for_recomputation(const Tensor& x, const std::function<Tensor(const Tensor&)>& work) {
   Context& context = thread_context();
   const WorkLabel label{path(), "recompute"};
   const auto saved = [&](const Tensor& tensor) {
     const Scoped named(context.work, label);
     return copy_of(tensor);
   };
-  const auto run = [this, x] {
+  const auto run = [this, x, work] {
     const Scoped<bool> not_nested(thread_context().may_recompute, false);
-    return call([&] { return forward(x); });
+    return call([&] { return work(x); });
   };
   if (context.model != state_.get() && context.model_watcher != nullptr) context.model_watcher->on_model(state_);
   state_->open_step();

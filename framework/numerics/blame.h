@@ -22,7 +22,7 @@ enum class Cause : uint8_t {
 };
 
 // Whose terms advice is given in.
-enum class Wording : uint8_t { kLibrary, kCommandLine };
+enum class Wording : uint8_t { kLibrary, kCommandLine, kPython };
 
 // Where a step first stopped being finite.
 struct Blame {

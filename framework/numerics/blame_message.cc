@@ -19,8 +19,14 @@ constexpr Terms kLibraryTerms = {"move the model with to(device, Precision::kBf1
                                  "Give the optimizer's loss_scale a smaller scale, or a lower floor"};
 constexpr Terms kCommandLineTerms = {"use --precision bf16", "lower --lr", "set --clip-norm",
                                      "Use a smaller scale (--loss-scale), or a dynamic one with a lower floor"};
+constexpr Terms kPythonTerms = {R"(pass precision="bf16")", "lower the optimizer's lr", "pass clip_norm",
+                                "Make the loss smaller"};
+constexpr Terms kTerms[] = {kLibraryTerms, kCommandLineTerms, kPythonTerms};
 
 std::string widening(const Blame& blame, Wording wording) {
+  if (wording == Wording::kPython)
+    return blame.layer.empty() ? R"(Pass precision="fp32")"
+                               : fmt::format("Keep this layer in FP32 (fp32_layers=[{:?}])", blame.layer);
   const bool as_flags = wording == Wording::kCommandLine;
   if (!blame.layer.empty()) {
     return as_flags ? fmt::format("Keep this layer in FP32 (--layer-precision {}=fp32)", blame.layer)
@@ -36,7 +42,7 @@ std::string widening(const Blame& blame, Wording wording) {
 }
 
 std::string finding_and_advice(const Blame& blame, Wording wording) {
-  const Terms& terms = wording == Wording::kCommandLine ? kCommandLineTerms : kLibraryTerms;
+  const Terms& terms = kTerms[static_cast<int>(wording)];
   const std::string_view value = blame.nan ? "NaN" : "inf";
   const std::string data = "the input data" + (blame.sample.empty() ? "" : fmt::format(" ({})", blame.sample));
   switch (blame.cause) {

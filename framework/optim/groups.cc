@@ -40,6 +40,13 @@ UpdateRule adamw_rule(float beta1, float beta2, float epsilon) {
   return {UpdateRule::Kind::kAdamW, "adamw", 2, beta1, beta2, epsilon};
 }
 
+UpdateRule adam_rule(float beta1, float beta2, float epsilon) {
+  UpdateRule rule = adamw_rule(beta1, beta2, epsilon);
+  rule.name = "adam";
+  rule.adds_decay_to_gradient = true;
+  return rule;
+}
+
 UpdateRule composed_rule(std::string name, int moments, std::function<void(ParameterUpdate&)> compose) {
   constexpr int kMaxMoments = 16;
   require(!name.empty() && compose && moments >= 0 && moments <= kMaxMoments,

@@ -36,10 +36,13 @@ struct UpdateRule {
   int least_rank = 0;  // of the parameters that it can take
   // Whether `compose` touches no tensors but its update's. A GPU then runs it on several small parameters at once.
   bool is_independent = false;
+  bool adds_decay_to_gradient = false;  // for Adam
 };
 
 UpdateRule sgd_rule(float momentum = 0, bool nesterov = false);
 UpdateRule adamw_rule(float beta1 = 0.9F, float beta2 = 0.999F, float epsilon = 1e-8F);
+// As torch.optim.Adam, whose weight decay is part of the gradient.
+UpdateRule adam_rule(float beta1 = 0.9F, float beta2 = 0.999F, float epsilon = 1e-8F);
 // A rule of your own, written with ops. It is captured with the step, so it cannot read a tensor on the host.
 UpdateRule composed_rule(std::string name, int moments, std::function<void(ParameterUpdate&)> compose);
 // Keeps a moving average of parameters that other groups train; see AveragedWeights. Each update moves it by
@@ -60,6 +63,17 @@ struct ParameterGroup {
   // Within the group: which get no weight decay, and what multiplies each one's rate.
   ParameterFilter no_decay;
   ParameterFactor lr_factor;
+};
+
+// Not part of the API: the numbers of a group that the host may change between two steps.
+struct GroupSettings {
+  float lr = 0;
+  float weight_decay = 0;
+  float beta1 = 0;
+  float beta2 = 0;
+  float epsilon = 0;
+
+  bool operator==(const GroupSettings&) const = default;
 };
 
 // By the number of axes, as timm tells them apart.

@@ -61,6 +61,17 @@ struct StepMemory {
     return taints != 0;
   }
 
+  // For decide_step() and commit_step() on a part of the row, of which alone there are moments.
+  StepMemory within(int64_t begin, int64_t end) const {
+    StepMemory part = *this;
+    part.weight_count = end - begin;
+    part.slots.slot_of_block += begin / ModelState::kBlock;
+    for (float** row : {&part.masters, &part.gradients, &part.average}) {
+      if (*row != nullptr) *row += begin;
+    }
+    return part;
+  }
+
   // `decided` is a copy of the state that decide() has run on.
   MEZZO_PORTABLE void publish(StepState& decided, int32_t faint_parameters, bool dry) const {
     if (dry) {
@@ -68,7 +79,7 @@ struct StepMemory {
       return;
     }
     if (decided.decision.update) {
-      decided.status.lr = static_cast<float>(first_group.at(decided.decision.earlier_updates));
+      decided.status.lr = static_cast<float>(slots.plans[slots.count].group.at(decided.decision.earlier_updates));
       decided.status.faint_parameters = faint_parameters;
     }
     *state = decided;
@@ -89,7 +100,6 @@ struct StepMemory {
 
   StepState* state;
   SlotTables slots;
-  GroupRate first_group;
   StepLimits limits;
   OverflowQuery of_last_backward;
 
@@ -120,6 +130,44 @@ struct ExchangePass {
   float* totals;
   bool back;
   int64_t size = step.shared_count();
+};
+
+struct RetunePass {
+  constexpr void at(int64_t i) const {
+    if (plans[i].group_index != group) return;
+    plans[i].group.rate = settings.lr;
+    SlotStep& step = plans[i].fixed;
+    step.weight_decay = settings.weight_decay;
+    step.beta1 = settings.beta1;
+    step.beta2 = settings.beta2;
+    step.epsilon = settings.epsilon;
+  }
+
+  SlotPlan* plans;
+  int32_t group;
+  GroupSettings settings;
+  int64_t size;
+};
+
+// With a sharded optimizer.
+struct ShardPass {
+  enum class Kind : uint8_t {
+    kTell,   // after a dry decision, `values` gets whether this rank's part of the update would overflow
+    kHear,   // their mean spoils the step on every rank
+    kClear,  // `values` are the gradients, of which the commit has cleared only this rank's
+  };
+
+  constexpr void at(int64_t i) const {
+    if (kind == Kind::kTell) *values = state->bad_update || state->decision.overflow == Overflow::kUpdate ? 1 : 0;
+    if (kind == Kind::kHear) state->bad_update = *values != 0;
+    if (kind == Kind::kClear && slot_of_block[i / ModelState::kBlock] >= 0) values[i] = 0;
+  }
+
+  Kind kind;
+  StepState* state;
+  float* values;
+  const int32_t* slot_of_block = nullptr;
+  int64_t size = 1;
 };
 
 // Reads the gradients and the staged buffers. Returns some Scans, which are yet to be added.

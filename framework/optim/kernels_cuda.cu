@@ -201,5 +201,7 @@ MEZZO_GPU_PASS(Fp8Pass);
 MEZZO_GPU_PASS(BufferPass);
 MEZZO_GPU_PASS(DrawsPass);
 MEZZO_GPU_PASS(PartnerPass);
+MEZZO_GPU_PASS(RetunePass);
+MEZZO_GPU_PASS(ShardPass);
 
 }  // namespace mezzo

@@ -14,7 +14,9 @@ std::vector<ParameterGroup> one_group(UpdateRule rule, const Options& options) {
 }  // namespace
 
 Optimizer::Optimizer(Module& model, const std::vector<ParameterGroup>& groups, const OptimizerOptions& options)
-    : transaction_(std::make_shared<Transaction>(model, groups, options)) {}
+    : transaction_(std::make_shared<Transaction>(model, groups, options)) {
+  distribute(options.sharded_over);
+}
 
 Sgd::Sgd(Module& model, const SgdOptions& options)
     : Optimizer(model, one_group(sgd_rule(options.momentum, options.nesterov), options),
@@ -41,6 +43,7 @@ void backward(const std::vector<Optimizer>& optimizers, const Tensor& loss) {
 
 void Optimizer::step() { transaction_->step(); }
 void Optimizer::distribute(const Group& group) { transaction_->distribute(group); }
+void Optimizer::consolidate() { transaction_->updates().consolidate(); }
 
 StepStatus Optimizer::status() const { return transaction_->read().status; }
 LossScaler Optimizer::scaler() const { return transaction_->read().scaler; }

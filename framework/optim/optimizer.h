@@ -41,6 +41,9 @@ struct OptimizerOptions {
   // As for SGD. The norm is over all groups.
   float clip_norm = 0;
   std::optional<LossScaleOptions> loss_scale;
+  // Each of these ranks updates a part of the weights, and keeps only its moments. It implies distribute(). Every rank
+  // must restore a checkpoint for itself, and freeze the same layers.
+  Group sharded_over;
 };
 
 // What was not finite in a step that was skipped.
@@ -108,6 +111,10 @@ class Optimizer {
   // Every rank starts from rank 0's model and optimizer. For a process alone it does nothing.
   void distribute(const Group& group);
 
+  // For a sharded one: gathers the moments in each rank's host memory, so that any can make a Checkpoint before the
+  // next step. Every rank must call it, as train() does. For another it does nothing.
+  void consolidate();
+
   // Throws MachineError if another rank has been lost.
   StepStatus status() const;
   LossScaler scaler() const;
@@ -119,7 +126,8 @@ class Optimizer {
   // stops. It also resumes.
   void pause_after(Overflow overflow);
   void resume();
-  // Momentum, or Adam's two moments, each laid out like the model's parameters that train, in a row.
+  // Momentum, or Adam's two moments, each laid out like the model's parameters that train, in a row, or like this
+  // rank's part of them.
   const std::vector<Tensor>& moments() const;
 
   // Not part of the API.

@@ -98,4 +98,22 @@ void Reducer::average_totals(const StepMemory& step) {
   });
 }
 
+void Reducer::share_bad_update(const StepMemory& step) {
+  const Tensor flag = Tensor::empty({1}, DType::kFloat32, device_);
+  run_pass(device_, [&] { return ShardPass{ShardPass::Kind::kTell, step.state, flag.data<float>()}; });
+  average(flag);
+  run_pass(device_, [&] { return ShardPass{ShardPass::Kind::kHear, step.state, flag.data<float>()}; });
+}
+
+void Reducer::share_update(const StepMemory& step, const Shards& shards, const Tensor& average) {
+  dispatch(device_, [&](auto backend) {
+    averager_->start_gather(shards.parts_of(model_->masters));
+    if (average.defined()) averager_->start_gather(shards.parts_of(average));
+    run_pass(backend, ShardPass{ShardPass::Kind::kClear, step.state, step.gradients, step.slots.slot_of_block,
+                                step.weight_count});
+    averager_->finish();
+  });
+  if (model_->low_copies.defined()) copy_elements(model_->low_copies, model_->masters);
+}
+
 }  // namespace mezzo

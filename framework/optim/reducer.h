@@ -5,6 +5,7 @@
 #include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/framework/distributed/averager.h"
 #include "mezzo/framework/optim/kernels.h"
+#include "mezzo/framework/optim/shards.h"
 #include "mezzo/framework/tensor/kernels.h"
 
 namespace mezzo {
@@ -25,6 +26,9 @@ class Reducer final : private LeafSink {
   void average_totals(const StepMemory& step);
   // An FP32 tensor of the same size on every rank.
   void average(const Tensor& totals);
+  // For a sharded optimizer: before the decision, and after the commit.
+  void share_bad_update(const StepMemory& step);
+  void share_update(const StepMemory& step, const Shards& shards, const Tensor& average);
   void check() const { averager_->check(); }
 
  private:

@@ -38,10 +38,11 @@ struct alignas(16) SlotStep {
   // All in FP32; only the low-precision copy is rounded afterwards.
   MEZZO_PORTABLE void move(float gradient, float& weight, float& first, float& second) const {
     if (kind == UpdateRule::Kind::kAdamW) {
+      if (adds_decay_to_gradient) gradient += weight_decay * weight;
       first = beta1 * first + (1 - beta1) * gradient;
       second = beta2 * second + (1 - beta2) * gradient * gradient;
       const float direction = first * first_correction / (sqrtf(second * second_correction) + epsilon);
-      weight -= lr * (direction + weight_decay * weight);
+      weight -= lr * (direction + (adds_decay_to_gradient ? 0 : weight_decay) * weight);
     } else {
       gradient += weight_decay * weight;
       first = beta1 * first + gradient;
@@ -61,6 +62,7 @@ struct alignas(16) SlotStep {
   float beta2 = 0;
   float epsilon = 0;
   float weight_decay = 0;
+  bool adds_decay_to_gradient = false;
   float lr = 0;
   float first_correction = 1;
   float second_correction = 1;
@@ -90,6 +92,7 @@ struct SlotPlan {
   GroupRate average;
   float lr_factor = 1;
   bool owned = false;  // by this optimizer
+  int32_t group_index = -1;
 };
 
 // Some elements of a parameter's gradient, still scaled.
@@ -149,7 +152,7 @@ struct SlotTables {
 
   int64_t count;
   const int32_t* slot_of_block;  // -1 where this optimizer does nothing
-  const SlotPlan* plans;
+  const SlotPlan* plans;         // and one more, with the first group's rate
   SlotStep* steps;
   int64_t* counts;
   float* reached;

@@ -7,6 +7,7 @@
 #include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/framework/runtime/capture/step_notes.h"
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/runtime/util/require.h"
 
@@ -44,7 +45,7 @@ float* floats_or_null(const std::vector<Tensor>& tensors, size_t index) {
 
 Transaction::Transaction(Module& module, const std::vector<ParameterGroup>& groups, const OptimizerOptions& options)
     : model_(checked(module.state_)),
-      updates_(model_, module.parameters(), groups),
+      updates_(model_, module.parameters(), groups, options.sharded_over),
       limits_(checked(options.clip_norm,
                       options.loss_scale.value_or(model_->has_fp16() ? LossScaleOptions() : LossScaleOptions::none()))),
       state_(Tensor::empty({sizeof(StepState)}, DType::kUInt8, model_->device())),
@@ -197,6 +198,8 @@ void Transaction::backward(const Partners& partners, const Tensor& loss, const T
   first.scale_if_fp16(loss);
   for (const auto& each : partners) {
     each->model_->revision->watch();
+    if (StepNotes* step = thread_context().step; step != nullptr && each->group_.size() > 1)
+      step->gather = [group = each->group_](const std::string& own) { return group.gather(own); };
     each->begin_gradients();
     each->partners_.assign(partners.begin(), partners.end());
     each->has_own_gradients_ = !each->reducer_ || !shares || partners.size() > 1;
@@ -235,7 +238,6 @@ void Transaction::backward(const Partners& partners, const Tensor& loss, const T
 StepMemory Transaction::memory(const Tensor& terms) const {
   return {state_.data<StepState>(),
           updates_.tables(),
-          updates_.first_group(),
           limits_,
           of_last_backward_,
           model_->masters.numel(),
@@ -249,6 +251,10 @@ StepMemory Transaction::memory(const Tensor& terms) const {
           model_->committed.data<float>(),
           model_->draws.counter.data<DrawCounter>(),
           terms.defined() ? terms.data() : nullptr};
+}
+
+StepMemory Transaction::own_memory(const Tensor& terms) const {
+  return memory(terms).within(updates_.shards().own().begin, updates_.shards().own().end);
 }
 
 void Transaction::take_from(const Transaction& other, PartnerPass::Kind kind) const {
@@ -278,23 +284,25 @@ Transaction::Scanned Transaction::scan(bool with_guests) {
     if (model_->fp8->in_use) run_pass(backend, fp8_pass(false, step.state, *model_));
     return scan_step(backend, step, device);
   });
-  if (updates_.has_composed()) {
-    decide(scanned, true);
-    scanned.proposals = updates_.propose(state_);
-  }
+  const bool is_sharded = updates_.shards().are_several();
+  if (updates_.has_composed() || is_sharded) decide(scanned, true);
+  if (updates_.has_composed()) scanned.proposals = updates_.propose(state_);
+  if (is_sharded) dispatch(device, [&](auto) { reducer_->share_bad_update(memory({})); });
   return scanned;
 }
 
 void Transaction::decide(const Scanned& scanned, bool dry) const {
-  dispatch(state_.device(), [&](auto backend) { decide_step(backend, memory(scanned.terms), scanned.scans, dry); });
+  dispatch(state_.device(), [&](auto backend) { decide_step(backend, own_memory(scanned.terms), scanned.scans, dry); });
 }
 
 void Transaction::commit(const Scanned& scanned) {
   dispatch(state_.device(), [&](auto backend) {
-    const StepMemory step = memory(scanned.terms);
+    const StepMemory step = own_memory(scanned.terms);
+    const bool is_sharded = updates_.shards().are_several();
     decide_step(backend, step, scanned.scans, false);
     updates_.adopt(scanned.proposals, state_);
-    commit_step(backend, step, model_->low_copies);
+    commit_step(backend, step, is_sharded ? Tensor() : model_->low_copies);
+    if (is_sharded) reducer_->share_update(memory({}), updates_.shards(), updates_.average);
     if (model_->fp8->in_use) run_pass(backend, fp8_pass(true, step.state, *model_));
     if (!updates_.average_buffers.defined() || model_->buffers.empty()) return;
     BufferPass follow = buffer_pass(BufferPass::Kind::kFollow, step.state, *model_, updates_.average_buffers);
@@ -308,7 +316,10 @@ void Transaction::commit(const Scanned& scanned) {
     updated.push_back(slot.tensor);
     if (slot.low.defined()) updated.push_back(slot.low);
   }
-  feed_step([updated] { std::ranges::for_each(updated, note_write); });
+  feed_step([updated, outdate = updates_.outdater()] {
+    std::ranges::for_each(updated, note_write);
+    outdate();
+  });
   end_gradients();
   model_->close_step();
   stamp_of_last_decision_ = thread_context().stamp_of_last_step = thread_context().stamp;
@@ -356,11 +367,11 @@ void Transaction::abandon() {
 void Transaction::distribute(const Group& group) {
   if (!group.is_launched() || reducer_) return;
   updates();
-  const std::string own =
-      fmt::format("{} and {} values in {}, with {} moments{}, on {}", model_->masters.numel(), model_->staged.numel(),
-                  model_->low_copies.defined() ? name_of(model_->low_copies.dtype()) : "fp32", updates_.moments.size(),
-                  updates_.average.defined() ? " and an average" : "",
-                  state_.device().is_cuda() ? state_.device().description() : "the CPU");
+  const std::string own = fmt::format(
+      "{} and {} values in {}, with {}{} moments{}, on {}", model_->masters.numel(), model_->staged.numel(),
+      model_->low_copies.defined() ? name_of(model_->low_copies.dtype()) : "fp32", updates_.moments.size(),
+      updates_.shards().are_several() ? " sharded" : "", updates_.average.defined() ? " and an average" : "",
+      state_.device().is_cuda() ? state_.device().description() : "the CPU");
   group.require_alike(own);
   group.require_alike(updates_.description());
 
@@ -369,7 +380,7 @@ void Transaction::distribute(const Group& group) {
     const WorkScope scope(tensor.device());
     group.world()->broadcast(tensor);
   };
-  std::ranges::for_each(updates_.moments, broadcast);
+  if (!updates_.shards().are_several()) std::ranges::for_each(updates_.moments, broadcast);
   for (const Tensor& tensor :
        {model_->masters, model_->staged, updates_.counts, state_, model_->fp8->scales, updates_.average,
         updates_.average_buffers, model_->draws.counter, thread_draws(state_.device()).counter})
@@ -386,6 +397,18 @@ void Transaction::distribute(const Group& group) {
   group_ = group;
   reducer_ = std::make_unique<Reducer>(model_, group);
   model_->revision->raise();
+}
+
+// A recorded step has the limits built in, so they leave room for any usual schedule.
+void Transaction::retune(const std::vector<GroupSettings>& settings) {
+  updates_.retune(settings);
+  for (const GroupSettings& group : settings) {
+    const float decay = group.lr * group.weight_decay;
+    if (group.lr <= limits_.largest_rate && decay <= std::max(limits_.largest_decay, 1.0F)) continue;
+    limits_.largest_rate = std::max(limits_.largest_rate, std::max(group.lr, 1.0F) * 0x1p10F);
+    limits_.largest_decay = std::max(limits_.largest_decay, decay);
+    model_->revision->raise();
+  }
 }
 
 void Transaction::swap_average() {

@@ -28,6 +28,8 @@ class Transaction : public std::enable_shared_from_this<Transaction> {
   // Drops a step that has begun.
   void abandon();
   void distribute(const Group& group);
+  // From the next step on, with no wait for the device.
+  void retune(const std::vector<GroupSettings>& settings);
 
   // These wait for the device.
   StepState read() const;
@@ -67,6 +69,7 @@ class Transaction : public std::enable_shared_from_this<Transaction> {
   void decide(const Scanned& scanned, bool dry) const;
   void commit(const Scanned& scanned);
   StepMemory memory(const Tensor& terms) const;
+  StepMemory own_memory(const Tensor& terms) const;
 
   std::shared_ptr<ModelState> model_;
   Updates updates_;

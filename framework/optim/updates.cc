@@ -28,9 +28,10 @@ Tensor on_device(const std::vector<Entry>& entries, Device device) {
 }  // namespace
 
 Updates::Updates(std::shared_ptr<ModelState> model, const std::vector<NamedTensor>& scope,
-                 std::vector<ParameterGroup> groups)
+                 std::vector<ParameterGroup> groups, Group sharded_over)
     : model_(std::move(model)),
       groups_(std::move(groups)),
+      shards_(std::move(sharded_over)),
       group_of_(model_->parameters.size(), -1),
       plans_(model_->parameters.size()),
       offsets_(plans_.size(), -1) {
@@ -47,7 +48,9 @@ Updates::Updates(std::shared_ptr<ModelState> model, const std::vector<NamedTenso
   for (size_t group = 0; group < groups_.size(); ++group) assign(group, choice);
 
   const Device device = model_->device();
-  device_plans_ = on_device(plans_, device);
+  std::vector all_plans = plans_;
+  all_plans.push_back({.group = rates_.front(), .group_index = 0});
+  device_plans_ = on_device(all_plans, device);
   steps_ = on_device(std::vector<SlotStep>(plans_.size()), device);
   counts = on_device(std::vector<int64_t>(plans_.size()), device);
   sizes_ = Tensor::zeros({std::ssize(plans_), 2}, DType::kUInt8, device);
@@ -73,22 +76,41 @@ std::vector<int> Updates::kinds_kept(size_t slot) const {
 }
 
 Tensor Updates::kept(size_t slot, int which) const {
-  if (offsets_[slot] >= 0)
-    return (which == kAverage ? average : moments[which])
-        .alias(model_->parameters[slot].tensor.shape(), offsets_[slot]);
-  const auto found = parked_.find({slot, which});
-  return found != parked_.end() ? found->second : Tensor();
+  if (offsets_[slot] < 0) {
+    const auto found = parked_.find({slot, which});
+    return found != parked_.end() ? found->second : Tensor();
+  }
+  const std::vector<Tensor>& whole = shards_.are_several() ? *consolidated_ : moments;
+  require(which < std::ssize(whole),
+          "the optimizer's state is sharded; call its consolidate() on every rank before one saves it");
+  return (which == kAverage ? average : whole[which]).alias(model_->parameters[slot].tensor.shape(), offsets_[slot]);
+}
+
+Shards::Range Updates::own_part_of(size_t slot) const {
+  return shards_.own_part({offsets_[slot], offsets_[slot] + model_->parameters[slot].tensor.numel()});
 }
 
 void Updates::set_kept(size_t slot, int which, const Tensor& values) {
   parked_.erase({slot, which});
+  consolidated_->clear();
   if (offsets_[slot] < 0) {
     if (values.defined()) parked_[{slot, which}] = without_fetching(parked_copy(values, {}));
-  } else if (values.defined() || which == kAverage) {
+  } else if (which == kAverage) {
     kept(slot, which).copy_from(values.defined() ? values : model_->parameters[slot].tensor);
-  } else {
-    kept(slot, which).fill(0);
+  } else if (const Shards::Range own = own_part_of(slot); own.size() > 0) {
+    const Tensor part = own.part_of(moments[which], shards_.own().begin);
+    values.defined() ? part.copy_from(own.part_of(values, offsets_[slot])) : part.fill(0);
   }
+}
+
+void Updates::consolidate() {
+  consolidated_->clear();
+  for (size_t k = 0; shards_.are_several() && k < moments.size(); ++k)
+    consolidated_->push_back(shards_.joined(moments[k]));
+}
+
+std::function<void()> Updates::outdater() const {
+  return [copies = consolidated_] { copies->clear(); };
 }
 
 std::vector<int64_t> Updates::read_counts() const {
@@ -107,6 +129,8 @@ bool Updates::follow_row() {
   std::vector<std::tuple<size_t, int, Tensor>> earlier;
   std::vector<int32_t> slot_of_block(model_->masters.numel() / ModelState::kBlock, -1);
   size_t most_moments = 0;
+  std::vector<Shards::Range> composed;
+  consolidate();
   for (size_t i = 0; i < plans_.size(); ++i) {
     const Slot& slot = model_->parameters[i];
     for (const int which : kinds_kept(i)) {
@@ -114,12 +138,16 @@ bool Updates::follow_row() {
       most_moments = std::max<size_t>(most_moments, which + 1);
     }
     offsets_[i] = slot.offset;
+    if (slot.is_in_row() && plans_[i].fixed.kind == Kind::kComposed)
+      composed.push_back({slot.offset, slot.offset + round_up(slot.tensor.numel(), ModelState::kBlock)});
     if (slot.is_in_row() && plans_[i].owned && (!slot.is_idle || is_averaged(i)))
       std::fill_n(&slot_of_block[slot.offset / ModelState::kBlock], ceil_div(slot.tensor.numel(), ModelState::kBlock),
                   i);
   }
+  shards_.cut(model_->masters.numel(), composed);
+  consolidated_->clear();
   moments.resize(most_moments);
-  for (Tensor& moment : moments) moment = Tensor::zeros(model_->masters.shape(), DType::kFloat32, device);
+  for (Tensor& moment : moments) moment = Tensor::zeros({shards_.own().size()}, DType::kFloat32, device);
   if (average_buffers.defined()) average = copy_of(model_->masters);
   for (const auto& [slot, which, values] : earlier) set_kept(slot, which, values);
   slot_of_block_ = on_device(slot_of_block, device);
@@ -175,14 +203,31 @@ void Updates::assign(size_t index, const std::vector<size_t>& choice) {
     require(parameter.tensor.rank() >= rule.least_rank, "{} takes parameters of {} axes or more, and {} has shape {}",
             rule.name, rule.least_rank, parameter.name, parameter.tensor.shape());
     const float decay = group.no_decay && group.no_decay(parameter) ? 0 : group.weight_decay;
-    plan = {.fixed = {rule.kind, rule.nesterov, false, false, rule.beta1, rule.beta2, rule.epsilon, decay},
+    plan = {.fixed = {rule.kind, rule.nesterov, false, false, rule.beta1, rule.beta2, rule.epsilon, decay,
+                      rule.adds_decay_to_gradient},
             .group = rate,
             .lr_factor = group.lr_factor ? group.lr_factor(parameter) : 1,
-            .owned = true};
+            .owned = true,
+            .group_index = static_cast<int32_t>(index)};
     require_at_least_zero("lr_factor", plan.lr_factor);
     group_of_[slot] = static_cast<int>(index);
   }
   require(takes_any || !group.of, "the filter of a group with {} takes no parameter that is left", rule.name);
+}
+
+void Updates::retune(const std::vector<GroupSettings>& settings) {
+  for (int32_t group = 0; group < std::ssize(settings); ++group) {
+    const GroupSettings& own = settings[group];
+    require_at_least_zero("lr", own.lr);
+    require_at_least_zero("weight_decay", own.weight_decay);
+    groups_.at(group).rule.kind == Kind::kAdamW ? adamw_rule(own.beta1, own.beta2, own.epsilon) : sgd_rule(own.beta1);
+  }
+  for (int32_t group = 0; group < std::ssize(settings); ++group) {
+    if (group < std::ssize(settings_) && settings_[group] == settings[group]) continue;
+    run_pass(model_->device(),
+             [&] { return RetunePass{device_plans_.data<SlotPlan>(), group, settings[group], device_plans_.size(0)}; });
+  }
+  settings_ = settings;
 }
 
 const ParameterGroup* Updates::group_of(size_t slot) const {
@@ -231,7 +276,8 @@ void Updates::propose_for(size_t index, const Tensor& state, std::vector<Proposa
                          scalar(),
                          scalar(),
                          plans_[index].fixed.weight_decay};
-  for (int k = 0; k < rule.moments; ++k) update.moments.push_back(copy_of(slot.part_of(moments[k])));
+  const auto moment = [&](int k) { return moments[k].alias(slot.tensor.shape(), slot.offset - shards_.own().begin); };
+  for (int k = 0; k < rule.moments; ++k) update.moments.push_back(copy_of(moment(k)));
   pass(SlotPass::Kind::kUnscale, index, state, slot.part_of(model_->gradients), update.gradient, &update);
   rule.compose(update);
 
@@ -243,7 +289,7 @@ void Updates::propose_for(size_t index, const Tensor& state, std::vector<Proposa
             state.device().name());
     const Tensor values = converted(given, DType::kFloat32);
     pass(SlotPass::Kind::kVet, index, state, values, values);
-    proposals.push_back({index, slot.part_of(k < 0 ? model_->masters : moments[k]), values});
+    proposals.push_back({index, k < 0 ? slot.part_of(model_->masters) : moment(k), values});
   }
   finish_pending_work();  // on this branch of the graph
 }
@@ -256,7 +302,9 @@ std::vector<Updates::Proposal> Updates::propose(const Tensor& state) const {
   std::vector<std::function<void()>> small_jobs;
   for (size_t i = 0; i < plans_.size(); ++i) {
     const Tensor& parameter = model_->parameters[i].tensor;
-    if (!plans_[i].owned || plans_[i].fixed.kind != Kind::kComposed || !requires_grad(parameter)) continue;
+    if (!plans_[i].owned || plans_[i].fixed.kind != Kind::kComposed || !requires_grad(parameter) ||
+        own_part_of(i).size() == 0)
+      continue;
     if (group_of(i)->rule.is_independent && parameter.numel() <= kSmallParameter) {
       small_jobs.emplace_back([&, i] { propose_for(i, state, proposals); });
     } else {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include "mezzo/framework/optim/kernels.h"
+#include "mezzo/framework/optim/shards.h"
 
 namespace mezzo {
 
@@ -9,7 +10,8 @@ namespace mezzo {
 class Updates {
  public:
   // `scope` has the parameters that the groups may choose from.
-  Updates(std::shared_ptr<ModelState> model, const std::vector<NamedTensor>& scope, std::vector<ParameterGroup> groups);
+  Updates(std::shared_ptr<ModelState> model, const std::vector<NamedTensor>& scope, std::vector<ParameterGroup> groups,
+          Group sharded_over);
   ~Updates();
   Updates(const Updates&) = delete;
   Updates& operator=(const Updates&) = delete;
@@ -17,17 +19,25 @@ class Updates {
   // Lays what it keeps out as the model's row now is, and says whether that has changed.
   bool follow_row();
   // What it keeps of a parameter: its moments from 0, and then kAverage. On the host for one that has left the row, and
-  // undefined if that has never been updated.
+  // undefined if that has never been updated. Sharded moments must have been consolidated.
   static constexpr int kAverage = -1;
   Tensor kept(size_t slot, int which) const;
   std::vector<int> kinds_kept(size_t slot) const;
   // Undefined values stand for those of a parameter that has never been updated.
   void set_kept(size_t slot, int which, const Tensor& values);
+  // With shards, every rank must call it. It holds until the moments are written or the function that outdater() gives
+  // is called.
+  void consolidate();
+  std::function<void()> outdater() const;
+  const Shards& shards() const { return shards_; }
   std::vector<int64_t> read_counts() const;
   // Whether the parameters of its layer have an average, or else all that train.
   bool averages_buffer(size_t buffer) const;
   // Sets the largest rate and decay.
   void bound(StepLimits& limits) const;
+
+  // For each group, in order with the queued work. They hold for all its parameters alike.
+  void retune(const std::vector<GroupSettings>& settings);
 
   // Null if no group trains it.
   const ParameterGroup* group_of(size_t slot) const;
@@ -38,7 +48,6 @@ class Updates {
 
   // Call these inside dispatch().
   SlotTables tables() const;
-  const GroupRate& first_group() const { return rates_.front(); }
   const GroupRate& last_group() const { return rates_.back(); }
 
   struct Proposal {
@@ -52,21 +61,25 @@ class Updates {
   // After the decision.
   void adopt(const std::vector<Proposal>& proposals, const Tensor& state) const;
 
-  // Laid out like the masters. Groups share them, as no parameter is in two.
+  // Laid out like this rank's part of the masters. Groups share them, as no parameter is in two.
   std::vector<Tensor> moments;
-  Tensor average;          // undefined if no group keeps one
+  Tensor average;          // like all the masters; undefined if no group keeps one
   Tensor average_buffers;  // likewise, laid out like the buffers
   Tensor counts;           // an int64 for each parameter: its updates so far
 
  private:
   void assign(size_t group, const std::vector<size_t>& choice);
+  Shards::Range own_part_of(size_t slot) const;
   void propose_for(size_t index, const Tensor& state, std::vector<Proposal>& proposals) const;
   void pass(SlotPass::Kind kind, size_t slot, const Tensor& state, const Tensor& from, const Tensor& to,
             const ParameterUpdate* scalars = nullptr) const;
 
   std::shared_ptr<ModelState> model_;
   std::vector<ParameterGroup> groups_;
+  Shards shards_;
+  std::shared_ptr<std::vector<Tensor>> consolidated_ = std::make_shared<std::vector<Tensor>>();
   std::vector<GroupRate> rates_;
+  std::vector<GroupSettings> settings_;  // the last that retune() has sent
   std::vector<Tensor> curves_;
   std::vector<int> group_of_;
   std::vector<SlotPlan> plans_;

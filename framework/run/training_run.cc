@@ -67,6 +67,7 @@ void TrainingRun::begin(Module& model, Optimizer& optimizer, const TrainOptions&
     bookmark_ = continued_->restore(model, optimizer);
     notice(fmt::format("Resuming {} after step {}", continued_->source, optimizer.status().steps));
   });
+  if (!continued_) optimizer.consolidate();
   group.together([&] {
     if (!folder_) return;
     if (!continued_) return folder_->begin_afresh(config, checkpoint_of(model, optimizer, {}));

@@ -62,11 +62,11 @@ Tensor borrow(Managed* managed) {
             Shape(strides, strides + rank));
   }
 
-  const auto owner = std::make_shared<std::shared_ptr<Managed>>();
+  const auto owner = managed->deleter != nullptr ? std::make_shared<std::shared_ptr<Managed>>() : nullptr;
   Tensor tensor =
       Tensor::wrap(has_elements ? static_cast<std::byte*>(data) + byte_offset : nullptr, shape,
                    static_cast<DType>(known - kTypes), on_gpu ? Device::cuda(place.device_id) : Device::cpu(), owner);
-  if (managed->deleter != nullptr) owner->reset(managed, managed->deleter);
+  if (owner) owner->reset(managed, managed->deleter);
   return tensor;
 }
 

@@ -31,7 +31,8 @@ DivergenceWatch::Snapshot DivergenceWatch::snapshot(const Bookmark& bookmark) co
   constexpr int64_t kSmallBytes = 256 << 20;
   Transaction& transaction = optimizer_.transaction();
   const ModelState& model = transaction.model();
-  const Updates& updates = transaction.updates();
+  Updates& updates = transaction.updates();
+  updates.consolidate();
   const bool is_small = model.masters.bytes() * (1 + std::ssize(updates.moments)) <= kSmallBytes;
   const auto copy = [&](const Tensor& tensor) {
     if (!tensor.defined()) return tensor;

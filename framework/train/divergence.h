@@ -15,7 +15,8 @@ class DivergenceWatch {
 
   // After each burst of steps, with the blame of its last if there is one.
   void note_burst(const StepStatus& before, const StepStatus& now, const std::optional<Blame>& blame);
-  // The present state becomes the one to go back to, once later steps have shown that it is sound.
+  // The present state becomes the one to go back to, once later steps have shown that it is sound. Every rank
+  // must call it.
   void offer_state(const Bookmark& bookmark);
 
   // The last update has done it, which no later step is left to show.

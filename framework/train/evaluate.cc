@@ -127,16 +127,27 @@ Evaluation evaluate(Module& model, BatchSource& loader, const LossOfBatch& loss,
   return evaluate_by([&](const Batch& batch, Answer& answer) { answer.loss = loss(batch); }, model, loader, group, {});
 }
 
-Inference infer(Module& model, const Tensor& inputs, Wording wording) {
+std::vector<Tensor> infer_all(Module& model, const std::function<std::vector<Tensor>()>& run, Wording wording) {
   const EvaluationMode mode(model);
   const NoGrad no_grad;
+  std::vector<Tensor> outputs;
+  const Question question = [&](const Batch&, Answer&) { std::ranges::for_each(outputs = run(), check_if_unchecked); };
+  const auto has_nan = [](const Tensor& output) {
+    return is_floating(output.dtype()) && histogram_of(output).nans > 0;
+  };
   for (const bool in_fp32 : {false, true}) {
-    const Answer answer =
-        answer_for([&](const Batch&, Answer& own) { own.outputs = model(inputs); }, inputs.device(), 0, {}, in_fp32);
-    if (!answer.has_overflowed() && histogram_of(answer.outputs).nans == 0) return {answer.outputs, in_fp32};
+    if (!answer_for(question, model.device(), 0, {}, in_fp32).has_overflowed() &&
+        std::ranges::none_of(outputs, has_nan))
+      return outputs;
   }
-  const std::optional<Blame> blame = model.store() ? find_blame(model, [&] { return model(inputs); }) : std::nullopt;
+  const std::optional<Blame> blame = model.store() ? find_blame(model, [&] { return run().front(); }) : std::nullopt;
   fail<Diverged>("the model's output is not finite. {}", blame ? blame->message(wording) : "");
+}
+
+Inference infer(Module& model, const Tensor& inputs, Wording wording) {
+  int runs = 0;
+  const std::vector<Tensor> outputs = infer_all(model, [&] { return ++runs, std::vector{model(inputs)}; }, wording);
+  return {outputs.front(), runs > 1};
 }
 
 }  // namespace mezzo

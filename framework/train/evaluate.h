@@ -76,5 +76,8 @@ struct Inference {
 // The model's outputs in evaluation mode, never those of a pass that overflowed. It waits for the device, and throws
 // Diverged with the blame if they are not finite in FP32 either.
 Inference infer(Module& model, const Tensor& inputs, Wording wording = Wording::kLibrary);
+// Likewise for a function that runs the model, and gives several tensors.
+std::vector<Tensor> infer_all(Module& model, const std::function<std::vector<Tensor>()>& run,
+                              Wording wording = Wording::kLibrary);
 
 }  // namespace mezzo

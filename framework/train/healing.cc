@@ -31,37 +31,40 @@ std::string Healing::message() const {
 
 class HealingStep::Loop {
  public:
-  Loop(std::vector<StepPart> parts, BatchSource& batches, std::function<void(const Healing&)> on_healing)
-      : parts_(checked(std::move(parts))),
+  // Only a step of one part may accumulate.
+  Loop(std::vector<StepPart> parts, BatchSource& batches, HealingOptions options)
+      : parts_(checked(std::move(parts), options)),
         batches_(batches),
-        on_healing_(std::move(on_healing)),
-        step_(leader(0).model().device(), [this] {
-          const Batch batch = batches_.next();
-          for (size_t part = 0; part < parts_.size(); ++part) run(part, batch);
-        }) {
+        options_(std::move(options)),
+        step_(leader(0).model().device(), [this] { run_all(); }),
+        reports_(options_.lead) {
+    const StepBatches of_steps{batches, [each = options_.accumulate](int64_t step) { return step * each; },
+                               options_.accumulate};
     for (size_t part = 0; part < parts_.size(); ++part) {
-      recoveries_.emplace_back(parts_[part].optimizers, StepBatches{batches, [](int64_t step) { return step; }},
-                               parts_[part].loss, leader(part).group());
+      recoveries_.emplace_back(parts_[part].optimizers, of_steps, parts_[part].loss, leader(part).group());
       for (const Optimizer& optimizer : parts_[part].optimizers) {
         Count& count = counts_[&optimizer.transaction()];
         count = {optimizer.status().steps, count.parts + 1};
       }
     }
     first_ = wanted_ = counts_.at(&leader(0)).at_start / counts_.at(&leader(0)).parts;
-    has_looked_ = parts_[0].optimizers[0].status().updates() > 0;
+    const StepStatus status = leader(0).read().status;
+    has_looked_ = status.first_loss != 0;
+    skips_reported_ = status.skipped_steps;
     next_look_ = round_up(first_ + 1, Recovery::kStepsBetweenLooks);
     if_cuda(leader(0).model().device(), [&](auto cuda) {
       for (Report& report : reports_) report.memory = pinned_memory(cuda, sizeof(StepStatus));
     });
-    batches.seek(wanted_);
+    seek(wanted_);
     pause_after(Overflow::kForward);
   }
 
   void take_step() {
     if (!has_looked_ || wanted_ == next_look_) look();
-    step_(batches_.form_of_next());
+    step_(batches_.form_of_next(options_.accumulate));
     ++wanted_;
-    if (const StepStatus status = earlier_status(); status.paused || status.halted) finish();
+    const StepStatus status = earlier_status();
+    status.paused || status.halted ? void(finish()) : report_skips(status);
   }
 
   StepStatus finish() {
@@ -72,11 +75,12 @@ class HealingStep::Loop {
       if (const StepStatus status = leader(last).read().status; status.paused || status.halted) {
         look_at_skip(part == 0 ? step - 1 : step, last);
       } else if (part > 0) {
-        batches_.seek(step);
+        seek(step);
         run(part, batches_.next());
       } else if (step < wanted_) {
-        step_(batches_.form_of_next());
+        step_(batches_.form_of_next(options_.accumulate));
       } else {
+        report_skips(status);
         return leader(0).read().status;
       }
     }
@@ -100,7 +104,8 @@ class HealingStep::Loop {
     int64_t parts = 0;
   };
 
-  static std::vector<StepPart> checked(std::vector<StepPart> parts) {
+  static std::vector<StepPart> checked(std::vector<StepPart> parts, const HealingOptions& options) {
+    require(options.accumulate >= 1 && options.lead >= 1, "accumulate and lead must be 1 or more");
     require(!parts.empty() &&
                 std::ranges::all_of(parts, [](const StepPart& part) { return !part.optimizers.empty() && part.loss; }),
             "HealingStep: it needs a part, and each part an optimizer and a loss");
@@ -108,6 +113,17 @@ class HealingStep::Loop {
   }
 
   Transaction& leader(size_t part) const { return parts_[part].optimizers.front().transaction(); }
+
+  void seek(int64_t step) { batches_.seek(step * options_.accumulate); }
+
+  void run_all() {
+    for (int64_t i = 1; i < options_.accumulate; ++i) {
+      const LossScope sites(&leader(0).model());
+      parts_[0].optimizers[0].accumulate(parts_[0].loss(batches_.next()));
+    }
+    const Batch batch = batches_.next();
+    for (size_t part = 0; part < parts_.size(); ++part) run(part, batch);
+  }
 
   // Once one part has paused, all that follow do.
   void run(size_t part, const Batch& batch) {
@@ -160,7 +176,7 @@ class HealingStep::Loop {
     }
     has_looked_ = has_looked_ || could_tell || has_updated;
     next_look_ = round_up(wanted_ + 1, Recovery::kStepsBetweenLooks);
-    batches_.seek(wanted_);
+    seek(wanted_);
   }
 
   void look_at_skip(int64_t step, size_t part) {
@@ -170,20 +186,27 @@ class HealingStep::Loop {
       wanted_ = step + 1;
       const std::optional<Blame> blame = recoveries_[part].blame(step);
       fail<Diverged>("training diverged at step {}, after {} skipped in a row. {}", step + 1, status.skips_in_a_row,
-                     blame ? blame->message() : "");
+                     blame ? blame->message(options_.wording) : "");
     }
+    if (options_.on_skips && healing.promoted.empty()) report_skips(status, recoveries_[part].blame(step));
     pause_after(Overflow::kForward);
-    batches_.seek(position().first);
+    seek(position().first);
     report(healing);
   }
 
   void report(const Healing& healing) const {
-    if (on_healing_ && !healing.promoted.empty()) on_healing_(healing);
+    if (options_.on_healing && !healing.promoted.empty()) options_.on_healing(healing);
+  }
+
+  void report_skips(const StepStatus& status, const std::optional<Blame>& blame = {}) {
+    if (!options_.on_skips || status.skipped_steps <= skips_reported_) return;
+    const int64_t count = status.skipped_steps - std::exchange(skips_reported_, status.skipped_steps);
+    options_.on_skips({count, status.last_skipped_step, status.loss_scale, blame});
   }
 
   std::vector<StepPart> parts_;
   BatchSource& batches_;
-  std::function<void(const Healing&)> on_healing_;
+  HealingOptions options_;
   std::vector<Recovery> recoveries_;
   std::map<const Transaction*, Count> counts_;
   CapturedStep step_;
@@ -191,7 +214,8 @@ class HealingStep::Loop {
   int64_t wanted_ = 0;
   bool has_looked_ = false;
   int64_t next_look_ = 0;
-  std::array<Report, 64> reports_;
+  int64_t skips_reported_ = 0;
+  std::vector<Report> reports_;
 };
 
 HealingStep::HealingStep(Module& model, Optimizer& optimizer, BatchSource& batches, LossOfBatch loss,
@@ -201,7 +225,11 @@ HealingStep::HealingStep(Module& model, Optimizer& optimizer, BatchSource& batch
 
 HealingStep::HealingStep(std::vector<StepPart> parts, BatchSource& batches,
                          std::function<void(const Healing&)> on_healing)
-    : loop_(std::make_unique<Loop>(std::move(parts), batches, std::move(on_healing))) {}
+    : loop_(std::make_unique<Loop>(std::move(parts), batches, HealingOptions{.on_healing = std::move(on_healing)})) {}
+
+HealingStep::HealingStep(Optimizer& optimizer, BatchSource& batches, LossOfBatch loss, HealingOptions options)
+    : loop_(
+          std::make_unique<Loop>(std::vector<StepPart>{{{optimizer}, std::move(loss)}}, batches, std::move(options))) {}
 
 HealingStep::~HealingStep() {
   const auto quietly = [](const std::function<void()>& work) {

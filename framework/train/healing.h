@@ -15,6 +15,24 @@ struct Healing {
   std::string message() const;
 };
 
+// Steps that were skipped since the last such report.
+struct Skips {
+  int64_t count = 0;
+  int64_t last_step = 0;
+  float loss_scale = 1;  // now
+  // Of the last one. An ordinary back-off of the scale has none, nor has a repeat of the step before.
+  std::optional<Blame> blame;
+};
+
+struct HealingOptions {
+  int64_t accumulate = 1;  // batches to a step
+  // On a GPU the host runs at most so many steps ahead, and so may have to ask again for that many steps' batches.
+  int64_t lead = 64;
+  Wording wording = Wording::kLibrary;
+  std::function<void(const Healing&)> on_healing;
+  std::function<void(const Skips&)> on_skips;
+};
+
 // A loss, and the optimizers that take a step on it as one.
 struct StepPart {
   std::vector<Optimizer> optimizers;
@@ -32,6 +50,7 @@ class HealingStep {
  public:
   HealingStep(Module& model, Optimizer& optimizer, BatchSource& batches, LossOfBatch loss,
               std::function<void(const Healing&)> on_healing = {});
+  HealingStep(Optimizer& optimizer, BatchSource& batches, LossOfBatch loss, HealingOptions options);
   // A step of several parts, such as a critic's and then a generator's, which take the same batch in turn. Each runs
   // the models that it needs, and updates or skips by itself. An optimizer may have several parts.
   HealingStep(std::vector<StepPart> parts, BatchSource& batches, std::function<void(const Healing&)> on_healing = {});

@@ -105,10 +105,14 @@ class Trainer {
         finish_epoch();
       } catch (const MachineError&) {
         throw;
-      } catch (const Error&) {
+      } catch (const Error& error) {
         optimizer_.transaction().abandon();
         update_status();
-        if (progress_.status.steps > at_start_.steps || progress_.went_back) offer_checkpoint();
+        // It takes all ranks to save shards, and only these two errors reach them all.
+        const bool can_save = !optimizer_.transaction().updates().shards().are_several() ||
+                              dynamic_cast<const Interrupted*>(&error) != nullptr ||
+                              dynamic_cast<const Diverged*>(&error) != nullptr;
+        if (can_save && (progress_.status.steps > at_start_.steps || progress_.went_back)) offer_checkpoint();
         throw;
       }
       if (callbacks_.on_epoch) callbacks_.on_epoch(progress_);
@@ -189,7 +193,7 @@ class Trainer {
   }
 
   void offer_checkpoint() {
-    if (!progress_.went_back) watch_.offer_state(progress_.bookmark);
+    progress_.went_back ? optimizer_.consolidate() : watch_.offer_state(progress_.bookmark);
     progress_.sound_step = watch_.sound_step();
     if (callbacks_.on_checkpoint) callbacks_.on_checkpoint(progress_);
   }

@@ -95,15 +95,6 @@ struct Progress {
   std::optional<Best> best;
 };
 
-// Steps that were skipped since the last such report.
-struct Skips {
-  int64_t count = 0;
-  int64_t last_step = 0;
-  float loss_scale = 1;  // now
-  // Of the last one. An ordinary back-off of the scale has none, nor has a repeat of the step before.
-  std::optional<Blame> blame;
-};
-
 struct TrainCallbacks {
   std::function<void(const Progress&)> on_progress;  // about ten times a second
   std::function<void(const Progress&)> on_epoch;     // after validation, and after a last epoch that is cut short

@@ -30,6 +30,22 @@ Tensor OnnxLayer::forward(const Tensor& x) {
   return (*body_)(x);
 }
 
+OnnxLayers OnnxLayers::of_finished(OnnxLayer& root) {
+  OnnxLayers layers(root);
+  layers.is_finished_ = true;
+  std::map<std::string, OnnxLayer*> by_path;
+  root.visit([&](Module& module) {
+    auto* layer = by_path[module.path()] = dynamic_cast<OnnxLayer*>(&module);
+    if (layer == nullptr) return;
+    if (layer->has_adapter()) layers.owners_[&layer->matrix().impl()] = layer;
+    const size_t dot = module.path().rfind('.');
+    if (layer != &root)
+      layers.children_[{by_path[module.path().substr(0, dot != std::string::npos ? dot : 0)],
+                        module.path().substr(dot + 1)}] = layer;
+  });
+  return layers;
+}
+
 std::string OnnxLayers::free_name(const OnnxLayer& owner, std::string name) {
   for (int count = 0; (count = taken_[{&owner, name}]++) > 0;) name += fmt::format("_{}", count);
   return name;
@@ -39,10 +55,16 @@ std::vector<OnnxLayer*> OnnxLayers::chain_to(const std::string& path) {
   std::vector<OnnxLayer*> chain;
   for (OnnxLayer* owner = &root_; const std::string& part : parts_of_name(path)) {
     OnnxLayer*& child = children_[{owner, part}];
+    if (child == nullptr && is_finished_) break;
     if (child == nullptr) child = &owner->add(free_name(*owner, part), OnnxLayer());
     owner = chain.emplace_back(child);
   }
   return chain;
+}
+
+OnnxLayer* OnnxLayers::owner_of(const Tensor& parameter) const {
+  const auto found = owners_.find(&parameter.impl());
+  return found != owners_.end() ? found->second : nullptr;
 }
 
 std::pair<OnnxLayer*, std::string> OnnxLayers::place_for(const std::string& name) {
@@ -67,6 +89,7 @@ OnnxValue OnnxLayers::add(const onnx::Weight& weight, const Tensor& values) {
     stored = copy_of(OnnxValue(values).dense(order));
   }
   const Tensor parameter = is_filter ? owner->add_filter(name, stored) : owner->add_parameter(name, stored);
+  if (name == "weight") owners_[&parameter.impl()] = owner;
   for (const std::string& tie : lines_of(property_of(weight.property(), kTiesKey))) {
     const auto [other, other_name] = place_for(tie);
     other->add_parameter(other_name, parameter);

@@ -66,12 +66,41 @@ OnnxModel::OnnxModel(OnnxSource source, const OnnxModelOptions& options) {
 OnnxModel::OnnxModel(OnnxModel&&) noexcept = default;
 OnnxModel::~OnnxModel() = default;
 
-std::vector<OnnxModel::Port> OnnxModel::inputs() const {
+std::pair<size_t, std::vector<std::string>> OnnxModel::add_graph(OnnxSource source) {
+  std::map<std::string, OnnxValue> known;
+  for (const onnx::Weight& weight : parts_->source.model.graph().weight()) {
+    const auto own = parts_->weights.find(weight.name());
+    if (own == parts_->weights.end()) continue;
+    known.insert(*own);
+    for (const std::string& tie : lines_of(property_of(weight.property(), kTiesKey))) known[tie] = own->second;
+  }
+  std::vector<std::string> strangers;
+  for (onnx::Weight& weight : *source.model.mutable_graph()->mutable_weight()) {
+    const bool is_known = known.contains(weight.name());
+    if (!is_known && role_of(weight) == WeightRole::kParameter) strangers.push_back(weight.name());
+    set_role(weight, is_known ? WeightRole::kParameter : WeightRole::kConstant);
+    if (is_known) drop_values(weight);
+  }
+  naming_file(std::string(source.name), [&] {
+    auto parts = std::make_unique<Parts>(std::move(source), parts_->options);
+    parts->graph.fold_constants();
+    for (const auto& [name, value] : parts->graph.weights) parts->graph.fixed[value] = known.at(name);
+    restore_ops(parts->graph);
+    OnnxLayers layers = OnnxLayers::of_finished(*this);
+    parts->runner.emplace(parts->graph, layers);
+    other_graphs_.push_back(std::move(parts));
+  });
+  return {other_graphs_.size(), strangers};
+}
+
+std::vector<OnnxModel::Port> OnnxModel::inputs() const { return parts_->inputs(); }
+
+std::vector<OnnxModel::Port> OnnxModel::Parts::inputs() const {
   std::vector<Port> ports;
-  for (const onnx::Port* port : parts_->graph.input_ports) {
+  for (const onnx::Port* port : graph.input_ports) {
     const onnx::Port::TensorType& type = port->type().tensor();
     Shape shape;
-    for (const int axis : outer_order(type.shape().axis_size(), parts_->options))
+    for (const int axis : outer_order(type.shape().axis_size(), options))
       shape.push_back(type.shape().axis(axis).has_size() ? std::max<int64_t>(type.shape().axis(axis).size(), -1) : -1);
     ports.push_back({port->name(), dtype_of(type.element()).value_or(DType::kFloat32), shape});
   }
@@ -92,28 +121,31 @@ std::vector<std::string> OnnxModel::lacked_tensors() const {
   return lines_of(property_of(parts_->source.model.graph().property(), kLackedKey));
 }
 
-std::vector<Tensor> OnnxModel::compute(const std::vector<Tensor>& given) {
-  return naming_file(parts_->source.name, [&] {
-    const std::vector<Port> ports = inputs();
+std::vector<Tensor> OnnxModel::compute(Parts& parts, const std::vector<Tensor>& given) {
+  return naming_file(parts.source.name, [&] {
+    const std::vector<Port> ports = parts.inputs();
     require(given.size() == ports.size(), "it has {} inputs, and was given {}; run() takes them all", ports.size(),
             given.size());
     OnnxValues values;
     for (size_t i = 0; i < ports.size(); ++i)
       values.emplace_back(
-          checked_input(given[i], ports[i], parts_->graph.input_ports[i]->type().tensor().has_shape(), device()),
-          outer_order(given[i].rank(), parts_->options));
+          checked_input(given[i], ports[i], parts.graph.input_ports[i]->type().tensor().has_shape(), device()),
+          outer_order(given[i].rank(), parts.options));
     std::vector<Tensor> outputs;
-    for (const OnnxValue& value : parts_->runner->run(*this, values))
-      outputs.push_back(value.dense(outer_order(value.rank(), parts_->options)));
+    for (const OnnxValue& value : parts.runner->run(*this, values))
+      outputs.push_back(value.dense(outer_order(value.rank(), parts.options)));
     return outputs;
   });
 }
 
-Tensor OnnxModel::forward(const Tensor& x) { return compute({x}).front(); }
+Tensor OnnxModel::forward(const Tensor& x) { return compute(*parts_, {x}).front(); }
 
-std::vector<Tensor> OnnxModel::run(const std::vector<Tensor>& inputs) {
+std::vector<Tensor> OnnxModel::run(const std::vector<Tensor>& inputs) { return run_graph(0, inputs); }
+
+std::vector<Tensor> OnnxModel::run_graph(size_t graph, const std::vector<Tensor>& inputs) {
+  Parts& parts = graph == 0 ? *parts_ : *other_graphs_.at(graph - 1);
   std::vector<Tensor> outputs;
-  const Tensor first = call([&] { return (outputs = compute(inputs)).front(); });
+  const Tensor first = call([&] { return (outputs = compute(parts, inputs)).front(); });
   outputs.front() = first;
   return outputs;
 }

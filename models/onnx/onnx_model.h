@@ -3,14 +3,14 @@
 #include <filesystem>
 
 #include "mezzo/framework/io/checkpoint.h"
-#include "mezzo/framework/module/module.h"
+#include "mezzo/models/lora/adaptable_layer.h"
 
 namespace mezzo {
 
 struct OnnxSource;
 
 // One of the layers that an ONNX file's names tell of. It runs only as a part of its model.
-class OnnxLayer : public Module {
+class OnnxLayer : public AdaptableLayer {
  protected:
   Tensor forward(const Tensor& x) override;
 
@@ -58,7 +58,7 @@ class OnnxModel : public OnnxLayer {
   // Tensors of PyTorch's model that the file lacks, because no output needs them or they were folded away.
   std::vector<std::string> lacked_tensors() const;
 
-  // What PyTorch's model loads: Checkpoint(model), with its constant buffers and each name of a tied weight.
+  // What PyTorch's model loads: merged_weights(), with its constant buffers and each name of a tied weight.
   Checkpoint state_dict() const;
   // The way back. A plain Checkpoint(model) will do too.
   void load_state_dict(Checkpoint weights);
@@ -66,14 +66,19 @@ class OnnxModel : public OnnxLayer {
   void save(const std::filesystem::path& file, const std::map<std::string, std::string>& metadata = {}) const;
   // Not part of the API: what save() writes.
   OnnxSource source(const std::map<std::string, std::string>& metadata) const;
+  // Not part of the API: another export of the same network, which runs on this one's weights and layers. Returns its
+  // number, and the parameters that only it has, which stay as they are in its file. The first graph is 0.
+  std::pair<size_t, std::vector<std::string>> add_graph(OnnxSource source);
+  std::vector<Tensor> run_graph(size_t graph, const std::vector<Tensor>& inputs);
 
  private:
   struct Parts;
 
   Tensor forward(const Tensor& x) override;
-  std::vector<Tensor> compute(const std::vector<Tensor>& inputs);
+  std::vector<Tensor> compute(Parts& parts, const std::vector<Tensor>& inputs);
 
   std::unique_ptr<Parts> parts_;
+  std::vector<std::unique_ptr<Parts>> other_graphs_;
 };
 
 }  // namespace mezzo

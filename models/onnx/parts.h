@@ -9,6 +9,8 @@ struct OnnxModel::Parts {
   Parts(OnnxSource given, const OnnxModelOptions& of_model)
       : source(std::move(given)), options(of_model), graph(source.model) {}
 
+  std::vector<Port> inputs() const;
+
   // Its parameters and statistics have no values there.
   OnnxSource source;
   OnnxModelOptions options;

@@ -5,11 +5,12 @@
 #include <span>
 
 #include "mezzo/framework/runtime/capture/capture.h"
+#include "mezzo/models/onnx/linear_layers.h"
 
 namespace mezzo {
 
 OnnxRunner::OnnxRunner(const ImportedGraph& graph, OnnxLayers& layers)
-    : graph_(graph), whole_{.end = graph.nodes.size()} {
+    : graph_(graph), whole_{.end = graph.nodes.size()}, linear_layers_(find_linear_layers(graph, layers)) {
   plan_calls(layers);
   plan_releases();
 }
@@ -95,6 +96,10 @@ void OnnxRunner::run_one(size_t place, const OnnxLayer& layer, Frame& frame) con
       call.dependences.push_back(value >= 0 ? graph_.dependences[value] : Dependence::kNothing);
     }
     OnnxValues results = run_node(call);
+    if (const OnnxLayer* linear = linear_layers_[place]; linear != nullptr && linear->has_adapter()) {
+      const AxisOrder order = with_last(call[0].order(), {call[0].rank() - 1});
+      results[0] = {linear->adapted(call[0].dense(order), results[0].dense(order)), order};
+    }
     frame.has_read_data = frame.has_read_data || call.has_read_data;
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i] >= 0 && is_of_shapes) frame.budget.spend(results[i]);

@@ -42,9 +42,10 @@ class OnnxRunner {
 
   const ImportedGraph& graph_;
   LayerCall whole_;
-  std::vector<std::vector<int>> releases_;   // after each node
-  std::vector<int> kept_;                    // the values of shapes that other nodes read
-  std::map<std::string, OnnxValues> known_;  // those, by the inputs' shapes
+  std::vector<const OnnxLayer*> linear_layers_;  // for each node
+  std::vector<std::vector<int>> releases_;       // after each node
+  std::vector<int> kept_;                        // the values of shapes that other nodes read
+  std::map<std::string, OnnxValues> known_;      // those, by the inputs' shapes
 };
 
 }  // namespace mezzo

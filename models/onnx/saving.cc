@@ -4,6 +4,7 @@
 #include <set>
 
 #include "mezzo/framework/tensor/tensor_impl.h"
+#include "mezzo/models/lora/lora.h"
 #include "mezzo/models/onnx/annotations.h"
 #include "mezzo/models/onnx/parts.h"
 
@@ -86,7 +87,7 @@ void set_to_evaluation(onnx::Model& model) {
 }
 
 Checkpoint OnnxModel::state_dict() const {
-  Checkpoint weights(*this);
+  Checkpoint weights = merged_weights(*this);
   for (const auto& [other, listed] : tied_names()) weights.tensors[other] = weights.tensors.at(listed);
   weights.tensors.merge(kept_constants(parts_->source.model.graph()));
   return weights;
@@ -104,11 +105,18 @@ void OnnxModel::load_state_dict(Checkpoint weights) {
 OnnxSource OnnxModel::source(const std::map<std::string, std::string>& metadata) const {
   onnx::Model model = parts_->source.model;
   onnx::Graph& graph = *model.mutable_graph();
+  std::map<const TensorImpl*, const AdaptableLayer*> adapted;
+  for (const AdaptableLayer* layer : adapted_layers(*this)) adapted[&layer->matrix().impl()] = layer;
   for (onnx::Weight& weight : *graph.mutable_weight()) {
     const auto own = parts_->weights.find(weight.name());
     if (own == parts_->weights.end()) continue;
     const OpInterior no_op;
-    const Tensor values = own->second.with(moved(without_fetching(own->second.compact()), Device::cpu())).plain();
+    const Tensor master = own->second.compact();
+    const auto layer = adapted.find(&master.impl());
+    const Tensor values = own->second
+                              .with(layer != adapted.end() ? layer->second->merged_matrix()
+                                                           : moved(without_fetching(master), Device::cpu()))
+                              .plain();
     const bool is_narrow = weight.element() == onnx::fp16;
     require(!is_narrow || std::ranges::all_of(converted(values, DType::kFloat16).values(), is_finite),
             "{}: {:?} no longer fits the file's FP16", parts_->source.name, weight.name());

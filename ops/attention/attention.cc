@@ -12,6 +12,8 @@
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/attention/task.h"
+#include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/index/index.h"
 #include "mezzo/ops/shape/broadcast.h"
 #include "mezzo/ops/shape/shape.h"
 #include "mezzo/ops/softmax/masked.h"
@@ -59,13 +61,24 @@ Tensor compact_mask(const Tensor& mask) {
   return unexpanded(reshape(mask, shape), 0, std::nullopt);
 }
 
+// What `positions` say, as a mask [batch, 1, queries, keys].
+Tensor mask_of_documents(const Tensor& positions, int64_t keys, int64_t diagonal) {
+  const auto places = [&](int64_t first, int64_t count) {
+    return arange(static_cast<double>(first), static_cast<double>(first + count), 1, positions.device(),
+                  DType::kFloat32);
+  };
+  const Tensor first_keys = places(diagonal, positions.size(1)) - positions.to(DType::kFloat32);
+  return (places(0, keys) < reshape(first_keys, {positions.size(0), 1, -1, 1})) * (4 * kMasked);
+}
+
 }  // namespace
 
 Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const AttentionOptions& options) {
   check_shapes(queries, keys, values);
   if (is_graph_read())
-    return as_node({"attention", {queries, keys, values, options.mask}, attributes_of(options, keys)},
-                   [&] { return attention(queries, keys, values, options); });
+    return as_node(
+        {"attention", {queries, keys, values, options.mask, options.positions}, attributes_of(options, keys)},
+        [&] { return attention(queries, keys, values, options); });
   const OpTypes types = types_for(Op::kAttention, {queries, keys, values});
   if (options.mask.defined())
     check_mask("attention", options.mask, {keys.size(0), queries.size(1), queries.size(2), keys.size(2)},
@@ -77,18 +90,35 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
   require(options.dropout >= 0 && options.dropout < 1, "attention: dropout must be at least 0 and below 1, not {}",
           options.dropout);
   require(options.causal || !options.lower_right, "attention: lower_right needs causal");
+  const int64_t diagonal = options.lower_right ? keys.size(2) - queries.size(2) : 0;
+  const Tensor& positions = options.positions;
+  if (positions.defined()) {
+    require(options.causal, "attention: positions need causal");
+    require(!is_floating(positions.dtype()) && positions.shape() == Shape{queries.size(0), queries.size(2)} &&
+                positions.device() == keys.device(),
+            "attention: the positions must be integers [{}, {}] on {}, not {} {} on {}", queries.size(0),
+            queries.size(2), keys.device().name(), name_of(positions.dtype()), positions.shape(),
+            positions.device().name());
+  }
+  if (positions.defined() && (options.mask.defined() || options.dropout > 0)) {
+    AttentionOptions masked = options;
+    masked.mask = mask_of_documents(std::exchange(masked.positions, {}), keys.size(2), diagonal);
+    if (options.mask.defined()) masked.mask = masked.mask + options.mask;
+    return attention(queries, keys, values, masked);
+  }
 
   if (const auto packed = fused(AttentionInputsCall{{queries, keys, values}}))
     return attention((*packed)[0], (*packed)[1], (*packed)[2], options);
   const auto [own_keys, own_values] = without_repeated_heads(keys, values);
   const Tensor mask = options.mask.defined() ? compact_mask(options.mask) : Tensor();
-  const AttentionTask task{cast(queries, types.input),
-                           cast(own_keys, types.input),
-                           cast(own_values, types.input),
-                           mask,
-                           {options.causal, options.lower_right ? keys.size(2) - queries.size(2) : 0, scale,
-                            options.dropout, options.dropout > 0 ? next_draw_key(keys.device()) : Tensor()},
-                           is_recording(mask)};
+  AttentionTask task{
+      cast(queries, types.input),
+      cast(own_keys, types.input),
+      cast(own_values, types.input),
+      mask,
+      {options.causal, diagonal, scale, options.dropout, options.dropout > 0 ? next_draw_key(keys.device()) : Tensor(),
+       positions.defined() ? positions.to(DType::kInt32) : Tensor()},
+      is_recording(mask)};
   for (const Tensor& input : {task.queries, task.keys, task.values}) check_through_view(input);
   check_if_unchecked(mask);
   // A fixed mask is no input on the tape, or blame would take its -inf for bad data.
@@ -97,7 +127,12 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
   AttentionPass pass;
   {
     const OpInterior interior;
-    if (keys.device().is_cuda() && is_half(types.input) && execution().fuse) pass = attend_fused(task, with_backward);
+    const bool fuses = keys.device().is_cuda() && is_half(types.input) && execution().fuse;
+    if (fuses) pass = attend_fused(task, with_backward);
+    if (!pass.output.defined() && positions.defined()) {
+      task.mask = mask_of_documents(std::exchange(task.rule.positions, {}), keys.size(2), diagonal);
+      if (fuses) pass = attend_fused(task, with_backward);
+    }
     if (!pass.output.defined()) pass = attend_in_steps(task, types.tf32);
   }
   return record(name_of(Op::kAttention), OverflowCheck::kMakes, pass.output, inputs, std::move(pass.backward));

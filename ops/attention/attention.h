@@ -18,6 +18,9 @@ struct AttentionOptions {
   // With `causal`, the last query lines up with the last key, not the first with the first: the queries are the newest
   // of the keys, as with a cache. PyTorch calls it causal_lower_right.
   bool lower_right = false;
+  // With `causal`, for documents that are packed into rows: integers [batch, queries] that say how many tokens of its
+  // own document precede each query. It sees no key before those.
+  Tensor positions;
 };
 
 // Scaled dot-product attention of [batch, heads, queries, width] over keys and values [batch, heads, keys, width].

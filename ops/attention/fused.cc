@@ -96,18 +96,19 @@ std::shared_ptr<const FusedAttention> choose_kernel(const AttentionTask& given, 
     plan_gradients(task, false);
     if_cuda(given.queries.device(), [&](auto cuda) { fused = cudnn_attention(cuda, task, with_backward); });
   };
-  if (suits_library(task, given.mask)) try_library();
+  const bool has_documents = task.rule.positions.defined();  // which only the warpgroup kernels take
+  if (!has_documents && suits_library(task, given.mask)) try_library();
   if (fused) return fused;
   plan_gradients(task, true);
   if_cuda(given.queries.device(), [&](auto cuda) {
-    fused = short_attention(cuda, task);
+    if (!has_documents) fused = short_attention(cuda, task);
     if (!fused) fused = warpgroup_attention(cuda, task);
   });
   if (fused && given.mask.defined()) {
     const Tensor whole_rows = expand(given.mask, *broadcast_shape(given.mask.shape(), {task.keys()}));
     task.bias = split_of(whole_rows, {.opens_dead_rows = false}, given.queries.dtype(), kTensorCoreMultiple).bias;
   }
-  if (fused || given.mask_is_learned) return fused;
+  if (fused || given.mask_is_learned || has_documents) return fused;
   if (given.mask.defined()) {
     const SplitMask split = split_with_causality(given, kTensorCoreMultiple);
     task.bias = split.bias;

@@ -14,7 +14,8 @@ struct AttentionRule {
   int64_t diagonal;  // the last key that the first query sees, if it is causal
   float scale;
   float dropout;
-  Tensor key;  // of the dropout's draws
+  Tensor key;        // of the dropout's draws
+  Tensor positions;  // optional: int32, as in AttentionOptions, and only with no mask and no dropout
 };
 
 // Its four tensors are its inputs on the tape.

@@ -7,13 +7,15 @@
 namespace mezzo {
 namespace {
 
-// With kRich, a kernel also has dropout and a bias for each query, which cost registers.
-template <class Type, int kChunksOfHead, bool kIsRich>
+// With kRich, a kernel also has dropout and a bias for each query, which cost registers. With kDocuments it has
+// the rule's positions.
+template <class Type, int kChunksOfHead, bool kIsRich, bool kHasDocuments = false>
 struct Form {
   using T = Type;
   using Ring = TileRing<kChunksOfHead>;
   static constexpr int kChunks = kChunksOfHead;
   static constexpr bool kRich = kIsRich;
+  static constexpr bool kDocuments = kHasDocuments;
 };
 
 struct Problem : ScoreRule {
@@ -25,6 +27,10 @@ struct Problem : ScoreRule {
   __device__ TilePlace by_key(int row) const { return {sample(), static_cast<int>(blockIdx.y) / group, row}; }
   // Of the keys that a tile of queries sees.
   __device__ int end_of_keys(int first_query) const { return min(keys, first_query + kTileSide + diagonal); }
+  __device__ int first_key_of(int query) const {
+    query = min(query, queries - 1);
+    return query + diagonal - min(max(positions[int64_t{sample()} * queries + query], -1), keys);
+  }
 
   CUtensorMap q, k, v, out, dy, gradients[3];
   int first_sample;  // of this launch, since a grid takes 65,535 at most
@@ -35,6 +41,7 @@ struct Problem : ScoreRule {
   ColumnSums column_sums;  // a part for each sample and tile
   float* of_bias;
   int parts_of_bias;
+  const int32_t* positions;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -69,6 +76,40 @@ class LiveTiles {
   __device__ __forceinline__ static uint32_t bit_of(int key) { return 1U << min(key / kTileSide, kBits - 1); }
 
   uint32_t flags_ = 0;  // hidden tiles, and above them those whose bias is 0
+};
+
+// Where the documents of a tile of queries begin. Each warp finds the same.
+template <class F>
+class Documents {
+ public:
+  __device__ __forceinline__ void find(const Problem& problem, int first_query) {
+    if constexpr (F::kDocuments) {
+      const int query = first_query + static_cast<int>(threadIdx.x % kWarpSize) * 2;
+      const int two[] = {problem.first_key_of(query), problem.first_key_of(query + 1)};
+      earliest_ = __reduce_min_sync(kFullWarp, min(two[0], two[1]));
+      latest_ = __reduce_max_sync(kFullWarp, max(two[0], two[1]));
+    }
+  }
+  __device__ __forceinline__ bool reach(int first_key) const {
+    return !F::kDocuments || first_key + kTileSide > earliest_;
+  }
+  template <bool kByKey, int N>
+  __device__ __forceinline__ void mask(const Problem& problem, float (&scores)[N], int first_query,
+                                       int first_key) const {
+    if constexpr (F::kDocuments) {
+      if (first_key >= latest_) return;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const int query = first_query + (kByKey ? column_of_score(i) : row_of_score(i));
+        const int key = first_key + (kByKey ? row_of_score(i) : column_of_score(i));
+        if (key < problem.first_key_of(query)) scores[i] = -INFINITY;
+      }
+    }
+  }
+
+ private:
+  int earliest_ = 0;
+  int latest_ = 0;
 };
 
 // For rows of queries. The scale comes later, so a bias is divided by it.
@@ -201,12 +242,15 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
                  : "memory");
   };
   const auto use = [&](int stage, int query) {
-    if (!live.has(first)) return;
+    Documents<F> documents;
+    documents.find(problem, query);
+    if (!live.has(first) || !documents.reach(first)) return;
     with_columns(problem.queries - query, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
       find_scores<F>(ring, stage, weights, gradients);
       mask_by_key<F>(problem, biases, weights, query, first, live.has_bias(first));
+      documents.template mask<true>(problem, weights, query, first);
       with_dropout<F>(
           problem, [&](int i) { return drop_by_key(drop, query, first, i); },
           [&](auto kept) {
@@ -249,6 +293,7 @@ __device__ __forceinline__ void send_back_to_queries(const Problem& problem, con
   const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
   WeightDrop drop;
   LiveTiles live;
+  Documents<F> documents;
   float2 own[2] = {};
   TileSums dq[F::kChunks] = {};
   const auto prepare = [&] {
@@ -256,14 +301,16 @@ __device__ __forceinline__ void send_back_to_queries(const Problem& problem, con
     own[0] = notes[row_of_score(0)], own[1] = notes[row_of_score(2)];
     drop = problem.drop_of(problem.sample(), blockIdx.y);
     live.find(problem, biases, 0, problem.end_of_keys(first));
+    documents.find(problem, first);
   };
   const auto use = [&](int stage, int key) {
-    if (!live.has(key)) return;
+    if (!live.has(key) || !documents.reach(key)) return;
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
       find_scores<F>(ring, stage, weights, gradients);
       mask_by_query<F>(problem, biases, weights, first, key, live.has_bias(key));
+      documents.template mask<false>(problem, weights, first, key);
       with_dropout<F>(
           problem, [&](int i) { return drop_by_query(drop, first, key, i); },
           [&](auto kept) {
@@ -303,6 +350,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
   const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
   WeightDrop drop;
   LiveTiles live;
+  Documents<F> documents;
   // Times the factor. It starts finite, so that a tile which is all hidden gives weights of 0.
   float largest[2] = {-FLT_MAX, -FLT_MAX};
   float divisors[2] = {};
@@ -312,11 +360,12 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
     for (int i = 0; i < F::kChunks * 32; ++i) out[i / 32][i % 32] *= by[i / 2 % 2];
   };
   const auto use = [&](int stage, int key) {
-    if (key >= end || !live.has(key)) return;
+    if (key >= end || !live.has(key) || !documents.reach(key)) return;
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> scores;
       multiply_now([&] { start_dots<T, F::kChunks>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
       mask_by_query<F>(problem, biases, scores, first, key, live.has_bias(key));
+      documents.template mask<false>(problem, scores, first, key);
       float shrink[2] = {-INFINITY, -INFINITY};
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) shrink[i / 2 % 2] = fmaxf(shrink[i / 2 % 2], scores[i]);
@@ -357,13 +406,14 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
       [&] {
         drop = problem.drop_of(problem.sample(), blockIdx.y);
         live.find(problem, biases, 0, end);
+        documents.find(problem, first);
       },
       use);
   if (first >= problem.queries) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float divisor = across_row(divisors[half], Plus());
-    const bool sees_no_key = divisor == 0 && (problem.bias != nullptr || problem.diagonal < 0);
+    const bool sees_no_key = divisor == 0 && (F::kDocuments || problem.bias != nullptr || problem.diagonal < 0);
     divisors[half] = sees_no_key ? 0 : 1 / divisor;
     if (const int query = first + row_of_score(2 * half); query < problem.queries && threadIdx.x % 4 == 0)
       problem.statistics[problem.head_of_all(problem.sample()) * problem.queries + query] =
@@ -534,6 +584,7 @@ class WarpgroupAttention final : public FusedAttention {
     Problem problem{ScoreRule(task), tiles(0), tiles(1), tiles(2)};
     problem.inverse_scale = 1 / problem.scale;
     problem.statistics = result.statistics.data<float>();
+    problem.positions = data_or_null<int32_t>(task.rule.positions);
     Sums sums;
     const auto run_as = [&]<class F>(F) {
       if (dy.defined()) return void(sums = run_backward<F>(problem, task, result.output, dy, gradients));
@@ -542,6 +593,8 @@ class WarpgroupAttention final : public FusedAttention {
       launch_over_samples(attention_kernel<F>, {blocks, 2 * kGroupThreads, F::Ring::kBytes}, problem.batch, problem);
     };
     with_half_type(result.output.dtype(), [&]<class T>(T) {
+      if (task.rule.positions.defined())
+        return task.width() > kTileSide ? run_as(Form<T, 2, false, true>()) : run_as(Form<T, 1, false, true>());
       if (task.width() > kTileSide) return run_as(Form<T, 2, true>());
       problem.draw_key != nullptr || problem.bias_strides[2] != 0 ? run_as(Form<T, 1, true>())
                                                                   : run_as(Form<T, 1, false>());

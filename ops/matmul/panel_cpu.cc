@@ -39,6 +39,29 @@ struct Avx512 {
 // The terms that are summed in registers. Their part of a panel stays in the cache, and short sums lose fewer bits.
 constexpr int64_t kTermsAtOnce = 128;
 
+constexpr int64_t kSquare = Avx2::kLanes;
+
+struct SquareRow {
+  __m256 values;
+};
+
+// Of rows that are kTermsAtOnce apart. The loads swap the quadrants, and leave a 4x4 transpose in each half.
+std::array<SquareRow, kSquare> transposed_square(const float* rows) {
+  std::array<SquareRow, kSquare> square;
+  for (int64_t half = 0; half < kSquare; half += 4) {
+    __m256 in[4];
+    for (int64_t i = 0; i < 4; ++i)
+      in[i] = _mm256_loadu2_m128(rows + (i + 4) * kTermsAtOnce + half, rows + i * kTermsAtOnce + half);
+    const __m256 pairs[] = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3]),
+                            _mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])};
+    for (int64_t i = 0; i < 4; i += 2) {
+      square[half + i] = {_mm256_shuffle_ps(pairs[i], pairs[i + 1], 0x44)};
+      square[half + i + 1] = {_mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xEE)};
+    }
+  }
+  return square;
+}
+
 // Some columns of a GEMM, over some of its terms.
 struct GemmPart {
   const GatheredMatrix& a;
@@ -136,13 +159,23 @@ Panel Panel::of_rows(const Elements& from, int64_t first, Offsets rows, int64_t 
 Panel Panel::of_columns(const Elements& from, int64_t first, int64_t inner, int64_t columns) {
   Panel panel;
   panel.resize(inner, columns);
-  std::array<float, kTermsAtOnce> terms;
-  for (int64_t k = 0; k < inner; k += kTermsAtOnce) {
-    const int64_t count = std::min(kTermsAtOnce, inner - k);
-    for (int64_t j = 0; j < columns; ++j) {
-      from.read(first + j * inner + k, std::span(terms).first(count));
+  alignas(Line) float terms[kSquare][kTermsAtOnce] = {};
+  for (int64_t j = 0; j < columns; j += kSquare) {
+    for (int64_t k = 0; k < inner; k += kTermsAtOnce) {
+      const int64_t count = std::min(kTermsAtOnce, inner - k);
+      for (int64_t i = 0; i < kSquare; ++i) {
+        const std::span row = std::span(terms[i]).first(count);
+        j + i < columns ? from.read(first + (j + i) * inner + k, row) : void(std::ranges::fill(row, 0));
+      }
+      from.prefetch(first + (j + kSquare) * inner + k * kSquare, count * kSquare);
       Line* lines = &panel.lines_[j / kLanes * inner + k];
-      for (int64_t i = 0; i < count; ++i) lines[i][j % kLanes] = terms[i];
+      for (int64_t i = 0; i < count; i += kSquare) {
+        const std::array square = transposed_square(&terms[0][i]);
+#pragma GCC unroll 8
+        for (int64_t term = 0; term < kSquare; ++term) {
+          if (i + term < count) _mm256_store_ps(&lines[i + term][j % kLanes], square[term].values);
+        }
+      }
     }
   }
   return panel;

@@ -164,6 +164,82 @@ TEST_P(Ranks, EveryKindOfUpdateTakesTheMeanGradient) {
   EXPECT_EQ(model.weights[2].item(), 1);
 }
 
+TEST_P(Ranks, AShardedOptimizerGivesTheSameStateAndResumesOnAnyNumber) {
+  const ExecutionScope repeatable({.deterministic = true});
+  const std::vector<ParameterGroup> groups = {
+      {.of = [](const NamedTensor& parameter) { return parameter.name == "2.3.weight"; }, .rule = muon_rule()},
+      {.rule = adamw_rule(), .lr = 0.01F},
+      {.rule = moving_average_rule(0.5F)}};
+  // A layer thaws on the way, which moves the shards, and a fault on one rank skips a step.
+  const auto run = [&](bool is_sharded, const Checkpoint* start, int64_t steps) {
+    manual_seed(1);
+    Sequential model = network(true, Precision::kFp16);
+    Optimizer optimizer(model, groups, {1, LossScaleOptions{.initial = 128}, is_sharded ? group : Group()});
+    TrainOptions options{.max_steps = steps,
+                         .batch_size = 64,
+                         .faults = {Fault::parse("inf:0:3@1")},
+                         .group = group,
+                         .validates_each_epoch = false};
+    if (start != nullptr) options.resume_from = start->restore(model, optimizer);
+    model.layer("0").freeze(start == nullptr);
+    std::optional<Checkpoint> last;
+    options.checkpoint_every = 2;
+    train(model, optimizer, data, loss, options, {.on_checkpoint = [&](const Progress& progress) {
+            if (group.rank() == 0 || progress.status.steps == steps) last.emplace(model, optimizer, progress.bookmark);
+            model.layer("0").unfreeze();
+          }});
+    const int64_t kept = optimizer.moments()[0].numel();
+    EXPECT_EQ(kept < model.parameter_count(), is_sharded);
+    EXPECT_EQ(optimizer.status().skipped_steps, 1);
+    return last.value_or(Checkpoint(model));
+  };
+  const Checkpoint plain = run(false, nullptr, 7);
+  const Checkpoint half = run(true, nullptr, 4);
+  EXPECT_EQ(run(true, nullptr, 7).tensors, plain.tensors);
+  for (const bool is_sharded : {false, true})
+    EXPECT_EQ(run(is_sharded, &half, 7).tensors.at("run/moment2/0.weight"), plain.tensors.at("run/moment2/0.weight"));
+}
+
+TEST_P(Ranks, AnUpdateThatOverflowsInOneShardIsSkippedInAll) {
+  ToyModel model({{1}, {1}, {3e38F}}, device);
+  Optimizer optimizer(model, {{.rule = sgd_rule(), .lr = 1e30F}}, {0, LossScaleOptions::none(), group});
+  model.set_gradient(0, {1e-30F});
+  for (const float gradient : {-1e8F, 0.0F}) {
+    model.set_gradient(2, {gradient});
+    optimizer.backward(model.loss());
+    optimizer.step();
+    EXPECT_EQ(optimizer.status().overflow, gradient != 0 ? Overflow::kUpdate : Overflow::kNone);
+    EXPECT_NEAR(model.weights[0].item(), gradient != 0 ? 1 : 0, 1e-6);
+    EXPECT_TRUE(refuses([&] { Checkpoint(model, optimizer); }, {"consolidate()"}));
+    optimizer.consolidate();
+    EXPECT_TRUE(Checkpoint(model, optimizer).has_optimizer());
+  }
+}
+
+TEST_P(Ranks, StartTheirStepOverTogether) {
+  Linear model(4, 2);
+  model.to(device, Precision::kFp32);
+  Optimizer optimizer(model, {{.rule = adamw_rule()}}, {.sharded_over = group});
+  const std::array inputs = {Tensor::full({1, 4}, 1, DType::kFloat32, device),
+                             Tensor::full({3, 4}, 2, DType::kFloat32, device)};
+  size_t form = 0;
+  int plain_runs = 0;
+  CapturedStep step(device, [&] {
+    plain_runs += capturing() ? 0 : 1;
+    optimizer.backward(mean(model(inputs.at(form))));
+    optimizer.step();
+  });
+  Module::HookHandle hook;
+  for (int i = 0; i < 12; ++i) {
+    if (group.rank() == 1 && i == 3) hook = model.on_output([](const Tensor& y) { return y; });
+    form = group.rank() == 0 && (i == 6 || i == 8 || i == 10) ? 1 : 0;
+    step(form);
+  }
+  EXPECT_EQ(plain_runs, 3);
+  EXPECT_EQ(optimizer.status().updates(), 12);
+  EXPECT_TRUE(is_the_same_on_all(model));
+}
+
 TEST_P(Ranks, ShareTheirFp8ScalesAndSkipTogetherWhenOneClips) {
   if (!supports(device, Precision::kFp8)) GTEST_SKIP() << "this GPU has no FP8";
   Sequential model(Linear(16, 16));

@@ -37,6 +37,39 @@ TEST_P(Attention, MatchesTheReference) {
   }
 }
 
+TEST_P(Attention, PositionsHideWhatTheirMaskWould) {
+  constexpr int64_t kLength = 150;
+  std::vector<int64_t> positions;
+  std::vector<float> hidden;
+  for (const int64_t length : {1, 70, 3, 76, 130, 20}) {
+    for (int64_t position = 0; position < length; ++position) {
+      const int64_t first = std::ssize(positions) % kLength - position;
+      for (int64_t key = 0; key < kLength; ++key) hidden.push_back(key < first ? -kInf : 0);
+      positions.push_back(position);
+    }
+  }
+  const Tensor mask = Tensor::from_values(hidden, {2, 1, kLength, kLength}, DType::kFloat32, device);
+  const Tensor places = Tensor::from_integers(positions, {2, kLength}, DType::kInt64, device);
+  const Tensor bias = random_normal({kLength}).to(device);
+  for (const auto& [width, with_bias] : {std::pair{16, false}, {16, true}, {128, false}}) {
+    const Tensors given = {random_normal({2, 2, kLength, width}), random_normal({2, 1, kLength, width}),
+                           random_normal({2, 1, kLength, width})};
+    const auto results = [&](const AttentionOptions& options) {
+      Tensors x;
+      for (const Tensor& each : given) x.push_back(require_grad(each.to(DType::kFloat16).to(device)));
+      const Tensor y = attention(x[0], x[1], x[2], options);
+      backward(y, x[0].detach());
+      return Tensors{y, grad(x[0]), grad(x[1]), grad(x[2])};
+    };
+    const Tensors actual = results({.mask = with_bias ? bias : Tensor(), .causal = true, .positions = places});
+    const Tensors expected = results({with_bias ? mask + bias : mask, true});
+    for (size_t i = 0; i < actual.size(); ++i)
+      EXPECT_TRUE(is_close(actual[i], expected[i], tolerance_of(Precision::kFp16))) << width << " " << i;
+  }
+  const Tensor x = Tensor::zeros({2, 1, 3, 4}, DType::kFloat32, device);
+  EXPECT_TRUE(refuses([&] { attention(x, x, x, {.causal = true, .positions = places}); }, {"integers [2, 3]"}));
+}
+
 TEST_P(Attention, ALearnedMaskGetsItsGradient) {
   check_op(
       {{random_normal({2, 1, 3, 4}), random_normal({2, 1, 5, 4}), random_normal({2, 1, 5, 4}), random_normal({3, 5})},

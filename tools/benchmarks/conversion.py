@@ -21,8 +21,19 @@ Arrays = dict[str, Any]
 
 
 def by_mezzo(program: str, net: Path, batches: list[Path], out: Path) -> None:
-    command = [program, "export", "--checkpoint", net, "--precision", "fp16", "--out", out, "--json", "--inputs"]
-    lines = subprocess.run([*command, *batches], check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    command = [
+        program,
+        "export",
+        "--checkpoint",
+        str(net),
+        "--precision",
+        "fp16",
+        "--out",
+        str(out),
+        "--json",
+        "--inputs",
+    ]
+    lines = subprocess.run([*command, *map(str, batches)], check=True, stdout=subprocess.PIPE).stdout.splitlines()
     result = json.loads(lines[-1])
     print(f"  {len(result['rescaled'])} nodes rescaled and {len(result['widened'])} widened", flush=True)
 

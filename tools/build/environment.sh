@@ -61,6 +61,6 @@ unset PYTHONPATH PYTHONHOME PIP_TARGET PIP_PREFIX PIP_REQUIRE_VIRTUALENV
 quiet=(--quiet)
 [[ ! -t 2 ]] || quiet=()
 "$installer" env create --yes "${quiet[@]}" --prefix "$prefix" --file "$prefix.yml" >&2
-[[ $cuda == 0 ]] || ln -sf python3.11/site-packages/nvidia/cu13/lib/lib{cupti,cublas,cublasLt}.so.13 "$prefix/lib/"
+[[ $cuda == 0 ]] || ln -sf python3.12/site-packages/nvidia/cu13/lib/lib{cupti,cublas,cublasLt}.so.13 "$prefix/lib/"
 offer_runtime
 touch "$prefix/.complete"

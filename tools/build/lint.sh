@@ -8,7 +8,7 @@ env=${3:-}
 generated=${4:-}
 cuda=${5:-}
 
-folders=(examples framework models ops tests tools vision)
+folders=(examples framework models ops python tests tools vision)
 mapfile -t cpp < <(find ./*.h "${folders[@]}" -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto')
 mapfile -t starlark < <(find BUILD.bazel WORKSPACE "${folders[@]}" -name '*.bazel' -o -name '*.bzl' -o -name WORKSPACE)
 
@@ -26,7 +26,7 @@ clang-format --dry-run --Werror "${cpp[@]}"
 buildifier -mode=check -lint=warn "$warnings" "${starlark[@]}"
 ruff format --check --quiet "${folders[@]}"
 ruff check --quiet "${folders[@]}"
-mypy --no-error-summary examples tools
+mypy --no-error-summary examples python tools
 
 # Headers are reached under mezzo/, as Bazel arranges it.
 scratch=$(mktemp -d)
@@ -34,11 +34,12 @@ trap 'rm -r "$scratch"' EXIT
 mkdir "$scratch/source" "$scratch/generated"
 ln -s "$PWD" "$scratch/source/mezzo"
 ln -s "$generated" "$scratch/generated/mezzo"
-wheels=$env/lib/python3.11/site-packages
+wheels=$env/lib/python3.12/site-packages
 flags=(-std=c++20 -march=x86-64-v3 --target=x86_64-conda-linux-gnu "--gcc-toolchain=$env"
   "--sysroot=$env/x86_64-conda-linux-gnu/sysroot" "-DMEZZO_WITH_CUDA=$cuda" "-I$scratch/source"
   -isystem "$scratch/generated" -isystem "$env/include" -isystem "$env/include/eigen3"
-  -isystem "$env/targets/x86_64-linux/include" -isystem "$wheels/include" -isystem "$wheels/nvidia/cu13/include")
+  -isystem "$env/targets/x86_64-linux/include" -isystem "$wheels/include" -isystem "$wheels/nvidia/cu13/include"
+  -isystem "$wheels/nanobind/include" -isystem "$env/include/python3.12")
 
 # Nearly every file reads these, which takes longer than checking most of them.
 printf '#include <%s>\n' algorithm array chrono cmath filesystem fstream functional iostream map memory mutex numeric \

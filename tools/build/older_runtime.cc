@@ -7,6 +7,7 @@
 template void std::string::_M_replace_cold(char*, size_type, const char*, size_type, size_type);
 #endif
 
-// <iostream> names this to be sure that the standard streams are set up. Mezzo never uses them.
+// <iostream> names this to be sure that the standard streams are set up. Only run_program() uses them, and it sees to
+// that.
 void standard_streams_marker() asm("_ZSt21ios_base_library_initv");
 void standard_streams_marker() {}

@@ -34,6 +34,19 @@ cc_library(
 )
 """
 
+# On Python's stable ABI, so that one wheel serves 3.12 and all later versions.
+_NANOBIND = """
+cc_library(
+    name = "nanobind",
+    srcs = ["nanobind/src/nb_combined.cpp"],
+    textual_hdrs = glob(["nanobind/**"]),
+    includes = ["nanobind/include", "nanobind/python", "nanobind/robin_map"],
+    copts = ["-fno-strict-aliasing"],
+    defines = ["Py_LIMITED_API=0x030C0000"],
+    visibility = ["//visibility:public"],
+)
+"""
+
 def _library(ctx, name, headers, linkopts, folder = None):
     for header in headers:
         ctx.symlink(header, "%s/%s" % (folder or name, header.basename))
@@ -65,10 +78,21 @@ def _environment_impl(ctx):
         build += _library(ctx, name, paths, search + flags + (abseil if name == "protobuf" else []))
 
     with_cuda = root.get_child("bin/nvcc").exists
-    wheels = lib.get_child("python3.11/site-packages")
+    wheels = lib.get_child("python3.12/site-packages")
 
     # Its headers expect to lie in a folder named include.
     build += _library(ctx, "cudnn_frontend", wheels.get_child("include").readdir() if with_cuda else [], [], "cudnn_frontend/include")
+
+    nanobind = wheels.get_child("nanobind")
+    for folder, target in {
+        "include": nanobind.get_child("include"),
+        "python": root.get_child("include/python3.12"),
+        "robin_map": nanobind.get_child("ext/robin_map/include"),
+        "src": nanobind.get_child("src"),
+    }.items():
+        ctx.symlink(target, "nanobind/" + folder)
+    build += _NANOBIND
+
     if with_cuda:
         toolkit = root.get_child("targets/x86_64-linux")
         headers = [file for file in toolkit.get_child("include").readdir() if file.basename != "cccl"]

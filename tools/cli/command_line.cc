@@ -75,6 +75,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
   add(app, "profile", "Show where a training step's time goes", profile_command)
       .with_model()
       .with_length()
+      .with_lora()
       .with_device()
       .with_steps()
       .with_page("a roofline plot")
@@ -84,8 +85,13 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
   add(bench, "step", "Time a training step on random data", bench_step_command)
       .with_model()
       .with_length()
+      .with_lora()
       .with_device()
       .with_steps();
+  add(bench, "sample", "Time a language model's sampling", bench_sample_command)
+      .with_model()
+      .with_length()
+      .with_device();
   add(bench, "loader", "Time the making of batches", bench_loader_command).with_data().with_model().with_device();
   add(bench, "gemm", "Time matrix products against the peaks", bench_gemm_command).with_device_alone().with_max_size();
   add(bench, "gemv", "Time matrix-vector products against a copy", bench_gemv_command)

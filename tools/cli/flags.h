@@ -66,6 +66,15 @@ class Flags {
     return *this;
   }
 
+  Flags& with_lora() {
+    text("--lora", "RANK", "Freeze the model, and train adapters of this rank",
+         [&request = request_](Run&, Text value) {
+           request.lora_rank = number<uint32_t>(value);
+           require(request.lora_rank >= 1, "it must be 1 or more");
+         });
+    return *this;
+  }
+
   // For those that can run a language model.
   Flags& with_length() {
     text("--length", "TOKENS", "Of a language model's rows", [&request = request_](Run&, Text value) {

@@ -111,6 +111,12 @@ void write_file_with(const fs::path& path, const std::function<void(const File&)
   File(target.parent_path(), O_RDONLY).sync();
 }
 
+void make_folder(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  require(!error, "{}: the folder cannot be made: {}", path.string(), error.message());
+}
+
 std::string read_text(const fs::path& path, int64_t max_mebibytes) {
   const File file(path, O_RDONLY);
   const int64_t limit = max_mebibytes << 20;

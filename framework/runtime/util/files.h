@@ -38,6 +38,9 @@ class File {
 void write_file(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
 void write_file_with(const std::filesystem::path& path, const std::function<void(const File&)>& write);
 
+// With its parents, unless it is there.
+void make_folder(const std::filesystem::path& path);
+
 // UTF-8, without a byte-order mark, and with every line ending in a line feed.
 std::string read_text(const std::filesystem::path& path, int64_t max_mebibytes);
 

@@ -4,6 +4,7 @@
 
 namespace mezzo {
 
+void bench_sample_command(CliRequest request, Console& console);
 void bench_loader_command(const CliRequest& request, Console& console);
 void bench_step_command(const CliRequest& request, Console& console);
 void bench_gemm_command(const CliRequest& request, Console& console);

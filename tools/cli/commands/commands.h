@@ -28,6 +28,7 @@ struct CliRequest {
   bool compiles = false;
   int64_t max_size = 0;
   int64_t length = 0;  // in tokens
+  int64_t lora_rank = 0;
   GroupOptions group;
   Ranks* ranks = nullptr;
 

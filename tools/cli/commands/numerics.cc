@@ -3,6 +3,7 @@
 #include "mezzo/framework/runtime/util/files.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/gpt2.h"
+#include "mezzo/models/weight_files.h"
 #include "mezzo/tools/cli/commands/workload.h"
 #include "mezzo/tools/cli/output/numerics_output.h"
 #include "mezzo/vision/resume.h"
@@ -32,8 +33,10 @@ void show_on_random_tokens(CliRequest& request, Console& console) {
   if (!run.has_batch_size()) run.set_batch_size(1);
   const Workload workload(request, {});
   if (const std::string file = request.checkpoint.empty() ? run.init() : request.checkpoint; !file.empty()) {
-    const Checkpoint weights = Checkpoint::load(file);
-    (weights.metadata.contains("mezzo.format_version") ? weights : Gpt2::from_transformers(weights))
+    const Checkpoint weights = WeightFiles(file, console.notifier()).weights();
+    (weights.metadata.contains("mezzo.format_version") || dynamic_cast<Gpt2*>(workload.model.get()) == nullptr
+         ? weights
+         : Gpt2::from_transformers(weights))
         .restore(*workload.model);
   }
   show(

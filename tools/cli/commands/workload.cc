@@ -3,6 +3,8 @@
 #include "mezzo/framework/runtime/portable.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/models/gpt2.h"
+#include "mezzo/models/llama.h"
+#include "mezzo/models/lora/lora.h"
 #include "mezzo/models/onnx/onnx_model.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/reduce/reduce.h"
@@ -31,6 +33,11 @@ Batch random_images(int64_t count, const ModelCard& card, Device device) {
           random_ids({count}, std::ssize(card.classes), 0, device)};
 }
 
+void prepare(Module& model, const config::Run& run, int64_t lora_rank, Device device) {
+  if (lora_rank > 0) add_lora(model, {.rank = lora_rank});
+  set_up_model(run, model, device);
+}
+
 }  // namespace
 
 Workload::Workload(const CliRequest& request, const Group& group) : run(request.run) {
@@ -43,7 +50,7 @@ Workload::Workload(const CliRequest& request, const Group& group) : run(request.
 // An axis that may vary is the batch's if it comes first, else an image's side or the length.
 void Workload::import_model(const CliRequest& request, Device device) {
   auto imported = std::make_unique<OnnxModel>(run.model());
-  set_up_model(run, *imported, device);
+  prepare(*imported, run, request.lora_rank, device);
   for (const auto& [name, dtype, declared] : imported->inputs()) {
     Shape shape = declared;
     if (!run.has_batch_size())
@@ -69,7 +76,8 @@ void Workload::import_model(const CliRequest& request, Device device) {
 void Workload::build_model(const CliRequest& request, Device device) {
   const ModelEntry& entry = model_entry(run.model());
   if (entry.context > 0) {
-    length = request.length > 0 ? request.length : entry.context;
+    constexpr int64_t kUsualLength = 2048;
+    length = request.length > 0 ? request.length : std::min(entry.context, kUsualLength);
     require(run.image_size() == 0, "--image-size: {} takes tokens; use --length", entry.name);
     require(length <= entry.context, "--length: {} takes at most {} tokens", entry.name, entry.context);
   } else {
@@ -80,7 +88,8 @@ void Workload::build_model(const CliRequest& request, Device device) {
   const bool is_enlarged = !card.small_images && entry.benchmark.image_size <= kSmallImageSize;
   if (!run.has_batch_size())
     run.set_batch_size(is_enlarged ? ModelEntry::Benchmark().batch_size : entry.benchmark.batch_size);
-  model = make_model(run, card, device, request.plans);
+  model = new_model(run, card, request.plans);
+  prepare(*model, run, request.lora_rank, device);
   const Shape rows{run.batch_size(), length};
   batch_ = length > 0
                ? Batch{random_ids(rows, entry.vocabulary, 1, device), random_ids(rows, entry.vocabulary, 0, device)}
@@ -111,6 +120,7 @@ Tensor Workload::loss() const {
                ? cross_entropy(output, batch_.labels)
                : mean(pow(output, 2));
   }
+  if (auto* llama = dynamic_cast<Llama*>(model.get())) return llama->loss(batch_.images, batch_.labels);
   const Tensor logits = (*model)(batch_.images);
   return length > 0 ? next_token_loss(logits, batch_.labels) : cross_entropy(logits, batch_.labels);
 }
