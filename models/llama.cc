@@ -114,7 +114,7 @@ int64_t llama_size(const LlamaOptions& options) {
   return ((options.ties_head ? 1 : 2) * options.vocabulary + 1) * options.width + options.depth * block;
 }
 
-const LlamaOptions& checked(const LlamaOptions& options) {
+LlamaOptions checked(const LlamaOptions& options) {
   require(std::min({options.vocabulary, options.context, options.width, options.depth, options.heads,
                     options.key_value_heads, options.head_width, options.mlp_width}) >= 1,
           "Llama: every size must be 1 or more");

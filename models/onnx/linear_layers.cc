@@ -1,7 +1,5 @@
 #include "mezzo/models/onnx/linear_layers.h"
 
-#include <unordered_set>
-
 namespace mezzo {
 namespace {
 
@@ -27,7 +25,7 @@ std::vector<const OnnxLayer*> find_linear_layers(const ImportedGraph& graph, con
     if (owner != nullptr) views[value] = {owner, weight.compact(), weight.order()[0] == 1};
   }
   std::vector<const OnnxLayer*> of_nodes(graph.nodes.size());
-  std::unordered_set<OnnxLayer*> read_otherwise;
+  std::vector<OnnxLayer*> read_otherwise;
   for (size_t place = 0; place < graph.nodes.size(); ++place) {
     const OnnxNode& node = graph.nodes[place];
     const NodeCall call{node};
@@ -39,11 +37,11 @@ std::vector<const OnnxLayer*> find_linear_layers(const ImportedGraph& graph, con
         views[node.outputs[0]] = {layer, weight, is_turned != turns};
       } else if (i == 1 && is_plain_matmul(call)) {
         const bool is_transposed = is_turned == (node.op == "Gemm" && call.flag("transB"));
-        if (layer->matrix().defined() && layer->is_transposed() != is_transposed) read_otherwise.insert(layer);
+        if (layer->matrix().defined() && layer->is_transposed() != is_transposed) read_otherwise.push_back(layer);
         layer->set_matrix(weight, is_transposed);
         of_nodes[place] = layer;
       } else {
-        read_otherwise.insert(layer);
+        read_otherwise.push_back(layer);
       }
     }
   }

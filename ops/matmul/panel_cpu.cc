@@ -148,10 +148,12 @@ void Panel::resize(int64_t inner, int64_t columns) {
 Panel Panel::of_rows(const Elements& from, int64_t first, Offsets rows, int64_t columns) {
   Panel panel;
   panel.resize(std::ssize(rows), columns);
+  constexpr int64_t kRowsAhead = 8;
+  std::array<Line, kMostColumns / kLanes> row{};
   for (int64_t k = 0; k < panel.inner_; ++k) {
-    for (int64_t j = 0; j < columns; j += kLanes)
-      from.read(first + rows[k] + j,
-                std::span(panel.lines_[j / kLanes * panel.inner_ + k]).first(std::min(kLanes, columns - j)));
+    if (k + kRowsAhead < panel.inner_) from.prefetch(first + rows[k + kRowsAhead], columns);
+    from.read(first + rows[k], {reinterpret_cast<float*>(row.data()), static_cast<size_t>(columns)});
+    for (int64_t strip = 0; strip * kLanes < columns; ++strip) panel.lines_[strip * panel.inner_ + k] = row[strip];
   }
   return panel;
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <array>
 #include "mezzo/framework/kernels/vectors.h"
 #include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/ops/reduce/rows.h"
@@ -9,24 +10,41 @@
 namespace mezzo {
 namespace {
 
+// In lanes, because one chain of operations would wait for each in turn.
+template <class T, class Term, class Combine>
+T fold_in_lanes(int64_t count, T start, Term term, Combine combine) {
+  constexpr int64_t kLanes = 16;
+  std::array<T, kLanes> lanes;
+  lanes.fill(start);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    for (int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], term(i + lane));
+  }
+  for (; i < count; ++i) lanes[0] = combine(lanes[0], term(i));
+  return std::accumulate(lanes.begin(), lanes.end(), start, combine);
+}
+
+auto sum_over(const std::vector<float>& logits) {
+  return [&logits](auto term) {
+    return static_cast<float>(
+        fold_in_lanes(std::ssize(logits), 0.0, [&](int64_t i) -> double { return term(i, logits[i]); }, std::plus()));
+  };
+}
+
 struct RowExponentials {
-  explicit RowExponentials(const std::vector<float>& logits) : values(logits), summary{std::ranges::max(logits)} {
+  explicit RowExponentials(const std::vector<float>& logits)
+      : values(logits),
+        summary{fold_in_lanes(
+            std::ssize(logits), logits[0], [&](int64_t i) { return logits[i]; },
+            [](float a, float b) { return b > a ? b : a; })} {
     for (float& value : values) value -= summary.maximum;
     apply_activation(Op::kExp, values);
-    summary.sum_of_exponentials = static_cast<float>(std::accumulate(values.begin(), values.end(), 0.0));
+    summary.sum_of_exponentials = sum_over(values)([](int64_t, float value) { return value; });
   }
 
   std::vector<float> values;
   RowSummary summary;
 };
-
-auto sum_over(const std::vector<float>& logits) {
-  return [&logits](auto term) {
-    double total = 0;
-    for (int64_t i = 0; i < std::ssize(logits); ++i) total += term(i, logits[i]);
-    return static_cast<float>(total);
-  };
-}
 
 }  // namespace
 

@@ -21,7 +21,7 @@ type Function = Callable[[Any], list[torch.Tensor]]
 _ONE_AT_A_TIME = threading.Lock()  # the exporter patches PyTorch while it runs
 _ADVICE = (
     "Check that the model runs on this batch in PyTorch. If it does, take out what reads a tensor's values in Python, "
-    'such as item() or an `if` on a tensor; for transformers, try attn_implementation="eager". The traceback shows where'
+    'such as item() or an `if` on a tensor; for transformers, try attn_implementation="eager"'
 )
 
 

@@ -95,6 +95,7 @@ class Trainer:
         self._checkpoint: _native.Checkpoint | None = None  # waits for the first step
         self._contents: list[Any] = []
         self._layout: list[Any] = []
+        self._batches = 0  # since the model was updated
         self._start_over()
 
     def step(self, *inputs: Any, **keywords: Any) -> None:
@@ -202,7 +203,7 @@ class Trainer:
         self._graphs: list[_Graph] = []
         self._has_optimizer = False
         self._is_ahead = self._checkpoint is not None  # of the model
-        self._batches: int = 0
+        self._batches = 0
         self._roles: tuple[set[str], set[str]] = (set(), set())
         self._watch: Watch | None = None
 
@@ -217,7 +218,8 @@ class Trainer:
             if self._is_ahead and self._has_optimizer:
                 raise InvalidInput(
                     "the model's layers or weights, or the optimizer's groups or state, were changed while it trained. "
-                    "Call update_model() before such a change; after one, update_model(force=True) goes on from the trainer's weights"
+                    "Call update_model() before such a change; after one, update_model(force=True) goes on from the "
+                    "trainer's weights"
                 )
             self._start_over()
         self._contents, self._layout = contents, layout

@@ -1,7 +1,7 @@
 """Converts the models of ONNX's node tests to 16 bits, each behind a matmul, so that every op meets every type.
 
 usage: conversion.py MEZZO [PATTERN]
-A file must pass the checker, load in onnxruntime if the original does, and keep to its error in the reference evaluator.
+A file must pass the checker, load in onnxruntime if the original does, and keep to its error in ONNX's evaluator.
 """
 
 import json

@@ -166,7 +166,8 @@ trainer.update_model()
 print(*model.weight.flatten().tolist())
 """
     libraries = os.path.join(os.path.dirname(os.environ["MPIRUN"]), "../lib")
-    local = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+    local = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
+    local += " --mca btl self,tcp --mca btl_tcp_if_include lo"
     launcher = [os.environ["MPIRUN"], *local.split(), "-x", f"LD_LIBRARY_PATH={libraries}", "-n", "2"]
     alone = [*map(float, output_of(START + program).split())]
     assert [*map(float, output_of(START + program, *launcher).split())] == pytest.approx(alone * 2, abs=1e-6)

@@ -44,9 +44,10 @@ class PlantedNetwork : public OnnxBuilder {
                : hidden != 1 || random_() % 2 == 0 ? "Relu"
                                                    : "Sigmoid",
                {dense(name + ".up", normed, hidden, own == PlantedFault::kSaturated ? 100 * hidden : hidden)});
-      if (random_() % 2 == 0) inner = node("Mul", {inner, node("Sigmoid", {dense(name + ".gate", normed, 1, 1)})});
-      stream = node(
-          "Add", {stream, dense(name + ".down", inner, own == PlantedFault::kSaturated ? size : size / hidden, size)});
+      if (random_() % 2 == 0)
+        inner = node("Mul", {inner, node("Sigmoid", {dense(fmt::format("{}.gate", name), normed, 1, 1)})});
+      stream = node("Add", {stream, dense(fmt::format("{}.down", name), inner,
+                                          own == PlantedFault::kSaturated ? size : size / hidden, size)});
     }
     output(dense("head", any_norm("norm", stream), 1, 1), {-1, kWidth});
   }

@@ -16,7 +16,8 @@ constexpr std::string_view kChartStyle = R"(
 section { content-visibility: auto; contain-intrinsic-size: auto 1800px; width: max-content }
 section table { table-layout: fixed; width: 1700px }
 section th, section td { overflow: hidden; text-overflow: ellipsis }
-td:nth-child(2), thead th:nth-child(2) { text-align: left }
+td:nth-child(-n + 3), thead th:nth-child(-n + 3) { text-align: left }
+section td:last-child { text-align: right }
 tr:target { background: #fff3a8 }
 a { color: inherit }
 )";
@@ -82,12 +83,12 @@ std::string table_of_nodes(const OnnxNumerics& numerics, bool at_risk_alone) {
     if (at_risk_alone && node.risk.empty()) continue;
     if (rows++ % kRows == 0)
       tables += fmt::format(
-          "{}<section><table><col width=230><col width=290><col width=50><col width=592><col span=4 "
-          "width=80><thead><tr><th>Node<th>Layer<th>Type<th>{}"
-          "<th>Largest<th>Flushed<th>Error<th>Cost<th><tbody>\n",
+          "{}<section><table><col width=230><col width=290><col width=190><col width=70><col width=50><col "
+          "width=592><col span=3 "
+          "width=80><thead><tr><th>Node<th>Layer<th>Risk<th>Cost<th>Type<th>{}<th>Largest<th>Flushed<th>Error<tbody>\n",
           rows > 1 ? "</table></section>" : "", heat_map_heading());
     tables += fmt::format(
-        "<tr{0}{1}><th title='{2}'>{2}<td title='{3}'>{3}<td>{4}<td>{5}<td>{6:.3g}<td>{7}<td>{8:.1e}<td>{9}<td>{10}\n",
+        "<tr{0}{1}><th title='{2}'>{2}<td title='{3}'>{3}<td>{10}<td>{9}<td>{4}<td>{5}<td>{6:.3g}<td>{7}<td>{8:.1e}\n",
         node.risk.empty() ? "" : " class=risk", at_risk_alone ? "" : fmt::format(" id=n{}", i),
         escaped(printable(node.op + " " + node.node)), escaped(printable(node.layer)), name_of(node.type),
         heat_map_of(node.histogram), node.histogram.largest, escaped(figures_of(node.histogram, node.error)[0]),
