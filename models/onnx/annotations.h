@@ -22,6 +22,7 @@ inline constexpr const char* kLayoutKey = "mezzo.layout";  // "filter", or "tran
 // Of a node.
 inline constexpr const char* kLayerKey = "mezzo.layer";
 inline constexpr const char* kPaddingKey = "mezzo.padding_idx";
+inline constexpr const char* kArgumentsKey = "mezzo.arguments";  // of PyTorch's call, such as "%x, %p_fc_weight,"
 // Of the graph.
 inline constexpr const char* kLackedKey = "mezzo.lacks";  // PyTorch's tensors that the exporter left out, a line each
 inline constexpr const char* kFoldedKey = "mezzo.folded";

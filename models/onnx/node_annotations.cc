@@ -30,12 +30,17 @@ std::string layer_in_name(const std::string& name) {
   return layer;
 }
 
-// The third argument of "...aten.embedding.default](args = (%table, %ids, 0), kwargs = {})".
-std::string padding_in(const std::string& call) {
-  const size_t begin = call.find("(args = (");
-  const std::vector<std::string> arguments =
-      absl::StrSplit(begin != std::string::npos ? call.substr(begin, call.find(')', begin) - begin) : "", ", ");
-  return arguments.size() > 2 && !arguments[2].starts_with('-') ? arguments[2] : "";
+// Of "...aten.embedding.default](args = (%table, %ids, 0), kwargs = {})", each with a comma behind it.
+std::string arguments_in(const std::string& call) {
+  constexpr std::string_view kStart = "(args = (";
+  const size_t begin = call.find(kStart);
+  if (begin == std::string::npos) return "";
+  return call.substr(begin + kStart.size(), call.rfind("), kwargs") - begin - kStart.size()) + ",";
+}
+
+std::string padding_in(const std::string& arguments) {
+  const std::vector<std::string> each = absl::StrSplit(arguments, absl::ByAnyChar(", "), absl::SkipEmpty());
+  return each.size() > 2 && !each[2].starts_with('-') ? each[2] : "";
 }
 
 void annotate_node(onnx::Node& node, int number, const std::set<std::string>& weights, bool is_of_pytorch) {
@@ -56,8 +61,11 @@ void annotate_node(onnx::Node& node, int number, const std::set<std::string>& we
   set_property(*node.mutable_property(), kLayerKey, layer);
   if (source == "embedding" || source == "detach" || source == "scaled_dot_product_attention")
     set_property(*node.mutable_property(), kSourceKey, source);
-  if (source == "embedding")
-    set_property(*node.mutable_property(), kPaddingKey, padding_in(property_of(given, "pkg.torch.onnx.fx_node")));
+  const std::string arguments = arguments_in(property_of(given, "pkg.torch.onnx.fx_node"));
+  if (source == "embedding") set_property(*node.mutable_property(), kPaddingKey, padding_in(arguments));
+  if (!arguments.empty() &&
+      std::ranges::any_of(node.input(), [&](const std::string& name) { return weights.contains(name); }))
+    set_property(*node.mutable_property(), kArgumentsKey, arguments);
   node.clear_description();
 }
 

@@ -50,6 +50,7 @@ class WeightAnnotator {
       const size_t begin = line.find(" target='");
       const std::string name = begin != std::string::npos ? line.substr(begin + 9, line.rfind('\'') - begin - 9) : "";
       if (name.empty() || line.find("_MUTATION ") != std::string::npos) continue;
+      placeholders_[name] = "%" + line.substr(0, line.find(':')) + ",";
       declared_[name] = line.find(": PARAMETER ") != std::string::npos ? WeightRole::kParameter
                         : line.ends_with("persistent=True")            ? WeightRole::kKept
                                                                        : WeightRole::kConstant;
@@ -111,7 +112,8 @@ class WeightAnnotator {
     });
   }
 
-  // A layer that reads another's weight in place of its own either shares it, or had a vector of the same values.
+  // A layer that reads another's weight in place of its own either shares it, or had one of the same values, which the
+  // optimiser merged. PyTorch's call tells which. Without that, a matrix is taken to be shared, and a vector not.
   void note_uses(onnx::Node& node) {
     for (int input = 0; input < node.input_size(); ++input) {
       if (!weights_.contains(node.input(input))) continue;
@@ -124,7 +126,13 @@ class WeightAnnotator {
           part.starts_with("running_") && std::ranges::any_of(uses_[weight.name()], [&](const Use& use) {
             return layer_of(*use.node) != layer_of(node) || use.input != input;
           });
-      if ((is_missing && weight.shape_size() < 2) || (shares_statistic && !weights_.contains(own))) {
+      const std::string arguments = property_of(node.property(), kArgumentsKey);
+      const auto was_passed = [&](const std::string& name) {
+        return placeholders_.contains(name) && arguments.find(placeholders_.at(name)) != std::string::npos;
+      };
+      const bool seems_merged =
+          (is_missing && weight.shape_size() < 2) || (shares_statistic && !weights_.contains(own));
+      if (!was_passed(weight.name()) && (seems_merged || (is_missing && was_passed(own)))) {
         add_copy(weight.name(), own);
         node.set_input(input, own);
       } else if (is_missing && tied_.insert(own).second) {
@@ -236,6 +244,7 @@ class WeightAnnotator {
   bool is_of_pytorch_;
   bool is_ours_;
   std::map<std::string, WeightRole> declared_;
+  std::map<std::string, std::string> placeholders_;  // as they stand among a call's arguments
   std::map<std::string, onnx::Weight*> weights_;
   std::map<std::string, std::vector<Use>> uses_;
   std::set<std::string> tied_;

@@ -47,6 +47,11 @@ def _cross_entropy(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counts.sum()
 
 
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """The result's strides would change between two of the exporter's stages, and break a view() behind it."""
+    return functional.scaled_dot_product_attention(*args, **kwargs).clone(memory_format=torch.contiguous_format)
+
+
 class _Faithful(torch.overrides.TorchFunctionMode):
     """Writes out, or refuses, what would be lost on the way to ONNX."""
 
@@ -60,6 +65,8 @@ class _Faithful(torch.overrides.TorchFunctionMode):
             if kwargs.pop("size_average") is not None or kwargs.pop("reduce") is not None:
                 raise InvalidInput("cross_entropy takes `reduction` here, not size_average or reduce")
             function = _cross_entropy
+        if function is functional.scaled_dot_product_attention:
+            function = _attention
         if not self._training:
             return function(*args, **kwargs)
         if function == torch.Tensor.data.__get__:

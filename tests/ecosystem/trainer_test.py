@@ -112,6 +112,7 @@ LAYERS = {
     "instance norm": lambda: nn.InstanceNorm2d(6, affine=True),
     "untracked norm": lambda: nn.BatchNorm2d(6, track_running_stats=False),
     "plain norm": lambda: nn.BatchNorm2d(6, affine=False, momentum=0.3),
+    "shared": lambda: nn.Sequential(*[nn.Conv2d(6, 6, 1), nn.Tanh(), nn.LayerNorm(8)] * 2),
     "group norm": lambda: nn.GroupNorm(2, 6),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(6, 6, 3, padding=1, padding_mode="reflect")),
     "pools": lambda: nn.Sequential(nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.Upsample(8, mode="bicubic")),

@@ -174,6 +174,25 @@ TEST_P(Onnx, TiedWeightsConstantsFunctionsAndBranches) {
   }
 }
 
+TEST(OnnxWeights, ALayerThatIsRegisteredTwiceSharesItsVectorsAndEqualOnesStayApart) {
+  const ScratchFolder folder;
+  OnnxBuilder net;
+  std::string x = net.input("x", {-1, 4});
+  const std::string gain = net.parameter("first.weight", {4});
+  for (const auto& [layer, passed] :
+       {std::pair<std::string, std::string>{"first", "first"}, {"again", "first"}, {"equal", "equal"}}) {
+    if (layer != "first") net.declare(layer + ".weight", "PARAMETER");
+    net.layer = layer;
+    x = net.node("LayerNormalization", {x, gain});
+    set_property(*net.graph().mutable_node()->rbegin()->mutable_property(), "pkg.torch.onnx.fx_node",
+                 fmt::format("(args = (%x, [4], %p_{}.weight), kwargs = {{}})", passed));
+  }
+  net.output(x);
+  const OnnxModel model(net.write(folder.path("net.onnx")));
+  EXPECT_THAT(names_in(model.parameters()), testing::ElementsAre("first.weight", "equal.weight"));
+  EXPECT_THAT(model.tied_names(), testing::ElementsAre(testing::Pair("again.weight", "first.weight")));
+}
+
 // The layout of a value is bookkeeping, which must never show.
 TEST_P(Onnx, RandomViewsGiveWhatThePlainOpsDo) {
   const ScratchFolder folder;

@@ -45,8 +45,9 @@ class OnnxBuilder {
   }
   void declare(const std::string& name, const std::string& kind, const std::string& rest = "") {
     constexpr const char* kKey = "pkg.torch.export.ExportedProgram.graph_signature";
-    set_property(*graph().mutable_property(), kKey,
-                 property_of(graph().property(), kKey) + "p: " + kind + " target='" + name + "'" + rest + "\n");
+    set_property(
+        *graph().mutable_property(), kKey,
+        property_of(graph().property(), kKey) + "p_" + name + ": " + kind + " target='" + name + "'" + rest + "\n");
   }
 
   // `attributes` are in protobuf's text format, such as R"(name: "axis" integer: 1)".
