@@ -38,7 +38,7 @@ void CapturedStep::operator()(uint64_t own_form) {
   const uint64_t form = form_of_all(own_form);
   if (recordings_.size() == kMaxForms && !recordings_.contains(form)) return step_();
   const auto found = recordings_.find(form);
-  const bool is_current = found != recordings_.end() && found->second->is_current();
+  const bool is_current = found != recordings_.end() && found->second && found->second->is_current();
   if (gather_ ? std::ranges::count(gather_(is_current ? "" : "stale"), "stale") > 0 : !is_current)
     return start_over(form, own_form);
   Recording& recording = *found->second;
@@ -48,8 +48,13 @@ void CapturedStep::operator()(uint64_t own_form) {
   recording.replay();
 }
 
+void CapturedStep::release() {
+  synchronize(device_);
+  for (auto& [form, recording] : recordings_) recording = nullptr;
+}
+
 void CapturedStep::start_over(uint64_t form, uint64_t own_form) {
-  if (const auto old = recordings_.extract(form); old && old.mapped()->replay) synchronize(device_);
+  if (const auto old = recordings_.extract(form); old && old.mapped() && old.mapped()->replay) synchronize(device_);
   auto fresh = std::make_shared<Recording>();
   fresh->notes.first_stamp = thread_context().stamp;
   const Scoped noting(thread_context().step, &fresh->notes);

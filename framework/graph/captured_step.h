@@ -30,6 +30,8 @@ class CapturedStep {
   // A step that has several forms, such as one for each shape of its batch, numbers them. Each gets a graph and memory
   // of its own; beyond the first 16, a form runs as it is.
   void operator()(uint64_t form = 0);
+  // Frees the graphs' memory, so that each form starts over. Unlike making a new step, one rank may do this alone.
+  void release();
 
  private:
   struct Recording;
@@ -42,7 +44,7 @@ class CapturedStep {
   Device device_;
   std::function<void()> step_;
   std::function<std::vector<std::string>(const std::string&)> gather_;  // empty for a process alone
-  std::map<uint64_t, std::shared_ptr<Recording>> recordings_;
+  std::map<uint64_t, std::shared_ptr<Recording>> recordings_;           // null once released
 };
 
 }  // namespace mezzo

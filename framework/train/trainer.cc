@@ -79,7 +79,7 @@ class Trainer {
         recovery_({optimizer}, {batches_, [this](int64_t step) { return first_batch_of(step); }, options.accumulate},
                   loss_of_batch_, options.group),
         watch_(model, optimizer, progress_.bookmark, options.restore_sound_state) {
-    recovery_.make_room = [this] { step_.reset(); };
+    recovery_.make_room = [this] { step_.release(); };
     require(loss || options.loss_of_batch, "train: it needs a loss function");
     require(!at_start_.halted, "this optimizer has halted; make a new one");
     require(options.checkpoint_every >= 0 && options.early_stop >= 0,
@@ -244,7 +244,7 @@ class Trainer {
     try {
       return work();
     } catch (const OutOfMemory&) {
-      step_.reset();
+      step_.release();
       return work();
     }
   }
@@ -284,10 +284,9 @@ class Trainer {
   }
 
   void run_burst(int64_t count) {
-    if (!step_) step_.emplace(model_.device(), [this] { take_step(); });
     if (progress_.status.steps - at_start_.steps <= 2) timed_images_ = timed_seconds_ = 0;
     const Clock::time_point start = Clock::now();
-    for (int64_t i = 0; i < count; ++i) (*step_)(batches_.form_of_next(options_.accumulate));
+    for (int64_t i = 0; i < count; ++i) step_(batches_.form_of_next(options_.accumulate));
     update_status();
 
     timed_images_ += static_cast<double>(count) * images_per_step();
@@ -407,7 +406,7 @@ class Trainer {
   Recovery recovery_;
   DivergenceWatch watch_;
   std::optional<Blame> latest_blame_;
-  std::optional<CapturedStep> step_;
+  CapturedStep step_{model_.device(), [this] { take_step(); }};
   bool has_looked_ = at_start_.updates() > 0;
   double timed_images_ = 0;
   double timed_seconds_ = 0;

@@ -232,10 +232,11 @@ TEST_P(Ranks, StartTheirStepOverTogether) {
   Module::HookHandle hook;
   for (int i = 0; i < 12; ++i) {
     if (group.rank() == 1 && i == 3) hook = model.on_output([](const Tensor& y) { return y; });
+    if (group.rank() == 0 && i == 11) step.release();
     form = group.rank() == 0 && (i == 6 || i == 8 || i == 10) ? 1 : 0;
     step(form);
   }
-  EXPECT_EQ(plain_runs, 3);
+  EXPECT_EQ(plain_runs, 4);
   EXPECT_EQ(optimizer.status().updates(), 12);
   EXPECT_TRUE(is_the_same_on_all(model));
 }
