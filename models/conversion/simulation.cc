@@ -116,7 +116,7 @@ OnnxValues Simulation::compute(int node, OnnxValues inputs, bool alone) const {
       call.inputs[i] = stored(value, call.inputs[i], type);
   }
   if (const int scores = net_.scores[node]; scores >= 0) {
-    call.on_scores = [&](const Tensor& exact) {
+    call.on_scores = [=, this](const Tensor& exact) {
       const OnnxValue kept = stored(scores, exact, type);
       return show(scores, kept), kept.compact();
     };
