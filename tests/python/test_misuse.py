@@ -173,9 +173,12 @@ print(*model.weight.flatten().tolist())
     assert [*map(float, output_of(START + program, *launcher).split())] == pytest.approx(alone * 2, abs=1e-6)
 
 
+@pytest.mark.skipif(
+    not os.path.isdir(f"{mezzo.__path__[0]}/../nvidia/cu13"), reason="NVIDIA's wheels are not beside it"
+)
 @pytest.mark.parametrize("imports", ["mezzo, torch", "torch, mezzo"])
 def test_it_opens_the_same_libraries_as_pytorch(imports):
-    """The loader lists where it would look, in order."""
+    """With no GPU none is opened, so this follows the run path as the loader would."""
     program = f"""
 import {imports}, os, re, subprocess
 found = subprocess.run(["objdump", "-p", mezzo._native.__file__], capture_output=True, text=True).stdout
@@ -183,6 +186,6 @@ folders = re.search("RUNPATH +(.*)", found)[1].replace("$ORIGIN", os.path.dirnam
 for name in ["libcudnn.so.9", "libcublasLt.so.13", "libnccl.so.2", "libnvrtc.so.13"]:
     loaded = {{line.split()[-1] for line in open("/proc/self/maps") if line.rstrip().endswith(name)}}
     ours = [os.path.realpath(f"{{folder}}/{{name}}") for folder in folders if os.path.exists(f"{{folder}}/{{name}}")]
-    print(len(loaded | set(ours[:1])))
+    print(bool(ours) and loaded <= set(ours[:1]))
 """
-    assert set(output_of(program).split()) <= {"0", "1"}
+    assert output_of(program).split() == ["True"] * 4
