@@ -110,7 +110,6 @@ FedSteps::~FedSteps() = default;
 
 void FedSteps::start() {
   fed_ = optimizer_.status().steps * options_.accumulate;
-  waiting_ = 0;
   step_.emplace(optimizer_, *ring_, loss_, options_);
 }
 
@@ -121,7 +120,6 @@ void FedSteps::guarded(const std::function<void()>& work) {
   } catch (const Error&) {
     optimizer_.transaction().abandon();
     step_.reset();
-    waiting_ = 0;
     throw;
   }
 }
@@ -131,8 +129,8 @@ void FedSteps::feed(const std::map<std::string, Tensor>& batch, const std::vecto
   if (!step_) start();
   optimizer_.transaction().retune(settings);  // refuses bad ones now, and not at their step
   ring_->put(fed_, batch, settings, stream);
-  waiting_ = ++fed_ % options_.accumulate;
-  if (waiting_ == 0) guarded([&] { (*step_)(); });
+  ++fed_;
+  if (waiting() == 0) guarded([&] { (*step_)(); });
 }
 
 StepStatus FedSteps::finish() {

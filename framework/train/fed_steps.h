@@ -22,7 +22,7 @@ class FedSteps {
   // As HealingStep's.
   StepStatus finish();
   // Batches that wait for the rest of their step.
-  int64_t waiting() const { return waiting_; }
+  int64_t waiting() const { return step_ ? fed_ % options_.accumulate : 0; }
 
  private:
   class Ring;
@@ -36,7 +36,6 @@ class FedSteps {
   std::unique_ptr<Ring> ring_;
   std::optional<HealingStep> step_;
   int64_t fed_ = 0;
-  int64_t waiting_ = 0;
 };
 
 }  // namespace mezzo

@@ -1,7 +1,6 @@
 #include "mezzo/python/binding/imported_trainer.h"
 
 #include <algorithm>
-#include <cstring>
 #include <ranges>
 
 #include "mezzo/framework/io/base_weights.h"
@@ -157,10 +156,9 @@ std::map<std::string, ImportedTrainer::Moments> ImportedTrainer::moments() {
   std::map<std::string, Moments> all;
   if (status().updates() == 0) return all;
   Checkpoint checkpoint(model_, *optimizer_);
-  for (const auto& [name, parameter] : model_.parameters()) {
-    int64_t updates = 0;
-    if (checkpoint.tensors.contains(count_name(name)))
-      std::memcpy(&updates, checkpoint.tensors[count_name(name)].bytes.data(), sizeof updates);
+  const std::vector<int64_t> counts = read_updates(*optimizer_, checkpoint);
+  for (size_t slot = 0; const auto& [name, parameter] : model_.parameters()) {
+    const int64_t updates = counts[slot++];
     for (size_t which = 0; updates > 0 && checkpoint.tensors.contains(moment_name(which, name)); ++which)
       all.try_emplace(name, updates)
           .first->second.values.push_back(take_floats(checkpoint.tensors[moment_name(which, name)]));
