@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <utility>
 
@@ -6,6 +7,7 @@
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/autograd/tape_pass.h"
 #include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/waiting_sums.h"
 #include "mezzo/framework/runtime/capture/revision.h"
 #include "mezzo/framework/runtime/device/side_branch.h"
 #include "mezzo/framework/runtime/util/require.h"
@@ -46,7 +48,7 @@ class BackwardPass final : public TapePass {
       forget(*node);
       node->recompute ? run_again(*node, gradient) : run(node, std::move(gradient));
     }
-    deliver(0);
+    deliver(std::numeric_limits<int>::max());
   }
 
   Tensor sent_to(const Node& node) const override {
@@ -74,12 +76,10 @@ class BackwardPass final : public TapePass {
   struct Delivery {
     std::shared_ptr<Node> leaf;
     Tensor gradient;
-    int age = 0;
+    int64_t age = 0;
   };
 
   void run(const std::shared_ptr<Node>& entry, Tensor gradient) {
-    // A recomputed activation's op lies right behind its reader, or behind a cast and a reshape.
-    constexpr int kPatience = 3;
     Node& node = *entry;
     const Scoped label(thread_context().work, {node.layer, node.op, true, true, node.pattern});
     if (observer_ != nullptr) observer_->on_gradient(node, gradient, false);
@@ -94,7 +94,8 @@ class BackwardPass final : public TapePass {
       send(node.inputs[i], result);
     }
     node.inputs.clear();
-    deliver(kPatience);
+    deliver(node.is_light ? 0 : 1);
+    if (!node.is_light) run_waiting_passes();
   }
 
   // The new entries are the newest, so they run next.
@@ -107,9 +108,9 @@ class BackwardPass final : public TapePass {
   }
 
   // A pending gradient keeps activations, so it waits only where that gains, and only for so many entries.
-  void deliver(int patience) {
+  void deliver(int entries_passed) {
     for (Delivery& delivery : std::exchange(for_leaves_, {})) {
-      if (gains_by_waiting(delivery.gradient) && delivery.age++ < patience) {
+      if (gains_by_waiting(delivery.gradient, delivery.age += entries_passed)) {
         for_leaves_.push_back(std::move(delivery));
         continue;
       }

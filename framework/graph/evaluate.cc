@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/graph/op_by_op.h"
 #include "mezzo/framework/graph/patterns.h"
+#include "mezzo/framework/graph/waiting_sums.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -89,7 +90,8 @@ Tensor evaluate(Request request) {
   request.siblings = expected_reads();
   std::erase_if(request.siblings,
                 [&](const Tensor& x) { return !light_node_of(x) || node_of(x) == node_of(roots[0]); });
-  if (request.stored.size() == 1 && roots.size() == 1 && request.targets.empty() && fused(request)) return {};
+  const bool is_one_store = request.stored.size() == 1 && roots.size() == 1 && request.targets.empty();
+  if (is_one_store && (fused(request) || store_with_waiting_sums(roots[0]) || !light_node_of(roots[0]))) return {};
   Tensor sums;
   if (!is_worth_generating(request, roots[0]) || !run_as_one_kernel(request, sums)) sums = run_op_by_op(request);
   std::erase_if(thread_graph().unchecked->nodes, [](const PendingNode& entry) { return !entry.node->awaits_check; });

@@ -1,8 +1,9 @@
 // Where light nodes run. A request goes through these passes until one has done it:
 //   1. horizontal fusion adds the expected reads to it;
 //   2. the patterns try it as the epilogue of a tuned kernel (patterns.h);
-//   3. generic fusion lowers it to one Program, which the CPU interprets and a GPU compiles (program.h);
-//   4. it runs op by op, as everything does with fusion off (op_by_op.h).
+//   3. the sums that wait for a pass over the same tensors join it (waiting_sums.h);
+//   4. generic fusion lowers it to one Program, which the CPU interprets and a GPU compiles (program.h);
+//   5. it runs op by op, as everything does with fusion off (op_by_op.h).
 
 #pragma once
 

@@ -53,10 +53,9 @@ std::shared_ptr<const GraphNode> light_node_of(const Tensor& x) {
   return node && node->is_light() ? node : nullptr;
 }
 
-// Each load takes up to eight of a thread's registers.
 bool is_too_large(const GraphNode& node) {
   const KernelSize size(node);
-  return size.nodes > 48 || size.loads > 16;
+  return size.nodes > kMostNodes || size.loads > kMostLoads;
 }
 
 Tensor add_light_node(std::any op, std::vector<Tensor> operands, const Shape& shape, DType dtype) {

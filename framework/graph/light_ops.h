@@ -37,7 +37,10 @@ struct Concatenation {
 // Null unless a light node is pending on x.
 std::shared_ptr<const GraphNode> light_node_of(const Tensor& x);
 
-// Whether it, and what is pending behind it, is more than one kernel should hold.
+// What one kernel should hold at most. Each load takes up to eight of a thread's registers.
+inline constexpr int kMostNodes = 48;
+inline constexpr int kMostLoads = 16;
+// Whether it, and what is pending behind it, is more than that.
 bool is_too_large(const GraphNode& node);
 
 // These return a pending tensor; with fusion off, a computed one. None is on the tape.

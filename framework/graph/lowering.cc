@@ -99,7 +99,6 @@ class Lowering {
 
   // It shares a large load with the program, and brings in no view and no tuned kernel.
   bool saves_loads(const Tensor& sibling) const {
-    constexpr size_t kMostMembers = 48;
     if (sibling.numel() != program_.count || !light_node_of(sibling) || members_.contains(storage_of(sibling)))
       return false;
     bool shares = false;
@@ -110,7 +109,7 @@ class Lowering {
       const auto node = light_node_of(x);
       is_plain = is_plain && (members_.contains(storage_of(x)) || !node_of(x) || (node && node->as<Pointwise>()));
     });
-    return shares && is_plain && members_.size() + seen.size() <= kMostMembers;
+    return shares && is_plain && members_.size() + seen.size() <= kMostNodes;
   }
 
   bool is_worth_storing(const Tensor& x) {

@@ -28,8 +28,9 @@ struct NodeTraits {
   bool is_cheap = false;
   // Its op's backward pass computes it on the way.
   bool runs_in_backward = false;
-  // For a leaf's gradient: whether it costs less after the next few entries of the tape.
+  // For a leaf's gradient: whether it costs less later, and for how many tuned entries of the tape it may wait.
   std::function<bool()> gains_by_waiting;
+  int patience = 3;
 };
 
 class GraphNode final : public std::enable_shared_from_this<GraphNode> {
@@ -85,9 +86,9 @@ inline std::shared_ptr<const GraphNode> node_of(const Tensor& x) {
   return x.defined() ? x.impl().storage->pending : nullptr;
 }
 
-inline bool gains_by_waiting(const Tensor& x) {
+inline bool gains_by_waiting(const Tensor& x, int64_t age) {
   const auto node = node_of(x);
-  return node && node->traits.gains_by_waiting && node->traits.gains_by_waiting();
+  return node && age <= node->traits.patience && node->traits.gains_by_waiting && node->traits.gains_by_waiting();
 }
 
 // The node's pending result; with fusion off, a computed one. It is not on the tape.

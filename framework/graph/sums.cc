@@ -1,23 +1,12 @@
 #include "mezzo/framework/graph/sums.h"
 
 #include "mezzo/framework/graph/by_products.h"
-#include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/views.h"
-#include "mezzo/framework/kernels/sum_rows.h"
+#include "mezzo/framework/graph/waiting_sums.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
 namespace {
-
-struct ColumnSums {
-  Tensor parts;
-};
-
-Tensor sum_of_stored(const Tensor& x, const Shape& shape, int64_t groups, float factor) {
-  Tensor totals = Tensor::empty(shape, DType::kFloat32, x.device());
-  dispatch(x.device(), [&](auto backend) { sum_rows(backend, x, totals, factor, groups); });
-  return totals;
-}
 
 // So few rows would leave a reduction's threads idle. As pointwise nodes, they share the pass of their reader.
 Tensor pending_sum_of_rows(const Tensor& x, const Shape& sizes, float factor) {
@@ -25,48 +14,39 @@ Tensor pending_sum_of_rows(const Tensor& x, const Shape& sizes, float factor) {
   const Shape& strides = all.layout.strides;
   Tensor total;
   for (int64_t row = 0; row < sizes[1]; ++row) {
-    const Tensor term =
-        tensor_of({all.base, {sizes[0], sizes[2]}, {{strides[0], strides[2]}, all.layout.offset + row * strides[1]}});
+    const Tensor term = sizes[1] == 1 ? x
+                                      : tensor_of({all.base,
+                                                   {sizes[0], sizes[2]},
+                                                   {{strides[0], strides[2]}, all.layout.offset + row * strides[1]}});
     total = row == 0 ? term : pointwise(Op::kAdd, total, term);
   }
   return pointwise({{Op::kScale, MapResult::kValue, factor}}, {total}, total.shape(), DType::kFloat32);
 }
 
-Tensor sum_in_one_pass(const Tensor& x, const Shape& shape, int64_t groups, float factor, bool stores) {
-  // Fewer elements take a single launch of the precompiled kernel.
-  constexpr int64_t kMany = 1 << 20;
-  constexpr int64_t kFewRows = 4;
-  const int64_t width = numel_of(shape) / groups;
-  if (const auto* known = by_product_of<ColumnSums>(x);
-      known != nullptr && groups == 1 && known->parts.size(-1) == width)
-    return totals_of(known->parts, shape, 1, factor);
-  if (const int64_t rows = x.numel() / groups / width;
-      execution().fuse && thread_context().work.backward && rows <= kFewRows)
-    return pending_sum_of_rows(x, {groups, rows, width}, factor).alias(shape);
-  if (!execution().fuse || (!light_node_of(x) && x.numel() < kMany)) return sum_of_stored(x, shape, groups, factor);
-  // Only a result of this backward pass is sure to stay as it is.
-  const bool is_fresh_gradient = thread_context().work.backward && node_of(x);
-  const Tensor parts = evaluate(
-      {.stored = stores ? std::vector{x} : std::vector<Tensor>(), .terms = {x}, .groups = groups, .width = width});
-  if (is_fresh_gradient && width > 1) with_sums(x, parts);
-  return totals_of(parts, shape, groups, factor);
-}
-
 }  // namespace
 
 Tensor summed(const Tensor& x, const Shape& shape, int64_t groups, float factor) {
-  return sum_in_one_pass(x, shape, groups, factor, false);
+  constexpr int64_t kFewRows = 4;
+  const int64_t width = numel_of(shape) / groups;
+  const int64_t rows = x.numel() / groups / width;
+  if (const auto* known = by_product_of<PartialSums>(x);
+      known != nullptr && groups == 1 && known->parts.size(-1) == width)
+    return totals_of(*known, shape, 1, factor);
+  if (rows <= kFewRows && may_defer(x))
+    return settled(pending_sum_of_rows(x, {groups, rows, width}, factor).alias(shape), {x});
+  return add_sum({x, {}, shape, groups, factor});
 }
 
-Tensor column_sums(const Tensor& dy, const Shape& shape) { return sum_in_one_pass(dy, shape, 1, 1, true); }
-
-Tensor totals_of(const Tensor& parts, const Shape& shape, int64_t groups, float factor) {
-  return parts.numel() == numel_of(shape) && factor == 1 ? parts.alias(shape)
-                                                         : sum_of_stored(parts, shape, groups, factor);
+Tensor totals_of(const PartialSums& sums, const Shape& shape, int64_t groups, float factor) {
+  const int64_t count = numel_of(shape);
+  const bool is_added_up =
+      factor == 1 && (sums.parts.numel() == count || (sums.parts.numel() == sums.parts.size(-2) * count && groups == 1 &&
+                                                      count % 4 == 0));
+  return is_added_up ? sums.parts.alias(shape, sums.term * count) : add_sum({{}, sums, shape, groups, factor});
 }
 
-Tensor with_sums(Tensor dy, const Tensor& parts) {
-  if (parts.defined()) attach(dy, ColumnSums{parts});
+Tensor with_sums(Tensor dy, const PartialSums& sums) {
+  if (sums.parts.defined()) attach(dy, sums);
   return dy;
 }
 

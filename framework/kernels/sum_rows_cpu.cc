@@ -6,30 +6,36 @@
 #include "mezzo/framework/tensor/elements.h"
 
 namespace mezzo {
+namespace {
 
-void sum_rows(Cpu, const Tensor& x, const Tensor& out, float factor, int64_t groups) {
-  const Elements in(x);
-  const Elements result(out);
-  const int64_t width = out.numel() / groups;
+void add_up_rows(const RowSum& sum) {
+  const Elements in(sum.x);
+  const Elements result(sum.out);
+  const int64_t width = sum.width();
+  const int64_t pitch = sum.terms * width;
   const int64_t chunks = ceil_div(width, Elements::kChunk);
-  parallel_for(groups * chunks, 1, [&](int64_t task, int64_t) {
+  parallel_for(sum.groups * chunks, 1, [&](int64_t task, int64_t) {
     const int64_t group = task / chunks;
     const int64_t begin = task % chunks * Elements::kChunk;
     const int64_t columns = std::min(Elements::kChunk, width - begin);
-    const int64_t start = x.numel() / groups * group;
-    const int64_t count = start + x.numel() / groups;
-    const int64_t rows_at_once = columns == width ? Elements::kChunk / width : 1;
+    const int64_t start = sum.rows() * pitch * group;
+    const int64_t end = start + sum.rows() * pitch;
+    const int64_t rows_at_once = columns == pitch ? Elements::kChunk / pitch : 1;
     std::vector<double> totals(columns);
-    for (int64_t offset = start + begin; offset < count; offset += rows_at_once * width) {
-      const std::vector<float> rows = in.read(offset, std::min(rows_at_once * columns, count - offset));
+    for (int64_t offset = start + sum.term * width + begin; offset < end; offset += rows_at_once * pitch) {
+      const std::vector<float> rows = in.read(offset, std::min(rows_at_once * columns, end - offset));
       for (int64_t row = 0; row < std::ssize(rows); row += columns) {
         for (int64_t i = 0; i < columns; ++i) totals[i] += rows[row + i];
       }
     }
     std::vector<float> sums(columns);
-    std::ranges::transform(totals, sums.begin(), [&](double total) { return static_cast<float>(total * factor); });
+    std::ranges::transform(totals, sums.begin(), [&](double total) { return static_cast<float>(total * sum.factor); });
     result.write(group * width + begin, sums);
   });
 }
+
+}  // namespace
+
+void sum_rows(Cpu, const std::vector<RowSum>& sums) { std::ranges::for_each(sums, add_up_rows); }
 
 }  // namespace mezzo

@@ -109,6 +109,17 @@ const OnnxOps& onnx_ops() {
   return all;
 }
 
+OnnxValue joined(const OnnxValues& parts, int64_t axis) {
+  require(!parts.empty() && std::ranges::none_of(parts, &OnnxValue::is_sequence), "it needs tensors to join");
+  const OnnxValue& largest = *std::ranges::max_element(parts, {}, &OnnxValue::stored_numel);
+  std::vector<Tensor> tensors;
+  // PyTorch lets an empty vector join anything.
+  for (const OnnxValue& part : parts) {
+    if (part.shape() != Shape{0} || largest.rank() == 1) tensors.push_back(part.dense(largest.order()));
+  }
+  return {tensors.size() == 1 ? tensors[0] : concatenate(tensors, largest.stored_axis(axis)), largest.order()};
+}
+
 OnnxValue combine(const OnnxValues& values, const std::function<Tensor(const std::vector<Tensor>&)>& op) {
   Shape shape;
   for (const OnnxValue& value : values) {

@@ -116,5 +116,7 @@ OnnxOps random_ops();
 
 // `op` of the values, broadcast. It gets them compact, in the order of the largest.
 OnnxValue combine(const OnnxValues& values, const std::function<Tensor(const std::vector<Tensor>&)>& op);
+// Concatenated, in the order of the largest.
+OnnxValue joined(const OnnxValues& parts, int64_t axis);
 
 }  // namespace mezzo

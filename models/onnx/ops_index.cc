@@ -75,6 +75,33 @@ Combining combining_of(const NodeCall& call) {
   return static_cast<Combining>(call.choice("reduction", {"none", "add", "mul", "max", "min"}));
 }
 
+// PyTorch exports a write into a slice so. As a concatenation it fuses, and keeps the order of the axes.
+std::optional<OnnxValue> with_slice_replaced(const NodeCall& call) {
+  const OnnxValue& x = call[0];
+  const OnnxValue& rows = call[1];
+  if (combining_of(call) != Combining() || !rows.is_constant() || rows.rank() != 2 || rows.size(1) != 1 ||
+      rows.numel() == 0 || x.rank() == 0)
+    return std::nullopt;
+  Shape shape = x.shape();
+  shape[0] = rows.size(0);
+  const Shape places = rows.integers();
+  const int64_t begin = places.front();
+  const auto skips = [](int64_t place, int64_t next) { return next - 1 != place; };
+  if (call[2].shape() != shape || begin < 0 || begin > x.size(0) - shape[0] ||
+      std::ranges::any_of(places, [](int64_t place) { return place < 0; }) ||
+      std::ranges::adjacent_find(places, skips) != places.end())
+    return std::nullopt;
+  OnnxValues parts = {call[2]};
+  if (begin > 0) parts.insert(parts.begin(), x.sliced(0, 0, begin));
+  if (begin + shape[0] < x.size(0)) parts.push_back(x.sliced(0, begin + shape[0], x.size(0)));
+  return joined(parts, 0);
+}
+
+OnnxValue scatter_nd_value(const NodeCall& call) {
+  if (std::optional<OnnxValue> replaced = with_slice_replaced(call)) return *std::move(replaced);
+  return index_put_with(combining_of(call), call[0].plain(), index_tuples(call, 0), call[2].plain());
+}
+
 OnnxValue place_of_extreme(const NodeCall& call, float sign) {
   const OnnxValue& x = call[0];
   const int axis = x.axis_from(call.integer("axis", 0));
@@ -139,11 +166,7 @@ OnnxOps index_ops() {
                               call[1].plain(), call[2].plain());
         },
         3}},
-      {"ScatterND",
-       {[](Call call) {
-          return index_put_with(combining_of(call), call[0].plain(), index_tuples(call, 0), call[2].plain());
-        },
-        3}},
+      {"ScatterND", {scatter_nd_value, 3}},
       {"TopK",
        {[](Call call) {
           const Sorted top = topk(call[0].plain(), call.integer_at(1, "k"), call[0].axis_from(call.integer("axis", -1)),

@@ -83,17 +83,6 @@ OnnxValue transpose_value(const NodeCall& call) {
   return transposed_by(call, axes);
 }
 
-OnnxValue joined(const OnnxValues& parts, int64_t axis) {
-  require(!parts.empty() && std::ranges::none_of(parts, &OnnxValue::is_sequence), "it needs tensors to join");
-  const OnnxValue& largest = *std::ranges::max_element(parts, {}, &OnnxValue::stored_numel);
-  std::vector<Tensor> tensors;
-  // PyTorch lets an empty vector join anything.
-  for (const OnnxValue& part : parts) {
-    if (part.shape() != Shape{0} || largest.rank() == 1) tensors.push_back(part.dense(largest.order()));
-  }
-  return {tensors.size() == 1 ? tensors[0] : concatenate(tensors, largest.stored_axis(axis)), largest.order()};
-}
-
 OnnxValues parts_of(const OnnxValue& x, int64_t axis, const Shape& lengths) {
   OnnxValues parts;
   int64_t begin = 0;

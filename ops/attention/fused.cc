@@ -154,7 +154,7 @@ AttentionPass attend_fused(const AttentionTask& given, bool with_backward) {
             const FusedAttention::Sums sums = run(*fused, task, result, dy, all);
             for (int i = 0; i < 3; ++i) {
               const Tensor own = tensor_of(
-                  {with_sums(all[i], sums.of_columns[i]), task.of_gradients[i].shape, task.of_gradients[i].layout});
+                  {with_sums(all[i], {sums.of_columns[i]}), task.of_gradients[i].shape, task.of_gradients[i].layout});
               gradients.set(i, with_width(summed_over_groups(own, task.inputs[i].shape), width));
             }
             if (gradients.wanted(3)) gradients.set(3, sum_to_shape(sums.of_bias, of_mask));

@@ -151,7 +151,7 @@ Moments measure_again(const Tensor& x, const ChannelStatistics& statistics, int6
   TwoSums sums;
   for (int64_t row = 0; row < statistics.rows; ++row) {
     float value = 0;
-    elements.read(row * statistics.channels + channel, {&value, 1});
+    elements.read(row * statistics.measured + channel, {&value, 1});
     sums.first += value - origin;
     sums.second += (value - origin) * (value - origin);
   }
@@ -174,10 +174,12 @@ Tensor finish_statistics(Cpu, const Statistics& statistics) {
     return coefficients;
   }
   const std::vector<TwoSums> sums = add_parts(statistics.x.partial_sums);
-  for (int64_t c = 0; c < rule.channels; ++c) {
+  const int64_t known = rule.channels - rule.measured;
+  for (int64_t c = 0; c < known; ++c) rule.use_batch(rule.kept_moments[c], rule.load(c));
+  for (int64_t c = 0; c < rule.measured; ++c) {
     const Moments moments = rule.moments_from(sums[c]);
     rule.use_batch(needs_second_look(moments) ? measure_again(statistics.x.values, rule, c, moments.mean) : moments,
-                   rule.load(c));
+                   rule.load(known + c));
   }
   return coefficients;
 }

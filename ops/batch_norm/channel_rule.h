@@ -28,7 +28,8 @@ MEZZO_PORTABLE bool needs_second_look(Moments moments) {
 struct ChannelStatistics {
   ChannelStatistics(const Statistics& of, const Tensor& table)
       : channels(of.weight.numel()),
-        rows(of.x.values.numel() / channels),
+        measured(of.x.values.size(-1)),
+        rows(of.x.values.numel() / measured),
         share(1 / static_cast<double>(rows)),
         unbiasing(static_cast<double>(rows) / static_cast<double>(std::max<int64_t>(rows - 1, 1))),
         weight(of.weight.data<float>()),
@@ -36,6 +37,7 @@ struct ChannelStatistics {
         running_mean(of.running_mean.defined() ? of.running_mean.data<float>() : nullptr),
         running_variance(of.running_mean.defined() ? of.running_variance.data<float>() : nullptr),
         coefficients(table.data<float>()),
+        kept_moments(of.moments.defined() ? of.moments.data<Moments>() : nullptr),
         flag(overflow_flag(table.device())),
         momentum(of.momentum),
         epsilon(of.epsilon) {}
@@ -67,6 +69,7 @@ struct ChannelStatistics {
 
   MEZZO_PORTABLE void use_batch(Moments moments, const Channel& channel) const {
     use(moments, channel);
+    if (kept_moments != nullptr) kept_moments[channel.index] = moments;
     if (running_mean == nullptr) return;
     const double unbiased = moments.variance * unbiasing;
     const auto mean = static_cast<float>((1 - momentum) * channel.running_mean + momentum * moments.mean);
@@ -86,6 +89,7 @@ struct ChannelStatistics {
   }
 
   int64_t channels;
+  int64_t measured;  // how many of the last channels x has
   int64_t rows;
   // A small norm would feel a GPU's divisions in double.
   double share;
@@ -95,6 +99,7 @@ struct ChannelStatistics {
   float* running_mean;
   float* running_variance;
   float* coefficients;
+  Moments* kept_moments;
   OverflowFlag flag;
   double momentum;
   double epsilon;

@@ -27,6 +27,8 @@ struct Statistics {
   Tensor running_variance;
   float momentum;
   float epsilon;
+  // Optional: gets each channel's Moments. x may then be the last channels alone, if this has those before them.
+  Tensor moments;
 };
 // Returns the coefficients, and updates the running statistics. One that would not be finite raises the overflow flag.
 Tensor finish_statistics(Cpu, const Statistics& statistics);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/kernels/activations.cuh"
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/ops/batch_norm/kernels.h"
@@ -121,11 +122,36 @@ struct SumsPack {
   Floats<N> second{};
 };
 
+// A norm's input, which may be the start of each of a larger tensor's rows. Offsets count its own elements.
+template <class T>
+class NormInput {
+ public:
+  explicit NormInput(const Tensor& x) {
+    const View view = x.defined() ? view_of(x) : View();
+    const int64_t pitch = view.is_private && !node_of(view.base) && x.numel() < 1 << 29 ? pitch_of(view) : 0;
+    const bool has_gaps = pitch > 0 && (pitch | x.size(-1)) % kPackSize == 0 && view.base.numel() < int64_t{1} << 31;
+    // A part of the base, so that a profile counts what is read.
+    start_ = data_or_null<T>(has_gaps ? view.base.alias(x.shape()) : x);
+    if (has_gaps) width_ = Divisor(x.size(-1)), gap_ = static_cast<int>(pitch - x.size(-1));
+  }
+
+  __device__ __forceinline__ explicit operator bool() const { return start_ != nullptr; }
+  template <class Offset>
+  __device__ __forceinline__ const T* operator+(Offset offset) const {
+    return start_ + (offset + width_.quotient(static_cast<int>(offset)) * gap_);
+  }
+
+ private:
+  const T* start_;
+  Divisor width_;
+  int gap_ = 0;
+};
+
 // A BackwardEpilogue on the GPU. A mask has a bit for each element if channels come in whole packs, else a byte.
 template <class T>
 struct DeviceBackwardEpilogue {
   explicit DeviceBackwardEpilogue(const BackwardEpilogue& epilogue)
-      : x(data_or_null<T>(epilogue.x)),
+      : x(epilogue.x),
         other(data_or_null<T>(epilogue.other)),
         mask(data_or_null<uint8_t>(epilogue.mask)),
         coefficients(data_or_null<float>(epilogue.coefficients)),
@@ -141,7 +167,7 @@ struct DeviceBackwardEpilogue {
   };
 
   __device__ __forceinline__ void prefetch(int offset) const {
-    if (x != nullptr) prefetch_line(x + offset);
+    if (x) prefetch_line(x + offset);
     if (other != nullptr) prefetch_line(other + offset);
     if (mask != nullptr) prefetch_line(mask + offset / 8);
   }
@@ -150,7 +176,7 @@ struct DeviceBackwardEpilogue {
   template <int N>
   __device__ __forceinline__ void load(Loaded<N>& into, int64_t offset) const {
     into = {};
-    if (x != nullptr) into.x.load(x + offset);
+    if (x) into.x.load(x + offset);
     if (other != nullptr) into.other.load(other + offset);
     if (mask != nullptr) into.open = mask[N == 1 ? offset : offset >> 3];
     if constexpr (N == 4) into.first_bit = offset & 4;
@@ -210,7 +236,7 @@ struct DeviceBackwardEpilogue {
     return g;
   }
 
-  const T* x;  // null if it was never stored; only the sums of g then mean anything
+  NormInput<T> x;  // null if it was never stored; only the sums of g then mean anything
   const T* other;
   const uint8_t* mask;
   const float* coefficients;

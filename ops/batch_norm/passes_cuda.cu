@@ -80,7 +80,7 @@ constexpr bool kCanActivate = sizeof(T) == 2 && N == kPackSize;
 
 template <class T, int N, Addend kAddend, bool kDrops, bool kActivates = false>
 __global__ void __launch_bounds__(kBlockThreads)
-    normalize_kernel(RowWalk walk, const T* x, const float* coefficients, const T* addend,
+    normalize_kernel(RowWalk walk, NormInput<T> x, const float* coefficients, const T* addend,
                      const float* addend_coefficients, bool relu, T* out, uint8_t* mask, bool addend_may_mask,
                      DeviceDrop drop, Op activation, OverflowFlag flag) {
   const bool takes_part = walk.channel() < walk.channels;
@@ -311,7 +311,7 @@ Normalized normalize(Cuda, const Normalization& normalization) {
                                                 : normalize_kernel_for<T, N, false>(normalization);
     if (normalization.activation) kernel = normalize_kernel<T, N, Addend::kNone, false, kCanActivate<T, N>>;
     const RowWalk walk(x, N, kDescending);
-    launch(kernel, walk.grid(), walk, x.data<T>(), normalization.coefficients.data<float>(),
+    launch(kernel, walk.grid(), walk, NormInput<T>(x), normalization.coefficients.data<float>(),
            data_or_null<T>(normalization.addend), data_or_null<float>(normalization.addend_coefficients),
            normalization.relu, result.values.data<T>(), data_or_null<uint8_t>(result.mask),
            normalization.addend_may_mask, DeviceDrop(normalization.drop, x),

@@ -19,14 +19,6 @@ bool is_simple_norm(const Tensor& x) {
   return norm && norm->is_simple();
 }
 
-WithSums with_moments(const Tensor& x) {
-  if (std::optional<WithSums> result = fused(MomentsCall{x})) return *std::move(result);
-  if (!light_node_of(x)) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
-  const int64_t channels = x.size(-1);
-  const Tensor sums = evaluate({.stored = {x}, .terms = {x, pointwise(Op::kMultiply, x, x)}, .width = channels});
-  return {x, sums.alias({sums.size(1), 2, channels})};
-}
-
 // As norm_input_gradient() for a g that has passed its backward epilogue, but pending, so that it shares a pass with
 // its readers.
 Tensor pending_input_gradient(const Tensor& g, const Tensor& x, const GradientSums& sums) {
@@ -86,6 +78,14 @@ Tensor recorded_through_mask(const Tensor& dy, const BackwardEpilogue& epilogue)
   return dy * through_epilogue(Tensor::full(dy.shape(), 1, dy.dtype(), dy.device()), epilogue).values;
 }
 
+WithSums with_moments(const Tensor& x) {
+  if (std::optional<WithSums> result = fused(MomentsCall{x})) return *std::move(result);
+  if (!light_node_of(x)) return dispatch(x.device(), [&](auto backend) { return sum_moments(backend, x); });
+  const int64_t channels = x.size(-1);
+  const Tensor sums = evaluate({.stored = {x}, .terms = {x, pointwise(Op::kMultiply, x, x)}, .width = channels});
+  return {x, sums.alias({sums.size(1), 2, channels})};
+}
+
 BatchNormTask prepare_norm(Statistics statistics, bool measures) {
   BatchNormTask norm;
   norm.x = statistics.x.values;
@@ -93,6 +93,8 @@ BatchNormTask prepare_norm(Statistics statistics, bool measures) {
   norm.bias = statistics.bias;
   norm.batch_statistics = measures;
   norm.epsilon = statistics.epsilon;
+  if (measures) norm.coefficients = fused(StatisticsCall{statistics});
+  if (norm.coefficients.defined()) return norm;
   if (measures) statistics.x = with_moments(norm.x);
   materialize(norm.x);
   norm.coefficients = dispatch(norm.x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
@@ -138,8 +140,9 @@ Tensor submit(const BatchNormTask& norm) {
   if (forward.residual.defined() && !is_simple_norm(forward.residual)) materialize(forward.residual);
   // With both an addend and a ReLU there is nothing left to wait for.
   const bool complete = forward.relu && forward.residual.defined();
-  const Normalized result =
-      complete ? norm.run() : Normalized{add_task(norm, norm.x, {Laziness::kOnTape, norm.is_simple()})};
+  // An input that is a view takes no memory of its own, so there is room to keep the result.
+  const NodeTraits traits{Laziness::kOnTape, norm.is_simple() && !node_of(norm.x)};
+  const Normalized result = complete ? norm.run() : Normalized{add_task(norm, norm.x, traits)};
   BackwardEpilogue epilogue = norm.backward_epilogue();
   epilogue.mask = result.mask;
   return record(

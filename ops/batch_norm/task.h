@@ -44,6 +44,9 @@ struct BatchNormTask {
   Epilogue epilogue;
 };
 
+// It also computes x.
+WithSums with_moments(const Tensor& x);
+
 // With `measures`, it goes by the batch's statistics.
 BatchNormTask prepare_norm(Statistics statistics, bool measures);
 
@@ -64,6 +67,11 @@ void send_through_norm(const WithSums& g, const BackwardEpilogue& epilogue, doub
 
 // The whole op, by the batch's statistics. Its result is on the tape.
 struct BatchNormCall : Statistics {
+  using Result = Tensor;
+};
+
+// The sums of x, which it may leave a view with longer rows, and then finish_statistics().
+struct StatisticsCall : Statistics {
   using Result = Tensor;
 };
 

@@ -40,14 +40,14 @@ __device__ TwoSums add_lanes(TwoSums sums) {
   return sums;
 }
 
-__device__ TwoSums add_parts(const float* partial_sums, int parts, int64_t channels) {
+__device__ TwoSums add_parts(const float* partial_sums, int parts, int64_t channels, int64_t channel) {
   constexpr int kInFlight = 4;
   TwoSums sums;
-  for (int first = threadIdx.y; first < parts && own_channel() < channels; first += kInFlight * kLanes) {
+  for (int first = threadIdx.y; first < parts && channel < channels; first += kInFlight * kLanes) {
     float2 loaded[kInFlight] = {};
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      const float* part = partial_sums + (first + k * kLanes) * 2 * channels + own_channel();
+      const float* part = partial_sums + (first + k * kLanes) * 2 * channels + channel;
       if (first + k * kLanes < parts) loaded[k] = {part[0], part[channels]};
     }
 #pragma unroll
@@ -68,13 +68,19 @@ __global__ void __launch_bounds__(kChannels* kLanes)
   }
   await_inputs();
   const ChannelStatistics::Channel own = rule.load(min(channel, rule.channels - 1));
-  Moments moments = rule.moments_from(add_parts(partial_sums, parts, rule.channels));
+  const int64_t column = channel - (rule.channels - rule.measured);
+  // Known channels come in whole blocks.
+  if (column < 0) {
+    if (threadIdx.y == 0) rule.use_batch(rule.kept_moments[channel], own);
+    return;
+  }
+  Moments moments = rule.moments_from(add_parts(partial_sums, parts, rule.measured, column));
   const bool again = channel < rule.channels && needs_second_look(moments);
   if (__syncthreads_or(again)) {
     TwoSums sums;
 #pragma unroll 8
     for (int64_t row = threadIdx.y; row < (again ? rule.rows : 0); row += kLanes) {
-      const double offset = x.get(row * rule.channels + channel) - moments.mean;
+      const double offset = x.get(row * rule.measured + column) - moments.mean;
       sums = {sums.first + offset, sums.second + offset * offset};
     }
     sums = add_lanes(sums);
@@ -93,7 +99,7 @@ __global__ void __launch_bounds__(kChannels* kLanes)
   if (threadIdx.x == 0 && threadIdx.y == 0) prefetch_line(rule.inverse_deviations + own_channel());
   await_inputs();
   const float inverse_deviation = rule.inverse_deviations[min(own_channel(), rule.channels - 1)];
-  const TwoSums sums = add_parts(partial_sums, parts, rule.channels);
+  const TwoSums sums = add_parts(partial_sums, parts, rule.channels, own_channel());
   if (threadIdx.y == 0 && own_channel() < rule.channels) rule.use(sums, inverse_deviation, own_channel());
 }
 
@@ -101,7 +107,7 @@ __global__ void __launch_bounds__(kChannels* kLanes)
 
 Tensor finish_statistics(Cuda, const Statistics& statistics) {
   const auto& [x, partial_sums] = statistics.x;
-  Tensor coefficients = Tensor::empty({kCoefficientRows, x.size(-1)}, DType::kFloat32, x.device());
+  Tensor coefficients = Tensor::empty({kCoefficientRows, statistics.weight.numel()}, DType::kFloat32, x.device());
   const ChannelStatistics rule(statistics, coefficients);
   if (partial_sums.defined()) {
     const Scoped<WorkWatcher*> uncounted(thread_context().watcher, nullptr);  // x is seldom read

@@ -12,6 +12,7 @@
 #include "mezzo/framework/graph/patterns.h"
 #include "mezzo/framework/graph/recompute.h"
 #include "mezzo/framework/graph/sums.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -38,6 +39,13 @@ std::array<Tensor, 2> kept_for_backward(const MapRule& rule, const Tensor& a, co
   return {keeps_a ? a.detach() : Tensor(), keeps_b ? b.detach() : Tensor()};
 }
 
+// Then its gradient is a part of a larger one, whose pass cannot write the result again.
+bool reads_a_part(const GraphNode& node) {
+  return std::ranges::any_of(node.operands, [&](const Tensor& x) {
+    return light_node_of(x) && view_of(x).base.numel() > x.numel();
+  });
+}
+
 // A cast lets a number that is too low become -inf, as masks do. Its reader shows whether it was one.
 void check_unless_it_takes_masks(Op op, const Tensor& x) {
   using enum Op;
@@ -59,7 +67,7 @@ ThroughScale gradients_through_scale(const ScaleGradientCall& call) {
   const int64_t width = call.scale.numel();
   const Tensor dx = pointwise(Op::kMultiply, call.dy, call.scale, call.dtype);
   const std::vector terms = {dx, pointwise(Op::kMultiply, call.dy, call.x)};
-  return {.dx = dx, .sums = totals_of(evaluate({.stored = {dx}, .terms = terms, .width = width}), {2, width})};
+  return {.dx = dx, .sums = {evaluate({.stored = {dx}, .terms = terms, .width = width})}};
 }
 
 struct PointwiseBackward {
@@ -87,22 +95,19 @@ struct PointwiseBackward {
       const Tensor& scale = kept[1 - i];
       if (!is_per_channel(scale, kept[i]) || !has_packed_rows(kept[i], scale.numel())) continue;
       const ThroughScale through = gradients_through_scale({dy, kept[i], scale, type_of(i)});
-      gradients.set(i, with_sums(through.dx, through.sums.alias({1, 1, scale.numel()})));
-      return gradients.set(1 - i, through.sums.alias(scale.shape(), scale.numel()));
+      gradients.set(i, with_sums(through.dx, through.sums));
+      return gradients.set(1 - i, totals_of({through.sums.parts, through.sums.term + 1}, scale.shape()));
     }
     if (Tensor dx = fused(ActivationGradientCall{{rule.op, kept[0], dy}}); dx.defined()) return gradients.set(0, dx);
-    // A sum runs at once, so it comes last: by then the graph knows whether dy has another reader.
-    const size_t first = operands[0].shape == dy.shape() ? 0 : 1;
-    for (const size_t i : {first, 1 - first}) {
-      if (gradients.wanted(i)) gradients.set(i, gradient_of(i, dy, type_of(i), wants_both));
+    for (const size_t i : {0, 1}) {
+      if (gradients.wanted(i)) gradients.set(i, gradient_of(i, dy, type_of(i)));
     }
   }
 
-  Tensor gradient_of(size_t i, const Tensor& dy, DType type, bool goes_on) const {
+  Tensor gradient_of(size_t i, const Tensor& dy, DType type) const {
     const Shape& shape = operands[i].shape;
     const bool repeats = shape != dy.shape();
-    if (rule.op == Op::kAdd || (rule.op == Op::kSubtract && i == 0))
-      return !repeats ? dy : goes_on ? column_sums(dy, shape) : summed(dy, shape);
+    if (rule.op == Op::kAdd || (rule.op == Op::kSubtract && i == 0)) return repeats ? summed(dy, shape) : dy;
     const MapRule own{rule.op, i == 0 ? MapResult::kGradientOfA : MapResult::kGradientOfB, rule.b, rule.c};
     const Tensor terms = pointwise({own}, {kept[0], kept[1], dy}, dy.shape(), repeats ? DType::kFloat32 : type);
     return repeats ? summed(terms, shape) : terms;
@@ -179,7 +184,7 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
     std::ranges::for_each(backward.kept, expect_reuse);
     const bool keeps_inputs = !keeps_output(rule) && op != Op::kWhere && backward.kept[0].defined() &&
                               backward.kept[1].defined() == b.defined();
-    if (node && keeps_inputs && is_half(y.dtype())) allow_recomputation(y, node);
+    if (node && keeps_inputs && is_half(y.dtype()) && !reads_a_part(*node)) allow_recomputation(y, node);
   }
   return record(name_of(op), OverflowCheck::kWatches, y, {a, b}, std::move(backward));
 }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "mezzo/framework/amp/precision.h"
+#include "mezzo/framework/graph/sums.h"
 
 namespace mezzo {
 
@@ -50,7 +51,7 @@ struct WithSums {
   Tensor partial_sums;
 };
 
-// The input of a kernel that computes it as it loads, and stores it in `out`. It has a bias, a scale or a residual.
+// The input of a kernel that computes it as it loads, and stores it in `out` if there is one.
 // It raises the overflow flag for any inf or NaN, but for one in a residual that was checked, which is a mask's.
 struct EpiloguePass {
   Tensor x;
@@ -58,12 +59,12 @@ struct EpiloguePass {
   Tensor out;
 };
 
-// The gradients of x * scale, from a kernel that also wrote dy: `sums` has those of dx, and of dy * x.
+// The gradients of x * scale, from a kernel that also wrote dy: `sums` has those of dx, and then of dy * x.
 struct ThroughScale {
   Tensor x;
   Tensor scale;
   Tensor dx;
-  Tensor sums;
+  PartialSums sums;
 };
 
 // An activation of x or, with dy, its gradient.

@@ -81,7 +81,7 @@ Tensor activation_gradient_in_gemm(const ActivationGradientCall& call) {
     return {};
   ActivatedGemm task{*gemm, call.op, call.x, {}, empty_like(call.x)};
   const Tensor partial_sums = run_for(gemm, task, {{expected_activation(call), &task.activated}});
-  return with_sums(task.of_x, partial_sums);
+  return with_sums(task.of_x, {partial_sums});
 }
 
 bool gated_unit_gradients_in_gemm(const Request& request) {

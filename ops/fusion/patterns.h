@@ -24,6 +24,13 @@ Tensor rewrite_norm(const PointwiseCall& call);
 Tensor join_written_norm(const PointwiseCall& call);
 AttentionInputsCall::Result merge_projections(const AttentionInputsCall& call);
 
+// linear_sums.cc
+Tensor sum_linear_layers(const PointwiseCall& call);
+Tensor pointwise_convolution_as_linear(const PointwiseCall& call);
+
+// growing_concatenation.cc
+Tensor grow_concatenation(const StatisticsCall& call);
+
 // batch_norm_epilogues.cc
 Tensor join_batch_norm(const PointwiseCall& call);
 Tensor join_batch_norm(const DropPathCall& call);
@@ -38,7 +45,7 @@ Tensor normalize_in_depthwise(const ConvCall& call);
 MomentsCall::Result sums_from_depthwise(const MomentsCall& call);
 Tensor normalize_in_max_pool(const MaxPoolCall& call);
 
-// sample_gain.cc
+// sample_scale.cc
 struct SampleScalingCall {
   using Result = bool;
 
@@ -59,6 +66,7 @@ Tensor activation_gradient_in_gemm(const ActivationGradientCall& call);
 bool gated_unit_gradients_in_gemm(const Request& request);
 
 // row_norm_neighbours.cc
+HeldRowsCall::Result add_in_gemm_before_row_norm(const HeldRowsCall& call);
 HeldRowsCall::Result add_in_row_norm(const HeldRowsCall& call);
 Tensor narrow_in_row_norm(const CastCall& call);
 ScaleGradientCall::Result scale_gradients_from_row_norm(const ScaleGradientCall& call);

@@ -45,8 +45,9 @@ void send_back_projected(const Projection& projection, const ConvGeometry& geome
   const Tensor& dy = gradients.of_output();
   const auto [g, partial_sums] = mask.defined()
                                      ? through_epilogue(dy, {.coefficients = forward.coefficients, .mask = mask})
-                                     : WithSums{dy, column_sums(dy, {1, 1, out})};
+                                     : WithSums{dy, summed(dy, {1, 1, out})};
   materialize(g);
+  materialize(partial_sums);
   const GradientSums sums{partial_sums, forward.coefficients, 1 / static_cast<double>(geometry.out_pixels()),
                           table({out}), table({out}),         table({kTermRows, out})};
   with_projection_kernels(projection, [&](auto cuda) {
@@ -55,7 +56,7 @@ void send_back_projected(const Projection& projection, const ConvGeometry& geome
   });
   gradients.set(1, sums.of_weight);
   gradients.set(2, sums.of_bias);
-  gradients.set(3, with_sums(g, sums.of_bias.alias({1, 1, out})));
+  gradients.set(3, with_sums(g, {sums.of_bias.alias({1, 1, out})}));
   if (!gradients.wanted(0)) return;
   const ConvTask task{.pass = ConvPass::kInputGradient,
                       .geometry = geometry,

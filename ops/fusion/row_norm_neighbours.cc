@@ -6,6 +6,29 @@
 
 namespace mezzo {
 
+// The matmul has the time to load the residual, and the norm then moves half the bytes.
+HeldRowsCall::Result add_in_gemm_before_row_norm(const HeldRowsCall& call) {
+  const Tensor& sum = call.norm.x;
+  const std::optional<EpiloguePass> before = epilogue_of(sum);
+  const TaskOf<GemmTask> gemm(before ? before->x : Tensor());
+  if (!before || !gemm || !gemm->more.empty() || before->x.impl().storage->readers > 1) return std::nullopt;
+  const Epilogue& epilogue = before->epilogue;
+  if (!epilogue.residual.defined() || epilogue.scale.defined() || epilogue.bias.defined() ||
+      sum.dtype() != before->x.dtype() || !can_add_to(*gemm, epilogue.residual))
+    return std::nullopt;
+  GemmTask task = *gemm;
+  task.addend = epilogue.residual;
+  note_checked(sum);
+  {
+    const auto label = gemm.as_its_op();
+    materialize_as(sum, task.compute());
+  }
+  const EpiloguePass check{sum};
+  const WorkScope scope(sum.device());
+  if_cuda(sum.device(), [&](auto cuda) { normalize_held_rows(cuda, call.norm, check, call.out, call.cast); });
+  return check;
+}
+
 HeldRowsCall::Result add_in_row_norm(const HeldRowsCall& call) {
   RowNorm norm = call.norm;
   const Tensor sum = norm.x;

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <map>
 
@@ -38,13 +39,17 @@ Tensor multiply_then_activate(Cuda, const ActivatedGemm& task) {
     request.stored.push_back(value);
     request.targets.push_back(target);
   };
-  if (!backward) gemm(Cuda{}, product.problem, product.a, product.b, task.up.defined() ? task.up : x, product.bias);
-  if (!backward && !task.activated.defined()) return check_finite(Cuda{}, x), Tensor();
+  const Tensor result = backward ? empty_like(x) : task.up.defined() ? task.up : x;
+  product.compute_in_turn(result);
+  if (!backward && !task.activated.defined()) {
+    if (product.problem.transpose_b) check_finite(Cuda{}, x);
+    return {};
+  }
   const Tensor activated = node({task.activation}, {x});
   if (task.activated.defined())
     store(task.up.defined() ? node({Op::kMultiply}, {activated, task.up}) : activated, task.activated);
   if (backward) {
-    const Tensor dy = product.compute();
+    const Tensor& dy = result;
     const Tensor of_activated = task.up.defined() ? node({Op::kMultiply}, {dy, task.up}) : dy;
     store(node({task.activation, MapResult::kGradientOfA}, {x, {}, of_activated}), task.of_x);
     if (task.up.defined()) store(node({Op::kMultiply}, {dy, activated}), task.of_up);
@@ -56,14 +61,22 @@ Tensor multiply_then_activate(Cuda, const ActivatedGemm& task) {
 
 Tensor run_fastest(Cuda, const ActivatedGemm& task) {
   const Gemm& gemm = task.product.problem;
-  for (const Tensor& operand : {task.product.a, task.product.b, task.product.bias, task.x, task.up}) {
-    if (operand.defined()) materialize(operand);  // a recipe must not run inside a timing
+  std::vector<Tensor> operands = {task.product.bias, task.x, task.up};
+  std::vector<int64_t> inner;
+  for (const GemmTerm& term : task.product.terms()) {
+    operands.insert(operands.end(), {term.a, term.b});
+    inner.push_back(term.inner);
+  }
+  for (const Tensor& operand : operands) {
+    if (operand.defined()) materialize(operand);  // nothing pending may run inside a timing
   }
   const std::string work =
-      fmt::format("{}{}", task.up.defined() ? "of_x " : "",
-                  task.of_x.defined() || task.activated.defined() ? name_of(task.activation) : "its check");
+      fmt::format("{}{}", task.up.defined() ? "gated " : "",
+                  task.of_x.defined() || task.activated.defined() ? name_of(task.activation)
+                  : gemm.transpose_b                              ? "its check"
+                                                                  : "their sum");
   const std::string problem =
-      fmt::format("matmul {} {}x{}x{} {} {}{}", name_of(task.x.dtype()), gemm.rows, gemm.inner, gemm.columns,
+      fmt::format("matmul {} {}x{}x{} {} {}{}", name_of(task.x.dtype()), gemm.rows, fmt::join(inner, "+"), gemm.columns,
                   task.of_x.defined() ? "back through" : "and", work,
                   task.of_x.defined() && task.activated.defined() ? ", which it writes again" : "");
   auto& chosen = thread_context().kept<Choices>();
@@ -76,7 +89,7 @@ Tensor run_fastest(Cuda, const ActivatedGemm& task) {
   }
   const size_t way = chosen.at(key);
   if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way != kTwoKernels)
-    watcher->note({gemm.flops(), math_of(task.x.dtype(), false), true, fmt::format("{}, with {}", kNames[way], work)});
+    watcher->note({task.product.flops(), math_of(task.x.dtype(), false), true, fmt::format("{}, with {}", kNames[way], work)});
   return run(way, task);
 }
 

@@ -11,6 +11,7 @@
 #include "mezzo/framework/runtime/memory/allocation.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/runtime/util/shared_library.h"
+#include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/matmul/fp8/kernels.h"
 #include "mezzo/ops/matmul/routes.h"
 #include "mezzo/ops/matmul/timing_cuda.h"
@@ -205,8 +206,10 @@ bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Ten
   auto found = plans.find(key);
   if (found == plans.end()) {
     Plan plan(problem, a, b, out, bias, sums_in_fp16);
+    // Each trial would add to an addend that is also the result.
+    const bool is_in_place = addend.defined() && addend.impl().storage == out.impl().storage;
     plan.keep_fastest(fmt::format("cuBLASLt {} {}", MEZZO_IMPORT(library(), cublasLtGetVersion)(), key), a.values,
-                      b.values, out, addend);
+                      b.values, is_in_place ? empty_like(out) : out, addend);
     found = plans.emplace(key, std::move(plan)).first;
   }
   return found->second.run(a, b, out, bias, addend);
@@ -219,13 +222,15 @@ bool multiply_with_library(Cuda, const Gemm& problem, const Tensor& a, const Ten
   return run_plan(problem, Operand(a), Operand(b), out, bias, sums_in_fp16);
 }
 
-void multiply_and_add(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& addend,
-                      const Tensor& out) {
-  for (const Tensor& operand : {a, b, addend}) materialize(operand);  // nothing pending may run inside a timing
-  const bool tensor_cores = run_plan(problem, Operand(a), Operand(b), out, {}, false, addend);
+void multiply_and_add(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& bias,
+                      const Tensor& addend, const Tensor& out) {
+  for (const Tensor& operand : {a, b, bias, addend}) {
+    if (operand.defined()) materialize(operand);  // nothing pending may run inside a timing
+  }
+  const bool tensor_cores = run_plan(problem, Operand(a), Operand(b), out, bias, false, addend);
   if (WorkWatcher* watcher = thread_context().watcher)
     watcher->note(
-        {problem.flops(), math_of(a.dtype(), false), tensor_cores, "cuBLASLt, adding to an earlier gradient"});
+        {problem.flops(), math_of(a.dtype(), false), tensor_cores, "cuBLASLt, with an addend"});
 }
 
 void multiply_fp8(Cuda, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias) {

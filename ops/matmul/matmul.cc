@@ -24,12 +24,8 @@
 namespace mezzo {
 namespace {
 
-Tensor pending_gemm(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape, const Tensor& bias = {},
-                    const Tensor& addend = {}) {
-  const GemmTask task{problem, a.detach(), b.detach(), shape, bias, addend};
-  return add_node(make_node(task, shape, a.dtype(), a.device(),
-                            {.laziness = thread_context().work.backward ? Laziness::kTwoOps : Laziness::kAnyShape,
-                             .gains_by_waiting = [a = task.a, b = task.b] { return node_of(a) || node_of(b); }}));
+GemmTask task_of(const Gemm& problem, const Tensor& a, const Tensor& b, const Shape& shape, const Tensor& bias = {}) {
+  return {problem, a.detach(), b.detach(), shape, bias};
 }
 
 Tensor with_zeros_after(const Tensor& x, const Shape& shape) {
@@ -66,7 +62,7 @@ struct Affine {
     const Tensor dy = in_padded_rows(gradients.of_output(), sizes.out);
     const int64_t out = gradients.of_output().size(-1);
     const auto send_to_bias = [&] {
-      if (gradients.wanted(2)) gradients.set(2, column_sums(dy, {sizes.out}).alias({out}));
+      if (gradients.wanted(2)) gradients.set(2, summed(dy, {sizes.out}).alias({out}));
     };
     // A cast that computes dy as it loads gives its sums too.
     const bool cast_comes_first = fp8 && runs_in_cast(dy, sizes.out);
@@ -77,7 +73,7 @@ struct Affine {
     const auto [dx8, dw8, partial_sums] =
         fp8 ? fp8->backward(dy, gradients.wanted(1) ? x : Tensor(), gradients.wanted(0) ? w : Tensor(), shape_of_x)
             : Fp8Gemms::Backward();
-    with_sums(dy, partial_sums);
+    with_sums(dy, {partial_sums});
     if (cast_comes_first) send_to_bias();
     if (gradients.wanted(0)) fp8 ? gradients.set(0, dx8) : send_to_input(dy, gradients);
     if (!gradients.wanted(1)) return;
@@ -89,17 +85,24 @@ struct Affine {
   void send_to_input(const Tensor& dy, Gradients& gradients) const {
     Gemm problem = sizes.input_gradient();
     problem.transpose_b = !transposed;
+    GemmTask task = task_of(problem, dy, w, shape_of_x);
     const Tensor earlier = gradients.earlier(0);
-    if (!earlier.defined() || light_node_of(earlier) || !can_add_to(problem, earlier, w.dtype()))
-      return gradients.set(0, pending_gemm(problem, dy, w, shape_of_x));
-    materialize(earlier);
-    gradients.set_total(0, pending_gemm(problem, dy, w, shape_of_x, {}, earlier));
+    if (const TaskOf<GemmTask> other(earlier); other && earlier.impl().storage->readers == 1) {
+      if (std::optional<GemmTask> sum = sum_of(*other, task)) {
+        sum->shape = shape_of_x;
+        return gradients.set_total(0, add_gemm(*sum));
+      }
+    }
+    if (!earlier.defined() || light_node_of(earlier) || !can_add_to(task, earlier))
+      return gradients.set(0, add_gemm(task));
+    materialize(task.addend = earlier);
+    gradients.set_total(0, add_gemm(task));
   }
 
   Tensor weight_gradient(const Tensor& dy) const {
     Gemm problem = sizes.weight_gradient();
     if (!transposed) std::swap(problem.rows, problem.columns);
-    return pending_gemm(problem, transposed ? dy : x, transposed ? x : dy, w.shape());
+    return add_gemm(task_of(problem, transposed ? dy : x, transposed ? x : dy, w.shape()));
   }
 
   LinearShape sizes;
@@ -157,7 +160,7 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
     y = settled(tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result)), {x});
   } else {
     const bool defers = !affine.fp8 && (may_defer(x) || may_defer(w));
-    y = defers ? pending_gemm(forward, x, w, result, bias) : compute(result, bias);
+    y = defers ? add_gemm(task_of(forward, x, w, result, bias)) : compute(result, bias);
   }
   if (is_recording(w)) affine.x = affine.fp8 ? affine.fp8->kept_of(x) : saved_for_backward(x);
   return record(name_of(op), OverflowCheck::kSpreads, y, {x, w, bias},

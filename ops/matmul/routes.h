@@ -36,9 +36,9 @@ void multiply_tiles(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b,
 // Returns whether it used Tensor Cores. Sums in FP16 are for the benchmark that shows their error.
 bool multiply_with_library(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
                            const Tensor& bias = {}, bool sums_in_fp16 = false);
-// out = a * b + addend, by cuBLASLt.
-void multiply_and_add(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& addend,
-                      const Tensor& out);
+// out = a * b + bias + addend, by cuBLASLt. The addend may be `out`.
+void multiply_and_add(Cuda, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& bias,
+                      const Tensor& addend, const Tensor& out);
 bool multiply_by(Cuda, GemmRoute route, const Gemm& problem, const Tensor& a, const Tensor& b, const Tensor& out,
                  const Tensor& bias = {});
 

@@ -1,13 +1,29 @@
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/matmul/gemm.h"
 
 namespace mezzo {
 
-// The task of a pending matmul.
+// a * b in a sum of GEMMs, which differ in their inner size alone.
+struct GemmTerm {
+  Tensor a;
+  Tensor b;
+  int64_t inner;
+};
+inline constexpr size_t kMostGemmTerms = 6;
+
+// The task of a pending matmul, or of a sum of them.
 struct GemmTask {
   Tensor compute() const;
+  // By the library, which rounds the sum after each term.
+  void compute_in_turn(const Tensor& out) const;
+  // The first is its own.
+  std::vector<GemmTerm> terms() const;
+  double flops() const;
 
   Gemm problem{};
   Tensor a;
@@ -15,7 +31,14 @@ struct GemmTask {
   Shape shape;
   Tensor bias;
   Tensor addend;  // only if can_add_to(); it joins the sum before that rounds
+  std::vector<GemmTerm> more;
 };
+
+// Its pending result.
+Tensor add_gemm(const GemmTask& task);
+
+// The two as one task, if they can be.
+std::optional<GemmTask> sum_of(const GemmTask& first, const GemmTask& second);
 
 // Of a batch of matrices. It is put off only so that a pattern can see it.
 struct BatchedGemmTask {
@@ -37,6 +60,7 @@ struct BatchedMatmulCall {
 // Forward writes the GEMM to `x`, and raises the overflow flag unless it is finite. Backward writes the GEMM
 // times the derivative at `x` to `of_x`. Both write x's activation, if there is a tensor for it.
 // With `up`, the activation is that of a gated unit, activation(x) * up. Forward then reads x, and the GEMM is `up`.
+// A backward GEMM with no `of_x` only writes x.
 struct ActivatedGemm {
   const GemmTask& product;
   Op activation;
@@ -48,7 +72,7 @@ struct ActivatedGemm {
 };
 
 // Whether that GEMM can add to a tensor as it stores, at no cost.
-bool can_add_to(const Gemm& problem, const Tensor& addend, DType dtype);
+bool can_add_to(const GemmTask& task, const Tensor& addend);
 
 // Mezzo's own kernel, for compute capability 9.0. With `in_pairs`, two blocks share each load of b. Backward returns
 // the partial sums of `of_x`.

@@ -64,12 +64,8 @@ class GroupNormalization {
     }
     const Tensor sums =
         evaluate({.terms = {dy, pointwise(Op::kMultiply, dy, normalized())}, .groups = shape_[0], .width = channels});
-    if (gradients.wanted(1) || gradients.wanted(2)) {
-      const Tensor totals = totals_of(sums, {2, channels});
-      gradients.set(
-          1, channels % 4 == 0 ? totals.alias({channels}, channels) : tensor_of({totals, {channels}, {{1}, channels}}));
-      gradients.set(2, totals.alias({channels}));
-    }
+    if (gradients.wanted(1)) gradients.set(1, totals_of({sums, 1}, {channels}));
+    if (gradients.wanted(2)) gradients.set(2, totals_of({sums, 0}, {channels}));
     if (!gradients.wanted(0)) return;
     const Tensor means[] = {new_table(), new_table()};
     dispatch(dy.device(), [&](auto backend) {

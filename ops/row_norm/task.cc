@@ -28,15 +28,18 @@ Tensor in_one_pass(const RowNorm& norm, const ThroughScale& branch, RowGradients
   if (branch.x.defined() && norm.x.dtype() == DType::kFloat32 && is_half(work.dy.dtype()) &&
       work.dy.dtype() == branch.x.dtype() && width <= kWidestWithBranch)
     work.branch = {branch.x, branch.scale, empty_like(branch.x)};
-  const WorkScope scope(norm.x.device());
+  materialize(work.dy);
+  if (work.earlier.defined()) materialize(work.earlier);
   Tensor parts;
-  if_cuda(norm.x.device(), [&](auto cuda) { parts = send_held_rows_back(cuda, norm, work); });
-  const Tensor totals = sum_to_shape(parts, {parts.size(1), width});
-  gradients.set(1, totals.alias({width}));
-  gradients.set(2, totals.alias({width}, width));
+  if_cuda(norm.x.device(), [&](auto cuda) {
+    const WorkScope scope(norm.x.device());
+    parts = send_held_rows_back(cuda, norm, work);
+  });
+  if (gradients.wanted(1)) gradients.set(1, totals_of({parts, 0}, {width}));
+  if (gradients.wanted(2)) gradients.set(2, totals_of({parts, 1}, {width}));
   if (parts.size(1) == 2) return work.dx;
-  const Tensor sums = work.branch.sums = totals.alias({1, parts.size(1) - 2, width}, 2 * width);
-  if (!work.branch.x.defined()) return with_sums(work.dx, sums);
+  work.branch.sums = {parts, 2};
+  if (!work.branch.x.defined()) return with_sums(work.dx, work.branch.sums);
   attach(work.dx, work.branch);
   return work.dx;
 }
@@ -81,6 +84,7 @@ void RowNormState::run_into(const Tensor& out, const Fp8Cast& cast) {
     if (on_tape && before->epilogue.scale.defined() && !before->epilogue.bias.defined())
       branch = {before->x, before->epilogue.scale};
   } else {
+    materialize(own.x);
     const WorkScope scope(device);
     if_cuda(device, [&](auto cuda) { normalize_held_rows(cuda, own, {}, out, cast); });
   }

@@ -22,7 +22,7 @@ TEST_P(Autograd, ALeafAccumulatesInFp32) {
 
 TEST_P(Autograd, FreesTheTape) {
   const Tensor x = require_grad(Tensor::full({64}, 1, DType::kFloat32, device));
-  relu(x);  // a thread's first op makes its overflow flag
+  relu(x).values();  // a thread's first op makes its overflow flag
   const int64_t before = memory_use(device).current;
   relu(sigmoid(x));
   EXPECT_EQ(memory_use(device).current, before);

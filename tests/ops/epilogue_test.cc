@@ -50,6 +50,55 @@ TEST_P(Epilogues, GatedUnitsAndSeveralProductsOfOneInput) {
   }
 }
 
+TEST_P(Epilogues, SumsOfLinearLayers) {
+  const auto adapted = [](Parts& parts, const Tensor& x, int64_t out, float factor) {
+    const Tensor narrow = linear(x, parts.leaf({16, x.size(-1)}, 0.1F));
+    return parts.linear(x, out) + linear(narrow, parts.leaf({out, 16}, 0.2F)) * factor;
+  };
+  const Expression expressions[] = {
+      [&](Parts& parts, const Tensor& x) {
+        const Tensor gate = silu(adapted(parts, x, 200, 0.5F));
+        return parts.layer_norm(x + adapted(parts, gate * adapted(parts, x, 200, -3), 72, 1));
+      },
+      // More readers than one kernel has terms.
+      [&](Parts& parts, const Tensor& x) {
+        Tensor y = adapted(parts, x, 136, 2);
+        for (int i = 0; i < 3; ++i) y = y * tanh(adapted(parts, x, 136, 100));
+        return y;
+      },
+      [](Parts& parts, const Tensor& x) {
+        const Tensor held = matmul(x, parts.leaf({72, 80}, 0.1F));
+        return tanh(held + matmul(tanh(x), parts.leaf({72, 80}, 0.1F))) * held;
+      },
+      [](Parts& parts, const Tensor& x) { return parts.layer_norm(x + parts.linear(tanh(x), 72)); }};
+  for (const Expression& expression : expressions) check_fused(expression, device, {3, 47, 72});
+}
+
+TEST_P(Epilogues, SumsThatShareAPass) {
+  check_fused(
+      [](Parts& parts, const Tensor& x) {
+        const auto of_samples = [&] { return cast(parts.leaf({3, 1, 24}), x.dtype()); };
+        const Tensor shifted = parts.layer_norm(x) * of_samples();
+        const Tensor y = parts.linear(shifted + of_samples(), 24) * of_samples();
+        // This one's gradient waits for a sum.
+        return y * cast(mean_along(y * y, 1, true), x.dtype()) + cast(parts.leaf({24}), x.dtype());
+      },
+      device, {3, 80, 24});
+}
+
+TEST_P(Epilogues, APointwiseConvolutionWithABiasIsALinearLayer) {
+  const ExecutionOptions variants[] = {{.deterministic = true, .recompute_above = 0, .recompute_from = 0}};
+  const auto biased = [](Parts& parts, const Tensor& x, int64_t out) {
+    const Tensor weight = parts.leaf({out, 1, 1, x.size(3)}, 0.2F);
+    return conv2d(x, weight, {.bias = parts.leaf({out})});
+  };
+  for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16})) {
+    FusionTrial{device, precision, {3, 7, 7, 24}}.check(
+        [&](Parts& parts, const Tensor& x) { return biased(parts, gelu(biased(parts, x, 72)), 16); }, variants,
+        2 * tolerance_of(precision));
+  }
+}
+
 TEST_P(Epilogues, AGainMakesTheStreamFp32) {
   const Expression blocks = [](Parts& parts, Tensor x) {
     for (int block = 0; block < 4; ++block) {

@@ -59,9 +59,9 @@ void expect_each_close(const Values& actual, const Values& expected, double tole
     EXPECT_TRUE(is_close_overall(actual[i], expected[i], tolerance)) << "gradient " << i;
 }
 
-void check_norm_fused(const Expression& expression, Device device) {
-  // On a GPU the sums are taken in another order, which can flip a ReLU.
-  const double tolerance = device.is_cuda() ? 0.03 : 0;
+void check_norm_fused(const Expression& expression, Device device, bool reorders_sums = false) {
+  // On a GPU the sums are always taken in another order, which can flip a ReLU.
+  const double tolerance = device.is_cuda() || reorders_sums ? 0.03 : 0;
   const ExecutionOptions unfused{.deterministic = true, .fuse = false};
   const ExecutionOptions variants[] = {
       {.deterministic = true, .conv_kernels = ConvKernels::kMezzo, .recompute_above = 0, .recompute_from = 0},
@@ -125,6 +125,44 @@ TEST_P(Fusion, DroppedSamples) {
 
 TEST_P(Fusion, AddWithNoRelu) {
   check_norm_fused([](Parts& parts, const Tensor& x) { return parts.conv(unit(parts, x) + x); }, device);
+}
+
+// Its buffer grows twice. In the second form, each layer joins all the parts anew.
+TEST_P(Fusion, NormsOfChannelsThatGrow) {
+  for (const bool joins_all : {false, true}) {
+    check_norm_fused(
+        [=](Parts& parts, Tensor x) {
+          Tensors all = {x};
+          for (const int64_t growth : {8, 16, 64, 64, 8}) {
+            all.push_back(conv2d(relu(parts.batch_norm(x)), parts.leaf({growth, 1, 1, x.size(3)}, 0.2F)));
+            x = concatenate(joins_all ? all : Tensors{x, all.back()}, 3);
+          }
+          return parts.batch_norm(x);
+        },
+        device, true);
+  }
+}
+
+TEST_P(Fusion, ChannelsThatGrowTwoWaysOrAreWritten) {
+  const auto outputs = [&](bool fuse) {
+    manual_seed(3);
+    const ExecutionScope execution({.fuse = fuse});
+    Parts parts{device};
+    const auto part = [&] { return parts.leaf({4, 3, 3, 8}) * 2; };
+    const auto norm = [&](const Tensor& x) { return parts.batch_norm(x).values(); };
+    const Tensor fixed = random_normal({4, 3, 3, 8}).to(device);
+    const Tensor second = part();
+    Values all = {norm(concatenate({fixed, second}, 3))};
+    const Tensor left = concatenate({fixed, second, part()}, 3);
+    all.push_back(norm(left));
+    all.push_back(norm(concatenate({fixed, second, part()}, 3)));
+    fixed.copy_from(random_normal(fixed.shape()));
+    all.push_back(norm(concatenate({fixed, second, part(), part()}, 3)));
+    all.push_back(norm(concatenate({left, part()}, 3)));
+    all.push_back(left.values());
+    return all;
+  };
+  expect_each_close(outputs(true), outputs(false), 1e-5);
 }
 
 TEST_P(Fusion, NormReluPool) {

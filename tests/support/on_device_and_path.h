@@ -16,7 +16,7 @@ class OnDeviceAndPath : public OnDevice {
   // From the third run, which on a GPU is a pure replay.
   Tensor result_of(const std::function<Tensor()>& work) const {
     Tensor result;
-    const auto step = as_step([&] { result = work().clone(); });
+    const auto step = as_step([&] { result = work().detach().clone(); });
     for (int run = 0; run < 3; ++run) {
       if (result.defined()) result.fill(-12345);
       step();

@@ -37,7 +37,22 @@ USER_WORKLOADS = {
     "inception": (128, 0),
 }
 # Timed only by name, as few GPUs have the memory.
-LARGE_WORKLOADS = {"gpt2_large": (8, 1024)}
+LARGE_WORKLOADS = {"gpt2_large": (8, 1024), "llama_1b": (4, 0), "llama_1b_lora": (4, 0)}
+# Exported from PyTorch. Any other of timm's networks can be named so too.
+IMPORTED = {
+    "onnx/convnextv2_atto",
+    "onnx/deit_tiny_patch16_224",
+    "onnx/densenet121",
+    "onnx/inception_v3",
+    "onnx/mobilenetv4_conv_small",
+    "onnx/mobilevit_xxs",
+    "onnx/nf_resnet26",
+    "onnx/poolformer_s12",
+    "onnx/regnety_002",
+    "onnx/resnest14d",
+    "onnx/swin_tiny_patch4_window7_224",
+    "onnx/tf_efficientnetv2_b0",
+}
 CPU_WORKLOADS = {
     "resnet20": (128, 32),
     "resnet18": (32, 224),
@@ -88,19 +103,37 @@ def run(command: list[str], env: dict[str, str]) -> dict[str, float]:
 def sizes_of(args: argparse.Namespace, workload: str) -> tuple[str, int, int]:
     model, _, batch = workload.partition(":")
     known = WORKLOADS | USER_WORKLOADS | LARGE_WORKLOADS | (CPU_WORKLOADS if args.cpu else {})
+    if model.startswith("onnx/"):
+        known[model] = (128, 0)
     if model not in known or not (batch or "0").isdigit():
-        sys.exit(f"{workload} is not MODEL or MODEL:BATCH; the models are {', '.join(known)}")
+        sys.exit(f"{workload} is not MODEL or MODEL:BATCH; the models are {', '.join(known)} and onnx/NAME")
     return model, int(batch or known[model][0]), known[model][1]
+
+
+def imported_command(args: argparse.Namespace, workload: str, action: str) -> list[str]:
+    model, batch, _ = sizes_of(args, workload)
+    script = Path(__file__).with_name("imported.py")
+    return [sys.executable, str(script), model.removeprefix("onnx/"), str(batch), action]
+
+
+def exported_file(workload: str, env: dict[str, str]) -> str:
+    return os.path.join(env["MEZZO_CACHE_DIR"], workload.removeprefix("onnx/") + ".onnx")
 
 
 def time_mezzo(args: argparse.Namespace, workload: str, env: dict[str, str]) -> dict[str, dict[str, float]]:
     model, batch, size = sizes_of(args, workload)
     own = [args.own, model, str(batch)]
+    step = [args.mezzo, "bench", "step", "--json", "--device=cpu" if args.cpu else "--device=cuda"]
     if model in USER_WORKLOADS:
         return {"Mezzo": run(own, env)}
+    if model.startswith("llama_1b"):
+        return {"Mezzo": run([*own, "bf16"], env), "Mezzo, fp8": run([*own, "fp8"], env)}
+    if model.startswith("onnx/"):
+        # Python goes first, so that its first step finds the caches empty.
+        python = {"Mezzo, from Python": run(imported_command(args, workload, "train"), env)} if args.python else {}
+        return {"Mezzo": run([*step, f"--model={exported_file(workload, env)}"], env)} | python
     size_flag = "--length" if model.startswith("gpt2") else "--image-size"
-    ours = [args.mezzo, "bench", "step", "--json", f"--model={model}", f"--batch-size={batch}", f"{size_flag}={size}"]
-    ours.append("--device=cpu" if args.cpu else "--device=cuda")
+    ours = [*step, f"--model={model}", f"--batch-size={batch}", f"{size_flag}={size}"]
     results = {"Mezzo": run(ours, env)}
     for name in [] if args.cpu else args.variants:
         results[f"Mezzo, {name}"] = run([*ours, *VARIANTS[name]], env)
@@ -114,13 +147,18 @@ def compare(args: argparse.Namespace, workloads: list[str], env: dict[str, str])
     script = [sys.executable, str(Path(__file__).with_name("torch_peer.py"))]
     lock = os.path.join(env["MEZZO_CACHE_DIR"], "lock")
     peers = {}
+    exports = []
     for workload in workloads:
+        if workload.startswith("onnx/"):
+            exports.append(subprocess.Popen(imported_command(args, workload, exported_file(workload, env)), env=env))
         for peer in ["cpu"] if args.cpu else ["eager"] if args.quick else args.peers:
             command = [*script, *map(str, sizes_of(args, workload)), peer, lock]
             peers[workload, peer] = subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE, text=True)
     for process in peers.values():
         assert process.stdout is not None
         process.stdout.readline()
+    if any(export.wait() != 0 for export in exports):
+        sys.exit("an export failed")
     for workload in workloads:
         results = time_mezzo(args, workload, env)
         for (of_workload, peer), process in peers.items():
@@ -150,13 +188,14 @@ def main() -> None:
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[name for name in VARIANTS if name != "fp8"])
     parser.add_argument("--peers", nargs="*", choices=["eager", "compiled", "fp8"], default=["eager", "compiled"])
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--python", action="store_true", help="also time onnx/ models through the installed wheel")
     parser.add_argument("--cpu", action="store_true", help="compare the CPU back ends")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         env = environment(cache)
         print("| Workload | Run by | ms a step | Samples/s | Time over Mezzo's | Peak GiB | First step, s |")
         print("|---|---|--:|--:|--:|--:|--:|")
-        workloads = args.models or list(CPU_WORKLOADS if args.cpu else WORKLOADS | USER_WORKLOADS)
+        workloads = args.models or list(CPU_WORKLOADS if args.cpu else [*WORKLOADS, *USER_WORKLOADS, *sorted(IMPORTED)])
         for first in range(0, len(workloads), args.jobs):
             compare(args, workloads[first : first + args.jobs], env)
 

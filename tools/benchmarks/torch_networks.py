@@ -84,8 +84,41 @@ CLASSIFIERS: dict[str, Callable[[], nn.Module]] = {
 LANGUAGE_MODELS = {"gpt2": (768, 12), "gpt2_medium": (1024, 24), "gpt2_large": (1280, 36)}
 
 
+class Logits(nn.Module):
+    """Of one of transformers' classifiers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Any) -> Any:
+        return self.model(ids).logits
+
+
+def published(name: str, batch: int, as_peer: bool = False) -> tuple[nn.Module, Any]:
+    """A classifier as its users have it, with a batch: transformers' bert or llama, resnet20, or any of timm's."""
+    import timm
+    import transformers
+
+    if name == "bert":
+        bert = transformers.BertForSequenceClassification(transformers.BertConfig())
+        return Logits(bert), torch.randint(1, 30_000, (batch, 256))
+    if name == "llama":
+        sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 12}
+        config = transformers.LlamaConfig(num_key_value_heads=4, pad_token_id=0, use_cache=False, **sizes)
+        return Logits(transformers.LlamaForSequenceClassification(config)), torch.randint(1, 30_000, (batch, 1024))
+    if name == "resnet20":
+        return resnet20(), torch.randn(batch, 3, 32, 32)
+    net = from_timm(name) if as_peer else timm.create_model(name)
+    return net, torch.randn(batch, *timm.data.resolve_model_data_config(net)["input_size"])
+
+
 def build(name: str, batch: int, size: int, device: str) -> tuple[nn.Module, Any, Any]:
     """With a batch of random data. `size` is an image's side, or a row's length."""
+    if name.startswith("onnx/"):
+        net, inputs = published(name.removeprefix("onnx/"), batch, as_peer=True)
+        inputs = inputs.to(device, memory_format=torch.channels_last if inputs.ndim == 4 else torch.preserve_format)
+        return WithLoss(net).to(device), inputs, torch.zeros(batch, dtype=torch.long, device=device)
     if name in USER_NETWORKS:
         with torch.device(device):
             net, inputs, targets = USER_NETWORKS[name](batch)

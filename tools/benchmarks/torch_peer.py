@@ -38,27 +38,29 @@ def multiply_in_fp8(net: torch.nn.Module) -> None:
 
 
 class Workload:
-    """FP16 AMP on a GPU, FP32 on the CPU; channels-last on both."""
+    """AMP on a GPU, in BF16 for the 1B models and else in FP16; FP32 on the CPU; channels-last on both."""
 
     def __init__(self, model: str, batch: int, size: int, mode: str) -> None:
         self.on_gpu = mode != "cpu"
+        self.half = torch.bfloat16 if model.startswith("llama_1b") else torch.float16
         torch.backends.cudnn.benchmark = True
         net, self.inputs, self.labels = build(model, batch, size, "cuda" if self.on_gpu else "cpu")
         if mode == "fp8":
             multiply_in_fp8(net)
         self.net = net
+        trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
         self.optimizer = (
-            torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4, fused=True)
+            torch.optim.SGD(trained, lr=0.01, momentum=0.9, weight_decay=5e-4, fused=True)
             if model.startswith("resnet")
-            else torch.optim.AdamW(net.parameters(), lr=1e-4, fused=True, capturable=self.on_gpu)
+            else torch.optim.AdamW(trained, lr=1e-4, fused=True, capturable=self.on_gpu)
         )
         self.scaler = torch.amp.GradScaler(
-            init_scale=65536 if model.startswith("resnet") else 1024, enabled=self.on_gpu
+            init_scale=65536 if model.startswith("resnet") else 1024, enabled=self.on_gpu and self.half == torch.float16
         )
 
     def step(self) -> None:
         self.optimizer.zero_grad()
-        with torch.autocast("cuda", torch.float16, enabled=self.on_gpu, cache_enabled=False):
+        with torch.autocast("cuda", self.half, enabled=self.on_gpu, cache_enabled=False):
             loss = self.net(self.inputs, self.labels)
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
@@ -70,13 +72,15 @@ class Workload:
         torch.cuda.empty_cache()
 
     def median_ms(self, step: Callable[[], None]) -> float:
-        """Of seven trials in which no step was skipped. Reading the scale waits for the GPU."""
+        """Of seven trials in which no step was skipped."""
         steps = 10 if self.on_gpu else 1
         times: list[float] = []
         while len(times) < 7:
             scale, start = self.scaler.get_scale(), time.perf_counter()
             for _ in range(steps):
                 step()
+            if self.on_gpu:
+                torch.cuda.synchronize()
             if self.scaler.get_scale() >= scale:
                 times.append((time.perf_counter() - start) * 1e3 / steps)
         return statistics.median(times)

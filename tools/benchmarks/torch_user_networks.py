@@ -33,13 +33,23 @@ class Lambda(nn.Module):
         return self.function(x)
 
 
+class Projection(nn.Module):
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.base = nn.Linear(inputs, outputs, bias=False)
+        self.low = rank and nn.Sequential(nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=False))
+
+    def forward(self, x: Any) -> Any:
+        return self.base(x) + self.low(x) * 0.5 if self.low else self.base(x)
+
+
 class LlamaBlock(nn.Module):
-    def __init__(self, width: int, shared: int, hidden: int) -> None:
+    def __init__(self, width: int, shared: int, hidden: int, rank: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
         sizes = (width, width, shared * 64, shared * 64, hidden, hidden)
-        self.q, self.o, self.k, self.v, self.gate, self.up = (nn.Linear(width, size, bias=False) for size in sizes)
-        self.down = nn.Linear(hidden, width, bias=False)
+        self.q, self.o, self.k, self.v, self.gate, self.up = (Projection(width, size, rank) for size in sizes)
+        self.down = Projection(hidden, width, rank)
 
     def forward(self, x: Any, cos: Any, sin: Any) -> Any:
         def rotate(t: Any) -> Any:
@@ -54,12 +64,19 @@ class LlamaBlock(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, width: int, depth: int, shared: int, hidden: int, vocabulary: int, length: int) -> None:
+    """With a rank, LoRA's matrices are all that trains, and the others are kept in 16 bits."""
+
+    def __init__(self, sizes: tuple[int, int, int, int, int, int], half: torch.dtype, rank: int = 0) -> None:
         super().__init__()
+        width, depth, shared, hidden, vocabulary, length = sizes
         self.words, self.norm = nn.Parameter(torch.randn(vocabulary, width) * 0.02), nn.RMSNorm(width, 1e-6)
-        self.blocks = nn.ModuleList(LlamaBlock(width, shared, hidden) for _ in range(depth))
+        self.blocks = nn.ModuleList(LlamaBlock(width, shared, hidden, rank) for _ in range(depth))
         angles = torch.arange(length)[:, None] * 1e4 ** -(torch.arange(64) % 32 / 32)
-        self.cos, self.sin = angles.cos().half(), angles.sin().half()
+        self.cos, self.sin = angles.cos().to(half), angles.sin().to(half)
+        for name, parameter in self.named_parameters():
+            if rank and ".low." not in name:
+                parameter.requires_grad_(False)
+                parameter.data = parameter.data.to(half) if parameter.ndim > 1 else parameter.data
 
     def forward(self, ids: Any) -> Any:
         x = narrow(functional.embedding(ids, self.words))
@@ -220,7 +237,7 @@ def from_timm(name: str) -> nn.Module:
 
     with torch.device("cpu"):
         net = timm.create_model(name)
-    if name.startswith("vit"):
+    if name.startswith(("vit", "deit")):
         net.blocks.insert(0, Lambda(narrow))
     if name.startswith("swin"):
         net.layers.insert(0, Lambda(narrow))
@@ -239,9 +256,13 @@ def language_model(net: nn.Module, batch: int, length: int, vocabulary: int) -> 
     return net, torch.randint(vocabulary, (batch, length)), torch.randint(vocabulary, (batch * length,))
 
 
+# width, depth, shared heads, hidden, vocabulary, length
+SMALL_LLAMA, LARGE_LLAMA = (768, 12, 4, 2048, 32_000, 1024), (2048, 16, 8, 8192, 128_256, 2048)
 # From a batch's size to the network, its inputs and its targets.
 USER_NETWORKS: dict[str, Callable[[int], tuple[nn.Module, Any, Any]]] = {
-    "llama_small": lambda n: language_model(Llama(768, 12, 4, 2048, 32_000, 1024), n, 1024, 32_000),
+    "llama_small": lambda n: language_model(Llama(SMALL_LLAMA, torch.float16), n, 1024, 32_000),
+    "llama_1b": lambda n: language_model(Llama(LARGE_LLAMA, torch.bfloat16), n, 2048, 128_256),
+    "llama_1b_lora": lambda n: language_model(Llama(LARGE_LLAMA, torch.bfloat16, 16), n, 2048, 128_256),
     "bert": lambda n: (bert(n), torch.randint(30522, (n, 256)), torch.randint(2, (n,))),
     "unet": lambda n: (Unet(n), images(n, 64), images(n, 64)),
     "densenet121": lambda n: classifier(from_timm("densenet121"), n),

@@ -53,7 +53,7 @@ class TileEnds {
     for (int half = 0; half < 2; ++half) {
       const int channel = share_.first_channel + half * kTileSide;
       if (channel >= problem_.channels || row_start_ < 0) break;
-      if (epilogue.x != nullptr) prefetch_line(epilogue.x + (row_start_ + channel));
+      if (epilogue.x) prefetch_line(epilogue.x + (row_start_ + channel));
       if (epilogue.mask != nullptr && half == 0) prefetch_line(epilogue.mask + (row_start_ + channel) / kPackSize);
       if (other_start_ >= 0) prefetch_line(epilogue.other + (other_start_ + channel));
     }
@@ -94,7 +94,7 @@ class TileEnds {
 
   __device__ __forceinline__ void finish() {
     NormPack<kPackSize> norm{};
-    if (kEpilogue == EpilogueKind::kGate && problem_.epilogue.x != nullptr && channel_ < problem_.channels)
+    if (kEpilogue == EpilogueKind::kGate && problem_.epilogue.x && channel_ < problem_.channels)
       norm = {problem_.epilogue.coefficients, problem_.channels, channel_};
     Loaded now[kAtOnce];
     Loaded next[kAtOnce];
@@ -166,8 +166,8 @@ class TileEnds {
 
   __device__ __forceinline__ void fetch(int round, Loaded (&into)[kAtOnce]) const {
     const DeviceBackwardEpilogue<T>& epilogue = problem_.epilogue;
-    const auto each_pack = [&](const void* tensor, int starts, auto load) {
-      if (tensor == nullptr) return;
+    const auto each_pack = [&](const auto& tensor, int starts, auto load) {
+      if (!tensor) return;
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
         if (const int offset = offset_of(starts, round, k); offset >= 0) load(into[k], offset);

@@ -307,7 +307,7 @@ Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task) {
   // Two bytes travel as one 16-bit element.
   Gemm gemm = problem_of(task.a, task.b);
   gemm.inner /= 2;
-  const Operands operands = operands_of(gemm, task.a.bytes, task.b.bytes, true);
+  const Operands operands = operands_of(gemm, {{task.a.bytes, task.b.bytes, gemm.inner}}, true);
   Tensor parts = task.is_backward() ? room_for_sums(operands, task.x.device()) : Tensor();
   Fp8Problem problem{
       operands,

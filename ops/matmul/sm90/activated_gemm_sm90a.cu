@@ -59,7 +59,7 @@ class TileEnd {
   }
 
   template <class Function>
-  __device__ __forceinline__ void finish(uint32_t staged, int part, Function function) {
+  __device__ __forceinline__ void finish(uint32_t staged, int part, Function function, bool checks = true) {
     Eight sums{};
 #pragma unroll 1
     for (int round = 0; round < kWarpRows / 2 / kAtOnce; ++round) {
@@ -109,7 +109,7 @@ class TileEnd {
       if (threadIdx.x % kWarpSize < 16 && column_ < problem_.columns)
         store_pack(problem_.partial_sums + int64_t{part} * problem_.columns + column_, sums);
     } else if constexpr (!kBackward) {
-      problem_.flag.raise_if(!are_finite(sums));
+      problem_.flag.raise_if(checks && !are_finite(sums));
     }
   }
 
@@ -154,7 +154,7 @@ class TileEnd {
   uint4 next_[2][kAtOnce] = {};  // as words, or the compiler would take each load apart at once
 };
 
-template <class T, bool kBackward, bool kHasUp>
+template <class T, bool kBackward, bool kHasUp, bool kAlongColumns>
 __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipeline& pipeline, int group) {
   const uint32_t own = pipeline.room_of_group(0) + threadIdx.x / kWarpSize * kWarpBytes;
   for (int tile = group; tile < pipeline.tiles; tile += 2) {
@@ -171,8 +171,8 @@ __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipe
     Accumulator upper;
     Accumulator lower;
     multiply_tile(problem, pipeline, tile, group, upper, lower, [&](uint32_t a, uint32_t b, bool adds) {
-      issue_wgmma<T>(upper, SharedOperand<false>{a}, SharedOperand<kBackward>{b}, adds);
-      issue_wgmma<T>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<kBackward>{b}, adds);
+      issue_wgmma<T>(upper, SharedOperand<false>{a}, SharedOperand<kAlongColumns>{b}, adds);
+      issue_wgmma<T>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<kAlongColumns>{b}, adds);
     });
     const auto stage = [&](const Accumulator& sums, uint32_t to) {
       const int lane = threadIdx.x % kWarpSize;
@@ -184,8 +184,8 @@ __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipe
     stage(lower, own + kWarpBytes / 2);
     __syncwarp();
     const int part = corner.y / kWarpRows + thread_in_group() / kWarpSize;
-    if (!kBackward && !kHasUp && problem.activated == nullptr) {
-      end.finish(own, part, [](float&) { return 1.0F; });
+    if (kAlongColumns != kBackward || (!kBackward && !kHasUp && problem.activated == nullptr)) {
+      end.finish(own, part, [](float&) { return 1.0F; }, !kAlongColumns);
     } else {
       with_activation(problem.activation, [&](auto function) { end.finish(own, part, function); });
     }
@@ -195,11 +195,12 @@ __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipe
 
 #endif
 
-template <class T, bool kBackward, bool kHasUp>
+// A plain backward GEMM has forward's epilogue.
+template <class T, bool kBackward, bool kHasUp, bool kAlongColumns = kBackward>
 __global__ void __launch_bounds__(kThreads, 1) activated_gemm_kernel(const __grid_constant__ Problem<T> problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  run_pipeline<kBackward>(problem, [&](const Pipeline& pipeline, int group) {
-    take_tiles<T, kBackward, kHasUp>(problem, pipeline, group);
+  run_pipeline<kAlongColumns>(problem, [&](const Pipeline& pipeline, int group) {
+    take_tiles<T, kBackward, kHasUp, kAlongColumns>(problem, pipeline, group);
   });
 #endif
 }
@@ -214,13 +215,15 @@ bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward
 Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
   const GemmTask& product = task.product;
   const bool backward = task.of_x.defined();
-  const Operands operands = operands_of(product.problem, product.a, product.b, in_pairs);
+  const Operands operands = operands_of(product.problem, product.terms(), in_pairs);
   const bool has_up = task.up.defined();
   Tensor parts = backward && !has_up ? room_for_sums(operands, task.x.device()) : Tensor();
   with_half_type(task.x.dtype(), [&]<class T>(T) {
+    auto* kernel = has_up ? (backward ? activated_gemm_kernel<T, true, true> : activated_gemm_kernel<T, false, true>)
+                          : (backward ? activated_gemm_kernel<T, true, false> : activated_gemm_kernel<T, false, false>);
+    if (!backward && !product.problem.transpose_b) kernel = activated_gemm_kernel<T, false, false, true>;
     launch_on_tiles(
-        has_up ? (backward ? activated_gemm_kernel<T, true, true> : activated_gemm_kernel<T, false, true>)
-               : (backward ? activated_gemm_kernel<T, true, false> : activated_gemm_kernel<T, false, false>),
+        kernel,
         Problem<T>{operands, task.activation, data_or_null<T>(product.bias), task.x.data<T>(),
                    data_or_null<T>(task.activated), data_or_null<T>(task.of_x), data_or_null<T>(task.up),
                    data_or_null<T>(task.of_up), data_or_null<float>(parts), overflow_flag(task.x.device())});

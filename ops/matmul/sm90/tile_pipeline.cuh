@@ -4,8 +4,8 @@
 #pragma once
 
 #include "mezzo/ops/elementwise/epilogue.cuh"
-#include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/matmul/sm90/tma.cuh"
+#include "mezzo/ops/matmul/task.h"
 
 namespace mezzo::tile_pipeline {
 
@@ -19,12 +19,15 @@ inline constexpr int kBarriersAt = kStages * kStageBytes + 8 * kWarpBytes;
 inline constexpr int kSharedBytes = kSwizzleBytes + kBarriersAt + 2 * kStages * 8;
 inline constexpr int kThreads = 3 * kGroupThreads;
 
+// The terms of a sum of GEMMs take their steps one after another.
 struct Operands {
-  CUtensorMap a;
-  CUtensorMap b;
+  CUtensorMap a[kMostGemmTerms];
+  CUtensorMap b[kMostGemmTerms];
+  int steps_of_term[kMostGemmTerms];
+  int terms;
   int rows;
   int columns;
-  int steps;  // along the inner dimension
+  int steps;  // along the inner dimensions of all
   int blocks_together;
 };
 
@@ -35,14 +38,18 @@ inline bool fits(const Gemm& problem) {
 }
 
 // Of 16-bit elements. With `in_pairs`, two blocks share each load of b.
-inline Operands operands_of(const Gemm& gemm, const Tensor& a, const Tensor& b, bool in_pairs) {
-  return {
-      tiles_of(a.data(), {gemm.inner, gemm.rows}, {1, gemm.inner}, kSide),
-      tiles_of(b.data(), {gemm.stride_of_b(), gemm.transpose_b ? gemm.columns : gemm.inner}, {1, gemm.stride_of_b()}),
-      static_cast<int>(gemm.rows),
-      static_cast<int>(gemm.columns),
-      static_cast<int>(ceil_div(gemm.inner, kTileSide)),
-      in_pairs ? 2 : 1};
+inline Operands operands_of(Gemm gemm, const std::vector<GemmTerm>& terms, bool in_pairs) {
+  Operands all{.rows = static_cast<int>(gemm.rows),
+               .columns = static_cast<int>(gemm.columns),
+               .blocks_together = in_pairs ? 2 : 1};
+  for (const auto& [a, b, inner] : terms) {
+    gemm.inner = inner;
+    all.a[all.terms] = tiles_of(a.data(), {inner, gemm.rows}, {1, inner}, kSide);
+    all.b[all.terms] =
+        tiles_of(b.data(), {gemm.stride_of_b(), gemm.transpose_b ? gemm.columns : inner}, {1, gemm.stride_of_b()});
+    all.steps += all.steps_of_term[all.terms++] = static_cast<int>(ceil_div(inner, kTileSide));
+  }
+  return all;
 }
 
 // Room for each warp's sums of the columns of each of its tiles.
@@ -91,17 +98,19 @@ template <bool kAlongColumns>
 __device__ void load_tiles(const Operands& problem, const Pipeline& pipeline) {
   for (int tile = 0, index = 0, parity = 1; tile < pipeline.tiles; ++tile) {
     const int2 corner = pipeline.corner_of(tile);
-    for (int step = 0; step < problem.steps; ++step) {
-      pipeline.emptied(index).await(parity);
-      const Barrier filled = pipeline.filled(index);
-      filled.arrive_and_announce(kStageBytes);
-      copy_tile(pipeline.stage(index), problem.a, corner.y, step * kTileSide, filled);
-      for (int half = pipeline.rank; half < 2; half += pipeline.together) {
-        const int column = corner.x + half * kTileSide;
-        copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes, problem.b, kAlongColumns ? step * kTileSide : column,
-                  kAlongColumns ? column : step * kTileSide, filled, pipeline.together == 2);
+    for (int term = 0; term < problem.terms; ++term) {
+      for (int depth = 0; depth < problem.steps_of_term[term] * kTileSide; depth += kTileSide) {
+        pipeline.emptied(index).await(parity);
+        const Barrier filled = pipeline.filled(index);
+        filled.arrive_and_announce(kStageBytes);
+        copy_tile(pipeline.stage(index), problem.a[term], corner.y, depth, filled);
+        for (int half = pipeline.rank; half < 2; half += pipeline.together) {
+          const int column = corner.x + half * kTileSide;
+          copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes, problem.b[term], kAlongColumns ? depth : column,
+                    kAlongColumns ? column : depth, filled, pipeline.together == 2);
+        }
+        if (++index == kStages) index = 0, parity ^= 1;
       }
-      if (++index == kStages) index = 0, parity ^= 1;
     }
   }
 }

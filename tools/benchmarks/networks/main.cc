@@ -1,9 +1,10 @@
-// Times a training step of one of these networks, and prints one JSON line. With `profile`, each op's share follows.
+// Times a training step of one of these networks, and prints one JSON line. With `profile`, a line for each op follows.
 // With `plan`, it needs no GPU: it prints an H100's plan as `mezzo profile --plan --json --compile` does.
 // usage: user_networks NAME BATCH [fp16|bf16|fp8] [profile|plan]
 
 #include <algorithm>
 #include <chrono>
+#include <iomanip>
 #include <iostream>
 
 #include "mezzo/tools/benchmarks/networks/workloads.h"
@@ -32,14 +33,12 @@ double median_ms(CapturedStep& step, Optimizer& optimizer, int steps) {
   return times[3];
 }
 
-void print_profile(Device device, const std::function<void()>& work) {
-  std::map<std::string, double> by_op;
-  for (const ProfileRow& row : profile_step(device, work).rows)
-    by_op[row.op + (row.backward ? "'" : "")] += row.time / 1e3;
-  for (const auto& [op, ms] : by_op) {
-    if (ms >= 0.05) std::cerr << op << ' ' << std::round(ms * 100) / 100 << "; ";
+void print_profile(const Profile& profile) {
+  for (const ProfileRow& row : profile.rows) {
+    std::cout << R"({"event":"row","layer":")" << row.layer << R"(","pass":")" << (row.backward ? "backward" : "forward")
+              << R"(","op":")" << row.op << R"(","us":)" << row.time << R"(,"bytes":)" << row.bytes << R"(,"kernel":)"
+              << std::quoted(row.kernel) << "}\n";
   }
-  std::cerr << '\n';
 }
 
 std::string listed(const std::vector<std::string>& words) {
@@ -96,7 +95,7 @@ int main(int argc, char** argv) try {
               << optimizer.status().loss << "}\n"
               << std::flush;
   }
-  if (argc > 4) print_profile(device, work);
+  if (argc > 4) print_profile(profile_step(device, work));
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
