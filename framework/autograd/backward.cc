@@ -7,6 +7,7 @@
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/autograd/tape_pass.h"
 #include "mezzo/framework/graph/evaluate.h"
+#include "mezzo/framework/graph/patterns.h"
 #include "mezzo/framework/graph/waiting_sums.h"
 #include "mezzo/framework/runtime/capture/revision.h"
 #include "mezzo/framework/runtime/device/side_branch.h"
@@ -17,12 +18,21 @@ namespace mezzo {
 
 namespace {
 
+bool is_sent_twice(const Tensor& gradient, const Gradients& gradients, size_t inputs) {
+  int count = 0;
+  for (size_t i = 0; i < inputs; ++i) {
+    const Tensor& other = gradients.get(i);
+    if (gradients.wanted(i) && other.defined() && other.impl().storage == gradient.impl().storage) ++count;
+  }
+  return count > 1;
+}
+
 class BackwardPass final : public TapePass {
  public:
   BackwardPass(const Node& root, const BackwardTarget& target)
       : TapePass(root, target.takes), sink_(target.sink), scale_(target.scale) {}
 
-  void send(const std::shared_ptr<Node>& node, const Tensor& gradient) {
+  void send(const std::shared_ptr<Node>& node, const Tensor& gradient, bool has_other_readers = true) {
     if (!wants(*node)) return;
     if (node->is_leaf()) {
       for_leaves_.push_back({node, gradient});
@@ -32,18 +42,19 @@ class BackwardPass final : public TapePass {
     Tensor sum = term;
     if (const Tensor earlier = sent_to(*node); earlier.defined() && term.numel() > 0) {
       forget(*node);
+      const GradientSumCall call{before_widening(earlier), before_widening(term)};
+      sum = has_other_readers ? Tensor() : fused(call);
       // Only the newest term's kernel can take the sum in.
-      if (!light_node_of(earlier)) materialize(earlier);
-      sum = pointwise(Op::kAdd, before_widening(earlier), before_widening(term), node->dtype);
+      if (!sum.defined() && !light_node_of(earlier)) materialize(earlier);
+      sum = sum.defined() ? pending_cast(sum, node->dtype) : pointwise(Op::kAdd, call.earlier, call.term, node->dtype);
     }
     waiting_.try_emplace(node->sequence, node, sum);
     if (!node->is_light && node->senders <= 0) expect_read(sum);
   }
 
-  // Newest first, so that a node runs only when every use of its output has sent its share.
   void run_nodes() {
     while (!waiting_.empty()) {
-      const std::shared_ptr<Node> node = waiting_.rbegin()->second.node;
+      const std::shared_ptr<Node> node = next_node();
       Tensor gradient = sent_to(*node);
       forget(*node);
       node->recompute ? run_again(*node, gradient) : run(node, std::move(gradient));
@@ -79,6 +90,22 @@ class BackwardPass final : public TapePass {
     int64_t age = 0;
   };
 
+  // Newest first, so that a node runs only when every use of its output has sent its share. But a light one whose
+  // gradient is whole goes ahead of a tuned one, which can then write both their gradients in one pass. It must be its
+  // inputs' only sender, or the order of their sums would change.
+  std::shared_ptr<Node> next_node() const {
+    const auto has_one_sender = [&](const std::shared_ptr<Node>& input) {
+      return !input || (!input->is_leaf() && input->senders == 1 && !waiting_.contains(input->sequence));
+    };
+    const auto newest = waiting_.rbegin();
+    const auto early = std::find_if(newest, waiting_.rend(), [&](const auto& entry) {
+      const Node& node = *entry.second.node;
+      return node.is_light && node.senders <= 0 && light_node_of(entry.second.gradient) &&
+             std::ranges::all_of(node.inputs, has_one_sender);
+    });
+    return (early == waiting_.rend() || newest->second.node->is_light ? newest : early)->second.node;
+  }
+
   void run(const std::shared_ptr<Node>& entry, Tensor gradient) {
     Node& node = *entry;
     const Scoped label(thread_context().work, {node.layer, node.op, true, true, node.pattern});
@@ -91,7 +118,7 @@ class BackwardPass final : public TapePass {
       if (sink_ != nullptr && gradients.is_leaf(i) && !result.defined()) sink_->deliver(*node.inputs[i], {});
       if (!gradients.wanted(i) || !result.defined()) continue;
       if (observer_ != nullptr) observer_->on_gradient(node, result, true);
-      send(node.inputs[i], result);
+      send(node.inputs[i], result, is_sent_twice(result, gradients, node.inputs.size()));
     }
     node.inputs.clear();
     deliver(node.is_light ? 0 : 1);

@@ -159,6 +159,7 @@ Tensor record(std::string_view op, OverflowCheck check_kind, Tensor output, cons
   // A new handle, so that an op which returns its input, or a tensor that its closure holds, makes no cycle.
   output = output.detach();
   output.impl().provenance = provenance_of(check_kind, inputs);
+  output.impl().provenance.is_softmax = op == "softmax" || (op == "cast" && inputs[0].impl().provenance.is_softmax);
   if (Observer* observer = thread_context().observer) observer->on_forward(op, inputs, output);
   if (GraphReader* reader = thread_context().graph_reader) reader->on_node({op, inputs, {}, {output}, true});
   if (op != "cast" && op != "pad" && op != "expand" && op != "reshape") thread_context().casts_for_op = false;

@@ -30,6 +30,14 @@ class TapePass {
   std::unordered_set<uint64_t> idle_;
 };
 
+// For patterns: the sum of two gradients of one tensor, in their type. Nothing else reads the second.
+struct GradientSumCall {
+  using Result = Tensor;
+
+  Tensor earlier;
+  Tensor term;
+};
+
 // Throws InvalidInput, in the name of `op`, unless they go together. An undefined seed gives ones.
 Tensor checked_seed(std::string_view op, const Tensor& output, const Tensor& seed);
 // Calls the node's backward function as that op's work.

@@ -79,6 +79,8 @@ struct Provenance {
   bool learned = false;
   // It has no right to hold inf or NaN, and no kernel has looked yet.
   bool unchecked = false;
+  // It is a softmax's result, perhaps in another type.
+  bool is_softmax = false;
 };
 
 // How a parameter of four axes lies in a file.

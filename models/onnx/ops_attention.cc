@@ -27,6 +27,14 @@ Tensor compact_mask_at(const NodeCall& call, size_t input) {
   return mask.dtype() == DType::kBool ? log(mask) : mask;
 }
 
+// transformers writes causality out as a mask, of which the kernels would have to read every tile.
+AttentionOptions options_for_mask(const NodeCall& call, const Tensor& queries, const Tensor& keys) {
+  const bool is_causal = call.has(3) && call[3].is_causal_mask() && queries.rank() == 4 && keys.rank() == 4 &&
+                         broadcast_shape(call[3].shape(), {queries.size(0), queries.size(1), 1, 1}) ==
+                             Shape{queries.size(0), queries.size(1), queries.size(2), keys.size(2)};
+  return is_causal ? AttentionOptions{.causal = true} : AttentionOptions{compact_mask_at(call, 3)};
+}
+
 Tensor in_heads(const Tensor& x, int64_t heads) {
   return x.rank() == 3 ? transpose(reshape(x, {x.size(0), x.size(1), heads, heads > 0 ? x.size(2) / heads : 0}), 1, 2)
                        : x;
@@ -82,8 +90,10 @@ OnnxValues attention_value(const NodeCall& call) {
   const Tensor keys = after_past(1);
   const Tensor values = after_past(2);
   require(queries.rank() == 4 && keys.rank() == 4 && values.rank() == 4, "its inputs must have three or four axes");
-  AttentionOptions options{compact_mask_at(call, 3), call.flag("is_causal"),
-                           call.real("scale", 1 / std::sqrt(static_cast<float>(queries.size(3))))};
+  AttentionOptions options =
+      call.has(4) || call.wants(3) ? AttentionOptions{compact_mask_at(call, 3)} : options_for_mask(call, queries, keys);
+  options.causal = options.causal || call.flag("is_causal");
+  options.scale = call.real("scale", 1 / std::sqrt(static_cast<float>(queries.size(3))));
   if (call.has(3) && call[3].rank() > 0 && call[3].size(-1) < keys.size(2) && (call[3].size(-1) > 1 || call.opset > 23))
     options.mask =
         pad(expand(options.mask, call[3].shape()), {0, keys.size(2) - call[3].size(-1)}, PadMode::kConstant, -INFINITY);
@@ -109,8 +119,9 @@ OnnxValue restored_attention(NodeCall& call) {
   const Tensor queries = call[0].plain();
   const Tensor keys = call[1].dense(with_last(plain_order(call[1].rank()), {call[1].rank() - 2}));
   const Tensor values = call[2].plain();
-  const AttentionOptions options{compact_mask_at(call, 3), false, call.real_at(4) * call.real_at(5),
-                                 call.is_training && call.has(6) ? call.real_at(6) : 0};
+  AttentionOptions options = options_for_mask(call, queries, keys);
+  options.scale = call.real_at(4) * call.real_at(5);
+  options.dropout = call.is_training && call.has(6) ? call.real_at(6) : 0;
   return suits_attention(queries, keys, values, options) ? attention(queries, keys, values, options)
                                                          : attention_stages(queries, keys, values, options, call)[4];
 }

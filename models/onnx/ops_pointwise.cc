@@ -235,7 +235,12 @@ OnnxOps pointwise_ops() {
       {"Where",
        {[](Call call) {
           require(call.has(2), "it needs three inputs");
-          return combine(call.narrowed_inputs(), [](Tensors in) { return where(in[0], in[1], in[2]); });
+          const bool fills_first = call[1].number() == -INFINITY;
+          const bool hides = fills_first || call[2].number() == -INFINITY;
+          return combine(call.narrowed_inputs(), [&](Tensors in) {
+            if (!hides || in[fills_first ? 1 : 2].numel() > 1) return where(in[0], in[1], in[2]);
+            return fills_first ? where(logical_not(in[0]), in[2], -INFINITY) : where(in[0], in[1], -INFINITY);
+          });
         },
         3}},
   };

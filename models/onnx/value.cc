@@ -245,6 +245,24 @@ OnnxValue OnnxValue::on_host() const {
 
 std::optional<float> OnnxValue::number() const { return constant_ ? constant_->number : std::nullopt; }
 
+bool OnnxValue::is_causal_mask() const {
+  if (!constant_ || rank() < 2 || size(-1) != size(-2) || size(-1) < 2) return false;
+  if (!constant_->is_causal) {
+    const Folding folding;
+    const Tensor mask = on_host().compact(plain_order(rank()));
+    const int64_t side = size(-1);
+    const bool is_bool = dtype_ == DType::kBool;
+    bool holds = mask.size(-1) == side && mask.size(-2) == side;
+    for (int64_t i = 0; const float value : holds ? mask.values() : std::vector<float>()) {
+      const bool is_seen = i % side <= i / side % side;
+      holds = holds && value == (is_bool ? (is_seen ? 1.0F : 0.0F) : is_seen ? 0.0F : -INFINITY);
+      ++i;
+    }
+    constant_->is_causal = holds;
+  }
+  return *constant_->is_causal;
+}
+
 Shape OnnxValue::integers() const {
   if (!constant_) return plain().integers();
   const Folding folding;

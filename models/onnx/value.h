@@ -88,6 +88,8 @@ class OnnxValue {
   OnnxValue on(Device device) const;
   // If it is a constant that has one value throughout.
   std::optional<float> number() const;
+  // Whether it is a constant square mask, of bool or to be added, that hides just the later keys.
+  bool is_causal_mask() const;
   // Unless it is a constant, these wait for the device.
   Shape integers() const;
   std::vector<float> reals() const;
@@ -96,6 +98,7 @@ class OnnxValue {
   struct Constant {
     std::optional<float> number;
     std::optional<bool> fits_half;
+    std::optional<bool> is_causal;
     std::map<std::pair<std::string, DType>, Tensor> copies;
   };
 

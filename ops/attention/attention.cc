@@ -74,6 +74,11 @@ Tensor mask_of_documents(const Tensor& positions, int64_t keys, int64_t diagonal
 }  // namespace
 
 Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const AttentionOptions& options) {
+  return attention_with_key(queries, keys, values, options, {});
+}
+
+Tensor attention_with_key(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                          const AttentionOptions& options, const Tensor& key) {
   check_shapes(queries, keys, values);
   if (is_graph_read())
     return as_node(
@@ -108,7 +113,7 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
   }
 
   if (const auto packed = fused(AttentionInputsCall{{queries, keys, values}}))
-    return attention((*packed)[0], (*packed)[1], (*packed)[2], options);
+    return attention_with_key((*packed)[0], (*packed)[1], (*packed)[2], options, key);
   const auto [own_keys, own_values] = without_repeated_heads(keys, values);
   const Tensor mask = options.mask.defined() ? compact_mask(options.mask) : Tensor();
   AttentionTask task{
@@ -116,7 +121,7 @@ Tensor attention(const Tensor& queries, const Tensor& keys, const Tensor& values
       cast(own_keys, types.input),
       cast(own_values, types.input),
       mask,
-      {options.causal, diagonal, scale, options.dropout, options.dropout > 0 ? next_draw_key(keys.device()) : Tensor(),
+      {options.causal, diagonal, scale, options.dropout, options.dropout > 0 && !key.defined() ? next_draw_key(keys.device()) : key,
        positions.defined() ? positions.to(DType::kInt32) : Tensor()},
       is_recording(mask)};
   for (const Tensor& input : {task.queries, task.keys, task.values}) check_through_view(input);

@@ -9,7 +9,7 @@
 #include "mezzo/framework/tensor/elements.cuh"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/fused.h"
-#include "mezzo/ops/attention/weight_drop.h"
+#include "mezzo/ops/dropout/weight_drop.h"
 
 namespace mezzo {
 

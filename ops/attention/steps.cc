@@ -3,7 +3,7 @@
 #include "mezzo/framework/amp/op_interior.h"
 #include "mezzo/framework/graph/sums.h"
 #include "mezzo/ops/attention/task.h"
-#include "mezzo/ops/attention/weight_drop.h"
+#include "mezzo/ops/dropout/weight_drop.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/matmul/gemm.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -41,10 +41,7 @@ AttentionPass attend_in_steps(const AttentionTask& task, bool tf32) {
   const auto wide = [](const Tensor& x) { return x.to(DType::kFloat32); };
   const auto rounded = [=](const Tensor& x) { return wide(stored(x)); };
   const auto thinned = [rule](const Tensor& x) {
-    if (!rule.key.defined()) return x;
-    const Tensor factors = empty_like(x);
-    dispatch(x.device(), [&](auto backend) { weight_drop_factors(backend, rule.key, rule.dropout, factors); });
-    return x * factors;
+    return rule.key.defined() ? x * WeightDropTask{rule.key, rule.dropout, x.shape()}.compute() : x;
   };
   const Tensor q = wide(task.queries);
   const Tensor k = wide(with_heads(task.keys, q.size(1)));

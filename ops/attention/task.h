@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/ops/attention/attention.h"
 #include "mezzo/ops/softmax/kernels.h"
 
 namespace mezzo {
@@ -28,6 +29,10 @@ struct AttentionTask {
   AttentionRule rule;
   bool mask_is_learned;
 };
+
+// attention(), with the key of its dropout's draws if one has been drawn already.
+Tensor attention_with_key(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                          const AttentionOptions& options, const Tensor& key);
 
 // For patterns, which give other tensors on the tape with the same values.
 struct AttentionInputsCall {

@@ -8,10 +8,21 @@
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/ops/dropout/calls.h"
+#include "mezzo/ops/dropout/weight_drop.h"
 
 namespace mezzo {
 
 namespace {
+
+// It draws as attention does, so that it drops the same weights whether or not it runs as a part of that op.
+Tensor drop_weights(const Tensor& x, const WeightDropTask& task) {
+  const LinearMap drop = [task](const Tensor& each) {
+    const auto factors = make_node(task, task.shape, DType::kFloat32, each.device(), {Laziness::kAnyOps});
+    return pointwise(Op::kMultiply, each, add_node(factors), each.dtype());
+  };
+  return record(name_of(Op::kDropout), OverflowCheck::kSpreads, settled(drop(x), {x}), {x},
+                [drop](Gradients& gradients) { gradients.set_linear(0, drop, drop); });
+}
 
 // Runs of `run` neighbouring elements share a draw.
 Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
@@ -26,10 +37,19 @@ Tensor drop_runs(Op op, const Tensor& input, float probability, int64_t run) {
   const Tensor x = cast(input, types.input);
   if (Tensor result = op == Op::kDropPath ? fused(DropPathCall{x, {key, probability}}) : Tensor(); result.defined())
     return result;
+  if (op == Op::kDropout && x.impl().provenance.is_softmax && (x.rank() == 3 || x.rank() == 4) && probability < 1)
+    return drop_weights(x, {key, probability, x.shape()});
   return drop_on_tape(op, x, key, {probability, run});
 }
 
 }  // namespace
+
+Tensor WeightDropTask::compute() const {
+  Tensor factors = Tensor::empty(shape, DType::kFloat32, key.device());
+  const Tensor by_head = shape.size() == 4 ? factors : factors.alias({shape[0], 1, shape[1], shape[2]});
+  dispatch(key.device(), [&](auto backend) { weight_drop_factors(backend, key, probability, by_head); });
+  return factors;
+}
 
 Tensor drop_on_tape(Op op, const Tensor& x, const Tensor& key, DropRule rule) {
   return record(name_of(op), OverflowCheck::kSpreads, settled(dropped(x, key, rule), {x}), {x},

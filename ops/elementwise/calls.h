@@ -22,6 +22,9 @@ Tensor fitted(const Tensor& operand, const Shape& shape);
 // `other` may be undefined.
 Shape result_shape(std::string_view op, Shape shape, const Tensor& other);
 
+// A by-product of the constant that where() fills in, if that is -inf.
+struct MinusInfinity {};
+
 // As int32. One that does not fit stays far out of any range.
 Tensor narrowed_ids(const Tensor& ids);
 

@@ -7,6 +7,7 @@
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/by_products.h"
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/graph/patterns.h"
@@ -61,15 +62,6 @@ Tensor operand_for(const Tensor& x, DType dtype) {
   return dtype == DType::kFloat32 && execution().fuse ? x : cast(x, dtype);
 }
 
-// One pass writes dx, and takes the sums for a bias before the scale too.
-ThroughScale gradients_through_scale(const ScaleGradientCall& call) {
-  if (std::optional<ThroughScale> through = fused(call)) return *std::move(through);
-  const int64_t width = call.scale.numel();
-  const Tensor dx = pointwise(Op::kMultiply, call.dy, call.scale, call.dtype);
-  const std::vector terms = {dx, pointwise(Op::kMultiply, call.dy, call.x)};
-  return {.dx = dx, .sums = {evaluate({.stored = {dx}, .terms = terms, .width = width})}};
-}
-
 struct PointwiseBackward {
   struct Operand {
     Shape shape;
@@ -91,12 +83,12 @@ struct PointwiseBackward {
     // A leaf adds up in FP32, so its gradient is not narrowed.
     const auto type_of = [&](size_t i) { return gradients.is_leaf(i) ? dtype : operands[i].dtype; };
     const bool wants_both = gradients.wanted(0) && gradients.wanted(1);
-    for (size_t i = 0; i < 2 && wants_both && rule.op == Op::kMultiply && execution().fuse; ++i) {
+    for (size_t i = 0; i < 2 && wants_both && rule.op == Op::kMultiply; ++i) {
       const Tensor& scale = kept[1 - i];
-      if (!is_per_channel(scale, kept[i]) || !has_packed_rows(kept[i], scale.numel())) continue;
-      const ThroughScale through = gradients_through_scale({dy, kept[i], scale, type_of(i)});
-      gradients.set(i, with_sums(through.dx, through.sums));
-      return gradients.set(1 - i, totals_of({through.sums.parts, through.sums.term + 1}, scale.shape()));
+      const std::optional<ThroughScale> through = fused(ScaleGradientCall{dy, kept[i], scale, type_of(i)});
+      if (!through) continue;
+      gradients.set(i, with_sums(through->dx, through->sums));
+      return gradients.set(1 - i, totals_of({through->sums.parts, through->sums.term + 1}, scale.shape()));
     }
     if (Tensor dx = fused(ActivationGradientCall{{rule.op, kept[0], dy}}); dx.defined()) return gradients.set(0, dx);
     for (const size_t i : {0, 1}) {
@@ -172,7 +164,10 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
   a = fitted(a, shape);
   if (b.defined()) b = fitted(b, shape);
   check_if_unchecked(condition);
-  const Tensor third = condition.defined() ? fitted(condition.detach(), shape) : condition;
+  // Only floating point repeats without a copy.
+  const Tensor third = !condition.defined()             ? condition
+                       : is_floating(condition.dtype()) ? fitted(condition.detach(), shape)
+                                                        : fitted(converted(condition, DType::kFloat32), shape);
   name_work(name_of(op));
 
   const Tensor y = pointwise({rule, watch_for(rule, a, b)}, {a, b, third}, shape, types.output);
@@ -282,7 +277,10 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
 }
 // The constant takes the tensor's type, as in PyTorch.
 Tensor where(const Tensor& condition, const Tensor& a, float b) {
-  return where(condition, a, is_floating(a.dtype()) ? cast(scalar_beside(a, b), a.dtype()) : scalar_beside(a, b));
+  if (!is_floating(a.dtype())) return where(condition, a, scalar_beside(a, b));
+  const Tensor constant = cast(scalar_beside(a, b), a.dtype());
+  if (b == -INFINITY) attach(constant, MinusInfinity{});
+  return where(condition, a, constant);
 }
 
 Tensor erf(const Tensor& x) { return apply(Op::kErf, x); }

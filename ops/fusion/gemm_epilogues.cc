@@ -85,11 +85,13 @@ Tensor activation_gradient_in_gemm(const ActivationGradientCall& call) {
 }
 
 bool gated_unit_gradients_in_gemm(const Request& request) {
-  const std::optional<GatedUnitGradients> unit = gated_unit_gradients(request.stored[0], request.siblings);
+  std::vector<Tensor> due = request.siblings;
+  due.push_back(request.stored[0]);
+  const std::optional<GatedUnitGradients> unit = gated_unit_gradients(request.stored[0], due);
   const TaskOf<GemmTask> gemm(unit ? unit->dy : Tensor());
   if (!unit || !can_activate(gemm, true)) return false;
   ActivatedGemm task{.product = *gemm, .activation = unit->op, .x = unit->gate, .up = unit->up};
-  run_for(gemm, task, {{request.stored[0], &task.of_x}, {unit->of_up, &task.of_up}, {unit->result, &task.activated}});
+  run_for(gemm, task, {{unit->of_gate, &task.of_x}, {unit->of_up, &task.of_up}, {unit->result, &task.activated}});
   return true;
 }
 

@@ -91,7 +91,9 @@ std::optional<GatedUnit> gated_unit_of(const Tensor& y) {
   return std::nullopt;
 }
 
-std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& of_gate, const std::vector<Tensor>& siblings) {
+namespace {
+
+std::optional<GatedUnitGradients> from_gradient_of_gate(const Tensor& of_gate, const std::vector<Tensor>& siblings) {
   // If x is the gradient of a product's factor: dy, and the other factor.
   const auto factors_of = [&](const Tensor& x) -> std::optional<std::pair<Tensor, Tensor>> {
     const auto node = light_node_of(x);
@@ -106,7 +108,7 @@ std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& of_gate, co
   const std::optional<Activation> activation = activation_of(of_gate);
   const auto factors = activation ? factors_of(activation->dy) : std::nullopt;
   if (!factors || light_node_of(factors->second) || light_node_of(activation->x)) return std::nullopt;
-  GatedUnitGradients found{{activation->op, activation->x, factors->second}, factors->first};
+  GatedUnitGradients found{{activation->op, activation->x, factors->second}, factors->first, of_gate};
   for (const Tensor& sibling : siblings) {
     const auto own = factors_of(sibling);
     const auto value = own && is_same(own->first, found.dy) ? activation_of(own->second) : std::nullopt;
@@ -116,6 +118,16 @@ std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& of_gate, co
       found.result = sibling;
   }
   return found.of_up.defined() ? std::optional(found) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& wanted, const std::vector<Tensor>& due) {
+  for (const Tensor& of_gate : due) {
+    std::optional<GatedUnitGradients> found = from_gradient_of_gate(of_gate, due);
+    if (found && (is_same(of_gate, wanted) || is_same(found->of_up, wanted))) return found;
+  }
+  return std::nullopt;
 }
 
 std::optional<EpiloguePass> epilogue_of(const Tensor& y) {

@@ -23,10 +23,12 @@ std::optional<GatedUnit> gated_unit_of(const Tensor& y);
 // The pending gradients of one from the same dy, and its recomputed result if that is expected.
 struct GatedUnitGradients : GatedUnit {
   Tensor dy;
+  Tensor of_gate;
   Tensor of_up;
   Tensor result;
 };
-std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& of_gate, const std::vector<Tensor>& siblings);
+// `wanted` must be one of the two, and both must be among `due`.
+std::optional<GatedUnitGradients> gated_unit_gradients(const Tensor& wanted, const std::vector<Tensor>& due);
 
 bool is_same(const Tensor& a, const Tensor& b);
 

@@ -21,6 +21,7 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   row<AttentionInputsCall>   ("linear + linear + linear",               merge_projections);
   row<PointwiseCall>         ("linear + linear + add",                  sum_linear_layers);
   row<PointwiseCall>         ("1x1 conv2d + bias",                      pointwise_convolution_as_linear);
+  row<ConvCall>              ("conv2d of few groups",                   groups_as_one_convolution);
 
   // Convolutional networks. These first ones take the ops' places on the tape.
   row<PointwiseCall>         ("expand + multiply",                      multiply_samples);
@@ -45,6 +46,7 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   row<Request>               ("linear + activation",                    activate_in_gemm);
   row<Request>               ("linear + gated unit",                    gated_unit_in_gemm);
   row<Request>               ("dgrad + gated unit",                     gated_unit_gradients_in_gemm);
+  row<GradientSumCall>       ("dgrad + add",                            sum_input_gradients);
   row<ActivationGradientCall>("dgrad + activation + bias sums",         activation_gradient_in_gemm);
   row<HeldRowsCall>          ("linear + add + norm",                    add_in_gemm_before_row_norm);
   row<HeldRowsCall>          ("scale + add + norm",                     add_in_row_norm);

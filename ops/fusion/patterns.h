@@ -2,6 +2,7 @@
 
 #include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/autograd/tape_pass.h"
 #include "mezzo/framework/graph/program.h"
 #include "mezzo/ops/attention/task.h"
 #include "mezzo/ops/batch_norm/task.h"
@@ -24,9 +25,13 @@ Tensor rewrite_norm(const PointwiseCall& call);
 Tensor join_written_norm(const PointwiseCall& call);
 AttentionInputsCall::Result merge_projections(const AttentionInputsCall& call);
 
-// linear_sums.cc
+// gemm_sums.cc
 Tensor sum_linear_layers(const PointwiseCall& call);
+Tensor sum_input_gradients(const GradientSumCall& call);
+
+// simpler_convolutions.cc
 Tensor pointwise_convolution_as_linear(const PointwiseCall& call);
+Tensor groups_as_one_convolution(const ConvCall& call);
 
 // growing_concatenation.cc
 Tensor grow_concatenation(const StatisticsCall& call);

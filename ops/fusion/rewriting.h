@@ -15,6 +15,11 @@ namespace mezzo {
 // Blame and the numerics report must see the ops as they were written.
 inline bool may_rewrite() { return thread_context().observer == nullptr; }
 
+inline bool adds_halves(const PointwiseCall& call) {
+  return call.rule.op == Op::kAdd && call.b.defined() && may_rewrite() && is_half(call.types.output) &&
+         call.a.dtype() == call.types.output && call.b.dtype() == call.types.output;
+}
+
 // The ops that take the place of others follow their inputs' types, and have no sites: blame runs the written ones.
 class [[nodiscard]] Replacement {
  public:

@@ -1,6 +1,8 @@
-#include "mezzo/framework/graph/node.h"
+#include "mezzo/framework/graph/by_products.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/attention/attention.h"
+#include "mezzo/ops/dropout/weight_drop.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
@@ -30,6 +32,7 @@ struct WrittenScores {
   Chain chain;
   // Each with the shape of the sum that it went into.
   std::vector<std::pair<Tensor, Shape>> masks;
+  Tensor is_seen;  // the condition of a where() that hides the rest
   float scale = 1;
   Tensor gains;  // one for each head, if it has any
 };
@@ -53,6 +56,14 @@ std::optional<WrittenScores> with_masks_taken_off(const WrittenScores& scores, c
   if (product.chain.step_through(name_of(Op::kMatmul)) && TaskOf<BatchedGemmTask>(product.chain.passed.back()) &&
       product.chain.origin->shape == shape)
     return product;
+  if (WrittenScores filled = scores; !scores.is_seen.defined() && filled.chain.step_through(name_of(Op::kWhere))) {
+    Chain constant{filled.chain.origin->inputs[1]};
+    while (by_product_of<MinusInfinity>(constant.reached) == nullptr) {
+      if (!constant.step_through("cast")) return std::nullopt;
+    }
+    filled.is_seen = node_of(filled.chain.passed.back())->operands[2];
+    return filled.chain.reached.shape() == shape ? with_masks_taken_off(filled, shape) : std::nullopt;
+  }
   for (size_t side = 0; side < 2 && scores.masks.size() < kMostMasks; ++side) {
     WrittenScores sum = scores;
     if (!sum.chain.step_through(name_of(Op::kAdd), side, true) || !has_same_rows(sum.chain.origin->shape, shape) ||
@@ -62,6 +73,25 @@ std::optional<WrittenScores> with_masks_taken_off(const WrittenScores& scores, c
     if (auto found = sum.masks.back().first.defined() ? with_masks_taken_off(sum, shape) : std::nullopt) return found;
   }
   return std::nullopt;
+}
+
+// Without the axes along which it only repeats.
+Tensor as_added_mask(const Tensor& is_seen) {
+  View view = view_of(is_seen);
+  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+    if (view.layout.strides[axis] == 0) view.shape[axis] = 1;
+  }
+  return where(tensor_of(view), Tensor::zeros({}, DType::kFloat32, is_seen.device()), -INFINITY);
+}
+
+// The task of a dropout that the walk has come to, if it has.
+std::optional<WeightDropTask> step_through_dropout(Chain& chain) {
+  Chain next = chain;
+  if (!next.step_through(name_of(Op::kDropout))) return std::nullopt;
+  const TaskOf<WeightDropTask> drop(node_of(next.passed.back())->operands[1]);
+  if (!drop) return std::nullopt;
+  chain = next;
+  return *drop;
 }
 
 // As small as they allow.
@@ -80,11 +110,12 @@ Tensor joined_masks(const WrittenScores& scores, const Shape& shape) {
 
 }  // namespace
 
-// matmul(softmax(matmul(q * scale, transposed k) * gains * scale + mask + mask), v). Factors and masks are optional,
-// and casts may stand anywhere.
+// matmul(dropout(softmax(where(is_seen, matmul(q * scale, transposed k) * gains * scale + mask + mask, -inf))), v).
+// Factors, masks and dropout are optional, and casts may stand anywhere.
 Tensor rewrite_attention(const BatchedMatmulCall& call) {
   const Tensor& values = call.b;
   Chain weights{call.a};
+  const std::optional<WeightDropTask> drop = step_through_dropout(weights);
   if (!may_rewrite() || values.rank() > 4 || !is_half(values.dtype()) || !weights.step_through(name_of(Op::kSoftmax)))
     return {};
   const TaskOf<SoftmaxTask> softmax(weights.passed.back());
@@ -105,11 +136,13 @@ Tensor rewrite_attention(const BatchedMatmulCall& call) {
   const auto with_four_axes = [&](const Tensor& x) {
     return values.rank() == 4 || x.rank() < 3 ? x : reshape(x, {x.size(0), 1, x.size(1), x.size(2)});
   };
+  if (scores->is_seen.defined()) scores->masks.emplace_back(as_added_mask(scores->is_seen), call.a.shape());
   const Tensor mask = scores->masks.empty() ? Tensor() : with_four_axes(joined_masks(*scores, call.a.shape()));
   const Tensor scaled =
       scores->gains.defined() ? cast(queries.reached * scores->gains, values.dtype()) : queries.reached;
-  const Tensor mixed = attention(with_four_axes(scaled), with_four_axes(transpose(turned_keys, -1, -2)),
-                                 with_four_axes(values), {.mask = mask, .scale = scale});
+  const Tensor mixed = attention_with_key(
+      with_four_axes(scaled), with_four_axes(transpose(turned_keys, -1, -2)), with_four_axes(values),
+      {.mask = mask, .scale = scale, .dropout = drop ? drop->probability : 0}, drop ? drop->key : Tensor());
   return reshape(mixed, queries.reached.shape());
 }
 

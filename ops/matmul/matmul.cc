@@ -75,28 +75,17 @@ struct Affine {
             : Fp8Gemms::Backward();
     with_sums(dy, {partial_sums});
     if (cast_comes_first) send_to_bias();
-    if (gradients.wanted(0)) fp8 ? gradients.set(0, dx8) : send_to_input(dy, gradients);
+    if (gradients.wanted(0)) gradients.set(0, fp8 ? dx8 : input_gradient(dy));
     if (!gradients.wanted(1)) return;
     if (!fp8 || !runs_in_cast(x, sizes.in)) expect_read(x);
     const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
     gradients.set(1, out == sizes.out ? dw : dw.alias({out, sizes.in}));
   }
 
-  void send_to_input(const Tensor& dy, Gradients& gradients) const {
+  Tensor input_gradient(const Tensor& dy) const {
     Gemm problem = sizes.input_gradient();
     problem.transpose_b = !transposed;
-    GemmTask task = task_of(problem, dy, w, shape_of_x);
-    const Tensor earlier = gradients.earlier(0);
-    if (const TaskOf<GemmTask> other(earlier); other && earlier.impl().storage->readers == 1) {
-      if (std::optional<GemmTask> sum = sum_of(*other, task)) {
-        sum->shape = shape_of_x;
-        return gradients.set_total(0, add_gemm(*sum));
-      }
-    }
-    if (!earlier.defined() || light_node_of(earlier) || !can_add_to(task, earlier))
-      return gradients.set(0, add_gemm(task));
-    materialize(task.addend = earlier);
-    gradients.set_total(0, add_gemm(task));
+    return add_gemm(task_of(problem, dy, w, shape_of_x));
   }
 
   Tensor weight_gradient(const Tensor& dy) const {

@@ -1,7 +1,7 @@
 #include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/draws.h"
-#include "mezzo/ops/attention/weight_drop.h"
+#include "mezzo/ops/dropout/weight_drop.h"
 #include "mezzo/tests/support/parts.h"
 
 namespace mezzo {
@@ -225,10 +225,18 @@ TEST_P(Attention, WrittenOutItRunsAsTheOp) {
          const Tensor biased = dots(q / 4, k) * parts.leaf({3, 1, 1}) + parts.leaf({1, 3, 20, 20});
          return reshape(reshape(biased, {2, 2, 3, 20, 20}) + parts.leaf({2, 1, 20, 20}), biased.shape());
        }},
+      {{2, 3, 70, 16},
+       [&](Parts&, const Tensor& q, const Tensor& k) { return where(causal > -kInf, dots(q, k) / 4, -kInf); }},
+      {{2, 3, 20, 16},
+       [&](Parts& parts, const Tensor& q, const Tensor& k) {
+         const Tensor lengths = Tensor::from_integers({20, 7}, {2, 1, 1, 1}, DType::kInt64, device);
+         return where(arange(0, 20, 1, device) < lengths, dots(q, k) / 4 + parts.leaf({3, 1, 20}), -kInf);
+       }},
       {{4, 20, 16}, [&](Parts& parts, const Tensor& q, const Tensor& k) {
          return cast(dots(q, k), DType::kFloat32) / 4 + parts.leaf({4, 1, 20});
        }}};
-  for (const auto& [shape, scores] : forms) {
+  for (size_t form = 0; form < 2 * forms.size(); ++form) {
+    const auto& [shape, scores] = forms[form / 2];
     const auto run = [&](bool fuse) {
       const ExecutionScope execution({.fuse = fuse});
       const PrecisionScope precision(Precision::kFp16);
@@ -237,7 +245,7 @@ TEST_P(Attention, WrittenOutItRunsAsTheOp) {
       Parts parts{device};
       const Tensors x = {parts.linear(parts.leaf(shape), 16), parts.linear(parts.leaf(shape), 16), parts.leaf(shape)};
       const Tensor weights = softmax(scores(parts, x[0], x[1]));
-      const Tensor y = matmul(weights, x[2]);
+      const Tensor y = matmul(dropout(weights, form % 2 == 0 ? 0 : 0.25F), x[2]);
       backward(y, x[2].to(y.dtype()));
       EXPECT_EQ(node_of(weights) != nullptr, fuse);
       EXPECT_FALSE(overflows.reader()());
@@ -248,7 +256,7 @@ TEST_P(Attention, WrittenOutItRunsAsTheOp) {
     const auto plain = run(false);
     for (size_t i = 0; i < fused.size(); ++i)
       EXPECT_TRUE(is_close_overall(fused[i], plain[i], tolerance_of(Precision::kFp16)))
-          << testing::PrintToString(shape) << ", " << i;
+          << "form " << form << ", tensor " << i;
   }
 }
 

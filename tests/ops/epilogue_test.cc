@@ -99,6 +99,15 @@ TEST_P(Epilogues, APointwiseConvolutionWithABiasIsALinearLayer) {
   }
 }
 
+TEST_P(Epilogues, FewNarrowGroupsRunAsOneConvolution) {
+  const ExecutionOptions variants[] = {{.deterministic = true}};
+  FusionTrial{device, Precision::kFp16, {4, 128, 130, 24}}.check(
+      [](Parts& parts, const Tensor& x) {
+        return conv2d(x, parts.leaf({48, 3, 3, 8}, 0.1F), {.stride = 2, .padding = 1, .groups = 3});
+      },
+      variants, 2 * tolerance_of(Precision::kFp16));
+}
+
 TEST_P(Epilogues, AGainMakesTheStreamFp32) {
   const Expression blocks = [](Parts& parts, Tensor x) {
     for (int block = 0; block < 4; ++block) {

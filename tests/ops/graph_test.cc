@@ -74,7 +74,7 @@ const std::vector<Idiom>& idioms() {
        [](P parts, X x) {
          return cast(x * rsqrt(mean_along(pow(x, 4), -1, true) + 1e-6F) * parts.leaf({32}), x.dtype());
        },
-       {2, 1, 6, 2}},
+       {2, 1, 6, 1}},
       {"GELU by hand",
        {2, 24, 32},
        [](P, X x) { return x * 0.5F * (tanh((x + x * x * x * 0.044715F) * 0.79788F) + 1); },

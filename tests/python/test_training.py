@@ -145,3 +145,31 @@ def test_lora_trains_adapters_and_merges_them(tmp_path):
     }
     assert torch.linalg.matrix_rank(model[0].weight - before["0.weight"], atol=1e-5) == 2
     assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+@pytest.mark.parametrize("has_own_stream", [False, True])
+def test_a_batch_on_the_gpu_is_read_in_its_streams_order(has_own_stream):
+    batches = images(*[8] * 8)
+    start = convnet()
+
+    def trained(feed):
+        model = copy.deepcopy(start)
+        trainer = mezzo.Trainer(model, nn.CrossEntropyLoss(), optim.SGD(model.parameters(), 0.1), precision="fp32")
+        feed(trainer)
+        trainer.update_model()
+        return model.state_dict()
+
+    def from_one_buffer(trainer):
+        on_gpu = [(x.cuda(), y.cuda()) for x, y in batches]
+        x, y = map(torch.zeros_like, on_gpu[0])
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream() if has_own_stream else None):
+            for images, labels in on_gpu:
+                torch.cuda._sleep(20_000_000)
+                trainer.step(x.copy_(images), y.copy_(labels))
+                x.fill_(float("nan"))
+
+    expected = trained(lambda trainer: [trainer.step(*batch) for batch in batches])
+    for name, ours in trained(from_one_buffer).items():
+        assert_alike(ours, expected[name], start.state_dict()[name], name, 1e-3)

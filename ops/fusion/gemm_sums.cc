@@ -1,19 +1,13 @@
-// Additions that a matmul does as it goes: of another matmul, and of a 1x1 convolution's bias.
+// Additions that a matmul does as it goes: of another matmul, and of an earlier gradient.
 
 #include "mezzo/framework/autograd/overflow_check.h"
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
 #include "mezzo/ops/matmul/matmul.h"
-#include "mezzo/ops/shape/shape.h"
 
 namespace mezzo {
 namespace {
-
-bool adds_halves(const PointwiseCall& call) {
-  return call.rule.op == Op::kAdd && call.b.defined() && may_rewrite() && is_half(call.types.output) &&
-         call.a.dtype() == call.types.output && call.b.dtype() == call.types.output;
-}
 
 // A pending matmul, and a constant that multiplies it.
 struct ScaledGemm {
@@ -43,18 +37,6 @@ struct ScaledGemm {
   std::shared_ptr<const Origin> layer;
 };
 
-Tensor as_linear_layer(const Tensor& y, const Tensor& bias) {
-  const TaskOf<ConvPassTask> conv(y);
-  const std::shared_ptr<const Origin> origin = origin_of(y);
-  if (!conv || !origin || origin->shape != y.shape() || bias.shape() != Shape{y.size(-1)} || !is_learned(bias))
-    return {};
-  // Of one pixel, as in squeeze-and-excite, the weight's gradient is better left on the side branch.
-  const ConvGeometry& geometry = conv->task.geometry;
-  if (!geometry.is_pointwise(1) || geometry.out_pixels() == geometry.batch) return {};
-  const Replacement replacement(Op::kLinear);
-  return linear(origin->inputs[0], reshape(origin->inputs[1], {geometry.out_channels, geometry.in_channels}), bias);
-}
-
 }  // namespace
 
 // Both layers stay on the tape. Their results are never computed, unless somebody else reads them.
@@ -77,9 +59,18 @@ Tensor sum_linear_layers(const PointwiseCall& call) {
   });
 }
 
-// So it has a linear layer's patterns too.
-Tensor pointwise_convolution_as_linear(const PointwiseCall& call) {
-  return adds_halves(call) ? as_linear_layer(call.a, call.b) : Tensor();
+Tensor sum_input_gradients(const GradientSumCall& call) {
+  const TaskOf<GemmTask> gemm(call.term);
+  // One reader is the cast that widens it.
+  const auto is_read_elsewhere = [](const Tensor& x) { return x.impl().storage->readers > 1; };
+  if (!gemm || is_read_elsewhere(call.term) || light_node_of(call.earlier)) return {};
+  const TaskOf<GemmTask> other(call.earlier);
+  std::optional<GemmTask> sum = other && !is_read_elsewhere(call.earlier) ? sum_of(*other, *gemm) : std::nullopt;
+  if (!sum && !can_add_to(*gemm, call.earlier)) return {};
+  if (!sum) materialize(sum.emplace(*gemm).addend = call.earlier);
+  sum->shape = call.term.shape();
+  const auto label = gemm.as_its_op();
+  return add_gemm(*sum);
 }
 
 }  // namespace mezzo

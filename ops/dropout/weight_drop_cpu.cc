@@ -1,5 +1,5 @@
 #include "mezzo/framework/runtime/util/thread_pool.h"
-#include "mezzo/ops/attention/weight_drop.h"
+#include "mezzo/ops/dropout/weight_drop.h"
 
 namespace mezzo {
 

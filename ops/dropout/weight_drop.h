@@ -45,4 +45,13 @@ class WeightDrop {
 void weight_drop_factors(Cpu, const Tensor& key, float probability, const Tensor& out);
 void weight_drop_factors(Cuda, const Tensor& key, float probability, const Tensor& out);
 
+// Those factors, pending.
+struct WeightDropTask {
+  Tensor compute() const;
+
+  Tensor key;
+  float probability;
+  Shape shape;  // of three or four axes
+};
+
 }  // namespace mezzo
