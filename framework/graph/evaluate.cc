@@ -58,7 +58,8 @@ bool is_worth_generating(const Request& request, const Tensor& any) {
   const auto node = light_node_of(any);
   if (is_too_large(*node)) return false;
   return std::ranges::any_of(node->operands, [](const Tensor& x) { return light_node_of(x) != nullptr; }) ||
-         (any.device().is_cuda() && (any.numel() >= kLarge || node->operands.size() > 3));
+         (any.device().is_cuda() &&
+          (any.numel() >= kLarge || (node->as<Concatenation>() && node->operands.size() > 2)));
 }
 
 // False if this machine cannot.

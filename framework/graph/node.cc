@@ -9,7 +9,7 @@ namespace {
 void adopt(Storage& storage, const Tensor& result) {
   materialize(result);
   storage.allocation = result.impl().storage->allocation;
-  storage.offset = result.impl().storage->offset;
+  storage.offset = result.impl().storage->offset + result.impl().byte_offset;
   storage.pending = nullptr;
   storage.origin = nullptr;
 }

@@ -14,10 +14,11 @@ Tensor pending_sum_of_rows(const Tensor& x, const Shape& sizes, float factor) {
   const Shape& strides = all.layout.strides;
   Tensor total;
   for (int64_t row = 0; row < sizes[1]; ++row) {
-    const Tensor term = sizes[1] == 1 ? x
-                                      : tensor_of({all.base,
-                                                   {sizes[0], sizes[2]},
-                                                   {{strides[0], strides[2]}, all.layout.offset + row * strides[1]}});
+    const Tensor term =
+        sizes[1] == 1
+            ? x
+            : tensor_of(
+                  {all.base, {sizes[0], sizes[2]}, {{strides[0], strides[2]}, all.layout.offset + row * strides[1]}});
     total = row == 0 ? term : pointwise(Op::kAdd, total, term);
   }
   return pointwise({{Op::kScale, MapResult::kValue, factor}}, {total}, total.shape(), DType::kFloat32);
@@ -40,8 +41,8 @@ Tensor summed(const Tensor& x, const Shape& shape, int64_t groups, float factor)
 Tensor totals_of(const PartialSums& sums, const Shape& shape, int64_t groups, float factor) {
   const int64_t count = numel_of(shape);
   const bool is_added_up =
-      factor == 1 && (sums.parts.numel() == count || (sums.parts.numel() == sums.parts.size(-2) * count && groups == 1 &&
-                                                      count % 4 == 0));
+      factor == 1 && (sums.parts.numel() == count ||
+                      (sums.parts.numel() == sums.parts.size(-2) * count && groups == 1 && count % 4 == 0));
   return is_added_up ? sums.parts.alias(shape, sums.term * count) : add_sum({{}, sums, shape, groups, factor});
 }
 

@@ -60,6 +60,19 @@ std::optional<View> as_one_view(const std::map<int64_t, Tensor>& parts, const Sh
   return all;
 }
 
+struct PartTask {
+  Tensor compute() const { return view.base.alias(view.shape, view.layout.offset); }
+
+  View view;
+};
+
+// A part of one that gains by waiting waits with it.
+Tensor part_of_gradient(const View& view) {
+  const PartTask task{view};
+  if (view.is_contiguous() || !gains_by_waiting(view.base, 0)) return task.compute();
+  return add_node(make_node(task, view.shape, view.base.dtype(), view.base.device(), node_of(view.base)->traits));
+}
+
 }  // namespace
 
 bool View::is_contiguous() const {
@@ -84,7 +97,7 @@ Tensor tensor_of(const View& view) {
   const bool is_one_run =
       has_strides(view, strides_of(view.shape)) && view.layout.offset * size_of(base.dtype()) % 16 == 0;
   if (thread_context().work.backward && (view.is_contiguous() || (is_one_run && !light_node_of(base))))
-    return base.alias(view.shape, view.layout.offset);
+    return part_of_gradient(view);
   if (view.is_contiguous() && view.is_private) return lazy_copy(base.alias(view.shape));
   // Each repeat would compute a pending base again.
   const auto pending = node_of(base);

@@ -114,8 +114,8 @@ class SharedPass {
   bool has_same_columns(const Sum& sum) const {
     constexpr int64_t kManyRows = 64;
     const auto [fewer, more] = std::minmax(sum.groups, request_.groups);
-    return sums_.empty() ||
-           (sum.width() == request_.width && (fewer == more || (fewer == 1 && count_ / more / sum.width() >= kManyRows)));
+    return sums_.empty() || (sum.width() == request_.width &&
+                             (fewer == more || (fewer == 1 && count_ / more / sum.width() >= kManyRows)));
   }
 
   int64_t count_;

@@ -116,14 +116,14 @@ Tensor attention_with_key(const Tensor& queries, const Tensor& keys, const Tenso
     return attention_with_key((*packed)[0], (*packed)[1], (*packed)[2], options, key);
   const auto [own_keys, own_values] = without_repeated_heads(keys, values);
   const Tensor mask = options.mask.defined() ? compact_mask(options.mask) : Tensor();
-  AttentionTask task{
-      cast(queries, types.input),
-      cast(own_keys, types.input),
-      cast(own_values, types.input),
-      mask,
-      {options.causal, diagonal, scale, options.dropout, options.dropout > 0 && !key.defined() ? next_draw_key(keys.device()) : key,
-       positions.defined() ? positions.to(DType::kInt32) : Tensor()},
-      is_recording(mask)};
+  AttentionTask task{cast(queries, types.input),
+                     cast(own_keys, types.input),
+                     cast(own_values, types.input),
+                     mask,
+                     {options.causal, diagonal, scale, options.dropout,
+                      options.dropout > 0 && !key.defined() ? next_draw_key(keys.device()) : key,
+                      positions.defined() ? positions.to(DType::kInt32) : Tensor()},
+                     is_recording(mask)};
   for (const Tensor& input : {task.queries, task.keys, task.values}) check_through_view(input);
   check_if_unchecked(mask);
   // A fixed mask is no input on the tape, or blame would take its -inf for bad data.

@@ -42,9 +42,8 @@ std::array<Tensor, 2> kept_for_backward(const MapRule& rule, const Tensor& a, co
 
 // Then its gradient is a part of a larger one, whose pass cannot write the result again.
 bool reads_a_part(const GraphNode& node) {
-  return std::ranges::any_of(node.operands, [&](const Tensor& x) {
-    return light_node_of(x) && view_of(x).base.numel() > x.numel();
-  });
+  return std::ranges::any_of(node.operands,
+                             [&](const Tensor& x) { return light_node_of(x) && view_of(x).base.numel() > x.numel(); });
 }
 
 // A cast lets a number that is too low become -inf, as masks do. Its reader shows whether it was one.
@@ -179,7 +178,9 @@ Tensor apply_rule(const MapRule& rule, const Tensor& first, const Tensor& second
     std::ranges::for_each(backward.kept, expect_reuse);
     const bool keeps_inputs = !keeps_output(rule) && op != Op::kWhere && backward.kept[0].defined() &&
                               backward.kept[1].defined() == b.defined();
-    if (node && keeps_inputs && is_half(y.dtype()) && !reads_a_part(*node)) allow_recomputation(y, node);
+    // The backward pass of two operands is bound by memory, so one more write shows, and must save more.
+    const bool is_large = !b.defined() || y.numel() >= 2 * execution().recompute_from;
+    if (node && keeps_inputs && is_half(y.dtype()) && is_large && !reads_a_part(*node)) allow_recomputation(y, node);
   }
   return record(name_of(op), OverflowCheck::kWatches, y, {a, b}, std::move(backward));
 }

@@ -51,7 +51,7 @@ struct WithSums {
   Tensor partial_sums;
 };
 
-// The input of a kernel that computes it as it loads, and stores it in `out` if there is one.
+// The input of a kernel that computes it as it loads, and stores it in `out`. With no `out` it is x as it is.
 // It raises the overflow flag for any inf or NaN, but for one in a residual that was checked, which is a mask's.
 struct EpiloguePass {
   Tensor x;

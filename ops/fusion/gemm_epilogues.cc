@@ -37,6 +37,12 @@ Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedGemm& task,
   return partial_sums;
 }
 
+// Several casts of one norm share its memory.
+bool have_one_input(const GemmTask& first, const GemmTask& second) {
+  return first.more.empty() && second.more.empty() && first.problem.columns == second.problem.columns &&
+         first.problem.inner == second.problem.inner && own_address(first.a) == own_address(second.a);
+}
+
 // The recomputed activation that the weight's gradient of the same layer is about to read, if there is one.
 Tensor expected_activation(const Activation& gradient) {
   for (const Tensor& expected : expected_reads()) {
@@ -70,7 +76,12 @@ bool gated_unit_in_gemm(const Request& request) {
   const TaskOf<GemmTask> gemm(unit && !is_same(unit->gate, unit->up) ? unit->up : Tensor());
   if (!unit || !can_activate(gemm, false)) return false;
   ActivatedGemm task{*gemm, unit->op, unit->gate};
-  run_for(gemm, task, {{unit->up, &task.up}, {request.stored[0], &task.activated}});
+  const TaskOf<GemmTask> gate(unit->gate);
+  if (can_activate(gate, false) && have_one_input(*gate, *gemm)) task.gate = &*gate;
+  run_for(gemm, task,
+          {{task.gate != nullptr ? unit->gate : Tensor(), &task.x},
+           {unit->up, &task.up},
+           {request.stored[0], &task.activated}});
   return true;
 }
 

@@ -51,7 +51,8 @@ Tensor room_for_moments(int64_t channels, Device device) {
 void make_room(GrowingChannels& channels, std::span<const Tensor> known, const Tensor& x) {
   if (channels.buffer.defined() && channels.buffer.size(1) > x.size(-1)) return;
   const int64_t capacity = round_up(2 * x.size(-1), 64);
-  const Tensor old = std::exchange(channels.buffer, Tensor::empty({x.numel() / x.size(-1), capacity}, x.dtype(), x.device()));
+  const Tensor old =
+      std::exchange(channels.buffer, Tensor::empty({x.numel() / x.size(-1), capacity}, x.dtype(), x.device()));
   if (old.defined()) {
     copy_strided({old.size(0), channels.filled}, old, {{old.size(1), 1}}, channels.buffer, {{capacity, 1}});
   } else {

@@ -20,8 +20,11 @@ constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, in pairs", "Me
 struct Choices : std::map<std::tuple<std::string, int, bool>, size_t> {};
 
 Tensor run(size_t way, const ActivatedGemm& task) {
-  return way == kTwoKernels ? multiply_then_activate(Cuda{}, task)
-                            : multiply_and_activate(Cuda{}, task, way == kInPairs);
+  if (way != kTwoKernels) return multiply_and_activate(Cuda{}, task, way == kInPairs);
+  if (task.gate == nullptr) return multiply_then_activate(Cuda{}, task);
+  ActivatedGemm rest = task;
+  std::exchange(rest.gate, nullptr)->compute_in_turn(task.x);
+  return run_fastest(Cuda{}, rest);
 }
 
 }  // namespace
@@ -62,6 +65,7 @@ Tensor multiply_then_activate(Cuda, const ActivatedGemm& task) {
 Tensor run_fastest(Cuda, const ActivatedGemm& task) {
   const Gemm& gemm = task.product.problem;
   std::vector<Tensor> operands = {task.product.bias, task.x, task.up};
+  if (task.gate != nullptr) operands.insert(operands.end(), {task.gate->b, task.gate->bias});
   std::vector<int64_t> inner;
   for (const GemmTerm& term : task.product.terms()) {
     operands.insert(operands.end(), {term.a, term.b});
@@ -70,11 +74,13 @@ Tensor run_fastest(Cuda, const ActivatedGemm& task) {
   for (const Tensor& operand : operands) {
     if (operand.defined()) materialize(operand);  // nothing pending may run inside a timing
   }
-  const std::string work =
-      fmt::format("{}{}", task.up.defined() ? "gated " : "",
-                  task.of_x.defined() || task.activated.defined() ? name_of(task.activation)
-                  : gemm.transpose_b                              ? "its check"
-                                                                  : "their sum");
+  const std::string work = fmt::format("{}{}",
+                                       task.gate != nullptr ? "its gate's "
+                                       : task.up.defined()  ? "gated "
+                                                            : "",
+                                       task.of_x.defined() || task.activated.defined() ? name_of(task.activation)
+                                       : gemm.transpose_b                              ? "its check"
+                                                                                       : "their sum");
   const std::string problem =
       fmt::format("matmul {} {}x{}x{} {} {}{}", name_of(task.x.dtype()), gemm.rows, fmt::join(inner, "+"), gemm.columns,
                   task.of_x.defined() ? "back through" : "and", work,
@@ -89,7 +95,8 @@ Tensor run_fastest(Cuda, const ActivatedGemm& task) {
   }
   const size_t way = chosen.at(key);
   if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way != kTwoKernels)
-    watcher->note({task.product.flops(), math_of(task.x.dtype(), false), true, fmt::format("{}, with {}", kNames[way], work)});
+    watcher->note({task.product.flops() * (task.gate != nullptr ? 2 : 1), math_of(task.x.dtype(), false), true,
+                   fmt::format("{}, with {}", kNames[way], work)});
   return run(way, task);
 }
 

@@ -229,8 +229,7 @@ void multiply_and_add(Cuda, const Gemm& problem, const Tensor& a, const Tensor& 
   }
   const bool tensor_cores = run_plan(problem, Operand(a), Operand(b), out, bias, false, addend);
   if (WorkWatcher* watcher = thread_context().watcher)
-    watcher->note(
-        {problem.flops(), math_of(a.dtype(), false), tensor_cores, "cuBLASLt, with an addend"});
+    watcher->note({problem.flops(), math_of(a.dtype(), false), tensor_cores, "cuBLASLt, with an addend"});
 }
 
 void multiply_fp8(Cuda, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias) {

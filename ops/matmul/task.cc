@@ -44,7 +44,7 @@ Tensor add_gemm(const GemmTask& task) {
   return add_node(make_node(task, task.shape, task.a.dtype(), task.a.device(),
                             {.laziness = is_dgrad ? Laziness::kTwoOps : Laziness::kAnyShape,
                              .gains_by_waiting = [a = task.a, b = task.b] { return node_of(a) || node_of(b); },
-.patience = kPatience}));
+                             .patience = kPatience}));
 }
 
 std::vector<GemmTerm> GemmTask::terms() const {

@@ -69,6 +69,8 @@ struct ActivatedGemm {
   Tensor of_x;
   Tensor up;
   Tensor of_up;
+  // Optional, for a gated unit's forward: x is yet to be written by this, which has the same left operand and shape.
+  const GemmTask* gate = nullptr;
 };
 
 // Whether that GEMM can add to a tensor as it stores, at no cost.

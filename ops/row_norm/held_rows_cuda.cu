@@ -93,17 +93,24 @@ struct DeviceNorm {
   RowScale* scales;
 };
 
-constexpr int resident_forward_blocks(int packs, bool casts) {
-  if (packs == 4) return 4;
-  return casts ? 7 : 6;
+enum class HeldForm : uint8_t {
+  kAny,
+  kCasts,   // it takes the first turn of a cast in place of writing `out`
+  kHalves,  // with nothing before it but a check, which leaves registers for more rows in flight
+};
+
+constexpr int resident_forward_blocks(int packs, HeldForm form) {
+  if (packs == 4) return form == HeldForm::kHalves ? 7 : 4;
+  return form == HeldForm::kHalves ? 9 : form == HeldForm::kCasts ? 7 : 6;
 }
 
-// With kCasts, it takes the first turn of that cast in place of writing `out`. An FP32 result of `before` goes to
-// `wide_sum`.
-template <int kPacks, bool kCasts>
-__global__ void __launch_bounds__(kThreads, resident_forward_blocks(kPacks, kCasts))
+// An FP32 result of `before` goes to `wide_sum`.
+template <int kPacks, HeldForm kForm>
+__global__ void __launch_bounds__(kThreads, resident_forward_blocks(kPacks, kForm))
     held_norm_kernel(const __grid_constant__ DeviceNorm norm, const __grid_constant__ DeviceEpilogue before,
                      float* wide_sum, DeviceElements out, const __grid_constant__ Fp8Cast cast) {
+  constexpr bool kCasts = kForm == HeldForm::kCasts;
+  const bool has_prologue = kForm != HeldForm::kHalves && before.x;
   const HeldRows& rows = norm.rows;
   const int64_t row = int64_t{blockIdx.x} * rows.in_block() + threadIdx.x / rows.lanes;
   const auto each_pack = [&](auto work) {
@@ -117,15 +124,16 @@ __global__ void __launch_bounds__(kThreads, resident_forward_blocks(kPacks, kCas
   Eight values[kPacks] = {};
   await_inputs();
   each_pack([&](int pack, int, int64_t offset) {
-    before.x ? before.fetch<true>(loaded[pack], offset) : norm.x.fetch(loaded[pack].x, offset);
-    if constexpr (kCasts) loaded[pack].x.high = loaded[pack].residual.high = {};  // halves need no registers there
+    has_prologue ? before.fetch<true>(loaded[pack], offset) : norm.x.fetch(loaded[pack].x, offset);
+    if constexpr (kForm != HeldForm::kAny)
+      loaded[pack].x.high = loaded[pack].residual.high = {};  // halves need no registers there
   });
   const Fp8Cast none{};
   [[maybe_unused]] Fp8Encoder<true> encoder(kCasts ? cast : none, false);
   each_pack([&](int pack, int column, int64_t offset) {
-    values[pack] = before.x ? before.apply<true>(loaded[pack], offset, column) : norm.x.unpack(loaded[pack].x);
+    values[pack] = has_prologue ? before.apply<true>(loaded[pack], offset, column) : norm.x.unpack(loaded[pack].x);
   });
-  if (!kCasts && wide_sum != nullptr) {
+  if (kForm == HeldForm::kAny && wide_sum != nullptr) {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       const int column = rows.column_of(pack);
@@ -140,9 +148,11 @@ __global__ void __launch_bounds__(kThreads, resident_forward_blocks(kPacks, kCas
     });
     return rows.sum<1>({total})[0];
   };
-  const float first = rows.sum<1>({rows.lane() == 0 ? values[0][0] : 0})[0];
+  const float first = norm.rule.op == Op::kLayerNorm ? rows.sum<1>({rows.lane() == 0 ? values[0][0] : 0})[0] : 0;
   const RowScale scale = norm.rule.measure(first, sum, [&](bool holds) { return rows.any(holds); });
   if (row < rows.count && rows.lane() == 0) norm.scales[row] = scale;
+  // Only an inf or a NaN in the row leaves it no inverse.
+  if constexpr (kForm == HeldForm::kHalves) before.flag.raise_if(before.x && !(scale.inverse > 0));
   each_pack([&](int pack, int column, int64_t offset) {
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) values[pack][i] = scale.normalized(values[pack][i]);
@@ -290,17 +300,20 @@ void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, 
                          const Fp8Cast& cast) {
   const DeviceNorm on_device(norm);
   const HeldRows& rows = on_device.rows;
-  const auto kernel = [&]<bool kCasts>(std::bool_constant<kCasts>) {
-    return rows.packs() <= 2   ? held_norm_kernel<2, kCasts>
-           : rows.packs() == 3 ? held_norm_kernel<3, kCasts>
-                               : held_norm_kernel<4, kCasts>;
+  const auto kernel_of = [&]<HeldForm kForm>(std::integral_constant<HeldForm, kForm>) {
+    return rows.packs() <= 2   ? held_norm_kernel<2, kForm>
+           : rows.packs() == 3 ? held_norm_kernel<3, kForm>
+                               : held_norm_kernel<4, kForm>;
   };
+  auto* kernel = kernel_of(std::integral_constant<HeldForm, HeldForm::kAny>());
+  if (is_half(norm.x.dtype()) && !before.out.defined())
+    kernel = kernel_of(std::integral_constant<HeldForm, HeldForm::kHalves>());
+  if (!out.defined()) kernel = kernel_of(std::integral_constant<HeldForm, HeldForm::kCasts>());
   DeviceEpilogue epilogue(before, norm.x.device());
   float* wide_sum = before.out.defined() && before.out.dtype() == DType::kFloat32 ? before.out.data<float>() : nullptr;
   if (wide_sum != nullptr) epilogue.out = DeviceElements(DType::kFloat32);
-  launch(out.defined() ? kernel(std::false_type()) : kernel(std::true_type()),
-         {static_cast<unsigned>(ceil_div(rows.count, rows.in_block())), kThreads}, on_device, epilogue, wide_sum,
-         DeviceElements(out), cast);
+  launch(kernel, {static_cast<unsigned>(ceil_div(rows.count, rows.in_block())), kThreads}, on_device, epilogue,
+         wide_sum, DeviceElements(out), cast);
 }
 
 Tensor send_held_rows_back(Cuda, const RowNorm& norm, const RowGradients& gradients) {

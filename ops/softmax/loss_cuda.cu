@@ -159,7 +159,9 @@ void run_cross_entropy(Cuda, const CrossEntropy& problem, const LossResults& res
     const auto bytes = static_cast<int64_t>(pitch * sizeof(T));
     const bool keeps = N > 1 && bytes >= 8192 && bytes <= limit;
     if (keeps) allow_shared_memory(loss_rows_kernel<T, N>, limit);
-    const int64_t threads = std::min<int64_t>(round_up(ceil_div(pitch, N), kWarpSize), kMaxThreads);
+    // Of many short rows, more are in flight if each has few threads.
+    const int64_t packs_each = rows >= 8L * cuda_context().sm_count ? 8 : 1;
+    const int64_t threads = std::min<int64_t>(round_up(ceil_div(pitch, N * packs_each), kWarpSize), kMaxThreads);
     launch(loss_rows_kernel<T, N>,
            {static_cast<unsigned>(rows), static_cast<unsigned>(threads), keeps ? static_cast<size_t>(bytes) : 0},
            LossRows<T>{problem.logits.data<T>(), static_cast<int>(pitch), keeps, labels, LabelRule(problem),

@@ -24,6 +24,8 @@ def batch(rows=4):
 
 
 def test_an_overflow_is_named_and_repaired(tmp_path):
+    # Before that, the evaluator ignores a norm's stash_type, and its squares overflow.
+    pytest.importorskip("onnx", "1.24")
     mezzo.testing.assert_fp16_safe(Net(1), tuple(batch().values()))
     model = Net(1000)
     with pytest.raises(AssertionError, match="in wide"):

@@ -168,7 +168,10 @@ print(*model.weight.flatten().tolist())
     libraries = os.path.join(os.path.dirname(os.environ["MPIRUN"]), "../lib")
     local = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
     local += " --mca btl self,tcp --mca btl_tcp_if_include lo"
-    launcher = [os.environ["MPIRUN"], *local.split(), "-x", f"LD_LIBRARY_PATH={libraries}", "-n", "2"]
+    path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), libraries]))
+    launcher = [os.environ["MPIRUN"], *local.split(), "-x", f"LD_LIBRARY_PATH={path}", "-n", "2"]
+    # With a host name for each, NCCL lets ranks share a GPU.
+    launcher += ["sh", "-c", 'NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$@"', "-"]
     alone = [*map(float, output_of(START + program).split())]
     assert [*map(float, output_of(START + program, *launcher).split())] == pytest.approx(alone * 2, abs=1e-6)
 

@@ -19,11 +19,43 @@ struct Problem : Operands {
   T* of_up;
   float* partial_sums;
   OverflowFlag flag;
+  // With a gate's GEMM beside that of `up`.
+  const T* bias_of_gate;
+  int width;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 __device__ __forceinline__ int staged_place(int row, int piece) { return row * kSide * 2 + (piece ^ (row & 7)) * 16; }
+
+// Rounds as if it were stored.
+template <class T>
+__device__ __forceinline__ Pack<T, kPackSize> times(Eight a, const Eight& b) {
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) a[i] *= b[i];
+  return narrow<T>(a);
+}
+
+// An inf in x or up shows in the result, unless a ReLU hides it. So `taints` gets both x and that.
+template <class T>
+struct GatedPack {
+  template <class Function>
+  __device__ __forceinline__ GatedPack(Eight x, const Eight& up, Eight& taints, Function function) {
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      taints[i] = fmaf(x[i], 0, taints[i]);
+      derivatives[i] = function(x[i]);
+    }
+    activated = widen(narrow<T>(x));
+    result = times<T>(activated, up);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) taints[i] = fmaf(static_cast<float>(result[i]), 0, taints[i]);
+  }
+
+  Eight derivatives;
+  Eight activated;
+  Pack<T, kPackSize> result;
+};
 
 // This thread's 16 packs of a tile, all in one column, four at a time.
 template <class T, bool kBackward, bool kHasUp>
@@ -114,30 +146,15 @@ class TileEnd {
   }
 
  private:
-  // Each GEMM rounds as if it were stored. An inf in x or up shows in the unit's result, unless a ReLU hides it.
   template <class Function>
-  __device__ __forceinline__ void finish_gated_unit(Eight x, const Eight& up, const Eight& dy, int row, Eight& taints,
-                                                    Function function) const {
-    const auto times = [](Eight a, const Eight& b) {
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) a[i] *= b[i];
-      return narrow<T>(a);
-    };
-    Eight derivatives;
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      if (!kBackward) taints[i] = fmaf(x[i], 0, taints[i]);
-      derivatives[i] = function(x[i]);
-    }
-    const Eight activated = widen(narrow<T>(x));
-    const Halves result = times(activated, up);
-#pragma unroll
-    for (int i = 0; !kBackward && i < kPackSize; ++i) taints[i] = fmaf(static_cast<float>(result[i]), 0, taints[i]);
+  __device__ __forceinline__ void finish_gated_unit(const Eight& x, const Eight& up, const Eight& dy, int row,
+                                                    Eight& taints, Function function) const {
+    const GatedPack<T> unit(x, up, taints, function);
     if (!is_inside(row)) return;
-    if (problem_.activated != nullptr) store_pack(problem_.activated + offset_of(row), result);
+    if (problem_.activated != nullptr) store_pack(problem_.activated + offset_of(row), unit.result);
     if constexpr (kBackward) {
-      store_pack(problem_.of_x + offset_of(row), times(widen(times(dy, up)), derivatives));
-      store_pack(problem_.of_up + offset_of(row), times(dy, activated));
+      store_pack(problem_.of_x + offset_of(row), times<T>(widen(times<T>(dy, up)), unit.derivatives));
+      store_pack(problem_.of_up + offset_of(row), times<T>(dy, unit.activated));
     }
   }
 
@@ -154,35 +171,82 @@ class TileEnd {
   uint4 next_[2][kAtOnce] = {};  // as words, or the compiler would take each load apart at once
 };
 
+// Returns where this warp's rows of the tile lie, rounded. bias_at(column) is the word with two biases of the tile.
+template <class T, bool kAlongColumns, class Bias>
+__device__ __forceinline__ uint32_t multiply_and_stage(const Problem<T>& problem, const Pipeline& pipeline, int tile,
+                                                       int group, Bias bias_at) {
+  const uint32_t own = pipeline.room_of_group(0) + threadIdx.x / kWarpSize * kWarpBytes;
+  uint32_t biases[kSide / 8] = {};  // this thread's two of each 8 columns
+#pragma unroll
+  for (int j = 0; !kAlongColumns && j < kSide / 8; ++j) biases[j] = bias_at(j * 8);
+  Accumulator upper;
+  Accumulator lower;
+  multiply_tile(problem, pipeline, tile, group, upper, lower, [&](uint32_t a, uint32_t b, bool adds) {
+    issue_wgmma<T>(upper, SharedOperand<false>{a}, SharedOperand<kAlongColumns>{b}, adds);
+    issue_wgmma<T>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<kAlongColumns>{b}, adds);
+  });
+  const auto stage = [&](const Accumulator& sums, uint32_t to) {
+    const int lane = threadIdx.x % kWarpSize;
+    stage_sums<T, !kAlongColumns>(
+        sums, 1, [&](int piece) { return biases[piece]; },
+        [&](int piece) { return to + staged_place(lane % 16, piece + lane / 16); });
+  };
+  stage(upper, own);
+  stage(lower, own + kWarpBytes / 2);
+  __syncwarp();
+  return own;
+}
+
+// This thread's two of the 8 biases from that column on.
+template <class T>
+__device__ __forceinline__ uint32_t two_biases(const T* bias, int column, int columns) {
+  return bias == nullptr ? 0
+                         : reinterpret_cast<const uint32_t*>(bias)[min(column + threadIdx.x % 4 * 2, columns - 2) >> 1];
+}
+
+// The left half of a tile is the gate, and the right half `up`.
+template <class T>
+__device__ __forceinline__ void take_gated_tiles(const Problem<T>& problem, const Pipeline& pipeline, int group) {
+  const int lane = threadIdx.x % kWarpSize;
+  for (int tile = group; tile < pipeline.tiles; tile += 2) {
+    const int2 corner = pipeline.corner_of(tile);
+    const uint32_t own = multiply_and_stage<T, false>(problem, pipeline, tile, group, [&](int column) {
+      return two_biases(column < kTileSide ? problem.bias_of_gate : problem.bias, corner.x / 2 + column % kTileSide,
+                        problem.width);
+    });
+    const int column = corner.x / 2 + lane % 8 * kPackSize;
+    Eight taints{};
+    with_activation(problem.activation, [&](auto function) {
+#pragma unroll 4
+      for (int staged = lane / 8; staged < kWarpRows; staged += 4) {
+        const uint4 x = load_shared(own + staged_place(staged, lane % 8));
+        const uint4 up = load_shared(own + staged_place(staged, lane % 8 + 8));
+        const auto values_of = [](const uint4& words) {
+          return widen(reinterpret_cast<const Pack<T, kPackSize>&>(words));
+        };
+        const GatedPack<T> unit(values_of(x), values_of(up), taints, function);
+        const int row = corner.y + staged / 16 * kTileSide + thread_in_group() / kWarpSize * 16 + staged % 16;
+        if (row >= problem.rows || column >= problem.width) continue;
+        const int64_t offset = int64_t{row} * problem.width + column;
+        *reinterpret_cast<uint4*>(problem.x + offset) = x;
+        *reinterpret_cast<uint4*>(problem.up + offset) = up;
+        store_pack(problem.activated + offset, unit.result);
+      }
+    });
+    problem.flag.raise_if(!are_finite(taints));
+    __syncwarp();
+  }
+}
+
 template <class T, bool kBackward, bool kHasUp, bool kAlongColumns>
 __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipeline& pipeline, int group) {
-  const uint32_t own = pipeline.room_of_group(0) + threadIdx.x / kWarpSize * kWarpBytes;
   for (int tile = group; tile < pipeline.tiles; tile += 2) {
     const int2 corner = pipeline.corner_of(tile);
     TileEnd<T, kBackward, kHasUp> end(problem, corner);
     end.fetch(0);
-    uint32_t biases[kSide / 8] = {};  // this thread's two of each 8 columns
-    if (!kBackward && problem.bias != nullptr) {
-      const int first = corner.x + threadIdx.x % 4 * 2;
-#pragma unroll
-      for (int j = 0; j < kSide / 8; ++j)
-        biases[j] = reinterpret_cast<const uint32_t*>(problem.bias)[min(first + j * 8, problem.columns - 2) >> 1];
-    }
-    Accumulator upper;
-    Accumulator lower;
-    multiply_tile(problem, pipeline, tile, group, upper, lower, [&](uint32_t a, uint32_t b, bool adds) {
-      issue_wgmma<T>(upper, SharedOperand<false>{a}, SharedOperand<kAlongColumns>{b}, adds);
-      issue_wgmma<T>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<kAlongColumns>{b}, adds);
+    const uint32_t own = multiply_and_stage<T, kAlongColumns>(problem, pipeline, tile, group, [&](int column) {
+      return two_biases(problem.bias, corner.x + column, problem.columns);
     });
-    const auto stage = [&](const Accumulator& sums, uint32_t to) {
-      const int lane = threadIdx.x % kWarpSize;
-      stage_sums<T, !kBackward>(
-          sums, 1, [&](int piece) { return biases[piece]; },
-          [&](int piece) { return to + staged_place(lane % 16, piece + lane / 16); });
-    };
-    stage(upper, own);
-    stage(lower, own + kWarpBytes / 2);
-    __syncwarp();
     const int part = corner.y / kWarpRows + thread_in_group() / kWarpSize;
     if (kAlongColumns != kBackward || (!kBackward && !kHasUp && problem.activated == nullptr)) {
       end.finish(own, part, [](float&) { return 1.0F; }, !kAlongColumns);
@@ -205,6 +269,14 @@ __global__ void __launch_bounds__(kThreads, 1) activated_gemm_kernel(const __gri
 #endif
 }
 
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) gated_gemm_kernel(const __grid_constant__ Problem<T> problem) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  run_pipeline<false>(problem,
+                      [&](const Pipeline& pipeline, int group) { take_gated_tiles(problem, pipeline, group); });
+#endif
+}
+
 }  // namespace
 
 bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward) {
@@ -215,18 +287,22 @@ bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward
 Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
   const GemmTask& product = task.product;
   const bool backward = task.of_x.defined();
-  const Operands operands = operands_of(product.problem, product.terms(), in_pairs);
+  Operands operands = operands_of(product.problem, product.terms(), in_pairs);
+  if (task.gate != nullptr)
+    operands = side_by_side(operands_of(product.problem, task.gate->terms(), in_pairs), operands);
   const bool has_up = task.up.defined();
   Tensor parts = backward && !has_up ? room_for_sums(operands, task.x.device()) : Tensor();
   with_half_type(task.x.dtype(), [&]<class T>(T) {
     auto* kernel = has_up ? (backward ? activated_gemm_kernel<T, true, true> : activated_gemm_kernel<T, false, true>)
                           : (backward ? activated_gemm_kernel<T, true, false> : activated_gemm_kernel<T, false, false>);
     if (!backward && !product.problem.transpose_b) kernel = activated_gemm_kernel<T, false, false, true>;
-    launch_on_tiles(
-        kernel,
-        Problem<T>{operands, task.activation, data_or_null<T>(product.bias), task.x.data<T>(),
-                   data_or_null<T>(task.activated), data_or_null<T>(task.of_x), data_or_null<T>(task.up),
-                   data_or_null<T>(task.of_up), data_or_null<float>(parts), overflow_flag(task.x.device())});
+    if (task.gate != nullptr) kernel = gated_gemm_kernel<T>;
+    launch_on_tiles(kernel,
+                    Problem<T>{operands, task.activation, data_or_null<T>(product.bias), task.x.data<T>(),
+                               data_or_null<T>(task.activated), data_or_null<T>(task.of_x), data_or_null<T>(task.up),
+                               data_or_null<T>(task.of_up), data_or_null<float>(parts), overflow_flag(task.x.device()),
+                               task.gate != nullptr ? data_or_null<T>(task.gate->bias) : nullptr,
+                               static_cast<int>(product.problem.columns)});
   });
   return parts;
 }

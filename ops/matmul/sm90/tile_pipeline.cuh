@@ -29,6 +29,8 @@ struct Operands {
   int columns;
   int steps;  // along the inner dimensions of all
   int blocks_together;
+  // Two GEMMs of one a, with b[0] and b[1]: each has half of every tile, at half of its column.
+  bool side_by_side;
 };
 
 inline bool fits(const Gemm& problem) {
@@ -50,6 +52,14 @@ inline Operands operands_of(Gemm gemm, const std::vector<GemmTerm>& terms, bool 
     all.steps += all.steps_of_term[all.terms++] = static_cast<int>(ceil_div(inner, kTileSide));
   }
   return all;
+}
+
+// Those of two GEMMs with the same a.
+inline Operands side_by_side(Operands first, const Operands& second) {
+  first.b[1] = second.b[0];
+  first.columns = 2 * static_cast<int>(round_up(first.columns, kTileSide));
+  first.side_by_side = true;
+  return first;
 }
 
 // Room for each warp's sums of the columns of each of its tiles.
@@ -105,9 +115,9 @@ __device__ void load_tiles(const Operands& problem, const Pipeline& pipeline) {
         filled.arrive_and_announce(kStageBytes);
         copy_tile(pipeline.stage(index), problem.a[term], corner.y, depth, filled);
         for (int half = pipeline.rank; half < 2; half += pipeline.together) {
-          const int column = corner.x + half * kTileSide;
-          copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes, problem.b[term], kAlongColumns ? depth : column,
-                    kAlongColumns ? column : depth, filled, pipeline.together == 2);
+          const int column = problem.side_by_side ? corner.x / 2 : corner.x + half * kTileSide;
+          copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes, problem.b[problem.side_by_side ? half : term],
+                    kAlongColumns ? depth : column, kAlongColumns ? column : depth, filled, pipeline.together == 2);
         }
         if (++index == kStages) index = 0, parity ^= 1;
       }

@@ -35,9 +35,9 @@ double median_ms(CapturedStep& step, Optimizer& optimizer, int steps) {
 
 void print_profile(const Profile& profile) {
   for (const ProfileRow& row : profile.rows) {
-    std::cout << R"({"event":"row","layer":")" << row.layer << R"(","pass":")" << (row.backward ? "backward" : "forward")
-              << R"(","op":")" << row.op << R"(","us":)" << row.time << R"(,"bytes":)" << row.bytes << R"(,"kernel":)"
-              << std::quoted(row.kernel) << "}\n";
+    std::cout << R"({"event":"row","layer":")" << row.layer << R"(","pass":")"
+              << (row.backward ? "backward" : "forward") << R"(","op":")" << row.op << R"(","us":)" << row.time
+              << R"(,"bytes":)" << row.bytes << R"(,"kernel":)" << std::quoted(row.kernel) << "}\n";
   }
 }
 
