@@ -56,6 +56,21 @@ OnnxValues batch_norm_value(const NodeCall& call) {
   return running;
 }
 
+// A batch norm that keeps no statistics. Of one sample, as in weight standardisation, each channel is a row.
+OnnxValue standardized_value(const NodeCall& call) {
+  const OnnxValue& x = call[0];
+  require(call.has(2) && x.rank() >= 2, "it needs an input with channels, a scale and a bias");
+  if (x.size(0) != 1) {
+    const AxisOrder order = with_last(x.order(), {1});
+    return {batch_norm(x.dense(order), vector_at(call, 1), vector_at(call, 2), {.epsilon = epsilon_of(call)}), order};
+  }
+  const int64_t channels = x.size(1);
+  Tensor y = layer_norm(reshape(x.plain(), {channels, -1}), {}, {}, epsilon_of(call)) *
+             reshape(vector_at(call, 1), {channels, 1});
+  if (const Tensor bias = vector_at(call, 2, 0); bias.defined()) y = y + reshape(bias, {channels, 1});
+  return reshape(cast(y, x.dtype()), x.shape());
+}
+
 OnnxValue group_norm_value(const NodeCall& call, int64_t groups) {
   const OnnxValue& x = call[0];
   const AxisOrder order = channels_last(x.rank());
@@ -117,6 +132,7 @@ OnnxOps norm_ops() {
   using Call = const NodeCall&;
   return {
       {"BatchNormalization", {batch_norm_value, 5, 3}},
+      {".Standardize", {standardized_value, 3}},
       {"InstanceNormalization", {[](Call call) { return group_norm_value(call, call[0].size(1)); }, 3}},
       {"GroupNormalization", {[](Call call) { return group_norm_value(call, call.integer("num_groups", 0)); }, 3}},
       {"LayerNormalization", {[](Call call) { return row_norm_value(call, true); }, 3, 3}},

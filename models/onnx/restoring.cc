@@ -43,6 +43,7 @@ struct Match {
     return found != nodes.end() ? *found : nullptr;
   }
 
+  const ImportedGraph* graph;
   std::map<std::string, int> values;
   std::vector<const OnnxNode*> nodes;  // from the last
 };
@@ -76,6 +77,26 @@ bool is_over_keys(const Match& match) {
   return axis != nullptr && axis->integer() == -1;
 }
 
+// Over all axes but the second, by a norm that updates nothing.
+bool takes_batch_statistics(const Match& match) {
+  const auto integer_of = [](const OnnxNode* node, std::string_view name, int64_t otherwise) {
+    return node->attribute(name) != nullptr ? node->attribute(name)->integer() : otherwise;
+  };
+  Shape keeps_axes;
+  for (const OnnxNode* node : match.nodes) {
+    if (node->op == "ReduceMean") keeps_axes.push_back(integer_of(node, "keepdims", 1));
+  }
+  const int given = match.values.at("axes");
+  if (given < 0 || !match.graph->fixed[given].is_constant() || is_floating(match.graph->fixed[given].dtype()) ||
+      keeps_axes != Shape{0, 0, 1, 1} || integer_of(match.nodes[0], "training_mode", 0) != 0 ||
+      match.nodes[0]->outputs.size() > 1)
+    return false;
+  const Shape axes = match.graph->fixed[given].integers();
+  Shape others(axes.size());
+  for (size_t i = 1; i < others.size(); ++i) others[i] = static_cast<int64_t>(i) + 1;
+  return !axes.empty() && axes == others;
+}
+
 // The first that matches a node takes its place.
 constexpr Rewrite kRewrites[] = {
     {"Add(MatMul(x, w), @b)", ".Linear(x, w, @b)"},
@@ -90,6 +111,9 @@ constexpr Rewrite kRewrites[] = {
      draws_shares},
     {"Mul(Div(x, ~#divisor), Floor(Add(~#kept, RandomUniformLike(like))))", ".DropPath(x, like, #kept, #divisor)",
      draws_shares},
+    {"BatchNormalization(x, w, b, ReduceMean(x, axes), "
+     "ReduceMean(Mul(Sub(x, ReduceMean(x, axes)), Sub(x, ReduceMean(x, axes))), axes))",
+     ".Standardize(x, w, b)", takes_batch_statistics},
     {"Reshape(Transpose(Reshape(k)))", ".SwapLastAxes(k)", is_of_attention},
     {"MatMul(Dropout?(~Where?(IsNaN(_), ~0, Softmax(Add?(MatMul(Mul(q, #a), Mul(k, #b)), mask))), ratio), v)",
      ".Attention(q, k, v, mask, #a, #b, ratio)", is_over_keys},
@@ -112,14 +136,14 @@ class Restorer {
     const Term pattern = Term::read(text);
     const Term replacement = Term::read(text = rewrite.replacement);
     for (OnnxNode& node : graph_.nodes) {
-      Match match;
+      Match match{&graph_};
       if (node.op != pattern.name || node.dependence < Dependence::kWeights ||
           !matches(pattern, node.outputs[0], match))
         continue;
       // A mask that others read must be drawn once, and a product need not be computed twice.
       const auto is_shared = [&](const OnnxNode* inner) {
         return inner != &node && inner->op != "IsNaN" &&
-               readers_[inner->outputs[0]] > (inner->op == "Softmax" && match.first("IsNaN") ? 2 : 1);
+               readers_[inner->outputs[0]] > std::ranges::count(match.nodes, inner) + (inner->op == "Softmax" && match.first("IsNaN") ? 1 : 0);
       };
       if (std::ranges::any_of(match.nodes, is_shared) || (rewrite.holds != nullptr && !rewrite.holds(match))) continue;
       node.op = replacement.name;

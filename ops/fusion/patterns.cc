@@ -20,6 +20,7 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   row<PointwiseCall>         ("norm + scale + bias",                    join_written_norm);
   row<AttentionInputsCall>   ("linear + linear + linear",               merge_projections);
   row<PointwiseCall>         ("linear + linear + add",                  sum_linear_layers);
+  row<PointwiseCall>         ("relu + scale",                           scale_before_relu);
   row<PointwiseCall>         ("1x1 conv2d + bias",                      pointwise_convolution_as_linear);
   row<ConvCall>              ("conv2d of few groups",                   groups_as_one_convolution);
 

@@ -25,6 +25,9 @@ Tensor rewrite_norm(const PointwiseCall& call);
 Tensor join_written_norm(const PointwiseCall& call);
 AttentionInputsCall::Result merge_projections(const AttentionInputsCall& call);
 
+// scaled_relu.cc
+Tensor scale_before_relu(const PointwiseCall& call);
+
 // gemm_sums.cc
 Tensor sum_linear_layers(const PointwiseCall& call);
 Tensor sum_input_gradients(const GradientSumCall& call);

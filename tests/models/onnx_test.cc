@@ -240,6 +240,61 @@ TEST_P(Onnx, RandomViewsGiveWhatThePlainOpsDo) {
   }
 }
 
+// The result of a file with one input, in FP32.
+Tensor result_of(OnnxBuilder& net, const std::string& output, const Tensor& x) {
+  const ScratchFolder folder;
+  net.output(output);
+  OnnxModel model(net.write(folder.path("net.onnx")), {.channels_first = false});
+  model.to(x.device(), Precision::kFp32);
+  return model(x).detach().clone();
+}
+
+TEST_P(Onnx, ABatchNormOfStatisticsThatTheGraphComputes) {
+  for (const Shape& shape : {Shape{1, 6, 10}, Shape{3, 6, 10}}) {
+    OnnxBuilder net;
+    const std::string input = net.input("x", shape);
+    const std::string axes = net.sizes({0, 2});
+    const auto mean_of = [&](const std::string& value, int keeps) {
+      return net.node("ReduceMean", {value, axes}, {fmt::format("name: 'keepdims' integer: {}", keeps)});
+    };
+    const std::string centred = net.node("Sub", {input, mean_of(input, 1)});
+    const Tensor gain = random_normal({6, 1});
+    const Tensor shift = random_normal({6, 1});
+    const std::string output =
+        net.node("BatchNormalization", {input, net.constant(gain.view({6})), net.constant(shift.view({6})),
+                                        mean_of(input, 0), mean_of(net.node("Mul", {centred, centred}), 0)});
+    const Tensor x = random_normal(shape);
+    const Tensor expected = (x - mean_along(x, {0, 2}, true)) * rsqrt(var(x, {0, 2}, true, 0) + 1e-5F) * gain + shift;
+    EXPECT_TRUE(is_close(result_of(net, output, x.to(device)), expected, 1e-5)) << shape[0];
+  }
+}
+
+TEST_P(Onnx, AScatterIntoNeighbouringRowsOrOthers) {
+  const Tensor x = Tensor::from_values({1, 2, 3, 4}, {4, 1}, DType::kFloat32, device);
+  for (const auto& [rows, expected] : std::vector<std::pair<Shape, std::vector<float>>>{{{0, 1}, {8, 9, 3, 4}},
+                                                                                        {{1, 2}, {1, 8, 9, 4}},
+                                                                                        {{2, 3}, {1, 2, 8, 9}},
+                                                                                        {{2, 1}, {1, 9, 8, 4}},
+                                                                                        {{-1, 0}, {9, 2, 3, 8}}}) {
+    OnnxBuilder net;
+    const std::string output =
+        net.node("ScatterND", {net.input("x", {4, 1}), net.constant(Tensor::from_integers(rows, {2, 1})),
+                               net.constant(Tensor::from_values({8, 9}, {2, 1}))});
+    EXPECT_TRUE(has_values(result_of(net, output, x), expected));
+  }
+}
+
+TEST_P(Onnx, AConstantMaskHidesTheSameWhetherOrNotItIsCausal) {
+  const Tensor x = random_normal({2, 2, 3, 8});
+  for (const float corner : {-kInf, 0.0F}) {
+    const Tensor mask = Tensor::from_values({0, -kInf, corner, 0, 0, -kInf, 0, 0, 0}, {3, 3});
+    OnnxBuilder net;
+    const std::string input = net.input("x", x.shape());
+    const std::string output = net.node("Attention", {input, input, input, net.constant(mask)});
+    EXPECT_TRUE(is_close(result_of(net, output, x.to(device)), attention(x, x, x, {mask}), 1e-5));
+  }
+}
+
 TEST(OnnxOnAPlannedGpu, ItLaunchesNoMoreThanTheNetworkWrittenByHand) {
   if (!kWithCuda) GTEST_SKIP() << "this build has no CUDA";
   const ScratchFolder folder;

@@ -75,6 +75,10 @@ const std::vector<Idiom>& idioms() {
          return cast(x * rsqrt(mean_along(pow(x, 4), -1, true) + 1e-6F) * parts.leaf({32}), x.dtype());
        },
        {2, 1, 6, 1}},
+      {"a scaled ReLU of a sum",
+       {2, 24, 32},
+       [](P parts, X x) { return parts.linear(relu(x * 3 + tanh(x)) * 0.75F, 32); },
+       {1, 1, 3, 1}},
       {"GELU by hand",
        {2, 24, 32},
        [](P, X x) { return x * 0.5F * (tanh((x + x * x * x * 0.044715F) * 0.79788F) + 1); },

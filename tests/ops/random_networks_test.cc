@@ -247,7 +247,13 @@ TEST(RandomPlans, EveryNetworkCanBePlanned) {
     EXPECT_NO_THROW(network.run(device, Precision::kFp16, {.recompute_above = 0, .recompute_from = 0}, 0))
         << network.description();
   }
-  EXPECT_TRUE(matches.all.contains("batch_norm + drop_path"));
+  // No benchmark's plan has these.
+  const PrecisionScope precision(Precision::kFp16);
+  Parts parts{Device::planned("h100")};
+  const Tensor grouped = conv2d(parts.leaf({4, 64, 64, 16}), parts.leaf({16, 1, 1, 8}), {.groups = 2});
+  relu(grouped + 1) * 0.5F;
+  for (const char* pattern : {"batch_norm + drop_path", "conv2d of few groups", "relu + scale"})
+    EXPECT_TRUE(matches.all.contains(pattern)) << pattern;
 }
 
 }  // namespace
