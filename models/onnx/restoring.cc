@@ -143,7 +143,8 @@ class Restorer {
       // A mask that others read must be drawn once, and a product need not be computed twice.
       const auto is_shared = [&](const OnnxNode* inner) {
         return inner != &node && inner->op != "IsNaN" &&
-               readers_[inner->outputs[0]] > std::ranges::count(match.nodes, inner) + (inner->op == "Softmax" && match.first("IsNaN") ? 1 : 0);
+               readers_[inner->outputs[0]] >
+                   std::ranges::count(match.nodes, inner) + (inner->op == "Softmax" && match.first("IsNaN") ? 1 : 0);
       };
       if (std::ranges::any_of(match.nodes, is_shared) || (rewrite.holds != nullptr && !rewrite.holds(match))) continue;
       node.op = replacement.name;

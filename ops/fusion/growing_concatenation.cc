@@ -16,10 +16,11 @@ struct GrowingChannels {
   int64_t filled = 0;
 };
 
-// On a tensor whose values are those channels, from `begin` on.
+// On a tensor whose values are some of those channels.
 struct PlaceInChannels {
   std::shared_ptr<GrowingChannels> channels;
   int64_t begin;
+  int64_t width;  // which a reshape may have changed since
 };
 
 // The channels that the first operands are, and how many operands that takes. One at least must be new, or a recorded
@@ -29,7 +30,9 @@ std::pair<std::shared_ptr<GrowingChannels>, size_t> known_start(const std::vecto
   int64_t end = 0;
   for (size_t i = 0; i + 1 < operands.size(); ++i) {
     const auto* place = by_product_of<PlaceInChannels>(operands[i]);
-    if (place == nullptr || place->begin != end || (channels && place->channels != channels)) break;
+    if (place == nullptr || place->begin != end || place->width != operands[i].size(-1) ||
+        (channels && place->channels != channels))
+      break;
     channels = place->channels;
     end += operands[i].size(-1);
     if (end == channels->filled) return {channels, i + 1};
@@ -91,8 +94,9 @@ Tensor grow_concatenation(const StatisticsCall& call) {
     channels = std::make_shared<GrowingChannels>(Tensor(), room_for_moments(width, x.device()));
   }
   channels->filled = width;
-  for (size_t i = 0; i < operands.size(); ++i) attach(operands[i], PlaceInChannels{channels, parts->begins[i]});
-  attach(x, PlaceInChannels{channels, 0});
+  for (size_t i = 0; i < operands.size(); ++i)
+    attach(operands[i], PlaceInChannels{channels, parts->begins[i], operands[i].size(-1)});
+  attach(x, PlaceInChannels{channels, 0, width});
   statistics.moments = channels->moments;
   return dispatch(x.device(), [&](auto backend) { return finish_statistics(backend, statistics); });
 }

@@ -40,7 +40,9 @@ TEST_P(Epilogues, GatedUnitsAndSeveralProductsOfOneInput) {
     for (const bool gate_comes_first : {false, true}) {
       check_fused(
           [=](Parts& parts, const Tensor& x) {
-            const auto project = [&] { return linear(x, parts.leaf({200, 72}, 0.1F)); };
+            const auto project = [&] {
+              return activation == gelu ? parts.linear(x, 200) : linear(x, parts.leaf({200, 72}, 0.1F));
+            };
             const Tensor first = gate_comes_first ? activation(project()) : project();
             const Tensor second = gate_comes_first ? project() : activation(project());
             return x + parts.linear(first * second, 72);

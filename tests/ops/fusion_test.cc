@@ -153,6 +153,9 @@ TEST_P(Fusion, ChannelsThatGrowTwoWaysOrAreWritten) {
     const Tensor fixed = random_normal({4, 3, 3, 8}).to(device);
     const Tensor second = part();
     Values all = {norm(concatenate({fixed, second}, 3))};
+    // As wide as both, and half as long.
+    all.push_back(norm(concatenate({reshape(fixed, {18, 16}), parts.leaf({18, 8}) * 2}, 1)));
+    all.push_back(norm(concatenate({fixed, second}, 3)));
     const Tensor left = concatenate({fixed, second, part()}, 3);
     all.push_back(norm(left));
     all.push_back(norm(concatenate({fixed, second, part()}, 3)));

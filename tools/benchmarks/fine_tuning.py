@@ -16,7 +16,6 @@ from typing import Any
 
 import timm
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
@@ -57,8 +56,8 @@ def with_timm(data: Path, weights: Path, seed: int, recipe: dict[str, str]) -> f
     torch.manual_seed(seed)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = json.loads((weights / "config.json").read_text())
-    model: Any = timm.create_model(config["architecture"])
-    model.load_state_dict(load_file(weights / "model.safetensors"))
+    stored = {"file": str(weights / "model.safetensors")}
+    model: Any = timm.create_model(config["architecture"], pretrained=True, pretrained_cfg_overlay=stored)
     prepare = timm.data.resolve_data_config(pretrained_cfg=config["pretrained_cfg"])
     scale = (float(recipe["min_crop_area"]), 1.0)
     augment = timm.data.create_transform(**prepare, is_training=True, scale=scale, color_jitter=None)
