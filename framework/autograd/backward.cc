@@ -137,7 +137,8 @@ class BackwardPass final : public TapePass {
   // A pending gradient keeps activations, so it waits only where that gains, and only for so many entries.
   void deliver(int entries_passed) {
     for (Delivery& delivery : std::exchange(for_leaves_, {})) {
-      if (gains_by_waiting(delivery.gradient, delivery.age += entries_passed)) {
+      delivery.age += entries_passed;
+      if (gains_by_waiting(delivery.gradient, delivery.age)) {
         for_leaves_.push_back(std::move(delivery));
         continue;
       }

@@ -23,7 +23,7 @@ HeldRowsCall::Result add_in_gemm_before_row_norm(const HeldRowsCall& call) {
     const auto label = gemm.as_its_op();
     materialize_as(sum, task.compute());
   }
-  const EpiloguePass check{sum};
+  EpiloguePass check{sum};
   const WorkScope scope(sum.device());
   if_cuda(sum.device(), [&](auto cuda) { normalize_held_rows(cuda, call.norm, check, call.out, call.cast); });
   return check;
