@@ -99,9 +99,16 @@ enum class HeldForm : uint8_t {
   kHalves,  // with nothing before it but a check, which leaves registers for more rows in flight
 };
 
+// Turing's SMs hold only 1,024 threads.
+#if __CUDA_ARCH__ >= 800
+constexpr int kResidentHalves = 9;
+#else
+constexpr int kResidentHalves = 8;
+#endif
+
 constexpr int resident_forward_blocks(int packs, HeldForm form) {
   if (packs == 4) return form == HeldForm::kHalves ? 7 : 4;
-  return form == HeldForm::kHalves ? 9 : form == HeldForm::kCasts ? 7 : 6;
+  return form == HeldForm::kHalves ? kResidentHalves : form == HeldForm::kCasts ? 7 : 6;
 }
 
 // An FP32 result of `before` goes to `wide_sum`.
