@@ -1,5 +1,5 @@
 // Trains a language model on a file, and prints a sample of what it has learnt. Run it again to resume.
-// usage: gpt2 [--fp8] [--lora] FILE FOLDER [STEPS [WEIGHTS]]
+// usage: gpt2 [--fp8] [--lora] [--lr=X] FILE FOLDER [STEPS [WEIGHTS]]
 // FILE is text, whose bytes are the tokens; a .bin of tokens as nanoGPT and llm.c write; or a .u32 of 32-bit tokens.
 // WEIGHTS are GPT-2's safetensors as transformers saves them, or the folder or hf:OWNER/NAME of a Llama, Qwen or
 // SmolLM.
@@ -123,8 +123,11 @@ int main(int argc, char** argv) try {
   std::vector<std::string> args(argv + 1, argv + argc);
   const bool in_fp8 = std::erase(args, "--fp8") > 0;
   const bool with_lora = std::erase(args, "--lora") > 0;
+  float lr = 0;
+  std::erase_if(
+      args, [&](const std::string& arg) { return arg.starts_with("--lr=") && (lr = std::stof(arg.substr(5))) > 0; });
   if (args.size() < (with_lora ? 4 : 2) || args.size() > 4)
-    throw InvalidInput("usage: gpt2 [--fp8] [--lora] FILE FOLDER [STEPS [WEIGHTS]]; --lora needs WEIGHTS");
+    throw InvalidInput("usage: gpt2 [--fp8] [--lora] [--lr=X] FILE FOLDER [STEPS [WEIGHTS]]; --lora needs WEIGHTS");
   const bool is_text = bytes_in(args[0]) == 1;
   const std::vector<int32_t> tokens = read_tokens(args[0]);
   const fs::path folder = args[1];
@@ -148,7 +151,7 @@ int main(int argc, char** argv) try {
   Windows training(Tokens(tokens).first(tokens.size() - held_out.size()), recipe, steps);
   Optimizer optimizer(model,
                       {{.rule = adamw_rule(0.9F, 0.95F),
-                        .lr = recipe.lr,
+                        .lr = lr > 0 ? lr : recipe.lr,
                         .weight_decay = 0.1F,
                         .schedule = Schedule{Decay::kCosine, steps / 10, steps},
                         .no_decay = is_norm_or_bias}},

@@ -98,12 +98,13 @@ class BackwardPass final : public TapePass {
       return !input || (!input->is_leaf() && input->senders == 1 && !waiting_.contains(input->sequence));
     };
     const auto newest = waiting_.rbegin();
+    if (newest->second.node->is_light) return newest->second.node;
     const auto early = std::find_if(newest, waiting_.rend(), [&](const auto& entry) {
       const Node& node = *entry.second.node;
       return node.is_light && node.senders <= 0 && light_node_of(entry.second.gradient) &&
              std::ranges::all_of(node.inputs, has_one_sender);
     });
-    return (early == waiting_.rend() || newest->second.node->is_light ? newest : early)->second.node;
+    return (early == waiting_.rend() ? newest : early)->second.node;
   }
 
   void run(const std::shared_ptr<Node>& entry, Tensor gradient) {

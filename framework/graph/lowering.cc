@@ -54,6 +54,21 @@ std::vector<Index::Axis> merged_axes(const Shape& shape, const Shape& strides) {
   return axes;
 }
 
+// Whether a program that computes it would take its elements one or two at a time.
+bool breaks_packs(const Tensor& x) {
+  constexpr int64_t kLeastPack = 4;
+  bool breaks = false;
+  std::set<const Storage*> seen;
+  walk_pending(x, seen, [&](const Tensor& each, double) {
+    const auto node = light_node_of(each);
+    if (const auto* op = node ? node->as<Strided>() : nullptr)
+      breaks = breaks || merged_axes(node->shape, op->layout.strides)[0].stride > 1;
+    if (const auto* op = node ? node->as<Concatenation>() : nullptr)
+      breaks = breaks || node->operands[0].size(op->axis) * strides_of(node->shape)[op->axis] < kLeastPack;
+  });
+  return breaks;
+}
+
 class Lowering {
  public:
   explicit Lowering(const Request& request) {
@@ -122,6 +137,9 @@ class Lowering {
     if (light_node_of(x) && std::ranges::none_of(program_.stores, is_same))
       program_.stores.push_back({value, x, target.defined() ? target : empty_like(x)});
   }
+
+  // A smaller program's time is that of its launch.
+  bool is_large() const { return program_.count >= execution().recompute_from / 16; }
 
   void keep_together(int64_t multiple) { program_.pack = std::gcd(program_.pack, multiple); }
 
@@ -212,6 +230,15 @@ class Lowering {
     int64_t distinct = 1;
     for (const Index::Axis& axis : merged_axes(node->shape, op.layout.strides))
       distinct *= axis.stride != 0 ? axis.size : 1;
+    // A small tensor that repeats is put in order first, or the whole program would take one element at a time.
+    if (is_large() && 8 * distinct <= numel_of(node->shape) &&
+        merged_axes(node->shape, op.layout.strides)[0].stride > 1) {
+      Shape own = node->shape;
+      for (size_t axis = 0; axis < own.size(); ++axis) own[axis] = op.layout.strides[axis] != 0 ? own[axis] : 1;
+      Layout layout{strides_of(own)};
+      for (size_t axis = 0; axis < own.size(); ++axis) layout.strides[axis] *= own[axis] > 1 ? 1 : 0;
+      return value_of(gather_strided(own, base, op.layout), {strided_index(place.index, node->shape, layout)});
+    }
     return value_of(base,
                     {strided_index(place.index, node->shape, op.layout), place.is_whole && distinct == base.numel(),
                      place.is_sparse || 4 * distinct <= base.numel()});
@@ -219,9 +246,12 @@ class Lowering {
 
   int value_of(const std::shared_ptr<const GraphNode>& node, const Concatenation& op, const Place& place) {
     const int64_t inner = strides_of(node->shape)[op.axis];
+    const bool is_in_packs = program_.pack > 2 && node->operands[0].size(op.axis) * inner % 4 == 0;
     Value value{Value::Kind::kSelect, place.index, node->dtype};
     for (size_t i = 0; i < op.begins.size(); ++i) {
       const Tensor& part = node->operands[i];
+      // Each element works out its place in every part. So such a part would slow the others, and they would slow it.
+      if (is_large() && 2 * part.numel() <= program_.count && is_in_packs && breaks_packs(part)) materialize(part);
       Place own = place;
       own.index = window_index(place.index, {node->shape[op.axis] * inner, op.begins[i] * inner,
                                              (op.begins[i] + part.size(op.axis)) * inner});

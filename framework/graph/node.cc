@@ -17,7 +17,6 @@ void adopt(Storage& storage, const Tensor& result) {
 }  // namespace
 
 void Storage::finish() {
-  if (!pending && !allocation) fetch();
   if (!pending) return;
   const std::shared_ptr<const GraphNode> node = pending;
   const auto label = node->as_its_op();

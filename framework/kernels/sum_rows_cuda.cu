@@ -10,6 +10,7 @@ namespace {
 // A block's threads are `levels` rows of `lanes` packs of columns. Each slice of the rows has a row of `out`.
 struct RowSumJob {
   DeviceElements x;
+  const float* floats;  // x, if it is FP32: with no branch on the type, several loads are in flight
   DeviceElements out;
   int64_t rows;
   int64_t width;
@@ -40,16 +41,34 @@ __global__ void sum_rows_kernel(const __grid_constant__ RowSumJobs<kJobs> jobs) 
   const unsigned level = threadIdx.x / job.lanes;
   const int64_t column = (int64_t{block % job.blocks_across} * job.lanes + threadIdx.x % job.lanes) * N;
   const unsigned out_row = block / job.blocks_across;
-  const int64_t start = out_row / job.slices * job.rows * job.pitch + job.first_column + column;
+  int64_t start = out_row / job.slices * job.rows * job.pitch + job.first_column + column;
   Floats<N> total{};
   const auto add = [&](const Floats<N>& values) {
     for (int i = 0; i < N; ++i) total[i] += values[i];
   };
+  int64_t first_row = out_row % job.slices * job.levels + level;
+  // Or the divisions would come after the wait.
+  asm volatile("" : "+l"(start), "+l"(first_row));
   await_inputs();
+  const auto add_rows = [&](auto load) {
+    constexpr int kInFlight = 4;
+    const int64_t step = job.slices * job.levels;
+    for (int64_t row = first_row; row < job.rows; row += kInFlight * step) {
+      Floats<N> loaded[kInFlight] = {};
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (row + k * step < job.rows) loaded[k] = load(start + (row + k * step) * job.pitch);
+      }
+#pragma unroll
+      for (const Floats<N>& values : loaded) add(values);
+    }
+  };
   if (column < job.width && level < job.levels) {
-#pragma unroll 4
-    for (int64_t row = out_row % job.slices * job.levels + level; row < job.rows; row += job.slices * job.levels)
-      add(job.x.template load<N>(start + row * job.pitch));
+    if (job.floats != nullptr) {
+      add_rows([&](int64_t offset) { return load_pack<N>(job.floats + offset); });
+    } else {
+      add_rows([&](int64_t offset) { return job.x.template load<N>(offset); });
+    }
   }
   for (unsigned half = job.levels / 2; half > 0; half /= 2) {
     if (level >= half && level < 2 * half) of_thread[threadIdx.x] = total;
@@ -77,6 +96,7 @@ RowSumJob job_for(const RowSum& sum, int pack, std::vector<RowSum>& next) {
     next.push_back(
         {Tensor::empty({sum.groups, slices, width}, DType::kFloat32, sum.x.device()), sum.out, sum.factor, sum.groups});
   return {DeviceElements(sum.x),
+          sum.x.dtype() == DType::kFloat32 ? sum.x.data<float>() : nullptr,
           DeviceElements(slices == 1 ? sum.out : next.back().x),
           rows,
           width,

@@ -55,7 +55,7 @@ bool ModelState::has_live_output() const {
 void ModelState::undo_step() {
   if (!step_is_open && undecided == 0) return;
   finish_pending_work();
-  dispatch(device(), [&](auto backend) { fill(backend, gradients, 0); });
+  if (has_memory(gradients)) dispatch(device(), [&](auto backend) { fill(backend, gradients, 0); });
   reached.fill(0);
   if (fp8->in_use) fp8->amaxes.fill(0);
   copy_elements(staged, committed);

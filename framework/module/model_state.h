@@ -27,7 +27,9 @@ struct Slot {
   bool lent = false;
 
   // The rest is for a parameter.
-  Tensor low;  // undefined until an op asks for it, or it joins the row
+  Tensor low;                // undefined until an op asks for it, or it joins the row
+  std::vector<Tensor> made;  // its FP8 copy, while it is frozen
+  int times_made = 0;
   Tensor total;
   int optimizers = 0;
   bool is_averaged = false;
@@ -83,10 +85,12 @@ class ModelState final : public std::enable_shared_from_this<ModelState> {
   bool is_pinned = false;   // code outside Mezzo has an address in the row, which therefore holds all and never moves
   Tensor masters;
   Tensor low_copies;  // undefined when the model runs in FP32
-  Tensor gradients;   // FP32, each multiplied by its leaf's scale
+  Tensor gradients;   // FP32, each multiplied by its leaf's scale; with no memory until something is added
   Tensor reached;     // for each parameter, above 0 if this step has sent it a gradient
   // Code outside Mezzo has written them or has their address, so they must be up to date, and may hold anything.
   bool gradients_are_lent = false;
+  // A step may have been recorded that takes them to be zeros.
+  bool steps_without_totals = false;
 
   std::vector<Slot> buffers;
   Tensor staged;     // what the buffers hold now

@@ -51,6 +51,7 @@ class ModelState::ParameterKeeper final : public StorageKeeper {
     if (!is_master(part)) return note_lent();  // it is no copy any more
     model_.revision->watch();
     slot_.is_written_in_steps = slot_.is_written_in_steps || thread_context().step != nullptr;
+    if (!std::exchange(slot_.made, {}).empty()) model_.revision->raise();
     if (!slot_.low.defined() || part.numel() == 0) return;
     // Whole blocks, because a view that is aligned in FP32 may not be so in halves.
     const int64_t begin = offset_of(part) / kBlock * kBlock;
@@ -86,6 +87,21 @@ class ModelState::ParameterKeeper final : public StorageKeeper {
     return slot_.low.alias(part.shape(), offset_of(part));
   }
 
+  std::vector<Tensor> made_once(const Tensor& whole, const Maker& make) override {
+    if (!is_master(whole) || whole.numel() != slot_.tensor.numel() || requires_grad(slot_.tensor) || slot_.lent ||
+        slot_.is_in_row() || slot_.is_written_in_steps || model_.low_type != DType::kFloat16)
+      return {};
+    model_.revision->watch();
+    // Each write has the steps recorded again, so one that is written again and again gets none.
+    if (slot_.made.empty() && !capturing() && slot_.times_made < 3) {
+      const OutsideGraph no_op;
+      const Scoped<WorkWatcher*> unwatched(thread_context().watcher, nullptr);
+      ++slot_.times_made;
+      slot_.made = make(slot_.low.defined() ? slot_.low : converted(on_device(0, whole.numel()), model_.low_type));
+    }
+    return slot_.made;
+  }
+
  private:
   bool is_master(const Tensor& part) const { return part.impl().storage == slot_.tensor.impl().storage; }
 
@@ -93,10 +109,14 @@ class ModelState::ParameterKeeper final : public StorageKeeper {
     if (!std::exchange(slot_.lent, true)) model_.revision->raise();
   }
 
+  // A master that is on the host stays there.
+  Tensor on_device(int64_t begin, int64_t count) const {
+    const Tensor master = without_fetching(slot_.tensor).alias({count}, begin);
+    return master.device() == model_.device() ? master : moved(converted(master, model_.low_type), model_.device());
+  }
+
   void refresh(int64_t begin, int64_t count) {
-    Tensor master = without_fetching(slot_.tensor).alias({count}, begin);
-    if (master.device() != model_.device()) master = moved(converted(master, model_.low_type), model_.device());
-    copy_elements(slot_.low.alias({count}, begin), master);
+    copy_elements(slot_.low.alias({count}, begin), on_device(begin, count));
   }
 
   ModelState& model_;
@@ -138,6 +158,10 @@ class ModelState::GradientKeeper final : public StorageKeeper {
     if (loan != Loan::kToRead) on_write(part);
     const bool may_move = loan == Loan::kShared || part.impl().storage != model_.gradients.impl().storage;
     if (may_move && !thread_context().in_kernel && !std::exchange(model_.is_pinned, true)) model_.arrange();
+  }
+
+  void on_fetch() override {
+    if (std::exchange(model_.steps_without_totals, false)) model_.revision->raise();
   }
 
  private:
@@ -227,12 +251,13 @@ void ModelState::arrange() {
     slot.total.impl().storage->keeper = keepers_.front();
   }
   masters = lay_out(parameters, device(), [&](const Slot& slot) { return belongs_in_row(slot); });
-  gradients = Tensor::zeros(masters.shape(), DType::kFloat32, device());
+  gradients = lazy_zeros(masters.shape(), device());
   gradients.impl().storage->keeper = keepers_.front();
-  for (const Slot& slot : parameters) {
+  for (Slot& slot : parameters) {
     if (!slot.is_in_row()) continue;
+    slot.made.clear();
     move_into(masters, slot);
-    if (slot.total.impl().storage->allocation) copy_elements(slot.part_of(gradients), slot.total);
+    if (has_memory(slot.total)) copy_elements(slot.part_of(gradients), slot.total);
     point_at(slot.total, slot.part_of(gradients));
   }
   if (!is_half(low_type)) return;

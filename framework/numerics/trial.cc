@@ -84,7 +84,7 @@ void Trial::save(ModelState& model) {
   // A run in FP32 fetches masters that no step needs.
   std::vector<std::shared_ptr<Storage>> unfetched;
   for (const Slot& slot : model.parameters) {
-    if (!slot.tensor.impl().storage->allocation) unfetched.push_back(slot.tensor.impl().storage);
+    if (!has_memory(slot.tensor)) unfetched.push_back(slot.tensor.impl().storage);
   }
   at_end_.emplace_back([&model, unfetched, before = std::pair(model.step_is_open, model.is_carried)] {
     std::tie(model.step_is_open, model.is_carried) = before;

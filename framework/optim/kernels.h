@@ -105,7 +105,7 @@ struct StepMemory {
 
   int64_t weight_count;
   float* masters;
-  float* gradients;
+  float* gradients;  // may be null if there are terms
   float* first;
   float* second;
   float* average;

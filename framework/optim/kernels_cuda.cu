@@ -35,7 +35,9 @@ __global__ void list_terms_kernel(const __grid_constant__ TermsBatch batch, Term
 }
 
 __device__ __forceinline__ Terms terms_of(const StepMemory& step, int32_t slot) {
-  return step.terms != nullptr ? static_cast<const Terms*>(step.terms)[slot] : Terms{.has_total = true};
+  Terms terms = step.terms != nullptr ? static_cast<const Terms*>(step.terms)[slot] : Terms{.has_total = true};
+  terms.has_total &= step.gradients != nullptr;
+  return terms;
 }
 
 // It adds in the order that accumulate() would.
@@ -110,14 +112,14 @@ __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Sca
 struct Loaded {
   Floats<kWidth> weights;
   Floats<kWidth> first;
+  Floats<kWidth> second;
 };
 
 __device__ void update_pack(const StepMemory& step, const SlotStep& own, const Terms& terms, const Decision& decision,
                             DeviceElements low_copies, int64_t offset, Loaded loaded) {
-  auto& [weights, first] = loaded;
+  auto& [weights, first, second] = loaded;
   if (own.is_fused()) {
     const bool has_second = own.kind == UpdateRule::Kind::kAdamW;
-    Floats<kWidth> second = has_second ? load_pack<kWidth>(step.second + offset) : Floats<kWidth>{};
     const Floats<kWidth> gradients = gradients_at<kWidth>(step, terms, offset);
     for (int i = 0; i < kWidth; ++i) own.move(decision.true_gradient(gradients[i]), weights[i], first[i], second[i]);
     store_pack(step.masters + offset, weights);
@@ -139,7 +141,7 @@ __global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceEle
       return flat != nullptr ? load_pack<kWidth>(flat + pack * kWidth) : Floats<kWidth>{};
     };
     const int32_t slot = slot_at(step, pack * kWidth);
-    Loaded loaded{load(step.masters), load(step.first)};
+    Loaded loaded{load(step.masters), load(step.first), load(step.second)};
     asm volatile("" ::: "memory");  // or the compiler would move the loads below the branch
     if (slot < 0) return;
     const Terms terms = terms_of(step, slot);

@@ -18,6 +18,7 @@ Reducer::Reducer(std::shared_ptr<ModelState> model, const Group& group)
 }
 
 void Reducer::make_buckets() {
+  materialize(model_->gradients);
   buckets_.clear();
   bucket_of_.clear();
   int64_t end = model_->gradients.numel();

@@ -236,13 +236,15 @@ void Transaction::backward(const Partners& partners, const Tensor& loss, const T
 }
 
 StepMemory Transaction::memory(const Tensor& terms) const {
+  const bool has_totals = !terms.defined() || has_memory(model_->gradients);
+  if (!has_totals && thread_context().step != nullptr) model_->steps_without_totals = true;
   return {state_.data<StepState>(),
           updates_.tables(),
           limits_,
           of_last_backward_,
           model_->masters.numel(),
           model_->masters.data<float>(),
-          model_->gradients.data<float>(),
+          has_totals ? model_->gradients.data<float>() : nullptr,
           floats_or_null(updates_.moments, 0),
           floats_or_null(updates_.moments, 1),
           floats_or_null({updates_.average}, 0),

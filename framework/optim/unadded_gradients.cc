@@ -1,5 +1,7 @@
 #include "mezzo/framework/optim/unadded_gradients.h"
 
+#include <ranges>
+
 namespace mezzo {
 
 namespace {
@@ -13,10 +15,11 @@ struct AddToTotals {
 }  // namespace
 
 UnaddedGradients::UnaddedGradients(const ModelState& model)
-    : totals_(make_unfilled(model.gradients.shape(), DType::kFloat32, model.device())),
+    : totals_(lazy_zeros(model.gradients.shape(), model.device())),
       reached_(model.reached),
       terms_(model.parameters.size()) {
-  materialize_as(totals_, model.gradients);
+  totals_.impl().storage->keeper = model.gradients.impl().storage->keeper;
+  if (node_of(model.gradients)) materialize(model.gradients);
 }
 
 std::weak_ptr<const UnaddedGradients> UnaddedGradients::backward(const ModelState& model, BackwardTarget target,
@@ -26,6 +29,10 @@ std::weak_ptr<const UnaddedGradients> UnaddedGradients::backward(const ModelStat
   target.sink = unadded.get();
   backward_into(target, loss, seed);
   add_to_totals(std::exchange(unadded->others_, {}));
+  const Tensor& totals = unadded->totals_;
+  if (has_memory(model.gradients)) materialize_as(totals, model.gradients);
+  for (Accumulation& term : unadded->terms_ | std::views::join)
+    term.total = totals.alias(term.total.shape(), term.total.impl().byte_offset / size_of(DType::kFloat32));
   const std::shared_ptr<Storage>& storage = model.gradients.impl().storage;
   storage->pending = make_node(AddToTotals{unadded}, model.gradients.shape(), DType::kFloat32, model.device());
   note_pending_work(storage);
@@ -36,7 +43,6 @@ void UnaddedGradients::deliver(const Node& leaf, const Tensor& gradient) {
   if (!gradient.defined()) return;
   Accumulation term = leaf.accumulation_of(gradient);
   if (!leaf.reached.defined() || &leaf.reached.impl() != &reached_.impl()) return others_.push_back(std::move(term));
-  term.total = totals_.alias(leaf.total.shape(), leaf.total.impl().byte_offset / size_of(DType::kFloat32));
   std::vector<Accumulation>& terms = terms_[leaf.slot];
   terms.push_back(std::move(term));
   // Such memory can change with no word to pending work.

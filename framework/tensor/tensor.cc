@@ -65,12 +65,15 @@ void Provenance::include(StampRange ops) {
   if (oldest.last < ops.last) oldest = ops;
 }
 
-void Storage::fetch() {
+void Storage::fill() {
+  finish();
+  if (allocation) return;
   const OutsideGraph no_op;
   const Scoped<WorkWatcher*> unwatched(thread_context().watcher, nullptr);
   const Tensor values = parked.defined() ? moved(parked, device) : Tensor::zeros({lazy_zeros}, DType::kFloat32, device);
   allocation = values.impl().storage->allocation;
   offset = 0;
+  if (const auto own = keeper.lock()) own->on_fetch();
 }
 
 void change_in_place(const Tensor& tensor, const Change& change, bool may_be_on_host) {
@@ -83,7 +86,7 @@ void change_in_place(const Tensor& tensor, const Change& change, bool may_be_on_
   if (may_be_on_host && storage.parked.defined() && !storage.allocation && context.step == nullptr) {
     change(without_fetching(tensor));
   } else {
-    storage.finish();
+    storage.fill();
     storage.parked = {};
     storage.write_through ? storage.write_through(tensor, change) : change(tensor);
   }
@@ -117,7 +120,7 @@ void copy_elements(const Tensor& to, const Tensor& from) {
 
 void* own_address(const Tensor& tensor) {
   const TensorImpl& impl = tensor.impl();
-  impl.storage->finish();
+  impl.storage->fill();
   if (impl.storage->written_at != 0) require_unchanged(tensor);
   Allocation& allocation = *impl.storage->allocation;
   void* memory = static_cast<std::byte*>(allocation.use()) + impl.storage->offset + impl.byte_offset;
@@ -264,7 +267,7 @@ Tensor copy_of(const Tensor& x) {
 Tensor lazy_copy(const Tensor& x) {
   if (x.impl().byte_offset != 0 || !x.impl().storage->keeper.expired()) return copy_of(x);
   Storage& source = *x.impl().storage;
-  source.finish();
+  source.fill();
   Tensor copy = make_unfilled(x.shape(), x.dtype(), x.device());
   Storage& own = *copy.impl().storage;
   own.allocation = source.allocation;

@@ -27,19 +27,24 @@ class StorageKeeper {
   virtual void on_write(const Tensor& part) = 0;
   // Code outside Mezzo is about to get the address.
   virtual void on_lend(const Tensor& part, Loan loan) = 0;
+  // It has just got its memory.
+  virtual void on_fetch() {}
   // The copy that it keeps of `part` in that type; undefined if it has none that is up to date.
   virtual Tensor copy_as(const Tensor& /*part*/, DType /*dtype*/) { return {}; }
+  // What `make` gave of a frozen tensor's values in low precision; empty if it cannot keep that up to date.
+  using Maker = std::function<std::vector<Tensor>(const Tensor& low)>;
+  virtual std::vector<Tensor> made_once(const Tensor& /*whole*/, const Maker& /*make*/) { return {}; }
 };
 
 // A change in place. It gets the tensor to make it in, which may be a copy on the host.
 using Change = std::function<void(const Tensor& target)>;
 
-// Holds memory, or the graph's node that will fill it, or what fetch() makes it of. framework/graph defines the first
-// two functions.
+// Holds memory, or the graph's node that will fill it, or what else fill() makes it of. framework/graph defines the
+// first two functions.
 struct Storage final : PendingWork {
   void finish() override;
   void finish_for_another_shape();
-  void fetch();
+  void fill();
 
   Device device;
   std::shared_ptr<Allocation> allocation;
@@ -130,6 +135,7 @@ Tensor make_unfilled(Shape shape, DType dtype, Device device);
 
 // FP32 zeros that take no memory until they are used.
 Tensor lazy_zeros(Shape shape, Device device);
+inline bool has_memory(const Tensor& x) { return x.impl().storage->allocation != nullptr; }
 // A tensor on that device whose values stay on the host until a kernel needs them.
 Tensor parked_copy(const Tensor& x, Device device);
 // The same values, on the host if they are parked there.

@@ -362,10 +362,9 @@ class ShortAttention final : public FusedAttention {
 }  // namespace
 
 std::shared_ptr<const FusedAttention> short_attention(Cuda, const FusedTask& task) {
-  const bool has_mma = cuda_context().capability >= 80 && std::ranges::max({__CUDA_ARCH_LIST__}) >= 800;
   const bool fits =
       std::max({task.queries(), task.keys(), task.width()}) <= kShortLength && task.batch() * task.heads() < 1 << 30;
-  return has_mma && fits ? std::make_shared<ShortAttention>() : nullptr;
+  return has_mma() && fits ? std::make_shared<ShortAttention>() : nullptr;
 }
 
 }  // namespace mezzo

@@ -122,28 +122,25 @@ struct SumsPack {
   Floats<N> second{};
 };
 
-// A norm's input, which may be the start of each of a larger tensor's rows. Offsets count its own elements.
+// A norm's input, which may be the start of each of a larger tensor's rows.
 template <class T>
 class NormInput {
  public:
   explicit NormInput(const Tensor& x) {
     const View view = x.defined() ? view_of(x) : View();
-    const int64_t pitch = view.is_private && !node_of(view.base) && x.numel() < 1 << 29 ? pitch_of(view) : 0;
+    const int64_t pitch = view.is_private && !node_of(view.base) ? pitch_of(view) : 0;
     const bool has_gaps = pitch > 0 && (pitch | x.size(-1)) % kPackSize == 0 && view.base.numel() < int64_t{1} << 31;
     // A part of the base, so that a profile counts what is read.
     start_ = data_or_null<T>(has_gaps ? view.base.alias(x.shape()) : x);
-    if (has_gaps) width_ = Divisor(x.size(-1)), gap_ = static_cast<int>(pitch - x.size(-1));
+    if (has_gaps) gap_ = static_cast<int>(pitch - x.size(-1));
   }
 
   __device__ __forceinline__ explicit operator bool() const { return start_ != nullptr; }
-  template <class Offset>
-  __device__ __forceinline__ const T* operator+(Offset offset) const {
-    return start_ + (offset + width_.quotient(static_cast<int>(offset)) * gap_);
-  }
+  __device__ __forceinline__ int gap() const { return gap_; }
+  __device__ __forceinline__ const T* at(PackPlace place) const { return start_ + place.offset + place.row * gap_; }
 
  private:
   const T* start_;
-  Divisor width_;
   int gap_ = 0;
 };
 
@@ -166,17 +163,18 @@ struct DeviceBackwardEpilogue {
     unsigned first_bit = 0;
   };
 
-  __device__ __forceinline__ void prefetch(int offset) const {
-    if (x) prefetch_line(x + offset);
+  __device__ __forceinline__ void prefetch(int offset, int row) const {
+    if (x) prefetch_line(x.at({offset, row}));
     if (other != nullptr) prefetch_line(other + offset);
     if (mask != nullptr) prefetch_line(mask + offset / 8);
   }
 
   // Loading is apart from using, so that a thread can have several loads in flight.
   template <int N>
-  __device__ __forceinline__ void load(Loaded<N>& into, int64_t offset) const {
+  __device__ __forceinline__ void load(Loaded<N>& into, PackPlace place) const {
+    const int64_t offset = place.offset;
     into = {};
-    if (x) into.x.load(x + offset);
+    if (x) into.x.load(x.at(place));
     if (other != nullptr) into.other.load(other + offset);
     if (mask != nullptr) into.open = mask[N == 1 ? offset : offset >> 3];
     if constexpr (N == 4) into.first_bit = offset & 4;

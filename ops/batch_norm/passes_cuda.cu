@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   // x is older than the coefficients, whose kernel lets this one start only once x is there.
   if constexpr (sizeof(T) > 2) await_inputs();
   if (takes_part)
-    walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) { slot.x.load_early(x + offset); });
+    walk.in_row_tile(walk.part(), slots, [&](auto& slot, PackPlace place) { slot.x.load_early(x.at(place)); });
   if constexpr (sizeof(T) == 2) await_inputs();
   if (!takes_part) return;
   if constexpr (kAddend != Addend::kNone)
@@ -128,9 +128,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   if (walk.channel() < walk.channels) {
     const NormPack<N> norm(epilogue.coefficients, walk.channels, walk.channel());
     walk.each<Slot>(
-        [&](Slot& slot, int64_t offset) {
-          slot.dy = load_pack<N>(dy + offset);
-          epilogue.load(slot.rest, offset);
+        [&](Slot& slot, PackPlace place) {
+          slot.dy = load_pack<N>(dy + place.offset);
+          epilogue.load(slot.rest, place);
         },
         [&](Slot& slot, int64_t offset) {
           const Pack<T, N> g = epilogue.template pass<kActivates>(slot.dy, slot.rest, norm, sums);
@@ -153,11 +153,11 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   if (walk.channel() < walk.channels) {
     const NormPack<N> norm(epilogue.coefficients, walk.channels, walk.channel());
     walk.each<Slot>(
-        [&](Slot& slot, int64_t offset) {
-          slot.dropped = drop.factor(offset) == 0;
+        [&](Slot& slot, PackPlace place) {
+          slot.dropped = drop.factor(place.offset) == 0;
           if (!slot.dropped) return;
-          slot.x.load(epilogue.x + offset);
-          slot.other.load(g + offset);
+          slot.x.load(epilogue.x.at(place));
+          slot.other.load(g + place.offset);
         },
         [&](Slot& slot, int64_t) {
           if (!slot.dropped) return;
@@ -193,9 +193,9 @@ __global__ void __launch_bounds__(kBlockThreads)
   // Likewise, both are older than the terms.
   if constexpr (sizeof(T) > 2) await_inputs();
   if (takes_part) {
-    walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) {
-      slot.x.load_early(epilogue.x + offset);
-      slot.other.load_early(given + offset);
+    walk.in_row_tile(walk.part(), slots, [&](auto& slot, PackPlace place) {
+      slot.x.load_early(epilogue.x.at(place));
+      slot.other.load_early(given + place.offset);
     });
   }
   if constexpr (sizeof(T) == 2) await_inputs();
@@ -234,9 +234,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   if (thread < channels && thread % N == 0) prefetch_line(rule.inverse_deviations + thread);
   await_inputs();
   TwoPacks<T, N> slots[RowWalk::kRowsInFlight];
-  walk.in_row_tile(walk.part(), slots, [&](auto& slot, int64_t offset) {
-    slot.x.load(epilogue.x + offset);
-    slot.other.load(given + offset);
+  walk.in_row_tile(walk.part(), slots, [&](auto& slot, PackPlace place) {
+    slot.x.load(epilogue.x.at(place));
+    slot.other.load(given + place.offset);
   });
   const float inverse_deviation = rule.inverse_deviations[min(thread, channels - 1)];
   const NormPack<N> norm(epilogue.coefficients, channels, walk.channel());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/ops/elementwise/fetched.cuh"
 
 namespace mezzo {
 
@@ -34,7 +35,7 @@ class RowWalk {
   __device__ int part() const { return static_cast<int>(blockIdx.x / tiles_); }
   __device__ int64_t channel() const { return int64_t{blockIdx.x % tiles_ * lanes_ + threadIdx.x} * pack_size_; }
 
-  // For each row tile, calls load(slot, offset) for all of this thread's packs, and then use(slot, offset).
+  // For each row tile, calls load(slot, place) for all of this thread's packs, and then use(slot, place).
   template <class Slot, class Load, class Use>
   __device__ __forceinline__ void each(Load load, Use use) const {
     for (int64_t row_tile = part(); row_tile < row_tiles_; row_tile += parts) {
@@ -44,14 +45,15 @@ class RowWalk {
     }
   }
 
-  // Calls work(slot, offset) for this thread's packs of one row tile.
+  // Calls work(slot, place) for this thread's packs of one row tile.
   template <class Slot, class Work>
   __device__ __forceinline__ void in_row_tile(int64_t row_tile, Slot (&slots)[kRowsInFlight], Work work) const {
     const int64_t row = (descending_ ? row_tiles_ - 1 - row_tile : row_tile) * kRowsInFlight * blockDim.y + threadIdx.y;
     const int64_t offset = row * channels + channel();
 #pragma unroll
     for (int k = 0; k < kRowsInFlight; ++k) {
-      if (row + k * blockDim.y < rows_) work(slots[k], offset + k * blockDim.y * channels);
+      if (row + k * blockDim.y < rows_)
+        work(slots[k], PackPlace{offset + k * blockDim.y * channels, static_cast<int>(row + k * blockDim.y)});
     }
   }
 

@@ -69,13 +69,11 @@ __global__ void __launch_bounds__(kChannels* kLanes)
   await_inputs();
   const ChannelStatistics::Channel own = rule.load(min(channel, rule.channels - 1));
   const int64_t column = channel - (rule.channels - rule.measured);
-  // Known channels come in whole blocks.
-  if (column < 0) {
-    if (threadIdx.y == 0) rule.use_batch(rule.kept_moments[channel], own);
-    return;
-  }
-  Moments moments = rule.moments_from(add_parts(partial_sums, parts, rule.measured, column));
-  const bool again = channel < rule.channels && needs_second_look(moments);
+  // A branch around the sums would have the loads above waited for before theirs begin.
+  const bool is_known = column < 0;
+  Moments moments = rule.moments_from(add_parts(partial_sums, is_known ? 0 : parts, rule.measured, column));
+  if (is_known) moments = rule.kept_moments[channel];
+  const bool again = !is_known && channel < rule.channels && needs_second_look(moments);
   if (__syncthreads_or(again)) {
     TwoSums sums;
 #pragma unroll 8

@@ -19,7 +19,13 @@ namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
 constexpr int kKernelRevision = 8;
-constexpr size_t kCudnnPlansToTime = 12;
+
+// Building and trying a plan takes milliseconds. For a pass of a few microseconds, a later one seldom wins.
+size_t cudnn_plans_to_time(const ConvTask& task) {
+  const ConvGeometry& geometry = task.geometry;
+  const int64_t elements = geometry.in_elements() + geometry.out_pixels() * geometry.out_channels;
+  return is_half(task.dtype) && geometry.flops() < 2e9 && elements < 1 << 24 ? 3 : 12;
+}
 
 std::string describe(const ConvTask& task) {
   const auto& [batch, rows, columns, in, out, groups] = task.geometry;
@@ -99,14 +105,23 @@ Choice choose_by_rule(const ConvTask& task) {
   return {cudnn.front(), "by rule"};
 }
 
+// cuDNN compiles these plans, which takes long, and on compute capability 9.0 they gain next to nothing beside ours.
+bool is_covered(const ConvTask& task, const ConvCandidates& ready) {
+  if (cuda_context().capability != 90) return false;
+  if (task.with_sums) return ready.size() > 1;
+  const ConvGeometry& geometry = task.geometry;
+  const bool is_compiled =
+      task.pass == ConvPass::kWeightGradient || (task.pass == ConvPass::kInputGradient && geometry.rows.filter > 3);
+  return is_compiled && geometry.batch >= 32 && execution().conv_kernels != ConvKernels::kCudnn &&
+         !depthwise_candidates(Cuda{}, task).empty();
+}
+
 Choice choose_by_timing(ConvTask task) {
   // Or a kernel's early work would hide behind its own last run, which is longer than what precedes it in a step.
   task.weight_dates_from = task.operands_date_from = ConvTask::kUndated;
   ConvCandidates candidates = ready_candidates(task);
-  // cuDNN compiles each plan that also sums, which takes long, and beside our kernels for 9.0 gains next to nothing.
-  const bool sums_are_covered = task.with_sums && cuda_context().capability == 90 && candidates.size() > 1;
-  if (candidates.empty() || !(wants_own_kernel(task) || sums_are_covered)) {
-    std::ranges::move(cudnn_candidates(Cuda{}, task, kCudnnPlansToTime), std::back_inserter(candidates));
+  if (candidates.empty() || !(wants_own_kernel(task) || is_covered(task, candidates))) {
+    std::ranges::move(cudnn_candidates(Cuda{}, task, cudnn_plans_to_time(task)), std::back_inserter(candidates));
   }
   std::multimap<double, const ConvCandidate*> by_time;
   std::exception_ptr failure;

@@ -74,6 +74,13 @@ struct Activation {
   Tensor dy;
 };
 
+// activation(gate) * up, as in SwiGLU and GEGLU.
+struct GatedUnit {
+  Op op;
+  Tensor gate;
+  Tensor up;
+};
+
 // Whether the kernels take rows of that width.
 inline bool has_packed_rows(const Tensor& x, int64_t width) {
   return width % 8 == 0 && x.numel() > 0 && x.numel() < int64_t{1} << 33;

@@ -4,6 +4,15 @@
 
 namespace mezzo {
 
+// Where a pack lies in a contiguous tensor.
+struct PackPlace {
+  // NOLINTNEXTLINE(google-explicit-constructor): most kernels want only the offset
+  __device__ __forceinline__ operator int64_t() const { return offset; }
+
+  int64_t offset;
+  int row;
+};
+
 // A pack as words, or the compiler would wait for each load to take it apart.
 template <class T, int N>
 struct Fetched {

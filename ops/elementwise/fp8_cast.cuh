@@ -23,6 +23,28 @@ __noinline__
   return in_e4m3 ? __nv_fp8x4_e4m3(values).__x : __nv_fp8x4_e5m2(values).__x;
 }
 
+// Inf becomes NaN, which no cast saturates and no maximum takes.
+__device__ __forceinline__ Halves without_inf(Halves values) {
+#pragma unroll
+  for (int i = 0; i < kPackSize / 2; ++i) {
+    __half2& two = reinterpret_cast<__half2*>(&values)[i];
+    two = __hfma2(two, __half2{}, two);
+  }
+  return values;
+}
+
+// It rounds once, from the exact product of a value and the scale.
+__device__ __forceinline__ uint2 encode_scaled(const Halves& values, float scale, bool in_e4m3) {
+  float2 wide[kPackSize / 2];
+#pragma unroll
+  for (int i = 0; i < kPackSize / 2; ++i) {
+    const __half2 two = reinterpret_cast<const __half2*>(&values)[i];
+    wide[i] = {__low2float(two) * scale, __high2float(two) * scale};
+  }
+  return {encode_four({wide[0].x, wide[0].y, wide[1].x, wide[1].y}, in_e4m3),
+          encode_four({wide[2].x, wide[2].y, wide[3].x, wide[3].y}, in_e4m3)};
+}
+
 // Whole blocks have one each, or else whole warps. Make it while the loads of the values are under way.
 template <bool kInBlocks>
 class Fp8Encoder {
@@ -39,20 +61,15 @@ class Fp8Encoder {
   // In this turn.
   __device__ __forceinline__ bool writes() const { return writes_; }
 
-  // It rounds once, from the exact product of a value and the scale. Inf becomes NaN, which no cast saturates and no
-  // maximum takes.
-  __device__ __forceinline__ uint2 encode(const Halves& values, bool in_e4m3) {
-    float2 wide[kPackSize / 2];
+  __device__ __forceinline__ uint2 encode(const Halves& given, bool in_e4m3) {
+    const Halves values = without_inf(given);
 #pragma unroll
     for (int i = 0; i < kPackSize / 2; ++i) {
-      const __half2 given = reinterpret_cast<const __half2*>(&values)[i];
-      const __half2 two = __hfma2(given, __half2{}, given);
-      largest_ = __hmax2(largest_, __habs2(two));
-      clipped_ = __dp4a(static_cast<int>(__hgt2_mask(__habs2(two), limit_)), 0x00FF00FF, clipped_);  // -1 times -1
-      wide[i] = {__low2float(two) * scale_, __high2float(two) * scale_};
+      const __half2 sizes = __habs2(reinterpret_cast<const __half2*>(&values)[i]);
+      largest_ = __hmax2(largest_, sizes);
+      clipped_ = __dp4a(static_cast<int>(__hgt2_mask(sizes, limit_)), 0x00FF00FF, clipped_);  // -1 times -1
     }
-    return {encode_four({wide[0].x, wide[0].y, wide[1].x, wide[1].y}, in_e4m3),
-            encode_four({wide[2].x, wide[2].y, wide[3].x, wide[3].y}, in_e4m3)};
+    return encode_scaled(values, scale_, in_e4m3);
   }
 
   // At the end. One thread of the turn is its `leader`.

@@ -30,7 +30,7 @@ struct SampleWalk {
   __device__ int sample() const { return part() / slices; }
   __device__ int channel() const { return (blockIdx.x % across * lanes + threadIdx.x) * kPackSize; }
 
-  // Calls load(slot, offset) for a round of this thread's packs, and then use(slot, offset).
+  // Calls load(slot, place) for a round of this thread's packs, and then use(slot, offset).
   template <class Slot, class Load, class Use>
   __device__ __forceinline__ void each(Load load, Use use) const {
     for (int top = part() % slices * levels * kInFlight + threadIdx.y; top < rows; top += slices * levels * kInFlight) {
@@ -38,7 +38,8 @@ struct SampleWalk {
       Slot slots[kInFlight] = {};
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
-        if (top + k * levels < rows) load(slots[k], first + k * levels * width);
+        if (top + k * levels < rows)
+          load(slots[k], PackPlace{first + k * levels * width, static_cast<int>(sample() * rows + top + k * levels)});
       }
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {

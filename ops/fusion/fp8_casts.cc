@@ -1,7 +1,10 @@
 // Casts to FP8 in the kernels that make their matrices, and those kernels' work in a cast.
 
+#include "mezzo/framework/graph/by_products.h"
+#include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/ops/fusion/light_patterns.h"
 #include "mezzo/ops/fusion/patterns.h"
+#include "mezzo/ops/softmax/loss_task.h"
 
 namespace mezzo {
 namespace {
@@ -14,44 +17,53 @@ RowNormState* norm_behind(const Tensor& matrix, int64_t columns) {
   return fits ? task->state.get() : nullptr;
 }
 
-bool can_activate(const TaskOf<Fp8GemmTask>& gemm, bool backward) {
+bool can_cast(const TaskOf<GemmTask>& gemm, bool backward) {
   bool can = false;
-  if (!gemm || gemm->a.format.is_e4m3() == backward || !gemm->b.format.is_e4m3()) return false;
-  if_cuda(gemm->a.bytes.device(),
-          [&](auto cuda) { can = has_activating_fp8_kernel(cuda, problem_of(gemm->a, gemm->b)); });
+  if (!gemm || !gemm->fp8 || gemm->fp8->a.format.is_e4m3() == backward) return false;
+  if_cuda(gemm->a.device(), [&](auto cuda) { can = has_activating_fp8_kernel(cuda, *gemm); });
   return can;
 }
 
-Tensor run_activated(const TaskOf<Fp8GemmTask>& gemm, Op activation, const Tensor& x, const Fp8Copies* activated,
+Tensor run_activated(const TaskOf<GemmTask>& gemm, Op activation, const Tensor& x, const Fp8Copies* activated,
                      const Fp8Copies* of_x) {
-  for (const Tensor& operand : {gemm->a.bytes, gemm->b.bytes, x}) materialize(operand);
+  for (const Tensor& operand : {gemm->a, gemm->b, x}) materialize(operand);
   const auto label = gemm.as_its_op();
   const WorkScope scope(x.device());
   const auto cast_of = [](const Fp8Copies* copies) { return copies != nullptr ? copies->cast() : Fp8Cast{}; };
   Tensor partial_sums;
   if_cuda(x.device(), [&](auto cuda) {
-    partial_sums =
-        multiply_and_activate(cuda, {gemm->a, gemm->b, gemm->bias, activation, x, cast_of(activated), cast_of(of_x)});
+    partial_sums = multiply_and_activate(cuda, {*gemm, activation, x, cast_of(activated), cast_of(of_x)});
   });
   if (WorkWatcher* watcher = thread_context().watcher)
-    watcher->note(
-        {problem_of(gemm->a, gemm->b).flops(), Math::kFp8, true, "Mezzo's warpgroup kernel: FP8 was asked for"});
+    watcher->note({gemm->flops(), Math::kFp8, true, "Mezzo's warpgroup kernel: FP8 was asked for"});
   return partial_sums;
 }
 
-// It also materializes x.
-bool run_forward(const Tensor& x, Op activation, const Fp8Copies* activated) {
-  const TaskOf<Fp8GemmTask> gemm(x);
-  if (!can_activate(gemm, false)) return false;
-  const Tensor memory = empty_like(x);
-  run_activated(gemm, activation, memory, activated, nullptr);
-  materialize_as(x, memory);
-  return true;
+// The pending cast, among those that a weight's gradient expects, of a matrix that fits.
+template <class Predicate>
+Tensor expected_transpose(int64_t columns, Predicate fits) {
+  for (const Tensor& expected : expected_reads()) {
+    const TaskOf<Fp8TransposeTask> waiting(expected);
+    if (waiting && waiting->copies.columns == columns && fits(waiting->copies.matrix)) return expected;
+  }
+  return {};
 }
 
 }  // namespace
 
-Fp8PrologueCall::Result activate_in_cast(const Fp8PrologueCall& call) { return activation_of(call.matrix); }
+Fp8PrologueCall::Result activate_in_cast(const Fp8PrologueCall& call) {
+  const std::optional<Activation> activation = activation_of(call.matrix);
+  // Such a gradient, as a gated unit's, would have to be stored first.
+  return activation && !light_node_of(activation->dy) ? activation : std::nullopt;
+}
+
+Fp8LastReadCall::Result cast_in_cross_entropy(const Fp8LastReadCall& call) {
+  const TaskOf<LogitsGradientTask> task(call.gradient);
+  if (!task || task->problem->pitch() != call.columns || !task->can_cast()) return std::nullopt;
+  const auto label = task.as_its_op();
+  const auto [bytes, inverse_scale] = task->cast_in_place();
+  return Fp8Rows{bytes, inverse_scale, e5m2()};
+}
 
 Fp8PrologueCall::Result normalize_in_cast(const Fp8PrologueCall& call) {
   const RowNormState* state = norm_behind(call.matrix, call.columns);
@@ -70,24 +82,62 @@ bool cast_in_row_norm(const Fp8InputCall& call) {
 
 bool cast_in_gemm(const Fp8InputCall& call) {
   const std::optional<Activation> activation = activation_of(call.input.matrix);
-  return activation && !activation->dy.defined() && run_forward(activation->x, activation->op, &call.input);
+  const TaskOf<GemmTask> gemm(activation && !activation->dy.defined() ? activation->x : Tensor());
+  if (!activation || !can_cast(gemm, false)) return false;
+  const Tensor memory = empty_like(activation->x);
+  run_activated(gemm, activation->op, memory, &call.input, nullptr);
+  materialize_as(activation->x, memory);
+  return true;
 }
 
 // The same kernel casts the recomputed activation, for the weight's gradient of its own layer.
 Tensor cast_in_gemm(const Fp8GradientCall& call) {
   const std::optional<Activation> derivative = activation_of(call.gradient.matrix);
-  const TaskOf<Fp8GemmTask> gemm(derivative ? derivative->dy : Tensor());
-  if (!derivative || !can_activate(gemm, true)) return {};
-  const TaskOf<Fp8TransposeTask> waiting(gemm->transposed_input);
-  const std::optional<Activation> activation = waiting ? activation_of(waiting->copies.matrix) : std::nullopt;
-  if (!activation || activation->op != derivative->op || activation->x.impl().storage != derivative->x.impl().storage)
-    return run_activated(gemm, derivative->op, derivative->x, nullptr, &call.gradient);
-  const Fp8Copies activated = waiting->with_room();
+  const TaskOf<GemmTask> gemm(derivative ? derivative->dy : Tensor());
+  if (!derivative || !can_cast(gemm, true)) return {};
+  const Tensor expected = expected_transpose(call.gradient.columns, [&](const Tensor& matrix) {
+    const std::optional<Activation> own = activation_of(matrix);
+    return own && own->op == derivative->op && own->x.impl().storage == derivative->x.impl().storage;
+  });
+  if (!expected.defined()) return run_activated(gemm, derivative->op, derivative->x, nullptr, &call.gradient);
+  const Fp8Copies activated = TaskOf<Fp8TransposeTask>(expected)->with_room();
   Tensor partial_sums = run_activated(gemm, derivative->op, derivative->x, &activated, &call.gradient);
-  materialize_as(gemm->transposed_input, activated.transposed);
+  materialize_as(expected, activated.transposed);
   return partial_sums;
 }
 
-bool check_in_fp8_gemm(const OverflowCheckCall& call) { return run_forward(call.x, Op::kRelu, nullptr); }
+Fp8PrologueCall::Result gate_in_cast(const Fp8PrologueCall& call) {
+  return call.matrix.device().is_cuda() ? gated_unit_of(call.matrix) : std::nullopt;
+}
+
+// Likewise with the recomputed result.
+bool cast_gated_unit_gradients(const Fp8GradientsCall& call) {
+  if (!call.gradient.device().is_cuda()) return false;
+  std::vector<Tensor> due = expected_reads();
+  due.push_back(call.gradient);
+  const std::optional<GatedUnitGradients> unit = gated_unit_gradients(call.gradient, due);
+  const Fp8GradientPlan* for_gate = unit ? by_product_of<Fp8GradientPlan>(unit->gate) : nullptr;
+  const Fp8GradientPlan* for_up = unit ? by_product_of<Fp8GradientPlan>(unit->up) : nullptr;
+  if (!unit || for_gate == nullptr || for_up == nullptr || for_gate->columns != for_up->columns) return false;
+  const Tensor expected = expected_transpose(for_gate->columns, [&](const Tensor& matrix) {
+    const std::optional<GatedUnit> own = gated_unit_of(matrix);
+    return own && own->op == unit->op && is_same(own->gate, unit->gate) && is_same(own->up, unit->up);
+  });
+  Fp8Copies of_gate = for_gate->copies_of(unit->of_gate);
+  Fp8Copies of_up = for_up->copies_of(unit->of_up);
+  std::optional<Fp8Copies> result;
+  if (expected.defined()) result = TaskOf<Fp8TransposeTask>(expected)->with_room();
+  materialize(unit->dy);
+  if_cuda(call.gradient.device(), [&](auto cuda) {
+    const WorkScope scope(call.gradient.device());
+    cast_gated_unit(cuda, {*unit, unit->dy, result ? result->cast() : Fp8Cast{}, of_gate.cast(), of_up.cast()});
+  });
+  if (result) materialize_as(expected, result->transposed);
+  for (Fp8Copies* copies : {&of_gate, &of_up}) {
+    const Tensor gradient = std::exchange(copies->matrix, {});  // or it would hold itself
+    attach(gradient, *copies);
+  }
+  return true;
+}
 
 }  // namespace mezzo

@@ -1,4 +1,4 @@
-// Activations in the epilogue of a 16-bit matmul, both ways.
+// Activations in the epilogue of a matmul, both ways.
 
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/sums.h"
@@ -12,14 +12,13 @@ namespace {
 bool can_activate(const TaskOf<GemmTask>& gemm, bool backward) {
   bool can = false;
   if (!gemm || gemm->addend.defined() || execution().matmul_unit == MatmulUnit::kCudaCores) return false;
-  if_cuda(gemm->a.device(),
-          [&](auto cuda) { can = has_activating_kernel(cuda, gemm->problem, gemm->a.dtype(), backward); });
+  if_cuda(gemm->a.device(), [&](auto cuda) { can = has_activating_kernel(cuda, *gemm, backward); });
   return can;
 }
 
 // Each pending tensor gets the memory that the task writes in that place. Returns the task's partial sums.
 Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedGemm& task,
-               const std::vector<std::pair<Tensor, Tensor*>>& outputs) {
+               const std::vector<std::pair<Tensor, Tensor*>>& outputs, const Fp8Copies* cast = nullptr) {
   for (const auto& [pending, memory] : outputs) {
     if (pending.defined()) *memory = empty_like(pending);
   }
@@ -27,6 +26,7 @@ Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedGemm& task,
   {
     const auto label = gemm.as_its_op();
     const WorkScope scope(task.x.device());
+    if (cast != nullptr) task.cast = cast->cast();
     if_cuda(task.x.device(), [&](auto cuda) { partial_sums = run_fastest(cuda, task); });
   }
   for (const auto& [pending, memory] : outputs) {
@@ -39,7 +39,9 @@ Tensor run_for(const TaskOf<GemmTask>& gemm, ActivatedGemm& task,
 
 // Several casts of one norm share its memory.
 bool have_one_input(const GemmTask& first, const GemmTask& second) {
-  return first.more.empty() && second.more.empty() && first.problem.columns == second.problem.columns &&
+  const auto is_in_fp8 = [](const GemmTerm& term) { return term.fp8.has_value(); };
+  return first.more.size() + second.more.size() < kMostGemmTerms && std::ranges::none_of(first.more, is_in_fp8) &&
+         std::ranges::none_of(second.more, is_in_fp8) && first.problem.columns == second.problem.columns &&
          first.problem.inner == second.problem.inner && own_address(first.a) == own_address(second.a);
 }
 
@@ -85,10 +87,27 @@ bool gated_unit_in_gemm(const Request& request) {
   return true;
 }
 
+bool cast_gated_unit_in_gemm(const Fp8InputCall& call) {
+  const Tensor& result = call.input.matrix;
+  const std::optional<GatedUnit> unit = gated_unit_of(result);
+  if (!unit || is_same(unit->gate, unit->up) || call.input.columns != result.size(-1)) return false;
+  const TaskOf<GemmTask> gate(unit->gate);
+  const TaskOf<GemmTask> up(unit->up);
+  if (!can_activate(gate, false) || !can_activate(up, false) || !have_one_input(*gate, *up) ||
+      up->problem.columns != call.input.columns)
+    return false;
+  ActivatedGemm task{.product = *up, .activation = unit->op, .gate = &*gate};
+  run_for(up, task,
+          {{unit->gate, &task.x}, {unit->up, &task.up}, {call.is_also_read ? result : Tensor(), &task.activated}},
+          &call.input);
+  return true;
+}
+
 Tensor activation_gradient_in_gemm(const ActivationGradientCall& call) {
   const TaskOf<GemmTask> gemm(call.dy);
-  if (!gemm || !call.x.defined() || !is_epilogue_activation(call.op, call.x, call.dy.dtype()) ||
-      light_node_of(call.x) || !can_activate(gemm, true))
+  // One in FP8 is left to the cast of its result.
+  if (!gemm || (gemm->fp8 && gemm->more.empty()) || !call.x.defined() ||
+      !is_epilogue_activation(call.op, call.x, call.dy.dtype()) || light_node_of(call.x) || !can_activate(gemm, true))
     return {};
   ActivatedGemm task{*gemm, call.op, call.x, {}, empty_like(call.x)};
   const Tensor partial_sums = run_for(gemm, task, {{expected_activation(call), &task.activated}});

@@ -72,6 +72,7 @@ Tensor grow_concatenation(const StatisticsCall& call) {
   const Tensor& x = call.x.values;
   const std::shared_ptr<const GraphNode> node = light_node_of(x);
   const Concatenation* parts = node ? node->as<Concatenation>() : nullptr;
+  // A norm reads a view in place only if its whole buffer has under 2^31 elements.
   if (parts == nullptr || node->shape != x.shape() || parts->axis != x.rank() - 1 || x.numel() >= 1 << 29) return {};
   const std::vector<Tensor>& operands = node->operands;
   int64_t width = 0;

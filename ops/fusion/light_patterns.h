@@ -12,12 +12,6 @@ bool is_epilogue_activation(Op op, const Tensor& x, DType dtype);
 // A kernel that takes one in counts every inf as an overflow. So a ReLU's x, which could be a mask, must be unchecked.
 std::optional<Activation> activation_of(const Tensor& y);
 
-// activation(gate) * up, as in SwiGLU and GEGLU.
-struct GatedUnit {
-  Op op;
-  Tensor gate;
-  Tensor up;
-};
 std::optional<GatedUnit> gated_unit_of(const Tensor& y);
 
 // The pending gradients of one from the same dy, and its recomputed result if that is expected.

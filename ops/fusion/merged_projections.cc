@@ -17,7 +17,8 @@ std::shared_ptr<const Origin> projection_behind(const Tensor& heads) {
   if (!turn || turn->op != "permute" || turn->shape != heads.shape()) return nullptr;
   const std::shared_ptr<const Origin> layer = origin_of(turn->inputs[0]);
   const int64_t row = heads.size(1) * heads.size(3);
-  const bool fits = layer && layer->op == name_of(Op::kLinear) && TaskOf<GemmTask>(turn->inputs[0]) &&
+  const TaskOf<GemmTask> gemm(turn->inputs[0]);
+  const bool fits = layer && layer->op == name_of(Op::kLinear) && gemm && !gemm->fp8 &&
                     layer->shape == Shape{heads.size(0), heads.size(2), row} &&
                     view_of(heads).layout.strides == Shape{heads.size(2) * row, heads.size(3), row, 1};
   return fits ? layer : nullptr;

@@ -21,6 +21,7 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   row<AttentionInputsCall>   ("linear + linear + linear",               merge_projections);
   row<PointwiseCall>         ("linear + linear + add",                  sum_linear_layers);
   row<PointwiseCall>         ("relu + scale",                           scale_before_relu);
+  row<PointwiseCall>         ("linear + scale",                         scale_before_linear);
   row<PointwiseCall>         ("1x1 conv2d + bias",                      pointwise_convolution_as_linear);
   row<ConvCall>              ("conv2d of few groups",                   groups_as_one_convolution);
 
@@ -48,6 +49,7 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   row<Request>               ("linear + gated unit",                    gated_unit_in_gemm);
   row<Request>               ("dgrad + gated unit",                     gated_unit_gradients_in_gemm);
   row<GradientSumCall>       ("dgrad + add",                            sum_input_gradients);
+  row<LinearGradientsCall>   ("narrow dgrad + wgrad",                   gradients_in_one_pass);
   row<ActivationGradientCall>("dgrad + activation + bias sums",         activation_gradient_in_gemm);
   row<HeldRowsCall>          ("linear + add + norm",                    add_in_gemm_before_row_norm);
   row<HeldRowsCall>          ("scale + add + norm",                     add_in_row_norm);
@@ -57,10 +59,13 @@ void row(std::string_view ops, typename Call::Result (*apply)(const Call&)) {
   // FP8.
   row<Fp8PrologueCall>       ("activation + fp8 cast",                  activate_in_cast);
   row<Fp8PrologueCall>       ("recomputed norm + fp8 cast",             normalize_in_cast);
+  row<Fp8LastReadCall>       ("cross_entropy gradient + fp8 cast",      cast_in_cross_entropy);
   row<Fp8InputCall>          ("norm + fp8 cast",                        cast_in_row_norm);
   row<Fp8InputCall>          ("linear + activation + fp8 cast",         cast_in_gemm);
   row<Fp8GradientCall>       ("dgrad + activation + fp8 cast",          cast_in_gemm);
-  row<OverflowCheckCall>     ("fp8 linear + overflow check",            check_in_fp8_gemm);
+  row<Fp8PrologueCall>       ("gated unit + fp8 cast",                  gate_in_cast);
+  row<Fp8InputCall>          ("linear + gated unit + fp8 cast",         cast_gated_unit_in_gemm);
+  row<Fp8GradientsCall>      ("gated unit gradients + fp8 cast",        cast_gated_unit_gradients);
   return true;
 }();
 // clang-format on

@@ -25,12 +25,16 @@ Tensor rewrite_norm(const PointwiseCall& call);
 Tensor join_written_norm(const PointwiseCall& call);
 AttentionInputsCall::Result merge_projections(const AttentionInputsCall& call);
 
-// scaled_relu.cc
+// constant_factors.cc
 Tensor scale_before_relu(const PointwiseCall& call);
+Tensor scale_before_linear(const PointwiseCall& call);
 
 // gemm_sums.cc
 Tensor sum_linear_layers(const PointwiseCall& call);
 Tensor sum_input_gradients(const GradientSumCall& call);
+
+// narrow_layer.cc
+LinearGradientsCall::Result gradients_in_one_pass(const LinearGradientsCall& call);
 
 // simpler_convolutions.cc
 Tensor pointwise_convolution_as_linear(const PointwiseCall& call);
@@ -70,6 +74,7 @@ BackwardEpilogueCall::Result scale_samples_through_epilogue(const BackwardEpilog
 bool check_in_gemm(const OverflowCheckCall& call);
 bool activate_in_gemm(const Request& request);
 bool gated_unit_in_gemm(const Request& request);
+bool cast_gated_unit_in_gemm(const Fp8InputCall& call);
 Tensor activation_gradient_in_gemm(const ActivationGradientCall& call);
 bool gated_unit_gradients_in_gemm(const Request& request);
 
@@ -82,9 +87,11 @@ ScaleGradientCall::Result scale_gradients_from_row_norm(const ScaleGradientCall&
 // fp8_casts.cc
 Fp8PrologueCall::Result activate_in_cast(const Fp8PrologueCall& call);
 Fp8PrologueCall::Result normalize_in_cast(const Fp8PrologueCall& call);
+Fp8LastReadCall::Result cast_in_cross_entropy(const Fp8LastReadCall& call);
 bool cast_in_row_norm(const Fp8InputCall& call);
 bool cast_in_gemm(const Fp8InputCall& call);
 Tensor cast_in_gemm(const Fp8GradientCall& call);
-bool check_in_fp8_gemm(const OverflowCheckCall& call);
+Fp8PrologueCall::Result gate_in_cast(const Fp8PrologueCall& call);
+bool cast_gated_unit_gradients(const Fp8GradientsCall& call);
 
 }  // namespace mezzo

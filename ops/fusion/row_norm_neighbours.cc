@@ -12,6 +12,8 @@ HeldRowsCall::Result add_in_gemm_before_row_norm(const HeldRowsCall& call) {
   const std::optional<EpiloguePass> before = epilogue_of(sum);
   const TaskOf<GemmTask> gemm(before ? before->x : Tensor());
   if (!before || !gemm || !gemm->more.empty() || before->x.impl().storage->readers > 1) return std::nullopt;
+  // A norm that writes FP8 gains less than a short matmul loses.
+  if (call.cast.is_wanted() && gemm->problem.inner < 4096) return std::nullopt;
   const Epilogue& epilogue = before->epilogue;
   if (!epilogue.residual.defined() || epilogue.scale.defined() || epilogue.bias.defined() ||
       sum.dtype() != before->x.dtype() || !can_add_to(*gemm, epilogue.residual))

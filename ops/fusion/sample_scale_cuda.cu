@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     const NormPack<kPackSize> norm(epilogue.coefficients, walk.width, walk.channel());
     const SampleFactors<T> factors(scaling, walk);
     walk.each<Slot>(
-        [&](Slot& slot, int64_t offset) {
-          slot.dy.load(dy + offset);
-          slot.x.load(epilogue.x + offset);
+        [&](Slot& slot, PackPlace place) {
+          slot.dy.load(dy + place.offset);
+          slot.x.load(epilogue.x.at(place));
         },
         [&](Slot& slot, int64_t offset) {
           const Pack<T, kPackSize> scaled = factors.shifted(factors.product(widen(slot.dy.pack())));

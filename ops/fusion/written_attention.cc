@@ -4,6 +4,7 @@
 #include "mezzo/ops/attention/attention.h"
 #include "mezzo/ops/dropout/weight_drop.h"
 #include "mezzo/ops/elementwise/elementwise.h"
+#include "mezzo/ops/fusion/light_patterns.h"
 #include "mezzo/ops/fusion/patterns.h"
 #include "mezzo/ops/fusion/rewriting.h"
 #include "mezzo/ops/shape/broadcast.h"
@@ -94,6 +95,22 @@ std::optional<WeightDropTask> step_through_dropout(Chain& chain) {
   return *drop;
 }
 
+// Without the transpose, which would otherwise stay between a cast and its input and be undone element by element.
+Tensor keys_of(const Tensor& turned) {
+  Chain chain{turned};
+  if (chain.step_through("permute") && has_whole_tape(chain, chain.reached)) {
+    const View given = view_of(chain.passed.back());
+    View swapped = view_of(chain.reached);
+    for (Shape* axes : {&swapped.shape, &swapped.layout.strides}) std::iter_swap(axes->end() - 1, axes->end() - 2);
+    if (chain.passed.size() == 2 && is_same(given.base, swapped.base) && given.shape == swapped.shape &&
+        given.layout.strides == swapped.layout.strides && given.layout.offset == swapped.layout.offset) {
+      node_of(turned)->awaits_check = false;  // the new cast has the check
+      return cast(chain.reached, turned.dtype());
+    }
+  }
+  return transpose(turned, -1, -2);
+}
+
 // As small as they allow.
 Tensor joined_masks(const WrittenScores& scores, const Shape& shape) {
   Shape widest = shape;
@@ -141,7 +158,7 @@ Tensor rewrite_attention(const BatchedMatmulCall& call) {
   const Tensor scaled =
       scores->gains.defined() ? cast(queries.reached * scores->gains, values.dtype()) : queries.reached;
   const Tensor mixed = attention_with_key(
-      with_four_axes(scaled), with_four_axes(transpose(turned_keys, -1, -2)), with_four_axes(values),
+      with_four_axes(scaled), with_four_axes(keys_of(turned_keys)), with_four_axes(values),
       {.mask = mask, .scale = scale, .dropout = drop ? drop->probability : 0}, drop ? drop->key : Tensor());
   return reshape(mixed, queries.reached.shape());
 }

@@ -74,18 +74,22 @@ std::vector<Tensor> split(const Tensor& x, int64_t length, int axis) {
   return split(x, lengths, axis);
 }
 
-// The first of each run of `step`, so that it is a view which fuses.
+// One of each run of `step`, so that it is a view which fuses.
 Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end, int64_t step) {
   require(step >= 1, "slice: the step must be 1 or more, not {}; flip() reverses", step);
   axis = axis_of("slice", x, axis);
   Tensor part = slice(x, axis, begin, end);
   if (step = std::min(step, part.size(axis)); step <= 1) return part;
   const int64_t count = ceil_div(part.size(axis), step);
-  if (const int64_t missing = count * step - part.size(axis); missing > 0)
-    part = concatenate({part, margin_of(part, axis, missing, true, PadMode::kConstant, 0)}, axis);
+  if (begin < 0) begin += x.size(axis);
+  // The runs start earlier where the last would be cut short, as for x[1::2].
+  const int64_t early = std::clamp<int64_t>(begin + count * step - x.size(axis), 0, begin);
+  const int64_t missing = std::max<int64_t>(begin - early + count * step - x.size(axis), 0);
+  part = slice(x, axis, begin - early, begin - early + count * step - missing);
+  if (missing > 0) part = concatenate({part, margin_of(part, axis, missing, true, PadMode::kConstant, 0)}, axis);
   Shape runs = with_length(part.shape(), axis, step);
   runs.insert(runs.begin() + axis, count);
-  return select(reshape(part, runs), axis + 1, 0);
+  return select(reshape(part, runs), axis + 1, early);
 }
 
 Tensor flip(const Tensor& x, const std::vector<int>& axes) {

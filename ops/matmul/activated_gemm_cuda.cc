@@ -17,6 +17,9 @@ enum Way : uint8_t { kInPairs, kAlone, kTwoKernels };
 constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, in pairs", "Mezzo's warpgroup kernel",
                                        "the product, then a pass"};
 
+// Raise it when the kernels change, so that cached choices are timed again.
+constexpr int kKernelVersion = 2;
+
 struct Choices : std::map<std::tuple<std::string, int, bool>, size_t> {};
 
 Tensor run(size_t way, const ActivatedGemm& task) {
@@ -64,38 +67,48 @@ Tensor multiply_then_activate(Cuda, const ActivatedGemm& task) {
 
 Tensor run_fastest(Cuda, const ActivatedGemm& task) {
   const Gemm& gemm = task.product.problem;
-  std::vector<Tensor> operands = {task.product.bias, task.x, task.up};
-  if (task.gate != nullptr) operands.insert(operands.end(), {task.gate->b, task.gate->bias});
-  std::vector<int64_t> inner;
-  for (const GemmTerm& term : task.product.terms()) {
-    operands.insert(operands.end(), {term.a, term.b});
-    inner.push_back(term.inner);
+  std::vector<Tensor> operands = {task.x, task.up};
+  std::vector<std::string> inner;
+  for (const GemmTask* sum : {&task.product, task.gate}) {
+    if (sum == nullptr) continue;
+    operands.push_back(sum->bias);
+    for (const GemmTerm& term : sum->terms()) {
+      operands.insert(operands.end(), {term.a, term.b});
+      if (sum != task.gate) inner.push_back(fmt::format("{}{}", term.inner, term.fp8 ? " in fp8" : ""));
+    }
   }
   for (const Tensor& operand : operands) {
     if (operand.defined()) materialize(operand);  // nothing pending may run inside a timing
   }
-  const std::string work = fmt::format("{}{}",
-                                       task.gate != nullptr ? "its gate's "
-                                       : task.up.defined()  ? "gated "
-                                                            : "",
-                                       task.of_x.defined() || task.activated.defined() ? name_of(task.activation)
-                                       : gemm.transpose_b                              ? "its check"
-                                                                                       : "their sum");
+  const std::string work =
+      fmt::format("{}{}",
+                  task.gate != nullptr ? "its gate's "
+                  : task.up.defined()  ? "gated "
+                                       : "",
+                  task.of_x.defined() || task.activated.defined() || task.cast.is_wanted() ? name_of(task.activation)
+                  : gemm.transpose_b                                                       ? "its check"
+                                                                                           : "their sum");
   const std::string problem =
       fmt::format("matmul {} {}x{}x{} {} {}{}", name_of(task.x.dtype()), gemm.rows, fmt::join(inner, "+"), gemm.columns,
                   task.of_x.defined() ? "back through" : "and", work,
-                  task.of_x.defined() && task.activated.defined() ? ", which it writes again" : "");
+                  task.of_x.defined() && task.activated.defined() ? ", which it writes again"
+                  : task.cast.is_wanted()                         ? ", which it casts"
+                                                                  : "");
   auto& chosen = thread_context().kept<Choices>();
   const std::tuple key(problem, cuda_context().index, execution().deterministic);
   if (!chosen.contains(key)) {
-    const size_t way = fastest_of(
-        problem, {[&] { run(kInPairs, task); }, [&] { run(kAlone, task); }, [&] { run(kTwoKernels, task); }});
+    std::vector<std::function<void()>> ways = {[&] { run(kInPairs, task); }, [&] { run(kAlone, task); },
+                                               [&] { run(kTwoKernels, task); }};
+    // Only Mezzo's kernel casts, and trials would count in the cast's amax.
+    if (task.cast.is_wanted()) ways.resize(1);
+    const size_t way = chosen[key] = fastest_of(fmt::format("kernels {}, {}", kKernelVersion, problem), ways);
     note_kernel_choice(
-        {problem, std::string(kNames[chosen[key] = way]), may_time_kernels() ? "the fastest of 3" : "by rule"});
+        {problem, std::string(kNames[way]), may_time_kernels() && ways.size() > 1 ? "the fastest of 3" : "by rule"});
   }
   const size_t way = chosen.at(key);
   if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way != kTwoKernels)
-    watcher->note({task.product.flops() * (task.gate != nullptr ? 2 : 1), math_of(task.x.dtype(), false), true,
+    watcher->note({task.product.flops() * (task.gate != nullptr ? 2 : 1),
+                   task.product.fp8 ? Math::kFp8 : math_of(task.x.dtype(), false), true,
                    fmt::format("{}, with {}", kNames[way], work)});
   return run(way, task);
 }

@@ -64,16 +64,22 @@ struct Operand {
              : tensor.dtype() == DType::kFloat16 ? CUDA_R_16F
                                                  : CUDA_R_16BF) {}
   explicit Operand(const Fp8Rows& rows)
-      : values(rows.bytes), type(rows.format.is_e4m3() ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2), factor(rows.inverse_scale) {}
+      : values(rows.bytes),
+        type(rows.format.is_e4m3() ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2),
+        factor(rows.inverse_scale),
+        pitch(rows.bytes.size(1)) {}
 
   Tensor values;
   cudaDataType type;
-  Tensor factor;  // for FP8
+  // For FP8.
+  Tensor factor;
+  int64_t pitch = 0;
 };
 
-Held<cublasLtMatrixLayout_t> layout(cudaDataType type, int64_t rows, int64_t columns, bool transposed, int64_t batch) {
+Held<cublasLtMatrixLayout_t> layout(cudaDataType type, int64_t rows, int64_t columns, bool transposed, int64_t batch,
+                                    int64_t pitch = 0) {
   if (transposed) std::swap(rows, columns);
-  auto made = CUBLAS_CREATE(cublasLtMatrixLayout, type, columns, rows, columns);
+  auto made = CUBLAS_CREATE(cublasLtMatrixLayout, type, columns, rows, std::max(columns, pitch));
   if (batch == 1) return made;
   require(batch < int64_t{1} << 31, "matmul: a batch of {} matrices is too large", batch);
   const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
@@ -95,7 +101,7 @@ class Plan {
                                  : problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
                                                 : CUBLAS_COMPUTE_32F,
                                  sums_in_fp16 ? CUDA_R_16F : CUDA_R_32F)),
-        a_(layout(a.type, problem.rows, problem.inner, problem.transpose_a, problem.batch)),
+        a_(layout(a.type, problem.rows, problem.inner, problem.transpose_a, problem.batch, a.pitch)),
         b_(layout(b.type, problem.inner, problem.columns, problem.transpose_b, problem.batch)),
         out_(layout(Operand(out).type, problem.rows, problem.columns, false, problem.batch)) {
     for (const auto& [attribute, transposed] : {std::pair{CUBLASLT_MATMUL_DESC_TRANSA, problem.transpose_b},
@@ -201,7 +207,7 @@ bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Ten
   const std::tuple key(cuda_context().index, static_cast<int>(out.dtype()), static_cast<int>(a.type),
                        static_cast<int>(b.type), problem.rows, problem.columns, problem.inner, problem.transpose_a,
                        problem.transpose_b, problem.tf32, problem.batch, bias.defined(), addend.defined(), sums_in_fp16,
-                       execution().deterministic);
+                       execution().deterministic, a.pitch > problem.inner);
   auto& plans = thread_context().kept<std::map<std::remove_const_t<decltype(key)>, Plan>>();
   auto found = plans.find(key);
   if (found == plans.end()) {
@@ -232,10 +238,10 @@ void multiply_and_add(Cuda, const Gemm& problem, const Tensor& a, const Tensor& 
     watcher->note({problem.flops(), math_of(a.dtype(), false), tensor_cores, "cuBLASLt, with an addend"});
 }
 
-void multiply_fp8(Cuda, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias) {
+void multiply_fp8(Cuda, const Fp8Operands& operands, const Tensor& out, const Tensor& bias, const Tensor& addend) {
   require_precision(cuda_context().gpu, Precision::kFp8);
-  const Gemm problem = problem_of(a, b);
-  const bool tensor_cores = run_plan(problem, Operand(a), Operand(b), out, bias, false);
+  const Gemm problem = problem_of(operands);
+  const bool tensor_cores = run_plan(problem, Operand(operands.a), Operand(operands.b), out, bias, false, addend);
   if (WorkWatcher* watcher = thread_context().watcher)
     watcher->note({problem.flops(), Math::kFp8, tensor_cores, "cuBLASLt: FP8 was asked for"});
 }

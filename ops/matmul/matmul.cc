@@ -47,7 +47,8 @@ struct Affine {
     const int64_t out = gradients.of_output().size(-1);
     const Tensor dy = reshape(gradients.of_output(), {-1, out});
     if (gradients.wanted(0)) {
-      const Tensor weight = gradients.input(1, transposed ? w.alias({out, sizes.in}) : w);
+      const Tensor low = fp8 ? cast(w, DType::kFloat16) : w;
+      const Tensor weight = gradients.input(1, transposed ? low.alias({out, sizes.in}) : low);
       gradients.set(0, reshape(transposed ? matmul(dy, weight) : linear(dy, weight), shape_of_x));
     }
     if (gradients.wanted(1)) {
@@ -61,25 +62,53 @@ struct Affine {
     if (gradients.start_recording()) return record_gradients(gradients);
     const Tensor dy = in_padded_rows(gradients.of_output(), sizes.out);
     const int64_t out = gradients.of_output().size(-1);
-    const auto send_to_bias = [&] {
-      if (gradients.wanted(2)) gradients.set(2, summed(dy, {sizes.out}).alias({out}));
+    const auto send_to_weight = [&](const Tensor& dw) {
+      gradients.set(1, out == sizes.out ? dw : dw.alias({out, sizes.in}));
     };
+    if (fp8) {
+      const Fp8Gemms::Backward result = backward_in_fp8(gradients, dy);
+      if (gradients.wanted(0)) gradients.set(0, result.dx);
+      if (gradients.wanted(1)) send_to_weight(result.dw);
+      return;
+    }
+    send_to_bias(gradients, dy);
+    materialize(dy);
+    const bool wants_both = transposed && out == sizes.out && gradients.wanted(0) && gradients.wanted(1);
+    if (const auto both = wants_both ? fused(LinearGradientsCall{sizes, dy, x, w}) : std::nullopt) {
+      gradients.set(0, both->first.alias(shape_of_x));
+      return send_to_weight(both->second);
+    }
+    if (gradients.wanted(0)) gradients.set(0, input_gradient(dy));
+    if (!gradients.wanted(1)) return;
+    expect_read(x);
+    send_to_weight(weight_gradient(dy));
+  }
+
+  void send_to_bias(Gradients& gradients, const Tensor& dy) const {
+    if (gradients.wanted(2)) gradients.set(2, summed(dy, {sizes.out}).alias({gradients.of_output().size(-1)}));
+  }
+
+  Fp8Gemms::Backward backward_in_fp8(Gradients& gradients, const Tensor& dy) const {
+    const Fp8Gemms& gemms = fp8.value();
+    const Tensor for_dw = gradients.wanted(1) ? x : Tensor();
+    const Tensor for_dx = gradients.wanted(0) ? w : Tensor();
+    // Padded rows are read by the view of their starts.
+    const Storage& given = *gradients.of_output().impl().storage;
+    const Storage& rows = *dy.impl().storage;
+    if (!gradients.wanted(2) && given.readers == 0 && rows.readers <= (&rows != &given ? 1 : 0)) {
+      if (auto result = gemms.backward_as_last_reader(dy, for_dw, for_dx, shape_of_x)) return *std::move(result);
+    }
     // A cast that computes dy as it loads gives its sums too.
-    const bool cast_comes_first = fp8 && runs_in_cast(dy, sizes.out);
+    const bool cast_comes_first = gemms.takes_pending(dy);
     if (!cast_comes_first) {
-      send_to_bias();
+      send_to_bias(gradients, dy);
       materialize(dy);
     }
-    const auto [dx8, dw8, partial_sums] =
-        fp8 ? fp8->backward(dy, gradients.wanted(1) ? x : Tensor(), gradients.wanted(0) ? w : Tensor(), shape_of_x)
-            : Fp8Gemms::Backward();
-    with_sums(dy, {partial_sums});
-    if (cast_comes_first) send_to_bias();
-    if (gradients.wanted(0)) gradients.set(0, fp8 ? dx8 : input_gradient(dy));
-    if (!gradients.wanted(1)) return;
-    if (!fp8 || !runs_in_cast(x, sizes.in)) expect_read(x);
-    const Tensor dw = fp8 ? dw8 : weight_gradient(dy);
-    gradients.set(1, out == sizes.out ? dw : dw.alias({out, sizes.in}));
+    Fp8Gemms::Backward result = gemms.backward(dy, for_dw, for_dx, shape_of_x);
+    with_sums(dy, {result.partial_sums});
+    if (cast_comes_first) send_to_bias(gradients, dy);
+    if (for_dw.defined() && !runs_in_cast(x, sizes.in)) expect_read(x);
+    return result;
   }
 
   Tensor input_gradient(const Tensor& dy) const {
@@ -128,29 +157,31 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
     return bias.defined() ? zeros + bias : zeros;
   }
   const Tensor x = cast(input, types.input);
-  const Tensor w = cast(weight, types.input);
-  Affine affine{{input.numel() / input.size(-1), input.size(-1), outputs, types.tf32}, transposed, x.shape(), {}, w};
+  Affine affine{{input.numel() / input.size(-1), input.size(-1), outputs, types.tf32}, transposed, x.shape()};
   int64_t& length = affine.sizes.out;
   if (transposed) length = padded_length(outputs, kFp8Multiple);
   affine.fp8 = Fp8Gemms::choose(op, affine.sizes);
+  const bool is_frozen_in_fp8 = affine.fp8 && length == outputs && affine.fp8->take_frozen(weight);
+  const Tensor w = affine.w = is_frozen_in_fp8 ? weight : cast(weight, types.input);
   if (!affine.fp8) materialize(x);
-  materialize(w);
+  if (!is_frozen_in_fp8) materialize(w);
   if (!affine.fp8)
     length = transposed && is_half(x.dtype()) && may_defer(x) ? padded_length(outputs, kTensorCoreMultiple) : outputs;
   Gemm forward = affine.sizes.forward();
   forward.transpose_b = transposed;
-  const auto compute = [&](const Shape& shape, const Tensor& shifts) {
-    return affine.fp8 ? affine.fp8->forward(x, affine.w, shifts, shape) : run_gemm(forward, x, affine.w, shape, shifts);
+  const auto task = [&](const Shape& shape, const Tensor& shifts) {
+    return affine.fp8 ? affine.fp8->forward(x, affine.w, shifts, shape) : task_of(forward, x, affine.w, shape, shifts);
   };
   Tensor y;
   if (length != outputs) {
     affine.w = with_zeros_after(w, {length, affine.sizes.in});
     const Tensor shifts = bias.defined() ? with_zeros_after(bias, {length}) : bias;
-    y = settled(tensor_of(start_of_rows(compute({forward.rows, length}, shifts), result)), {x});
+    y = settled(tensor_of(start_of_rows(task({forward.rows, length}, shifts).compute(), result)), {x});
   } else {
-    const bool defers = !affine.fp8 && (may_defer(x) || may_defer(w));
-    y = defers ? add_gemm(task_of(forward, x, w, result, bias)) : compute(result, bias);
+    y = may_defer(x) || may_defer(w) ? add_gemm(task(result, bias)) : task(result, bias).compute();
   }
+  if (affine.fp8 && length == outputs && !is_recording(bias))
+    affine.fp8->plan_gradient(y, is_recording(x), is_recording(w));
   if (is_recording(w)) affine.x = affine.fp8 ? affine.fp8->kept_of(x) : saved_for_backward(x);
   return record(name_of(op), OverflowCheck::kSpreads, y, {x, w, bias},
                 [affine](Gradients& gradients) { affine.send_back(gradients); });

@@ -4,16 +4,35 @@
 #include <vector>
 
 #include "mezzo/ops/elementwise/epilogue.h"
+#include "mezzo/ops/elementwise/fp8_cast.h"
 #include "mezzo/ops/matmul/gemm.h"
 
 namespace mezzo {
 
-// a * b in a sum of GEMMs, which differ in their inner size alone.
+// Bytes [rows, inner], with zeros that pad each row. They stand for their values times the FP32 scalar.
+struct Fp8Rows {
+  Tensor bytes;
+  Tensor inverse_scale;
+  Fp8Format format;
+};
+
+// a * transpose(b), however the 16-bit GEMM that it stands for has its operands. At most one is E5M2.
+struct Fp8Operands {
+  Fp8Rows a;
+  Fp8Rows b;
+};
+
+// a * b in a sum of GEMMs, which differ only in their inner size and in whether they are in FP8.
 struct GemmTerm {
   Tensor a;
   Tensor b;
   int64_t inner;
+  std::optional<Fp8Operands> fp8;  // whose bytes are a and b
 };
+// Those in FP8, and then the longest.
+inline bool comes_before(const GemmTerm& one, const GemmTerm& other) {
+  return std::pair(one.fp8.has_value(), one.inner) > std::pair(other.fp8.has_value(), other.inner);
+}
 inline constexpr size_t kMostGemmTerms = 6;
 
 // The task of a pending matmul, or of a sum of them.
@@ -21,9 +40,12 @@ struct GemmTask {
   Tensor compute() const;
   // By the library, which rounds the sum after each term.
   void compute_in_turn(const Tensor& out) const;
-  // The first is its own.
+  // The first is its own, and no other comes before it.
   std::vector<GemmTerm> terms() const;
   double flops() const;
+  DType dtype() const { return fp8 ? DType::kFloat16 : a.dtype(); }
+  // Only then can it be a part of a sum.
+  bool runs_in_library() const;
 
   Gemm problem{};
   Tensor a;
@@ -32,6 +54,7 @@ struct GemmTask {
   Tensor bias;
   Tensor addend;  // only if can_add_to(); it joins the sum before that rounds
   std::vector<GemmTerm> more;
+  std::optional<Fp8Operands> fp8;
 };
 
 // Its pending result.
@@ -57,6 +80,16 @@ struct BatchedMatmulCall {
   Tensor b;
 };
 
+// For patterns: the gradients of a linear layer's input and weight.
+struct LinearGradientsCall {
+  using Result = std::optional<std::pair<Tensor, Tensor>>;
+
+  LinearShape sizes;
+  Tensor dy;
+  Tensor x;
+  Tensor w;
+};
+
 // Forward writes the GEMM to `x`, and raises the overflow flag unless it is finite. Backward writes the GEMM
 // times the derivative at `x` to `of_x`. Both write x's activation, if there is a tensor for it.
 // With `up`, the activation is that of a gated unit, activation(x) * up. Forward then reads x, and the GEMM is `up`.
@@ -69,8 +102,10 @@ struct ActivatedGemm {
   Tensor of_x;
   Tensor up;
   Tensor of_up;
-  // Optional, for a gated unit's forward: x is yet to be written by this, which has the same left operand and shape.
+  // Optional, for a gated unit's forward: x is yet to be written by this, which has the same shape, and whose first
+  // term has the same left operand.
   const GemmTask* gate = nullptr;
+  Fp8Cast cast{};  // with that: the first turn of the result's straight cast
 };
 
 // Whether that GEMM can add to a tensor as it stores, at no cost.
@@ -78,7 +113,7 @@ bool can_add_to(const GemmTask& task, const Tensor& addend);
 
 // Mezzo's own kernel, for compute capability 9.0. With `in_pairs`, two blocks share each load of b. Backward returns
 // the partial sums of `of_x`.
-bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward);
+bool has_activating_kernel(Cuda, const GemmTask& task, bool backward);
 Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs);
 
 // A plain GEMM, and then a pass.

@@ -8,7 +8,7 @@
 #include "mezzo/ops/elementwise/elementwise.h"
 #include "mezzo/ops/reduce/reduce.h"
 #include "mezzo/ops/shape/shape.h"
-#include "mezzo/ops/softmax/loss_kernels.h"
+#include "mezzo/ops/softmax/loss_task.h"
 
 namespace mezzo {
 namespace {
@@ -50,19 +50,51 @@ struct LossTask {
   std::shared_ptr<const CrossEntropy> problem;
 };
 
-Tensor gradient_of_logits(const CrossEntropy& problem, const Tensor& loss, const Tensor& dy) {
-  materialize(problem.logits);
-  const LossResults results{
-      node_of(loss) ? empty_like(loss) : Tensor(), dy,
-      execution().fuse && is_last_handle(problem.logits) ? problem.logits : empty_like(problem.logits)};
-  dispatch(dy.device(), [&](auto backend) { run_cross_entropy(backend, problem, results); });
-  if (results.loss.defined()) materialize_as(loss, results.loss);
-  View view = start_of_rows(results.dx.alias({problem.rows(), problem.pitch()}), {problem.rows(), problem.classes});
+void run_backward(const LogitsGradientTask& task, LossResults results) {
+  results.dy = task.dy;
+  if (node_of(task.loss)) results.loss = empty_like(task.loss);
+  dispatch(task.dy.device(), [&](auto backend) { run_cross_entropy(backend, *task.problem, results); });
+  if (results.loss.defined()) materialize_as(task.loss, results.loss);
+}
+
+Tensor gradient_of_logits(const LogitsGradientTask& task) {
+  const CrossEntropy& problem = *task.problem;
+  const Shape shape{problem.rows(), problem.pitch()};
+  const bool waits = problem.logits.numel() >= execution().recompute_from;
+  const Tensor dx =
+      waits ? add_node(make_node(task, shape, problem.logits.dtype(), task.dy.device(), {Laziness::kAnyShape}))
+            : task.compute();
+  View view = start_of_rows(dx, {problem.rows(), problem.classes});
   view.rest_is_zero = true;
   return tensor_of(view);
 }
 
 }  // namespace
+
+Tensor LogitsGradientTask::compute() const {
+  require<MachineError>(!is_spent, "cross_entropy: its gradient was read after its cast to FP8");
+  const Tensor& logits = problem->logits;
+  materialize(logits);
+  const Tensor dx = execution().fuse && is_last_handle(logits) ? logits : empty_like(logits);
+  run_backward(*this, {.dx = dx});
+  return dx.alias({problem->rows(), problem->pitch()});
+}
+
+bool LogitsGradientTask::can_cast() const {
+  const Tensor& logits = problem->logits;
+  bool fits = false;
+  if_cuda(logits.device(), [&](auto cuda) { fits = can_cast_in_place(cuda, *problem); });
+  return fits && (materialize(logits), is_last_handle(logits));
+}
+
+std::pair<Tensor, Tensor> LogitsGradientTask::cast_in_place() const {
+  const TensorImpl& logits = problem->logits.impl();
+  const Tensor inverse_scale = empty_like(dy);
+  run_backward(*this, {.dx = problem->logits, .inverse_scale = inverse_scale});
+  is_spent = true;
+  return {tensor_on(logits.storage, logits.byte_offset, {problem->rows(), 2 * problem->pitch()}, DType::kUInt8),
+          inverse_scale};
+}
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options,
                      const Tensor& class_weights) {
@@ -105,7 +137,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
   const Tensor loss = add_task(LossTask{problem}, problem->row_weight, {.runs_in_backward = true});
   if (!is_recording(x) || x.numel() < execution().recompute_from || is_shared(labels)) materialize(loss);
   return record(name_of(Op::kCrossEntropy), OverflowCheck::kWatches, loss, {x}, [problem, loss](Gradients& gradients) {
-    gradients.set(0, gradient_of_logits(*problem, loss, gradients.of_output()));
+    gradients.set(0, gradient_of_logits({problem, loss, gradients.of_output()}));
   });
 }
 

@@ -1,22 +1,24 @@
 // Cross-entropy. A block takes a row, and keeps a long one in shared memory, so that the logits are read once.
+// What does not fit there is read again from L2.
 
 #include <cuda_pipeline.h>
 
 #include "mezzo/framework/kernels/quick_math.cuh"
 #include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/ops/elementwise/fp8_cast.cuh"
 #include "mezzo/ops/softmax/loss_kernels.h"
 
 namespace mezzo {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kMaxThreads = 1024;
 
 template <class T>
 struct LossRows {
   const T* logits;
   int pitch;
-  bool in_shared_memory;
+  int kept;  // so many of each row's first logits go to shared memory
   const int32_t* labels;
   LabelRule rule;
   bool checks;
@@ -25,55 +27,60 @@ struct LossRows {
   const float* row_weight;
   const float* dy;
   T* dx;
+  float* inverse_scale;
 };
 
 // This thread's packs of a row, which no other thread touches.
 template <class T, int N>
 struct OwnLogits {
-  __device__ __forceinline__ Floats<N> at(int first) const { return widen(load_pack<N>(row + first)); }
+  // Calls work(first, logits) for each pack that ends by `end`. Returns where the next one starts.
+  template <class Work>
+  __device__ __forceinline__ int each_pack(int end, Work work) const {
+    int first = threadIdx.x * N;
+#pragma unroll 2
+    for (; first + N <= min(kept, end); first += blockDim.x * N) work(first, widen(load_pack<N>(start + first)));
+#pragma unroll 2
+    for (; first + N <= end; first += blockDim.x * N) work(first, widen(load_pack<N>(row + first)));
+    return first;
+  }
 
   // Calls work(column, logit) for each class.
   template <class Work>
   __device__ __forceinline__ void each(Work work) const {
-    int first = threadIdx.x * N;
-#pragma unroll 2
-    for (; first + N <= classes; first += blockDim.x * N) {
-      const Floats<N> values = at(first);
+    int column = each_pack(classes, [&](int first, const Floats<N>& values) {
 #pragma unroll
       for (int i = 0; i < N; ++i) work(first + i, values[i]);
-    }
+    });
 #pragma unroll 1
-    for (; first < classes; ++first) work(first, static_cast<float>(row[first]));
+    for (; column < classes; ++column) work(column, static_cast<float>(row[column]));
   }
 
   const T* row;
+  const T* start;  // the copy of its first `kept`
+  int kept;
   int classes;
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads, 2) loss_rows_kernel(const __grid_constant__ LossRows<T> task) {
+__global__ void __launch_bounds__(kMaxThreads, 1) loss_rows_kernel(const __grid_constant__ LossRows<T> task) {
   extern __shared__ uint4 kept[];
   const LabelRule& rule = task.rule;
   const int64_t start = int64_t{blockIdx.x} * task.pitch;
-  OwnLogits<T, N> own{task.logits + start, static_cast<int>(rule.classes)};
-  const auto each_pack = [&](auto work) {
-    for (int first = threadIdx.x * N; first < task.pitch; first += blockDim.x * N) work(first);
-  };
+  const OwnLogits<T, N> own{task.logits + start, reinterpret_cast<const T*>(kept), task.kept,
+                            static_cast<int>(rule.classes)};
   await_inputs();
-  if (task.in_shared_memory) {
-    each_pack([&](int first) {
-      for (int word = 0; word < static_cast<int>(N * sizeof(T) / 16); ++word)
-        __pipeline_memcpy_async(kept + first / N * (N * sizeof(T) / 16) + word,
-                                reinterpret_cast<const uint4*>(own.row + first) + word, 16);
-    });
-    __pipeline_commit();
+  for (int first = threadIdx.x * N; first < task.kept; first += blockDim.x * N) {
+    for (int word = 0; word < static_cast<int>(N * sizeof(T) / 16); ++word)
+      __pipeline_memcpy_async(kept + first / N * (N * sizeof(T) / 16) + word,
+                              reinterpret_cast<const uint4*>(own.row + first) + word, 16);
   }
+  __pipeline_commit();
+  constexpr int kLine = 128 / sizeof(T);
+  for (int first = task.kept + threadIdx.x * kLine; task.kept > 0 && first < task.pitch; first += blockDim.x * kLine)
+    prefetch_line(own.row + first);
   const int32_t label = task.labels[blockIdx.x];
   const float label_logit = rule.is_class(label) ? static_cast<float>(own.row[label]) : NAN;
-  if (task.in_shared_memory) {
-    __pipeline_wait_prior(0);
-    own.row = reinterpret_cast<const T*>(kept);
-  }
+  __pipeline_wait_prior(0);
 
   const auto sum = [&](auto term) {
     float total = 0;
@@ -99,9 +106,11 @@ __global__ void __launch_bounds__(kMaxThreads, 2) loss_rows_kernel(const __grid_
   const LabelRule::Derivatives slopes = rule.slopes(summary, label, *task.dy * *task.row_weight, sum);
   const float gain = slopes.factor * slopes.gain;
   const float shift = -slopes.factor * slopes.of_others;
+  const float bound = fabsf(*task.dy * *task.row_weight);
+  const float scale = e5m2().scale_for(fminf(fmaxf(bound, 0x1p-24F), 0x1p16F));
+  if (task.inverse_scale != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *task.inverse_scale = 1 / scale;
   const int plain_end = slopes.counts && slopes.weights == nullptr ? own.classes : 0;
-  each_pack([&](int first) {
-    Floats<N> values = own.at(first);
+  own.each_pack(task.pitch, [&](int first, Floats<N> values) {
     if (first + N <= plain_end && static_cast<unsigned>(label - first) >= N) {
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = fmaf(exponential(values[i]), gain, shift);
@@ -109,6 +118,13 @@ __global__ void __launch_bounds__(kMaxThreads, 2) loss_rows_kernel(const __grid_
 #pragma unroll
       for (int i = 0; i < N; ++i)
         values[i] = first + i < own.classes ? slopes.at(exponential(values[i]), first + i) : 0;
+    }
+    if constexpr (std::is_same_v<Pack<T, N>, Halves>) {
+      if (task.inverse_scale != nullptr) {
+        reinterpret_cast<uint2*>(task.dx + start)[first / N] =
+            encode_scaled(without_inf(narrow<T>(values)), scale, false);
+        return;
+      }
     }
     store_pack(task.dx + start + first, narrow<T>(values));
   });
@@ -136,7 +152,21 @@ __global__ void row_weights_kernel(LabelRule rule, const int32_t* labels, int64_
   for_each_index(rows, [&](int64_t row) { out[row] = rule.weight_of_row(labels[row]); });
 }
 
+int most_kept_bytes() { return (cuda_context().shared_memory_per_block - 1024) / 32 * 32; }
+
+// A short row stays in the first-level cache by itself.
+int64_t kept_bytes(int64_t bytes_of_row) {
+  return bytes_of_row >= 8192 ? std::min<int64_t>(bytes_of_row, most_kept_bytes()) : 0;
+}
+
 }  // namespace
+
+// The logits that the bytes replace must be in shared memory by then.
+bool can_cast_in_place(Cuda, const CrossEntropy& problem) {
+  const int64_t pitch = problem.pitch();
+  return problem.logits.dtype() == DType::kFloat16 && !problem.class_weights.defined() && pitch % kFp8Multiple == 0 &&
+         kept_bytes(2 * pitch) >= pitch;
+}
 
 void row_weights(Cuda, const LabelRule& rule, const Tensor& labels, const Tensor& out) {
   launch(row_weights_kernel, grid_for(out.numel()), rule, labels.data<int32_t>(), out.numel(), out.data<float>());
@@ -154,19 +184,19 @@ void run_cross_entropy(Cuda, const CrossEntropy& problem, const LossResults& res
   };
   if (losses.defined() && results.dx.defined()) take_mean(nullptr);
   with_channel_packs(problem.logits.alias({rows, pitch}), [&]<class T, int N>(T, Int<N>) {
-    // A short row stays in the first-level cache by itself.
-    const int limit = cuda_context().shared_memory_per_block - 1024;
-    const auto bytes = static_cast<int64_t>(pitch * sizeof(T));
-    const bool keeps = N > 1 && bytes >= 8192 && bytes <= limit;
-    if (keeps) allow_shared_memory(loss_rows_kernel<T, N>, limit);
+    const int limit = most_kept_bytes();
+    const int64_t kept = N > 1 ? kept_bytes(static_cast<int64_t>(pitch * sizeof(T))) : 0;
+    if (kept > 0) allow_shared_memory(loss_rows_kernel<T, N>, limit);
     // Of many short rows, more are in flight if each has few threads.
     const int64_t packs_each = rows >= 8L * cuda_context().sm_count ? 8 : 1;
-    const int64_t threads = std::min<int64_t>(round_up(ceil_div(pitch, N * packs_each), kWarpSize), kMaxThreads);
+    const int64_t threads = std::min<int64_t>(round_up(ceil_div(pitch, N * packs_each), kWarpSize),
+                                              2 * kept > limit ? kMaxThreads : kMaxThreads / 2);
     launch(loss_rows_kernel<T, N>,
-           {static_cast<unsigned>(rows), static_cast<unsigned>(threads), keeps ? static_cast<size_t>(bytes) : 0},
-           LossRows<T>{problem.logits.data<T>(), static_cast<int>(pitch), keeps, labels, LabelRule(problem),
-                       problem.checks, overflow_flag(device), data_or_null<float>(losses),
-                       problem.row_weight.data<float>(), data_or_null<float>(results.dy), data_or_null<T>(results.dx)});
+           {static_cast<unsigned>(rows), static_cast<unsigned>(threads), static_cast<size_t>(kept)},
+           LossRows<T>{problem.logits.data<T>(), static_cast<int>(pitch), static_cast<int>(kept / sizeof(T)), labels,
+                       LabelRule(problem), problem.checks, overflow_flag(device), data_or_null<float>(losses),
+                       problem.row_weight.data<float>(), data_or_null<float>(results.dy), data_or_null<T>(results.dx),
+                       data_or_null<float>(results.inverse_scale)});
   });
   if (losses.defined()) take_mean(losses.data<float>());
 }

@@ -23,7 +23,11 @@ struct LossResults {
   Tensor loss;
   Tensor dy;
   Tensor dx;
+  // With this, each row of dx starts with its values in E5M2. None is larger than dy times the rows' weight, which
+  // gives the scale.
+  Tensor inverse_scale;
 };
+bool can_cast_in_place(Cuda, const CrossEntropy& problem);
 void run_cross_entropy(Cpu, const CrossEntropy& problem, const LossResults& results);
 void run_cross_entropy(Cuda, const CrossEntropy& problem, const LossResults& results);
 

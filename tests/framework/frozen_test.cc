@@ -43,6 +43,38 @@ TEST(FrozenOnAPlannedGpu, AWeightTakesTwoBytesAndNoPartInTheStep) {
   }
 }
 
+TEST(TrainedOnAPlannedGpu, AWeightHasAnFp32GradientOnlyOnceSomethingIsAddedToIt) {
+  if (!kWithCuda) GTEST_SKIP() << "this build has no CUDA";
+  const Device device = Device::planned("h100");
+  const Tensor x = Tensor::zeros({4, 2048}, DType::kFloat32, device);
+  const int64_t before = memory_use(device).current;
+  Linear model(2048, 2048);
+  model.to(device, Precision::kBf16);
+  AdamW optimizer(model);
+  for (const int batches : {1, 1, 2}) {
+    for (int i = 0; i < batches; ++i) optimizer.backward(sum(model(x)));
+    optimizer.step();
+    EXPECT_NEAR(static_cast<double>(memory_use(device).current - before) / 2048 / 2048, batches == 1 ? 14 : 18, 0.2);
+  }
+}
+
+TEST_P(Frozen, AReplayTakesTheGradientsThatWereLeftBeforeIt) {
+  Linear model(4, 1, {.bias = false});
+  model.to(device, Precision::kFp32);
+  model.weight.fill(0);
+  Sgd optimizer(model, {.lr = 1, .momentum = 0});
+  const Tensor x = filled({1, 4}, 1);
+  const auto step = as_step([&] {
+    optimizer.backward(sum(model(x)));
+    optimizer.step();
+  });
+  for (int i = 0; i < 3; ++i) step();
+  EXPECT_TRUE(has_values(model.weight, {-3, -3, -3, -3}));
+  backward(sum(model(x)) * 10);
+  for (int i = 0; i < 2; ++i) step();
+  EXPECT_TRUE(has_values(model.weight, {-15, -15, -15, -15}));
+}
+
 TEST_P(Frozen, ThawingLosesNoBitOfAMasterOrAMoment) {
   const ExecutionScope execution({.deterministic = true});
   const Tensor x = random_normal({4, 8}).to(device);

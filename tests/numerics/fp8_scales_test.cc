@@ -65,6 +65,38 @@ TEST_P(Fp8Training, LearnsFromItsFirstStepWhateverTheInputsSize) {
   }
 }
 
+TEST_P(Fp8Training, AFrozenWeightIsKeptInEightBitsAloneAndFollowsEachWrite) {
+  constexpr int64_t kWidth = 512;
+  const Tensor x = inputs.to(device);
+  std::vector<std::vector<float>> losses;
+  for (const bool fuses : {false, true}) {
+    const ExecutionScope execution({.deterministic = true, .fuse = fuses});
+    manual_seed(4);
+    Sequential model(Linear(16, kWidth), LayerNorm(kWidth), Linear(kWidth, kWidth));
+    model.layer("2").freeze();
+    model.to(device, Precision::kFp8);
+    model.set_precision(Op::kLinear, Precision::kFp8);
+    Sgd optimizer(model, {.lr = 0.1F, .loss_scale = LossScaleOptions::fixed(1024)});
+    const int64_t before = memory_use(device).current;
+    CapturedStep step(device, [&] {
+      optimizer.backward(mean(pow(model(x), 2)));
+      optimizer.step();
+    });
+    const Tensor frozen = model.parameters()[4].tensor.detach();
+    losses.emplace_back();
+    for (int i = 0; i < 20; ++i) {
+      step();
+      losses.back().push_back(optimizer.status().loss);
+      if (i == 0) {
+        EXPECT_EQ((memory_use(device).current - before) / (kWidth * kWidth), fuses ? 1 : 2);
+      }
+      if (i % 4 == 3) frozen.copy_from(random_uniform(frozen.shape(), -0.05F, 0.05F));
+    }
+    EXPECT_EQ(optimizer.status().skipped_steps, 0);
+  }
+  for (size_t i = 0; i < losses[0].size(); ++i) EXPECT_NEAR(losses[1][i], losses[0][i], 2e-3 * losses[0][i]) << i;
+}
+
 TEST_P(Fp8Training, AJumpOrACollapseCostsOneStepAndIsBlamed) {
   for (const float jump : {100.0F, 1e-4F}) {
     Sequential model = network();
@@ -227,7 +259,7 @@ TEST_P(Fp8Training, SitesSayWhatStaysIn16Bits) {
   EXPECT_THAT(reasons, testing::ElementsAre(testing::Pair("0", HasSubstr("only linear")), testing::Pair("1", "fp8"),
                                             testing::Pair("2", HasSubstr("too small")),
                                             testing::Pair("3", HasSubstr("multiples of 16")), testing::_,
-                                            testing::Pair("5", HasSubstr("outputs are so many"))));
+                                            testing::Pair("5", "fp8")));
 }
 
 }  // namespace

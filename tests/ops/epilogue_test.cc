@@ -72,8 +72,20 @@ TEST_P(Epilogues, SumsOfLinearLayers) {
         const Tensor held = matmul(x, parts.leaf({72, 80}, 0.1F));
         return tanh(held + matmul(tanh(x), parts.leaf({72, 80}, 0.1F))) * held;
       },
+      [](Parts& parts, const Tensor& x) { return parts.linear(parts.linear(x, 24), 72) * 0.2F + x; },
       [](Parts& parts, const Tensor& x) { return parts.layer_norm(x + parts.linear(tanh(x), 72)); }};
   for (const Expression& expression : expressions) check_fused(expression, device, {3, 47, 72});
+}
+
+TEST_P(Epilogues, BothGradientsOfANarrowLayer) {
+  if (!device.is_cuda()) GTEST_SKIP() << "the CPU has no such kernel";
+  const ExecutionOptions variants[] = {{.deterministic = true}};
+  for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16})) {
+    for (const auto& [rank, out] : {std::pair{16, 1096}, {8, 2048}}) {
+      FusionTrial{device, precision, {3, 371, rank}}.check(
+          [&](Parts& parts, const Tensor& x) { return parts.linear(x, out); }, variants, tolerance_of(precision));
+    }
+  }
 }
 
 TEST_P(Epilogues, SumsThatShareAPass) {
@@ -282,8 +294,8 @@ TEST_F(ActivatingKernel, MatchesTheCpu) {
       if_cuda(device, [&](auto cuda) {
         GemmTask product;
         product.problem = {rows, columns, inner, false, true};
-        if (!has_activating_kernel(cuda, product.problem, dtype, false)) return;
         product.a = a.to(device);
+        if (!has_activating_kernel(cuda, product, false)) return;
         for (const bool in_pairs : {false, true}) {
           SCOPED_TRACE(testing::Message() << rows << " rows of " << name_of(dtype) << (in_pairs ? ", in pairs" : ""));
           product.b = b.to(device);

@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "mezzo/ops/matmul/fp8/kernels.h"
+#include "mezzo/ops/matmul/fp8/task.h"
 #include "mezzo/tests/support/every_number.h"
 #include "mezzo/tests/support/fusion_trial.h"
 
@@ -174,6 +174,131 @@ TEST_P(Fp8Ops, ResultsMayHaveOtherReadersAndTypes) {
     SCOPED_TRACE(&expression - expressions);
     check_fused_in_fp8(expression, device, {device.is_cuda() ? 70 : 5, 2, 32});
   }
+}
+
+// Layers with no bias have their gradients cast together. On a GPU, the first two are one kernel from 128 rows.
+TEST_P(Fp8Ops, CastsTakeInAGatedUnitAndItsGradients) {
+  for (const auto activation : {silu, gelu}) {
+    for (const bool gate_comes_first : {false, true}) {
+      const Expression unit = [=](Parts& parts, const Tensor& x) {
+        const Tensor hidden = parts.linear(x, 80);
+        const auto project = [&] { return linear(hidden, parts.leaf({208, 80}, 0.1F)); };
+        const Tensor first = gate_comes_first ? activation(project()) : project();
+        const Tensor second = gate_comes_first ? project() : activation(project());
+        return parts.linear(first * second, 48);
+      };
+      check_fused_in_fp8(unit, device, {3, 7, 24});
+      if (device.is_cuda()) check_fused_in_fp8(unit, device, {3, 91, 24});
+    }
+  }
+}
+
+// Adapters of rank 8 stay in 16 bits.
+TEST_P(Fp8Ops, LayersShareAnInputAndSumWithTheirAdapters) {
+  const auto adapted = [](Parts& parts, const Tensor& x, int64_t out) {
+    const Tensor narrow = linear(x, parts.leaf({8, x.size(-1)}, 0.1F));
+    const Tensor base = parts.linear(x, out);
+    return base + linear(narrow, parts.leaf({out, 8}, 0.2F)) * 0.5F;
+  };
+  const Expression expressions[] = {[](Parts& parts, const Tensor& x) {
+                                      const Tensor normed = parts.layer_norm(x);
+                                      const Tensor gate = silu(parts.linear(normed, 208));
+                                      return parts.linear(gate * parts.linear(normed, 208), 80);
+                                    },
+                                    [&](Parts& parts, const Tensor& x) {
+                                      const Tensor gate = silu(adapted(parts, x, 208));
+                                      return adapted(parts, gate * adapted(parts, x, 208), 80);
+                                    },
+                                    [&](Parts& parts, const Tensor& x) {
+                                      const Tensors three = {adapted(parts, x, 80), adapted(parts, x, 144),
+                                                             adapted(parts, x, 96)};
+                                      return concatenate(three, 2);
+                                    }};
+  const ExecutionOptions variants[] = {{.deterministic = true},
+                                       {.deterministic = true, .recompute_above = 0, .recompute_from = 0}};
+  for (const Expression& expression : expressions) {
+    SCOPED_TRACE(&expression - expressions);
+    // A GPU rounds a sum once, and that moves some codes of each later cast by a step of an eighth or a quarter.
+    FusionTrial{device, Precision::kFp8, {3, 47, 80}}.check(expression, variants, device.is_cuda() ? 0.04 : 1e-5);
+  }
+}
+
+TEST_P(Fp8Ops, AHeadsGradientIsCastOverItsLogits) {
+  std::vector<int32_t> ids(141);
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = i % 9 == 0 ? kIgnoredLabel : static_cast<int32_t>(i * 37 % 300);
+  const Tensor labels = Tensor::from_labels(ids, device);
+  // A GPU does that for long rows, padded or not, and for those of which only a part fits in shared memory.
+  for (const int64_t classes : {304, 4112, 5001, device.is_cuda() ? 151'936 : 320}) {
+    for (const float smoothing : {0.0F, 0.1F}) {
+      SCOPED_TRACE(testing::Message() << classes << " classes, smoothed by " << smoothing);
+      const Expression loss = [&](Parts& parts, const Tensor& x) {
+        const auto head = [&] { return linear(parts.linear(x, 32), parts.leaf({classes, 32}, 0.3F)); };
+        // Two layers read the gradient of a sum.
+        const Tensor mean =
+            cross_entropy(classes == 4112 && smoothing > 0 ? head() + head() : head(), labels, {smoothing});
+        return mean * 4096;
+      };
+      check_fused_in_fp8(loss, device, {141, 24});  // a width that keeps the other layers in 16 bits
+    }
+  }
+}
+
+// Its terms have scales far apart, and its tiles go in bands. The tuner may pick cuBLAS, so the kernel is called here.
+TEST_P(Fp8Ops, TheWarpgroupKernelSumsTermsOfBothKinds) {
+  if (!device.is_cuda()) GTEST_SKIP() << "the CPU has no such kernel";
+  constexpr int64_t kRows = 2100;
+  constexpr int64_t kColumns = 15'368;
+  const auto draw = [&](const Shape& shape, float deviation) {
+    return random_normal(shape, deviation).to(DType::kFloat16).to(device);
+  };
+  const auto in_fp8 = [&](Fp8Tensor which, const Tensor& matrix) {
+    Fp8Copies copies({}, which, matrix, matrix.size(1));
+    Fp8Rows rows = copies.want(false);
+    if_cuda(device, [&](auto cuda) {
+      const Fp8Job job{copies.cast(), matrix};
+      cast_to_fp8(cuda, {&job, 1});
+    });
+    return rows;
+  };
+  const auto term = [&](const Fp8Rows& a, float deviation) {
+    const int64_t inner = a.bytes.size(1);
+    const Fp8Rows b = in_fp8(Fp8Tensor::kWeight, draw({kColumns, inner}, deviation));
+    return GemmTask{.problem = {kRows, kColumns, inner, false, a.format.is_e4m3()},
+                    .a = a.bytes,
+                    .b = b.bytes,
+                    .shape = {kRows, kColumns},
+                    .fp8 = Fp8Operands{a, b}};
+  };
+  const auto adapted = [&](const GemmTask& base, int64_t rank) {
+    Gemm problem = base.problem;
+    problem.inner = rank;
+    const Shape of_b = problem.transpose_b ? Shape{kColumns, rank} : Shape{rank, kColumns};
+    return sum_of({problem, draw({kRows, rank}, 1), draw(of_b, 0.2F), base.shape}, base).value();
+  };
+  const auto blank = [&] { return Tensor::full({kRows, kColumns}, kNan, DType::kFloat16, device); };
+  const auto expect_result = [&](const Tensor& actual, const GemmTask& task) {
+    const Tensor expected = blank();
+    task.compute_in_turn(expected);
+    EXPECT_TRUE(is_close(actual, expected, 2 * tolerance_of(Precision::kFp16)));
+  };
+  const Fp8Rows x = in_fp8(Fp8Tensor::kInput, draw({kRows, 400}, 1));
+  const GemmTask gate = adapted(term(x, 0.05F), 16);
+  const GemmTask up = adapted(term(x, 0.2F), 24);
+  const GemmTask small = term(in_fp8(Fp8Tensor::kGradient, draw({kRows, 144}, 1e-3F)), 100);
+  const GemmTask large = term(in_fp8(Fp8Tensor::kGradient, draw({kRows, 272}, 100)), 1e-3F);
+  const GemmTask gradient = sum_of(adapted(small, 8), adapted(large, 72)).value();
+  if_cuda(device, [&](auto cuda) {
+    if (!has_activating_kernel(cuda, gradient, true)) GTEST_SKIP() << "it needs compute capability 9.0";
+    for (const bool in_pairs : {false, true}) {
+      const ActivatedGemm unit{up, Op::kSilu, blank(), blank(), {}, blank(), {}, &gate};
+      multiply_and_activate(cuda, unit, in_pairs);
+      expect_result(unit.x, gate);
+      expect_result(unit.up, up);
+      const ActivatedGemm back{gradient, Op::kRelu, blank()};
+      multiply_and_activate(cuda, back, in_pairs);
+      expect_result(back.x, gradient);
+    }
+  });
 }
 
 TEST_P(Fp8Ops, ACastWatchesTheInputOfItsActivation) {

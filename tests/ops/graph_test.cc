@@ -147,6 +147,50 @@ TEST(GraphPlans, IdiomsTakeFewPassesOverMemory) {
   }
 }
 
+// Each has a part that goes element by element, which must not hold up a kernel on the whole of x.
+std::vector<Idiom> idioms_with_a_scattered_part() {
+  const auto heads_of = [](const Tensor& x, int64_t which) {
+    return select(permute(reshape(x, {2, 24, 3, 2, 32}), {2, 0, 3, 1, 4}), 0, which);
+  };
+  const Expression cosine_attention = [=](Parts&, const Tensor& x) {
+    const auto unit = [](const Tensor& rows) { return rows / sqrt(sum_along(pow(rows, 2), -1, true)); };
+    const Tensor gains = require_grad(Tensor::from_values({1.5F, 3}, {2, 1, 1}, DType::kFloat32, x.device()));
+    const Tensor scores = matmul(unit(heads_of(x, 0)), transpose(unit(heads_of(x, 1)), 2, 3)) * gains;
+    return matmul(softmax(scores), heads_of(x, 2));
+  };
+  const Expression interleaved_rotary = [=](Parts&, const Tensor& x) {
+    const auto rotate = [](const Tensor& t) {
+      return t * 0.6F + reshape(stack({-slice(t, 3, 1, 32, 2), slice(t, 3, 0, 32, 2)}, 4), t.shape()) * 0.8F;
+    };
+    return attention(rotate(heads_of(x, 0)), rotate(heads_of(x, 1)), heads_of(x, 2));
+  };
+  const Expression transposed_gains = [](Parts& parts, const Tensor& x) {
+    const Tensor gains = transpose(parts.linear(parts.leaf({2, 96, 8}), 2), 1, 2);
+    return reshape(x, {2, 24, 2, 96}) * reshape(gains, {2, 1, 2, 96});
+  };
+  return {{"cosine attention", {2, 24, 192}, cosine_attention},
+          {"interleaved rotary embedding", {2, 24, 192}, interleaved_rotary},
+          {"transposed gains", {2, 24, 192}, transposed_gains}};
+}
+
+TEST_P(Graph, AScatteredPartIsComputedApart) {
+  const ExecutionOptions as_if_large[] = {{.deterministic = true, .recompute_from = 0}};
+  for (const Idiom& idiom : idioms_with_a_scattered_part()) {
+    SCOPED_TRACE(idiom.name);
+    FusionTrial{device, Precision::kFp16, idiom.shape}.check(idiom.expression, as_if_large,
+                                                             2 * tolerance_of(Precision::kFp16));
+    const ExecutionScope execution(as_if_large[0]);
+    const int64_t large = numel_of(idiom.shape) / 3;
+    std::vector<int64_t> packs;
+    for (const std::vector<Program>& programs : programs_of(idiom, Precision::kFp16)) {
+      for (const Program& program : programs) {
+        if (program.count >= large) packs.push_back(program.pack);
+      }
+    }
+    EXPECT_EQ(std::set(packs.begin(), packs.end()), std::set<int64_t>{8});
+  }
+}
+
 TEST(GraphPlans, TheirKernelsCompileAndADamagedCacheDoesNoHarm) {
   if constexpr (kWithCuda) {
     const ScratchFolder folder;

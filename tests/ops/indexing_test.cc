@@ -52,6 +52,11 @@ TEST_P(Indexing, ValuesAreAsPyTorchsInEveryType) {
     EXPECT_TRUE(has_values(flip(x, {0, 1}), {5, 4, 3, 2, 1, 0}));
     EXPECT_TRUE(has_values(roll(x, -4, 1), {1, 2, 0, 4, 5, 3}));
     EXPECT_TRUE(has_values(slice(x, 1, 0, 3, 2), {0, 2, 3, 5}));
+    const Tensor ten = arange(0, 10, 1, device, dtype);
+    EXPECT_TRUE(has_values(slice(ten, 0, 1, 10, 2), {1, 3, 5, 7, 9}));
+    EXPECT_TRUE(has_values(slice(ten, 0, 1, 10, 4), {1, 5, 9}));
+    EXPECT_TRUE(has_values(slice(ten, 0, -4, -1, 2), {6, 8}));
+    EXPECT_TRUE(has_values(slice(ten, 0, -5, 10, 4), {5, 9}));
     EXPECT_TRUE(has_values(stack(split(x, 1), 2), {0, 3, 1, 4, 2, 5}));
     EXPECT_TRUE(has_values(pad(x, {-2, 1, 0, 0}, PadMode::kConstant, 7), {2, 7, 5, 7}));
     const Tensor row = select(x, 0, 0);

@@ -30,6 +30,24 @@ TEST_P(Softmax, CrossEntropyMatchesTheReference) {
   }
 }
 
+// A GPU keeps the first of these rows in shared memory, and of the others only the start.
+TEST_P(Softmax, CrossEntropyOverAVocabulary) {
+  for (const int32_t classes : {50'304, 128'256, 151'937}) {
+    const std::vector<int32_t> labels = {classes - 1, kIgnoredLabel, 7};
+    const Tensor values = random_normal({3, classes}, 3).to(DType::kFloat16);
+    const Tensor expected = require_grad(values.to(DType::kFloat32));
+    const Tensor logarithms = log_softmax(expected);
+    const auto at = [&](int64_t row) { return select(select(logarithms, 0, row), 0, labels[row]); };
+    const Tensor exact = (at(0) + at(2)) * -512;
+    backward(exact);
+    const Tensor logits = require_grad(values.to(device));
+    const Tensor loss = cross_entropy(logits, Tensor::from_labels(labels, device)) * 1024;
+    backward(loss);
+    EXPECT_NEAR(loss.item(), exact.item(), 1e-5 * exact.item());
+    EXPECT_TRUE(is_close(grad(logits), grad(expected), tolerance_of(Precision::kFp16)));
+  }
+}
+
 TEST_P(Softmax, IsForcedToFp32) {
   const PrecisionScope scope(Precision::kFp16);
   const Tensor logits = Tensor::zeros({1, 3}, DType::kFloat16, device);

@@ -43,6 +43,7 @@ IMPORTED = {
     "onnx/convnextv2_atto",
     "onnx/deit_tiny_patch16_224",
     "onnx/densenet121",
+    "onnx/ghostnet_050",
     "onnx/inception_v3",
     "onnx/mobilenetv4_conv_small",
     "onnx/mobilevit_xxs",

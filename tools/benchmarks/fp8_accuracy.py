@@ -1,6 +1,6 @@
-"""Trains a model in FP16 and in FP8, from the same weights and on the same batches, and draws the curves.
+"""Trains a model in 16 bits and in FP8, from the same weights and on the same batches, and draws the curves.
 
-It fails unless FP8 ends as close as the limits below ask. It needs matplotlib.
+It fails unless FP8 ends as close as the limits below ask. It needs matplotlib, and for Llama transformers.
 """
 
 import argparse
@@ -19,11 +19,12 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-MAX_LOSS_RATIO = 1.01
+MAX_LOSS_RATIO = 1.005
 MAX_POINTS_LOST = 0.5
 MAX_SHARE_SKIPPED = 0.01
 VIT_RECIPE = ["--model=vit_tiny", "--batch-size=256", "--randaugment=9"]
-COLORS = {"FP16": "tab:blue", "FP8": "tab:orange"}
+LLAMA_SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 3, "num_attention_heads": 16}
+COLORS = {"16 bits": "tab:blue", "FP8": "tab:orange"}
 
 
 @dataclass
@@ -39,32 +40,47 @@ class Run:
         return math.nan if value is None else float(value)
 
 
-def train(command: list[str], folder: Path) -> tuple[Run, str]:
+def train(command: list[str], folder: Path) -> Run:
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True, errors="replace").stdout
-    return Run([json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]), output
+    if re.search("^products in FP8: 0", output, re.MULTILINE):
+        sys.exit("no product ran in FP8, as on the CPU, where the batches are too small")
+    return Run([json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()])
 
 
-def train_gpt2(args: argparse.Namespace, in_fp8: bool, _seed: int, folder: Path) -> Run:
-    words = [args.file, str(folder), str(args.steps), *filter(None, [args.weights])]
-    run, output = train([args.program, *["--fp8"] * in_fp8, *words], folder)
-    if in_fp8 and not re.search("^products in FP8: [1-9]", output, re.MULTILINE):
-        sys.exit("no product of this model is large enough for FP8; give it wider --weights")
-    return run
+def write_llamas(args: argparse.Namespace, folder: Path) -> None:
+    """Random weights for each seed, with a vocabulary that holds the file's tokens."""
+    import numpy
+    import torch
+    import transformers
+
+    vocabulary = math.ceil((int(numpy.fromfile(args.file, numpy.uint32).max()) + 1) / 128) * 128
+    config = transformers.LlamaConfig(vocab_size=vocabulary, eos_token_id=0, tie_word_embeddings=True, **LLAMA_SIZES)
+    for seed in range(args.seeds):
+        torch.manual_seed(seed)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder / str(seed))
+
+
+def train_llama(args: argparse.Namespace, in_fp8: bool, seed: int, folder: Path) -> Run:
+    words = ["--lr=6e-4", args.file, str(folder), str(args.steps), str(folder.parents[1] / str(seed))]
+    return train([args.program, *["--fp8"] * in_fp8, *words], folder)
 
 
 def train_vit(args: argparse.Namespace, in_fp8: bool, seed: int, folder: Path) -> Run:
     # So narrow a model would otherwise stay in 16 bits.
     precision = ["--precision=fp8", "--op-precision=linear=fp8"] if in_fp8 else ["--precision=fp16"]
     command = [args.program, "train", *VIT_RECIPE, *precision, f"--data={args.data}", f"--epochs={args.epochs}"]
-    return train([*command, f"--seed={seed}", f"--out={folder}"], folder)[0]
+    return train([*command, f"--seed={seed}", f"--out={folder}"], folder)
 
 
 def train_side_by_side(args: argparse.Namespace) -> dict[str, list[Run]]:
-    trainer, seeds = (train_gpt2, 1) if args.model == "gpt2" else (train_vit, args.seeds)
+    trainer = train_llama if args.model == "llama" else train_vit
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
+        if args.model == "llama":
+            write_llamas(args, Path(folder))
         started = {
             name: [
-                pool.submit(trainer, args, name == "FP8", seed, Path(folder, name, str(seed))) for seed in range(seeds)
+                pool.submit(trainer, args, name == "FP8", seed, Path(folder, name, str(seed)))
+                for seed in range(args.seeds)
             ]
             for name in COLORS
         }
@@ -85,16 +101,16 @@ def draw(runs: dict[str, list[Run]], event: str, key: str, label: str, file: str
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     models = parser.add_subparsers(dest="model", required=True)
-    gpt2, vit = models.add_parser("gpt2"), models.add_parser("vit")
-    gpt2.add_argument("program", help="examples/gpt2.cc, built")
-    gpt2.add_argument("file", help="text, or a .bin of tokens")
-    gpt2.add_argument("--steps", type=int, default=2000)
-    gpt2.add_argument("--weights", help="safetensors to start from, which also set the model's size")
+    llama, vit = models.add_parser("llama"), models.add_parser("vit")
+    llama.add_argument("program", help="examples/gpt2.cc, built")
+    llama.add_argument("file", help="a .u32 of tokens, with 0 between documents")
+    llama.add_argument("--steps", type=int, default=2000)
+    llama.add_argument("--seeds", type=int, default=2)
     vit.add_argument("program", help="mezzo")
     vit.add_argument("data", help="CIFAR-10's folder")
     vit.add_argument("--epochs", type=int, default=20)
     vit.add_argument("--seeds", type=int, default=3)
-    for model in (gpt2, vit):
+    for model in (llama, vit):
         model.add_argument("--curves", default="curves.svg", help="the picture to write")
         model.add_argument("--jobs", type=int, default=1, help="how many trainings run at once")
     return parser.parse_args()
@@ -102,20 +118,21 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    is_gpt2 = args.model == "gpt2"
+    is_llama = args.model == "llama"
     runs = train_side_by_side(args)
-    key = "validation_loss" if is_gpt2 else "top1"
+    key = "validation_loss" if is_llama else "top1"
     ends = {name: mean(run.last(key) for run in of_seeds) for name, of_seeds in runs.items()}
     skipped = {name: max(run.last("skipped_steps") / run.last("steps") for run in runs[name]) for name in runs}
     for name, of_seeds in runs.items():
         each = ", ".join(f"{run.last(key):.4f}" for run in of_seeds)
         print(f"{name}: {key} {ends[name]:.4f} ({each}), at most {skipped[name]:.2%} of steps skipped")
-    if is_gpt2:
+    if is_llama:
         draw(runs, "progress", "loss", "Training loss", args.curves)
-        is_close = ends["FP8"] <= MAX_LOSS_RATIO * ends["FP16"]
+        pairs = zip(runs["FP8"], runs["16 bits"], strict=True)
+        is_close = all(narrow.last(key) <= MAX_LOSS_RATIO * wide.last(key) for narrow, wide in pairs)
     else:
         draw(runs, "epoch", "top1", "Top-1, %", args.curves)
-        is_close = ends["FP8"] >= ends["FP16"] - MAX_POINTS_LOST
+        is_close = ends["FP8"] >= ends["16 bits"] - MAX_POINTS_LOST
     sys.exit(not (is_close and skipped["FP8"] < MAX_SHARE_SKIPPED))
 
 

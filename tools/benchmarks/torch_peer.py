@@ -32,7 +32,7 @@ def multiply_in_fp8(net: torch.nn.Module) -> None:
 
     def gains(layer: torch.nn.Linear, _name: str) -> bool:
         inputs, outputs = layer.in_features, layer.out_features
-        return bool(inputs * outputs >= 2**20 and outputs <= 16 * inputs and inputs % 16 == outputs % 16 == 0)
+        return bool(inputs * outputs >= 2**20 and inputs % 16 == outputs % 16 == 0)
 
     convert_to_float8_training(net, module_filter_fn=gains)
 

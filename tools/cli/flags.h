@@ -172,6 +172,11 @@ class Flags {
     return *this;
   }
 
+  Flags& with_accumulation() {
+    count("--accumulate", "Batches to a step", &Run::set_accumulate);
+    return *this;
+  }
+
   Flags& with_training() {
     text("--out", "DIR", "Save the config, checkpoints and metrics here",
          [](Run& run, Text path) { run.set_out(path); });
@@ -179,7 +184,7 @@ class Flags {
     command_.add_flag("--resume", request_.resume, "Go on from the checkpoint in --out, if there is one");
     count("--epochs", "Passes over the data (default: 8)", &Run::set_epochs);
     count("--max-steps", "Stop after this many steps", &Run::set_max_steps);
-    count("--accumulate", "Batches to a step", &Run::set_accumulate);
+    with_accumulation();
     text("--lr", "X", "Peak learning rate",
          [](Run& run, Text value) { run.mutable_optimizer()->set_lr(number<float>(value)); });
     text("--clip-norm", "X", "Limit on the gradient's L2 norm",

@@ -14,6 +14,9 @@ inline Grid grid_for(int64_t items) {
   return {static_cast<unsigned>(std::clamp<int64_t>(ceil_div(items, kBlockThreads), 1, 1 << 30))};
 }
 
+// Code compiled for an older GPU lacks mma.sync, even when a newer one runs it.
+inline bool has_mma() { return cuda_context().capability >= 80 && std::ranges::max({__CUDA_ARCH_LIST__}) >= 800; }
+
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Grid& grid, const Args&... args) {
   // Code compiled for an older GPU has no wait in it, even when a newer one runs it.

@@ -46,8 +46,8 @@ class Gather {
     };
     const auto& [batch, rows, columns, in, out, groups] = task.geometry;
     const int64_t largest = batch * (rows.length + 16) * (columns.length + 16) * in + task.geometry.out_pixels() * out;
-    return cuda_context().capability >= 80 && std::ranges::max({__CUDA_ARCH_LIST__}) >= 800 && is_half(task.dtype) &&
-           groups == 1 && simple(rows) && simple(columns) && largest < int64_t{1} << 31 && out % kPackSize == 0 &&
+    return has_mma() && is_half(task.dtype) && groups == 1 && simple(rows) && simple(columns) &&
+           largest < int64_t{1} << 31 && out % kPackSize == 0 &&
            (in % kPackSize == 0 || (in == 4 && task.pass != ConvPass::kInputGradient));
   }
 

@@ -184,8 +184,10 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == EpilogueKind::
     const int warp_tile = gather.transposed ? problem.warp_tiles - 1 - i : i;
     const int own_pixel =
         kByCorner ? problem.corners.pixel_of(warp_tile, gather) : warp_tile * kWarpSize + threadIdx.x % kWarpSize;
-    if constexpr (kEpilogue == EpilogueKind::kGate)
-      result.epilogue.prefetch(min(own_pixel, gather.pixels - 1) * result.channels + kind_of_epilogue.first_channel);
+    if constexpr (kEpilogue == EpilogueKind::kGate) {
+      const int pixel = min(own_pixel, gather.pixels - 1);
+      result.epilogue.prefetch(pixel * result.channels + kind_of_epilogue.first_channel, pixel);
+    }
     const int corner = Corners::of_warp_tile(warp_tile);
     typename End::Sums sums = {};
     multiply_patches<T, P, kTiles>(

@@ -82,7 +82,7 @@ class StripEnding {
 
   __device__ __forceinline__ void load_gate(int pack, const Rows& rows, GateInputs& inputs) const {
     if constexpr (kEpilogue == EpilogueKind::kGate)
-      each_row(pack, rows, [&](int row, int offset) { result_.epilogue.load(inputs[row], offset); });
+      each_row(pack, rows, [&](int row, int offset) { result_.epilogue.load(inputs[row], {offset, rows[row]}); });
   }
 
   // The product rounds to T before batch norm sees it, as it would if it were stored first.

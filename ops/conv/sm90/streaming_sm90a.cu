@@ -46,6 +46,7 @@ class TileEnds {
     const int row = share_.top_of(tile) + lane / 16 * kTileSide + thread_in_group() / kWarpSize * 16 + lane % 16;
     const int2 pixels = pixels_of(row, share_.corner_of(tile));
     row_start_ = row < problem_.rows ? pixels.x * problem_.channels : -1;
+    x_start_ = row < problem_.rows ? pixels.x * (problem_.channels + problem_.epilogue.x.gap()) : -1;
     other_start_ = row < problem_.rows && problem_.epilogue.other != nullptr ? pixels.y * problem_.channels : -1;
     if constexpr (kEpilogue == EpilogueKind::kMoments) return;
     const DeviceBackwardEpilogue<T>& epilogue = problem_.epilogue;
@@ -53,7 +54,7 @@ class TileEnds {
     for (int half = 0; half < 2; ++half) {
       const int channel = share_.first_channel + half * kTileSide;
       if (channel >= problem_.channels || row_start_ < 0) break;
-      if (epilogue.x) prefetch_line(epilogue.x + (row_start_ + channel));
+      if (epilogue.x) prefetch_line(epilogue.x.at({x_start_ + channel}));
       if (epilogue.mask != nullptr && half == 0) prefetch_line(epilogue.mask + (row_start_ + channel) / kPackSize);
       if (other_start_ >= 0) prefetch_line(epilogue.other + (other_start_ + channel));
     }
@@ -176,7 +177,7 @@ class TileEnds {
     if (kEpilogue != EpilogueKind::kMoments)
       each_pack(epilogue.other, other_start_, [&](Loaded& to, int offset) { to.other.load(epilogue.other + offset); });
     if constexpr (kEpilogue == EpilogueKind::kGate) {
-      each_pack(epilogue.x, row_start_, [&](Loaded& to, int offset) { to.x.load(epilogue.x + offset); });
+      each_pack(epilogue.x, x_start_, [&](Loaded& to, int offset) { to.x.load(epilogue.x.at({offset})); });
       each_pack(epilogue.mask, row_start_, [&](Loaded& to, int offset) { to.open = epilogue.mask[offset >> 3]; });
     }
   }
@@ -203,6 +204,7 @@ class TileEnds {
   int first_row_;
   int channel_;
   int row_start_ = 0;
+  int x_start_ = 0;  // with the gaps before it
   int other_start_ = 0;
   SumsPack<kPackSize> sums_;
 };

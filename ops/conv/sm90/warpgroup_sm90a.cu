@@ -90,8 +90,8 @@ class Group {
     const bool in_turn = problem_.chunks_at_once == chunks;
     if constexpr (kTransposed && kWithSums) {
       if (const int pixel = problem_.positions.pixel_at(first + thread_in_group() / kAcross); pixel >= 0)
-        problem_.epilogue.prefetch(pixel * problem_.channels + first_channel_ +
-                                   thread_in_group() % kAcross * kTileSide);
+        problem_.epilogue.prefetch(pixel * problem_.channels + first_channel_ + thread_in_group() % kAcross * kTileSide,
+                                   pixel);
     }
     for (int chunk = 0; chunk < chunks; chunk += problem_.chunks_at_once) {
       const int count = min(problem_.chunks_at_once, chunks - chunk);
@@ -208,8 +208,9 @@ class Group {
       typename DeviceBackwardEpilogue<T>::template Loaded<kPackSize> loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        offsets[i] = problem_.positions.pixel_at(first + top + i * kRowStep) * problem_.channels + channel;
-        if (kGates && offsets[i] >= 0) problem_.epilogue.load(loaded[i], offsets[i]);
+        const int pixel = problem_.positions.pixel_at(first + top + i * kRowStep);
+        offsets[i] = pixel * problem_.channels + channel;
+        if (kGates && offsets[i] >= 0) problem_.epilogue.load(loaded[i], {offsets[i], pixel});
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {

@@ -15,7 +15,6 @@ struct Fp8Problem : Operands {
   // Of `activated` and `of_x`. Column 8 * a + i of the matrix is row a of plane i, so that a warp's stores to shared
   // memory spread over all banks.
   CUtensorMap transposes[2];
-  const float* inverse_scales[2];
   Op activation;
   const __half* bias;
   const __half* x;
@@ -27,34 +26,6 @@ struct Fp8Problem : Operands {
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-// As issue_wgmma(), over 128 inner positions. It takes every other 8 rows of a, so that two of these give each warp
-// 32 rows that lie together.
-template <bool kBackward>
-__device__ __forceinline__ void issue_fp8_wgmma(Accumulator& sums, uint32_t a, uint32_t b, bool adds) {
-  constexpr uint64_t kSkipRows = uint64_t{kSwizzleBytes / 16} << 32;
-#define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
-#define MEZZO_WGMMA(type)                                                                                              \
-  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\nwgmma.mma_async.sync.aligned.m64n128k32.f32." type       \
-               ".e4m3 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25," \
-               "%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,"  \
-               "%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, adds, 1, 1;}"                          \
-               : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48)                                                 \
-               : "l"(SharedOperand<false>{a}.describe(k) + kSkipRows), "l"(SharedOperand<false>{b}.describe(k)),       \
-                 "r"(int{adds || k > 0}))
-#pragma unroll
-  for (int k = 0; k < kTileSide; k += 16) {
-    if constexpr (kBackward) {
-      MEZZO_WGMMA("e5m2");
-    } else {
-      MEZZO_WGMMA("e4m3");
-    }
-  }
-#undef MEZZO_WGMMA
-#undef MEZZO_16
-#undef MEZZO_4
-}
 
 using Words = uint4[kPackSize];
 using Encoder = Fp8Encoder<false>;
@@ -239,7 +210,7 @@ __device__ __forceinline__ uint2 prepare_end(const Fp8Problem& problem, int2 cor
 
 template <bool kBackward>
 __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const Pipeline& pipeline, int group) {
-  const float factor = *problem.inverse_scales[0] * *problem.inverse_scales[1];
+  const float factor = *problem.inverse_scales[0][0] * *problem.inverse_scales[0][1];
   Encoder activated(problem.activated, problem.is_second_turn);
   Encoder of_x(problem.of_x, problem.is_second_turn);
   for (int tile = group; tile < pipeline.tiles; tile += 2) {
@@ -247,10 +218,15 @@ __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const 
     const uint2 biases = prepare_end<kBackward>(problem, corner);
     Accumulator upper;
     Accumulator lower;
-    multiply_tile(problem, pipeline, tile, group, upper, lower, [&](uint32_t a, uint32_t b, bool adds) {
-      issue_fp8_wgmma<kBackward>(upper, a, b, adds);
-      issue_fp8_wgmma<kBackward>(lower, a + kSwizzleBytes, b, adds);
+    MainLoop loop(problem, pipeline, tile, group, upper, lower);
+    loop.take(problem.steps, [&](uint32_t a, uint32_t b, bool adds) {
+      // Each takes every other 8 rows of a, so that a warp has 32 rows that lie together.
+      using Format = std::conditional_t<kBackward, E5m2, E4m3>;
+      issue_wgmma<Format>(upper, SharedOperand<false>{a, 2 * kSwizzleBytes}, SharedOperand<false>{b}, adds);
+      issue_wgmma<Format>(lower, SharedOperand<false>{a + kSwizzleBytes, 2 * kSwizzleBytes}, SharedOperand<false>{b},
+                          adds);
     });
+    loop.finish();
     await_stores();
     if constexpr (kBackward) sync_group();
     const Squares squares(problem, corner, pipeline.room_of_group(group));
@@ -263,7 +239,6 @@ __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const 
                       [&](auto function) { squares.finish_backward(x, activated, of_x, function); });
     } else {
       squares.finish_forward([&](int side, const Words& products) {
-        if (!problem.activated.is_wanted()) return;
         with_activation(problem.activation,
                         [&](auto function) { squares.activate(side, products, activated, function); });
       });
@@ -299,23 +274,22 @@ CUtensorMap tiles_of_transpose(const Fp8Cast& cast) {
 
 }  // namespace
 
-bool has_activating_fp8_kernel(Cuda, const Gemm& problem) {
-  return fits(problem) && problem.columns % kPackSize == 0 && problem.inner <= kLongestQuickSum;
+bool has_activating_fp8_kernel(Cuda, const GemmTask& task) {
+  const Gemm& problem = task.problem;
+  return fits(problem) && problem.columns % kPackSize == 0 && problem.inner <= kLongestQuickSum && task.fp8 &&
+         task.fp8->b.format.is_e4m3() && task.more.empty() && !task.addend.defined();
 }
 
 Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task) {
-  // Two bytes travel as one 16-bit element.
-  Gemm gemm = problem_of(task.a, task.b);
-  gemm.inner /= 2;
-  const Operands operands = operands_of(gemm, {{task.a.bytes, task.b.bytes, gemm.inner}}, true);
+  const Gemm& gemm = task.product.problem;
+  const Operands operands = operands_of(task.product, true);
   Tensor parts = task.is_backward() ? room_for_sums(operands, task.x.device()) : Tensor();
   Fp8Problem problem{
       operands,
       tiles_of(task.x.data(), {gemm.columns, gemm.rows, 1}, {1, gemm.columns, gemm.columns * gemm.rows}, kWarpRows),
       {tiles_of_transpose(task.activated), tiles_of_transpose(task.of_x)},
-      {task.a.inverse_scale.data<float>(), task.b.inverse_scale.data<float>()},
       task.activation,
-      data_or_null<__half>(task.bias),
+      data_or_null<__half>(task.product.bias),
       task.x.data<__half>(),
       task.activated,
       task.of_x,

@@ -2,16 +2,13 @@
 // it loads and never stored.
 
 #include "mezzo/ops/elementwise/epilogue.cuh"
-#include "mezzo/ops/elementwise/fp8_cast.cuh"
+#include "mezzo/ops/matmul/fp8/cast_tiles.cuh"
 #include "mezzo/ops/matmul/fp8/kernels.h"
 
 namespace mezzo {
 namespace {
 
-// A thread takes one square. A block's warps are 4 down by 2 across.
-constexpr int kSquare = kPackSize;
-constexpr int kTile = 16 * kSquare;
-constexpr int kWarpsDown = 4;
+using namespace cast_tiles;
 
 enum class Source : uint8_t { kStored, kNorm, kActivation, kDerivative };
 
@@ -66,10 +63,7 @@ __device__ __forceinline__ void store_column_sums(Eight own, int place, int64_t 
 class Square {
  public:
   __device__ __forceinline__ Square(const Job& job, int64_t top, int64_t column)
-      : job_(job),
-        top_(top),
-        column_(column),
-        rows_(column < job.cast.columns ? static_cast<int>(min(job.cast.rows - top, int64_t{kSquare})) : 0) {
+      : job_(job), top_(top), column_(column), rows_(rows_of_square(job.cast, top, column)) {
     load(job.x, words_);
   }
 
@@ -132,10 +126,7 @@ class Square {
 
  private:
   __device__ __forceinline__ void load(const __half* matrix, uint4 (&to)[kSquare]) const {
-    const __half* from = matrix + top_ * job_.cast.columns + column_;
-#pragma unroll
-    for (int r = 0; r < kSquare; ++r, from += job_.cast.columns)
-      to[r] = r < rows_ ? stream_in(reinterpret_cast<const uint4*>(from)) : uint4{};
+    load_square(matrix + top_ * job_.cast.columns + column_, job_.cast.columns, rows_, to);
   }
 
   const Job& job_;
@@ -145,19 +136,10 @@ class Square {
   uint4 words_[kSquare];
 };
 
-__device__ __forceinline__ void store_square(const Fp8Square& codes, const Fp8Cast& cast, int64_t top, int64_t column) {
-  codes.store_straight(cast, top, column);
-  const int64_t pitch = round_up(cast.rows, kFp8Multiple);
-  if (cast.transposed == nullptr || column >= cast.columns || top >= pitch) return;
-  codes.each_column(
-      [&](int i, uint2 line) { *reinterpret_cast<uint2*>(cast.transposed + (column + i) * pitch + top) = line; });
-}
-
 template <bool kActivates>
 __device__ __forceinline__ void cast_tile(const Job& job, unsigned tile, bool is_second_turn, OverflowFlag flag) {
   const Fp8Cast& cast = job.cast;
-  const int across = threadIdx.x / (kWarpsDown * kWarpSize) * 8 + threadIdx.x % 8;
-  const int down = threadIdx.x / 8 % (4 * kWarpsDown);
+  const auto [across, down] = place_of_square();
   const int64_t top = int64_t{tile / job.across} * kTile;
   const int64_t left = int64_t{tile % job.across} * kTile;
   Square square(job, top + down * kSquare, left + across * kSquare);
@@ -174,7 +156,7 @@ __device__ __forceinline__ void cast_tile(const Job& job, unsigned tile, bool is
     for (int r = 0; r < kSquare; ++r) codes.rows[r] = encoder.encode(square[r], in_e4m3);
   };
   cast.format.is_e4m3() ? encode(true) : encode(false);
-  if (encoder.writes()) store_square(codes, cast, top + down * kSquare, left + across * kSquare);
+  if (encoder.writes()) store_codes(codes, cast, top + down * kSquare, left + across * kSquare);
   encoder.report(tile == 0 && threadIdx.x == 0);
 }
 
@@ -194,11 +176,6 @@ __global__ void __launch_bounds__(kBlockThreads, 4) plain_cast_kernel(const __gr
   cast_tile<false>(job, tile, false, {});
 }
 
-// Fp8Cast::measures(), for use before await_inputs().
-__device__ __forceinline__ bool will_measure(const Fp8Cast& cast) {
-  return cast.is_wanted() && (cast.earlier == nullptr || __ldcg(&cast.earlier->trusted) == 0);
-}
-
 __global__ void __launch_bounds__(kBlockThreads, 2)
     cast_kernel(const __grid_constant__ Jobs jobs, bool is_second_turn, OverflowFlag flag) {
   if (is_second_turn) {
@@ -214,6 +191,19 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     if (is_second_turn) tile = job.cast.measures() ? job.first_tile + blockIdx.x : job.end_tile;
     for (; tile < job.end_tile; tile += gridDim.x) cast_tile<true>(job, tile - job.first_tile, is_second_turn, flag);
   }
+}
+
+__global__ void transpose_kernel(const uint8_t* from, int64_t pitch, unsigned tiles_across, Fp8Cast to) {
+  const auto [across, down] = place_of_square();
+  const int64_t top = int64_t{blockIdx.x / tiles_across} * kTile + down * kSquare;
+  const int64_t column = int64_t{blockIdx.x % tiles_across} * kTile + across * kSquare;
+  const int rows = rows_of_square(to, top, column);
+  await_inputs();
+  Fp8Square codes;
+#pragma unroll
+  for (int r = 0; r < kSquare; ++r)
+    codes.rows[r] = r < rows ? *reinterpret_cast<const uint2*>(from + (top + r) * pitch + column) : uint2{};
+  store_codes(codes, to, top, column);
 }
 
 Job job_of(const Fp8Job& given) {
@@ -238,13 +228,29 @@ Job job_of(const Fp8Job& given) {
 
 }  // namespace
 
-Tensor cast_to_fp8(Cuda, std::span<const Fp8Job> jobs) {
+void transpose_fp8(Cuda, const Tensor& from, int64_t first_column, const Tensor& to) {
+  const Fp8Cast cast{.rows = from.size(0), .columns = to.size(0), .transposed = to.data<uint8_t>()};
+  const auto across = static_cast<unsigned>(ceil_div(cast.columns, kTile));
+  // A part of it, so that a profile counts what is read.
+  const auto* start = from.alias({cast.rows, cast.columns}).data<uint8_t>() + first_column;
+  launch(transpose_kernel, {across * static_cast<unsigned>(ceil_div(cast.rows, kTile))}, start, from.size(1), across,
+         cast);
+}
+
+Tensor cast_to_fp8(Cuda cuda, std::span<const Fp8Job> jobs) {
   const Device device = jobs.front().matrix.device();
   Jobs first{};
   Jobs second{};
   Tensor partial_sums;
   for (const Fp8Job& given : jobs) {
-    Job job = job_of(given);
+    if (const auto* unit = given.prologue ? std::get_if<GatedUnit>(&*given.prologue) : nullptr) {
+      cast_gated_unit(cuda, {.unit = *unit, .result = given.cast, .had_first_turn = given.had_first_turn});
+      continue;
+    }
+    Job job = [&] {
+      const auto counted = as_counted_unless(given.had_first_turn);
+      return job_of(given);
+    }();
     if (job.source == Source::kDerivative) {
       partial_sums = Tensor::empty({ceil_div(job.cast.rows, kTile), 1, job.cast.columns}, DType::kFloat32, device);
       job.partial_sums = partial_sums.data<float>();
@@ -254,12 +260,10 @@ Tensor cast_to_fp8(Cuda, std::span<const Fp8Job> jobs) {
   }
   if (first.activate()) {
     launch(cast_kernel, {first.tiles}, first, false, overflow_flag(device));
-  } else {
+  } else if (first.count > 0) {
     launch(plain_cast_kernel, {first.tiles}, first);
   }
-  // It seldom has work, so it gets few blocks.
-  launch(cast_kernel, {std::min<unsigned>(second.tiles, 2 * cuda_context().sm_count)}, second, true,
-         overflow_flag(device));
+  if (second.count > 0) launch(cast_kernel, {blocks_of_second_turn(second.tiles)}, second, true, overflow_flag(device));
   return partial_sums;
 }
 

@@ -74,8 +74,22 @@ Tensor cast_to_fp8(Cpu, std::span<const Fp8Job> jobs) {
   return {};
 }
 
-void multiply_fp8(Cpu cpu, const Fp8Rows& a, const Fp8Rows& b, const Tensor& out, const Tensor& bias) {
-  gemm(cpu, problem_of(a, b), decoded(a), decoded(b), out, bias);
+void transpose_fp8(Cpu, const Tensor& from, int64_t first_column, const Tensor& to) {
+  const int64_t rows = from.size(0);
+  const int64_t pitch = from.size(1);
+  const int64_t length = to.size(1);
+  const auto* source = from.data<uint8_t>() + first_column;
+  auto* target = to.data<uint8_t>();
+  parallel_for(to.size(0), kFp8Multiple, [&](int64_t begin, int64_t end) {
+    for (int64_t row = 0; row < length; ++row) {
+      for (int64_t column = begin; column < end; ++column)
+        target[column * length + row] = row < rows ? source[row * pitch + column] : 0;
+    }
+  });
+}
+
+void multiply_fp8(Cpu cpu, const Fp8Operands& operands, const Tensor& out, const Tensor& bias, const Tensor&) {
+  gemm(cpu, problem_of(operands), decoded(operands.a), decoded(operands.b), out, bias);
 }
 
 }  // namespace mezzo

@@ -12,24 +12,25 @@ struct Fp8Copies {
       : site(of),
         which(tensor),
         matrix(values),
+        rows(values.numel() / width),
         columns(width),
         inverse_scale(Tensor::empty({}, DType::kFloat32, values.device())),
         amaxes(of.scales ? of.scales->amaxes : Tensor::zeros({sizeof(Fp8Amax)}, DType::kUInt8, values.device())) {}
 
-  int64_t rows() const { return matrix.numel() / columns; }
   Shape shape_of(bool transpose) const {
-    return transpose ? Shape{columns, round_up(rows(), kFp8Multiple)} : Shape{rows(), columns};
+    return transpose ? Shape{columns, round_up(rows, kFp8Multiple)} : Shape{rows, columns};
   }
   // Asks for that copy, which the cast will fill.
   Fp8Rows want(bool transpose) {
     Tensor& bytes = transpose ? transposed : straight;
     bytes = Tensor::empty(shape_of(transpose), DType::kUInt8, matrix.device());
-    return {bytes, inverse_scale, format_of(which)};
+    return rows_of(transpose);
   }
+  Fp8Rows rows_of(bool transpose) const { return {transpose ? transposed : straight, inverse_scale, format_of(which)}; }
 
   Fp8Cast cast() const {
     const int64_t place = site.scales ? site.first + static_cast<int64_t>(which) : 0;
-    return {rows(),
+    return {rows,
             columns,
             format_of(which),
             site.scales ? site.scales->scales.data<Fp8Scale>() + place : nullptr,
@@ -47,6 +48,7 @@ struct Fp8Copies {
   Fp8Site site;
   Fp8Tensor which;
   Tensor matrix;
+  int64_t rows;
   int64_t columns;
   Tensor inverse_scale;
   Tensor amaxes;
@@ -63,14 +65,20 @@ struct Fp8TransposeTask {
   Fp8Copies copies;
 };
 
-struct Fp8GemmTask {
-  Tensor compute() const;
+// A by-product of a layer's result: how its gradient will be cast. A kernel that makes that gradient may do so ahead of
+// the layer's backward pass, and leave the Fp8Copies as a by-product of the gradient.
+struct Fp8GradientPlan {
+  Fp8Copies copies_of(const Tensor& gradient) const {
+    Fp8Copies copies(site, Fp8Tensor::kGradient, gradient, columns);
+    if (straight) copies.want(false);
+    if (transposed) copies.want(true);
+    return copies;
+  }
 
-  Fp8Rows a{};
-  Fp8Rows b{};
-  Tensor bias;
-  Shape shape;
-  Tensor transposed_input;  // for an input's gradient: what the weight's gradient waits for
+  Fp8Site site;
+  int64_t columns;
+  bool straight;
+  bool transposed;
 };
 
 // What casts to FP8 offer to the patterns.
@@ -91,6 +99,22 @@ struct Fp8InputCall {
   using Result = bool;
 
   const Fp8Copies& input;
+  bool is_also_read;  // most likely, in 16 bits
+};
+
+// The casts of a gradient and its siblings, by their plans.
+struct Fp8GradientsCall {
+  using Result = bool;
+
+  const Tensor& gradient;
+};
+
+// The straight cast of a gradient that nothing else will read, perhaps into longer rows.
+struct Fp8LastReadCall {
+  using Result = std::optional<Fp8Rows>;
+
+  const Tensor& gradient;
+  int64_t columns;
 };
 
 // The whole cast of a gradient. Its result is the partial sums of that.

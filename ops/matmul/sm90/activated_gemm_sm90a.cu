@@ -1,5 +1,7 @@
 // A GEMM with an activation, or with its derivative, on the way out. The GEMM rounds before the activation sees it.
 
+#include "mezzo/ops/elementwise/fp8_cast.cuh"
+#include "mezzo/ops/elementwise/gated_unit.cuh"
 #include "mezzo/ops/matmul/sm90/tile_pipeline.cuh"
 #include "mezzo/ops/matmul/task.h"
 
@@ -22,40 +24,20 @@ struct Problem : Operands {
   // With a gate's GEMM beside that of `up`.
   const T* bias_of_gate;
   int width;
+  Fp8Cast cast;
+  // A gated unit's tensors are far larger than L2, where they would only push the operands out.
+  bool streams;
+
+  template <class Words>
+  __device__ __forceinline__ void store(T* to, const Words& words) const {
+    if (streams) return stream_out(to, words);
+    *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(words);
+  }
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 __device__ __forceinline__ int staged_place(int row, int piece) { return row * kSide * 2 + (piece ^ (row & 7)) * 16; }
-
-// Rounds as if it were stored.
-template <class T>
-__device__ __forceinline__ Pack<T, kPackSize> times(Eight a, const Eight& b) {
-#pragma unroll
-  for (int i = 0; i < kPackSize; ++i) a[i] *= b[i];
-  return narrow<T>(a);
-}
-
-// An inf in x or up shows in the result, unless a ReLU hides it. So `taints` gets both x and that.
-template <class T>
-struct GatedPack {
-  template <class Function>
-  __device__ __forceinline__ GatedPack(Eight x, const Eight& up, Eight& taints, Function function) {
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      taints[i] = fmaf(x[i], 0, taints[i]);
-      derivatives[i] = function(x[i]);
-    }
-    activated = widen(narrow<T>(x));
-    result = times<T>(activated, up);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) taints[i] = fmaf(static_cast<float>(result[i]), 0, taints[i]);
-  }
-
-  Eight derivatives;
-  Eight activated;
-  Pack<T, kPackSize> result;
-};
 
 // This thread's 16 packs of a tile, all in one column, four at a time.
 template <class T, bool kBackward, bool kHasUp>
@@ -69,6 +51,9 @@ class TileEnd {
       : problem_(problem),
         column_(corner.x + threadIdx.x % 16 * kPackSize),
         top_(corner.y + thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 16) {
+    // After a long main loop, a prefetch would have left L2 again.
+    constexpr int kManySteps = 24;
+    if (kHasUp && problem.streams && problem.steps > kManySteps) return;
     for (int input = 0; input < kInputs; ++input) {
       const int row = corner.y + thread_in_group();
       for (int half = 0; half < 2; ++half) {
@@ -84,8 +69,10 @@ class TileEnd {
     for (int k = 0; k < kAtOnce; ++k) {
 #pragma unroll
       for (int input = 0; input < kInputs; ++input) {
-        if (const int row = row_of(round, k); is_inside(row))
-          next_[input][k] = *reinterpret_cast<const uint4*>(address_of(input) + offset_of(row));
+        if (const int row = row_of(round, k); is_inside(row)) {
+          const auto* from = reinterpret_cast<const uint4*>(address_of(input) + offset_of(row));
+          next_[input][k] = kHasUp && problem_.streams ? stream_in(from) : *from;
+        }
       }
     }
   }
@@ -114,7 +101,7 @@ class TileEnd {
         Eight g = widen(reinterpret_cast<const Pack<T, kPackSize>&>(products[k]));
         if constexpr (kHasUp) {
           finish_gated_unit(x, widen(reinterpret_cast<const Halves&>(ups[k])), g, row, sums, function);
-          if (!kBackward && is_inside(row)) *reinterpret_cast<uint4*>(problem_.up + offset) = products[k];
+          if (!kBackward && is_inside(row)) problem_.store(problem_.up + offset, products[k]);
         } else {
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) {
@@ -151,10 +138,10 @@ class TileEnd {
                                                     Eight& taints, Function function) const {
     const GatedPack<T> unit(x, up, taints, function);
     if (!is_inside(row)) return;
-    if (problem_.activated != nullptr) store_pack(problem_.activated + offset_of(row), unit.result);
+    if (problem_.activated != nullptr) problem_.store(problem_.activated + offset_of(row), unit.result);
     if constexpr (kBackward) {
-      store_pack(problem_.of_x + offset_of(row), times<T>(widen(times<T>(dy, up)), unit.derivatives));
-      store_pack(problem_.of_up + offset_of(row), times<T>(dy, unit.activated));
+      problem_.store(problem_.of_x + offset_of(row), unit.of_gate(dy, up));
+      problem_.store(problem_.of_up + offset_of(row), unit.of_up(dy));
     }
   }
 
@@ -171,6 +158,31 @@ class TileEnd {
   uint4 next_[2][kAtOnce] = {};  // as words, or the compiler would take each load apart at once
 };
 
+// The sums of each FP8 term are in units of its own, and are then scaled to those of the next term.
+template <class Format>
+__device__ __forceinline__ void take_fp8_terms(const Operands& problem, MainLoop& loop, Accumulator& upper,
+                                               Accumulator& lower) {
+  const auto unit_of = [&](int term) {
+    return term < problem.fp8_terms ? *problem.inverse_scales[term][0] * *problem.inverse_scales[term][1] : 1;
+  };
+  for (int term = 0; term < problem.fp8_terms; ++term) {
+    const float left = __fdividef(unit_of(term), unit_of(term + 1));
+    const float right = problem.side_by_side ? *problem.inverse_scales[0][0] * *problem.inverse_scale_of_right_b : left;
+    loop.take(problem.steps_of_term[term], [&](uint32_t a, uint32_t b, bool adds) {
+      issue_wgmma<Format>(upper, SharedOperand<false>{a}, SharedOperand<false>{b}, adds);
+      issue_wgmma<Format>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<false>{b}, adds);
+    });
+    loop.wait();
+#pragma unroll
+    for (int i = 0; i < kWgmmaColumns / 2; ++i) {
+      upper[i] *= i < kWgmmaColumns / 4 ? left : right;
+      lower[i] *= i < kWgmmaColumns / 4 ? left : right;
+    }
+    pin(upper);
+    pin(lower);
+  }
+}
+
 // Returns where this warp's rows of the tile lie, rounded. bias_at(column) is the word with two biases of the tile.
 template <class T, bool kAlongColumns, class Bias>
 __device__ __forceinline__ uint32_t multiply_and_stage(const Problem<T>& problem, const Pipeline& pipeline, int tile,
@@ -181,10 +193,18 @@ __device__ __forceinline__ uint32_t multiply_and_stage(const Problem<T>& problem
   for (int j = 0; !kAlongColumns && j < kSide / 8; ++j) biases[j] = bias_at(j * 8);
   Accumulator upper;
   Accumulator lower;
-  multiply_tile(problem, pipeline, tile, group, upper, lower, [&](uint32_t a, uint32_t b, bool adds) {
-    issue_wgmma<T>(upper, SharedOperand<false>{a}, SharedOperand<kAlongColumns>{b}, adds);
-    issue_wgmma<T>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<kAlongColumns>{b}, adds);
-  });
+  MainLoop loop(problem, pipeline, tile, group, upper, lower);
+  const auto take = [&]<int kInner>(int steps, Int<kInner>) {
+    loop.take(steps, [&](uint32_t a, uint32_t b, bool adds) {
+      issue_wgmma<T, kInner>(upper, SharedOperand<false>{a}, SharedOperand<kAlongColumns>{b}, adds);
+      issue_wgmma<T, kInner>(lower, SharedOperand<false>{a + kTileBytes}, SharedOperand<kAlongColumns>{b}, adds);
+    });
+  };
+  if constexpr (std::is_same_v<T, __half>)
+    take_fp8_terms<std::conditional_t<kAlongColumns, E5m2, E4m3>>(problem, loop, upper, lower);
+  take(loop.steps_left() - problem.narrow_terms, Int<kTileSide>());
+  take(problem.narrow_terms, Int<kNarrow>());
+  loop.finish();
   const auto stage = [&](const Accumulator& sums, uint32_t to) {
     const int lane = threadIdx.x % kWarpSize;
     stage_sums<T, !kAlongColumns>(
@@ -208,6 +228,7 @@ __device__ __forceinline__ uint32_t two_biases(const T* bias, int column, int co
 template <class T>
 __device__ __forceinline__ void take_gated_tiles(const Problem<T>& problem, const Pipeline& pipeline, int group) {
   const int lane = threadIdx.x % kWarpSize;
+  Fp8Encoder<false> encoder(problem.cast, false);
   for (int tile = group; tile < pipeline.tiles; tile += 2) {
     const int2 corner = pipeline.corner_of(tile);
     const uint32_t own = multiply_and_stage<T, false>(problem, pipeline, tile, group, [&](int column) {
@@ -228,14 +249,20 @@ __device__ __forceinline__ void take_gated_tiles(const Problem<T>& problem, cons
         const int row = corner.y + staged / 16 * kTileSide + thread_in_group() / kWarpSize * 16 + staged % 16;
         if (row >= problem.rows || column >= problem.width) continue;
         const int64_t offset = int64_t{row} * problem.width + column;
-        *reinterpret_cast<uint4*>(problem.x + offset) = x;
-        *reinterpret_cast<uint4*>(problem.up + offset) = up;
-        store_pack(problem.activated + offset, unit.result);
+        problem.store(problem.x + offset, x);
+        problem.store(problem.up + offset, up);
+        if (problem.activated != nullptr) problem.store(problem.activated + offset, unit.result);
+        if constexpr (std::is_same_v<T, __half>) {
+          if (!problem.cast.is_wanted()) continue;
+          const uint2 codes = encoder.encode(unit.result, true);
+          if (encoder.writes()) *reinterpret_cast<uint2*>(problem.cast.straight + offset) = codes;
+        }
       }
     });
     problem.flag.raise_if(!are_finite(taints));
     __syncwarp();
   }
+  encoder.report(blockIdx.x == 0 && threadIdx.x == 0);
 }
 
 template <class T, bool kBackward, bool kHasUp, bool kAlongColumns>
@@ -279,17 +306,22 @@ __global__ void __launch_bounds__(kThreads, 1) gated_gemm_kernel(const __grid_co
 
 }  // namespace
 
-bool has_activating_kernel(Cuda, const Gemm& problem, DType dtype, bool backward) {
-  return fits(problem) && is_half(dtype) && !problem.transpose_a && problem.transpose_b != backward &&
-         problem.inner % kPackSize == 0 && problem.columns % kPackSize == 0;
+bool has_activating_kernel(Cuda, const GemmTask& task, bool backward) {
+  const Gemm& problem = task.problem;
+  int64_t inner_in_fp8 = 0;
+  for (const GemmTerm& term : task.terms()) {
+    if (!term.fp8) continue;
+    if (term.fp8->a.format.is_e4m3() == backward || !term.fp8->b.format.is_e4m3()) return false;
+    inner_in_fp8 += term.inner;
+  }
+  return fits(problem) && is_half(task.dtype()) && !problem.transpose_a && problem.transpose_b != backward &&
+         problem.inner % kPackSize == 0 && problem.columns % kPackSize == 0 && inner_in_fp8 <= kLongestQuickSum;
 }
 
 Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
   const GemmTask& product = task.product;
   const bool backward = task.of_x.defined();
-  Operands operands = operands_of(product.problem, product.terms(), in_pairs);
-  if (task.gate != nullptr)
-    operands = side_by_side(operands_of(product.problem, task.gate->terms(), in_pairs), operands);
+  const Operands operands = operands_of(product, in_pairs, task.gate);
   const bool has_up = task.up.defined();
   Tensor parts = backward && !has_up ? room_for_sums(operands, task.x.device()) : Tensor();
   with_half_type(task.x.dtype(), [&]<class T>(T) {
@@ -297,12 +329,12 @@ Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
                           : (backward ? activated_gemm_kernel<T, true, false> : activated_gemm_kernel<T, false, false>);
     if (!backward && !product.problem.transpose_b) kernel = activated_gemm_kernel<T, false, false, true>;
     if (task.gate != nullptr) kernel = gated_gemm_kernel<T>;
-    launch_on_tiles(kernel,
-                    Problem<T>{operands, task.activation, data_or_null<T>(product.bias), task.x.data<T>(),
-                               data_or_null<T>(task.activated), data_or_null<T>(task.of_x), data_or_null<T>(task.up),
-                               data_or_null<T>(task.of_up), data_or_null<float>(parts), overflow_flag(task.x.device()),
-                               task.gate != nullptr ? data_or_null<T>(task.gate->bias) : nullptr,
-                               static_cast<int>(product.problem.columns)});
+    launch_on_tiles(
+        kernel, Problem<T>{operands, task.activation, data_or_null<T>(product.bias), task.x.data<T>(),
+                           data_or_null<T>(task.activated), data_or_null<T>(task.of_x), data_or_null<T>(task.up),
+                           data_or_null<T>(task.of_up), data_or_null<float>(parts), overflow_flag(task.x.device()),
+                           task.gate != nullptr ? data_or_null<T>(task.gate->bias) : nullptr,
+                           static_cast<int>(product.problem.columns), task.cast, task.x.bytes() >= int64_t{100} << 20});
   });
   return parts;
 }

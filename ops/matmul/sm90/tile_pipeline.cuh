@@ -19,18 +19,29 @@ inline constexpr int kBarriersAt = kStages * kStageBytes + 8 * kWarpBytes;
 inline constexpr int kSharedBytes = kSwizzleBytes + kBarriersAt + 2 * kStages * 8;
 inline constexpr int kThreads = 3 * kGroupThreads;
 
-// The terms of a sum of GEMMs take their steps one after another.
+// An adapter's term fills only so much of its one step.
+inline constexpr int kNarrow = 16;
+
+// The terms of a sum of GEMMs take their steps one after another: those in FP8 first, and narrow ones last.
 struct Operands {
   CUtensorMap a[kMostGemmTerms];
   CUtensorMap b[kMostGemmTerms];
   int steps_of_term[kMostGemmTerms];
+  const float* inverse_scales[kMostGemmTerms][2];
   int terms;
+  int fp8_terms;
+  int narrow_terms;
   int rows;
   int columns;
   int steps;  // along the inner dimensions of all
   int blocks_together;
-  // Two GEMMs of one a, with b[0] and b[1]: each has half of every tile, at half of its column.
+  int band;  // so many rows of tiles, or of their pairs, go through the columns together
+  // Two sums whose first terms have one a: each has half of every tile, at half of its column. Any other term is
+  // zero in one half.
   bool side_by_side;
+  CUtensorMap right_b;
+  const float* inverse_scale_of_right_b;
+  bool is_right[kMostGemmTerms];
 };
 
 inline bool fits(const Gemm& problem) {
@@ -39,27 +50,45 @@ inline bool fits(const Gemm& problem) {
          std::max({problem.rows, problem.columns, problem.flops() > 0x1p48 ? kLimit : problem.inner}) < kLimit;
 }
 
-// Of 16-bit elements. With `in_pairs`, two blocks share each load of b.
-inline Operands operands_of(Gemm gemm, const std::vector<GemmTerm>& terms, bool in_pairs) {
+// With `in_pairs`, two blocks share each load of b. The sum `left`, if any, goes beside `sum`.
+inline Operands operands_of(const GemmTask& sum, bool in_pairs, const GemmTask* left = nullptr) {
+  Gemm gemm = sum.problem;
+  const auto tiles_of_b = [&](const GemmTerm& term) {
+    gemm.inner = term.fp8 ? term.inner / 2 : term.inner;  // two bytes travel as one element
+    gemm.transpose_b = term.fp8 || sum.problem.transpose_b;
+    return tiles_of(term.b.data(), {gemm.stride_of_b(), gemm.transpose_b ? gemm.columns : gemm.inner},
+                    {1, gemm.stride_of_b()});
+  };
   Operands all{.rows = static_cast<int>(gemm.rows),
-               .columns = static_cast<int>(gemm.columns),
-               .blocks_together = in_pairs ? 2 : 1};
-  for (const auto& [a, b, inner] : terms) {
-    gemm.inner = inner;
-    all.a[all.terms] = tiles_of(a.data(), {inner, gemm.rows}, {1, inner}, kSide);
-    all.b[all.terms] =
-        tiles_of(b.data(), {gemm.stride_of_b(), gemm.transpose_b ? gemm.columns : inner}, {1, gemm.stride_of_b()});
-    all.steps += all.steps_of_term[all.terms++] = static_cast<int>(ceil_div(inner, kTileSide));
+               .columns = static_cast<int>(left != nullptr ? 2 * round_up(gemm.columns, kTileSide) : gemm.columns),
+               .blocks_together = in_pairs ? 2 : 1,
+               .side_by_side = left != nullptr};
+  std::vector<std::pair<GemmTerm, bool>> terms;
+  for (const GemmTerm& term : (left != nullptr ? *left : sum).terms()) terms.emplace_back(term, false);
+  if (left != nullptr) {
+    for (const GemmTerm& term : sum.more) terms.emplace_back(term, true);
+    all.right_b = tiles_of_b(sum.terms().front());
+    if (sum.fp8) all.inverse_scale_of_right_b = sum.fp8->b.inverse_scale.data<float>();
   }
+  std::stable_sort(terms.begin() + 1, terms.end(),
+                   [](const auto& one, const auto& other) { return comes_before(one.first, other.first); });
+  for (const auto& [term, is_right] : terms) {
+    const int place = all.terms++;
+    all.b[place] = tiles_of_b(term);
+    all.a[place] = tiles_of(term.a.data(), {gemm.inner, gemm.rows}, {1, gemm.inner}, kSide);
+    all.steps += all.steps_of_term[place] = static_cast<int>(ceil_div(gemm.inner, kTileSide));
+    all.is_right[place] = is_right;
+    all.narrow_terms += !term.fp8 && term.inner <= kNarrow ? 1 : 0;
+    if (!term.fp8) continue;
+    ++all.fp8_terms;
+    all.inverse_scales[place][0] = term.fp8->a.inverse_scale.data<float>();
+    all.inverse_scales[place][1] = term.fp8->b.inverse_scale.data<float>();
+  }
+  // A large b would leave L2 before the next row of tiles reads it again.
+  constexpr int64_t kMostBytesOfB = 6 << 20;
+  constexpr int kBand = 16;
+  all.band = int64_t{all.columns} * all.steps * kRowBytes > kMostBytesOfB ? kBand / all.blocks_together : 1;
   return all;
-}
-
-// Those of two GEMMs with the same a.
-inline Operands side_by_side(Operands first, const Operands& second) {
-  first.b[1] = second.b[0];
-  first.columns = 2 * static_cast<int>(round_up(first.columns, kTileSide));
-  first.side_by_side = true;
-  return first;
 }
 
 // Room for each warp's sums of the columns of each of its tiles.
@@ -81,16 +110,23 @@ void launch_on_tiles(void (*kernel)(Problem), const Problem& problem) {
 
 // The tiles of this block, and the ring of stages that their operands pass through.
 struct Pipeline {
-  __device__ Pipeline(uint32_t shared, int rows, int columns, int blocks_together)
-      : start(shared), together(blocks_together), rank(blockIdx.x % together), across((columns + kSide - 1) / kSide) {
-    const int all = across * ((rows + kSide * together - 1) / (kSide * together));
+  __device__ Pipeline(uint32_t shared, const Operands& problem)
+      : start(shared),
+        together(problem.blocks_together),
+        rank(blockIdx.x % together),
+        band(problem.band),
+        across((problem.columns + kSide - 1) / kSide),
+        down((problem.rows + kSide * together - 1) / (kSide * together)) {
     const int clusters = gridDim.x / together;
-    tiles = (all - static_cast<int>(blockIdx.x) / together + clusters - 1) / clusters;
+    tiles = (across * down - static_cast<int>(blockIdx.x) / together + clusters - 1) / clusters;
   }
 
   __device__ int2 corner_of(int tile) const {
     const int index = blockIdx.x / together + tile * (gridDim.x / together);
-    return {index % across * kSide, (index / across * together + rank) * kSide};
+    const int top = index / (across * band) * band;
+    const int height = min(band, down - top);
+    const int within = index - top * across;
+    return {within / height * kSide, ((top + within % height) * together + rank) * kSide};
   }
   __device__ uint32_t stage(int index) const { return start + index * kStageBytes; }
   __device__ Barrier filled(int index) const { return {start + kBarriersAt + index * 8}; }
@@ -100,7 +136,9 @@ struct Pipeline {
   uint32_t start;
   int together;
   int rank;
+  int band;
   int across;
+  int down;
   int tiles;
 };
 
@@ -109,15 +147,18 @@ __device__ void load_tiles(const Operands& problem, const Pipeline& pipeline) {
   for (int tile = 0, index = 0, parity = 1; tile < pipeline.tiles; ++tile) {
     const int2 corner = pipeline.corner_of(tile);
     for (int term = 0; term < problem.terms; ++term) {
+      const bool along_columns = kAlongColumns && term >= problem.fp8_terms;
       for (int depth = 0; depth < problem.steps_of_term[term] * kTileSide; depth += kTileSide) {
         pipeline.emptied(index).await(parity);
         const Barrier filled = pipeline.filled(index);
         filled.arrive_and_announce(kStageBytes);
         copy_tile(pipeline.stage(index), problem.a[term], corner.y, depth, filled);
         for (int half = pipeline.rank; half < 2; half += pipeline.together) {
-          const int column = problem.side_by_side ? corner.x / 2 : corner.x + half * kTileSide;
-          copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes, problem.b[problem.side_by_side ? half : term],
-                    kAlongColumns ? depth : column, kAlongColumns ? column : depth, filled, pipeline.together == 2);
+          int column = problem.side_by_side ? corner.x / 2 : corner.x + half * kTileSide;
+          if (problem.side_by_side && term > 0 && problem.is_right[term] != (half == 1)) column = -kTileSide;
+          copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes,
+                    problem.side_by_side && term == 0 && half == 1 ? problem.right_b : problem.b[term],
+                    along_columns ? depth : column, along_columns ? column : depth, filled, pipeline.together == 2);
         }
         if (++index == kStages) index = 0, parity ^= 1;
       }
@@ -125,38 +166,71 @@ __device__ void load_tiles(const Operands& problem, const Pipeline& pipeline) {
   }
 }
 
-// start(a, b, adds) starts the wgmmas of one stage.
-template <class Start>
-__device__ __forceinline__ void multiply_tile(const Operands& problem, const Pipeline& pipeline, int tile, int group,
-                                              Accumulator& upper, Accumulator& lower, Start start) {
-  const int lane = threadIdx.x % kWarpSize;
-  const auto release = [&](int index) {
-    if (lane < pipeline.together) pipeline.emptied(index).arrive_in(lane);
-  };
-  // The first GEMM ignores them, but the compiler would keep their registers from one tile to the next.
+// The main loop of one tile.
+class MainLoop {
+ public:
+  __device__ __forceinline__ MainLoop(const Operands& problem, const Pipeline& pipeline, int tile, int group,
+                                      Accumulator& upper, Accumulator& lower)
+      : pipeline_(pipeline),
+        upper_(upper),
+        lower_(lower),
+        steps_(problem.steps),
+        next_group_(tile + 1 < pipeline.tiles ? 1 - group : -1),
+        index_(tile * problem.steps % kStages),
+        parity_(tile * problem.steps / kStages & 1) {
+    // The first GEMM ignores them, but the compiler would keep their registers from one tile to the next.
 #pragma unroll
-  for (int i = 0; i < kWgmmaColumns / 2; ++i) upper[i] = lower[i] = 0;
-  if (tile > 0) await_turn(group);
-  int index = tile * problem.steps % kStages;
-  int parity = tile * problem.steps / kStages & 1;
-  int previous = 0;
-  for (int step = 0; step < problem.steps; ++step) {
-    pipeline.filled(index).await(parity);
-    const uint32_t stage = pipeline.stage(index);
-    wgmma_fence();
-    start(stage, stage + 2 * kTileBytes, step > 0);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (step > 0) release(previous);
-    previous = index;
-    if (++index == kStages) index = 0, parity ^= 1;
+    for (int i = 0; i < kWgmmaColumns / 2; ++i) upper[i] = lower[i] = 0;
+    if (tile > 0) await_turn(group);
   }
-  if (tile + 1 < pipeline.tiles) give_turn(1 - group);
-  wgmma_wait();
-  pin(upper);
-  pin(lower);
-  release(previous);
-}
+
+  __device__ __forceinline__ int steps_left() const { return steps_ - step_; }
+
+  // start(a, b, adds) starts the wgmmas of one stage.
+  template <class Start>
+  __device__ __forceinline__ void take(int steps, Start start) {
+    for (const int end = step_ + steps; step_ < end; ++step_) {
+      pipeline_.filled(index_).await(parity_);
+      const uint32_t stage = pipeline_.stage(index_);
+      wgmma_fence();
+      start(stage, stage + 2 * kTileBytes, step_ > 0);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step_ > 0) release();
+      previous_ = index_;
+      if (++index_ == kStages) index_ = 0, parity_ ^= 1;
+    }
+    if (steps > 0 && step_ == steps_ && next_group_ >= 0) give_turn(next_group_);
+  }
+
+  // So that the sums can be read.
+  __device__ __forceinline__ void wait() {
+    wgmma_wait();
+    pin(upper_);
+    pin(lower_);
+  }
+
+  __device__ __forceinline__ void finish() {
+    wait();
+    release();
+  }
+
+ private:
+  __device__ __forceinline__ void release() const {
+    if (const int lane = threadIdx.x % kWarpSize; lane < pipeline_.together)
+      pipeline_.emptied(previous_).arrive_in(lane);
+  }
+
+  const Pipeline& pipeline_;
+  Accumulator& upper_;
+  Accumulator& lower_;
+  int steps_;
+  int next_group_;
+  int index_;
+  int parity_;
+  int step_ = 0;
+  int previous_ = 0;
+};
 
 // Rounds the warp's 16 rows into shared memory, two pieces at a time. place_of(piece) is this lane's address for
 // store_square(), and biases_of(piece) the word with its two biases.
@@ -180,7 +254,7 @@ __device__ __forceinline__ void stage_sums(const Accumulator& sums, float factor
 // along the GEMM's columns.
 template <bool kAlongColumns, class Work>
 __device__ __forceinline__ void run_pipeline(const Operands& problem, Work take_tiles) {
-  const Pipeline pipeline(start_of_tiles(), problem.rows, problem.columns, problem.blocks_together);
+  const Pipeline pipeline(start_of_tiles(), problem);
   if (threadIdx.x < kStages) {
     pipeline.filled(threadIdx.x).start(1);
     pipeline.emptied(threadIdx.x).start(4 * pipeline.together);

@@ -59,11 +59,16 @@ struct SharedOperand {
   __device__ __forceinline__ uint64_t describe(int k) const {
     // Its 14 bits have no room for the block's place in a cluster.
     const uint32_t start = (address / 16 & 0x3FFF) | kTileBytes / 16 << 16;
-    return uint64_t{1} << 62 | uint64_t{kSwizzleBytes / 16} << 32 | (start + k * (kAlongOutput ? kRowBytes : 2) / 16);
+    return uint64_t{1} << 62 | uint64_t{stride / 16} << 32 | (start + k * (kAlongOutput ? kRowBytes : 2) / 16);
   }
 
   uint32_t address;
+  uint32_t stride = kSwizzleBytes;  // from 8 rows to the next
 };
+
+// For FP8, the type of a; b is E4M3. Two bytes count as one position, and rows run along the inner dimension.
+struct E4m3;
+struct E5m2;
 
 // A thread's accumulators of a 64x128 tile: in each 8 columns, two neighbours in each of two rows. A narrower GEMM
 // would be held up by shared memory.
@@ -78,21 +83,24 @@ __device__ __forceinline__ void issue_wgmma(Accumulator& sums, SharedOperand<kAl
                                             SharedOperand<kAlongColumns> b, bool adds = true) {
 #define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
-#define MEZZO_WGMMA(type)                                                                                             \
-  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %68, 0;\nwgmma.mma_async.sync.aligned.m64n128k16.f32." type      \
-               "." type                                                                                               \
+#define MEZZO_WGMMA(types, transposes)                                                                                \
+  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %68, 0;\nwgmma.mma_async.sync.aligned.m64n128" types             \
                " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26," \
                "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51," \
-               "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, adds, 1, 1, %66, %67;}"                   \
+               "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, adds, 1, 1" transposes ";}"               \
                : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48)                                                \
                : "l"(a.describe(k)), "l"(b.describe(k)), "n"(int{kAlongRows}), "n"(int{kAlongColumns}),               \
                  "r"(int{adds || k > 0}))
 #pragma unroll
   for (int k = 0; k < kInner; k += 16) {
-    if constexpr (std::is_same_v<T, __half>) {
-      MEZZO_WGMMA("f16");
+    if constexpr (std::is_same_v<T, E4m3>) {
+      MEZZO_WGMMA("k32.f32.e4m3.e4m3", "");
+    } else if constexpr (std::is_same_v<T, E5m2>) {
+      MEZZO_WGMMA("k32.f32.e5m2.e4m3", "");
+    } else if constexpr (std::is_same_v<T, __half>) {
+      MEZZO_WGMMA("k16.f32.f16.f16", ", %66, %67");
     } else {
-      MEZZO_WGMMA("bf16");
+      MEZZO_WGMMA("k16.f32.bf16.bf16", ", %66, %67");
     }
   }
 #undef MEZZO_WGMMA

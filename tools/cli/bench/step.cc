@@ -8,10 +8,12 @@
 namespace mezzo {
 namespace {
 
-// The median of seven trials. A trial in which a step is skipped does not count, because it leaves out the update.
-double milliseconds_per_step(CapturedStep& step, const Optimizer& optimizer, int steps_per_trial) {
+// The median. A trial in which a step is skipped does not count, because it leaves out the update.
+double milliseconds_per_step(CapturedStep& step, const Optimizer& optimizer, int64_t rough_milliseconds) {
+  const int steps_per_trial = rough_milliseconds < 100 ? 10 : 1;
+  const size_t trials = rough_milliseconds < 1000 ? 7 : 3;
   std::vector<double> times;
-  for (StepStatus before = optimizer.status(); times.size() < 7;) {
+  for (StepStatus before = optimizer.status(); times.size() < trials;) {
     const double start = seconds_since_start();
     for (int i = 0; i < steps_per_trial; ++i) step();
     const StepStatus after = optimizer.status();
@@ -47,8 +49,8 @@ void bench_step_command(const CliRequest& request, Console& console) {
   step();
   synchronize(device);
   const double milliseconds = milliseconds_per_step(
-      step, optimizer, static_cast<int>(group.smallest(seconds_since_start() - start < 0.1 ? 10 : 1)));
-  const double rate = static_cast<double>(batch_size * group.size()) / milliseconds * 1e3;
+      step, optimizer, group.smallest(static_cast<int64_t>((seconds_since_start() - start) * 1e3)));
+  const double rate = static_cast<double>(batch_size * run.accumulate() * group.size()) / milliseconds * 1e3;
   const double peak_gib = static_cast<double>(memory_use(device).peak) * 0x1p-30;
 
   if (request.explain) explain_kernels(console);

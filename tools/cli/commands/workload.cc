@@ -33,6 +33,16 @@ Batch random_images(int64_t count, const ModelCard& card, Device device) {
           random_ids({count}, std::ssize(card.classes), 0, device)};
 }
 
+// Of its matrices, so it is within the vocabulary. One of a few rows is for classes or segments.
+int64_t fewest_rows(const Module& model) {
+  int64_t fewest = 0;
+  for (const auto& [name, parameter] : model.parameters()) {
+    if (parameter.rank() == 2 && parameter.size(0) > 2 && (fewest == 0 || parameter.size(0) < fewest))
+      fewest = parameter.size(0);
+  }
+  return std::max<int64_t>(fewest, 2);
+}
+
 void prepare(Module& model, const config::Run& run, int64_t lora_rank, Device device) {
   if (lora_rank > 0) add_lora(model, {.rank = lora_rank});
   set_up_model(run, model, device);
@@ -65,8 +75,11 @@ void Workload::import_model(const CliRequest& request, Device device) {
     }
     if (shape.size() == 4) size = {shape[1], shape[2]};
     if (shape.size() != 4 && shape.size() >= 2) length = shape[1];
-    // 1 is an id of any table, and hides nothing as a mask.
-    inputs_.push_back(is_floating(dtype) ? random_values(shape, device) : Tensor::full(shape, 1, dtype, device));
+    // 1 is an id of any table, and hides nothing as a mask. But equal tokens would draw less power than real ones.
+    const bool has_tokens = inputs_.empty() && shape.size() == 2;
+    inputs_.push_back(is_floating(dtype) ? random_values(shape, device)
+                      : has_tokens       ? random_ids(shape, fewest_rows(*imported), 1, device).to(dtype)
+                                         : Tensor::full(shape, 1, dtype, device));
   }
   if (size.height > 0) length = 0;
   batch_.labels = Tensor::zeros({run.batch_size()}, DType::kInt32, device);
@@ -126,6 +139,7 @@ Tensor Workload::loss() const {
 }
 
 void Workload::step(Optimizer& optimizer) const {
+  for (uint32_t batch = 1; batch < run.accumulate(); ++batch) optimizer.accumulate(loss());
   optimizer.backward(loss());
   optimizer.step();
 }
