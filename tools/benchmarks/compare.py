@@ -130,9 +130,13 @@ def time_mezzo(args: argparse.Namespace, workload: str, env: dict[str, str]) -> 
     if model.startswith("llama_1b"):
         return {"Mezzo": run([*own, "bf16"], env), "Mezzo, fp8": run([*own, "fp8"], env)}
     if model.startswith("onnx/"):
-        # Python goes first, so that its first step finds the caches empty.
-        python = {"Mezzo, from Python": run(imported_command(args, workload, "train"), env)} if args.python else {}
-        return {"Mezzo": run([*step, f"--model={exported_file(workload, env)}"], env)} | python
+        ours = [*step, f"--model={exported_file(workload, env)}"]
+        if not args.python:
+            return {"Mezzo": run(ours, env)}
+        # Python goes first, so that its first step finds the caches empty. Its loss scale starts higher than the
+        # benchmark's, which flushes fewer gradients to zero, and so draws more power.
+        python = run(imported_command(args, workload, "train"), env)
+        return {"Mezzo": run([*ours, "--loss-scale=dynamic"], env), "Mezzo, from Python": python}
     size_flag = "--length" if model.startswith("gpt2") else "--image-size"
     ours = [*step, f"--model={model}", f"--batch-size={batch}", f"{size_flag}={size}"]
     results = {"Mezzo": run(ours, env)}

@@ -25,14 +25,17 @@ def time_trainer(model: torch.nn.Module, x: torch.Tensor) -> dict[str, float]:
     skipped = trainer.status().skipped_steps
     first = time.perf_counter() - start
     times: list[float] = []
-    steps = 20 if device == "cuda" else 1
+    steps = 10 if device == "cuda" else 1
     while len(times) < 7:
         start = time.perf_counter()
         for step in range(steps):
             trainer.step(batches[step % 2], labels)
         before, skipped = skipped, trainer.status().skipped_steps
-        if skipped == before:
-            times.append((time.perf_counter() - start) * 1e3 / steps)
+        seconds = time.perf_counter() - start
+        if seconds < 0.05 and steps == 10:
+            steps, times = 100, []  # or the wait for the status would count
+        elif skipped == before:
+            times.append(seconds * 1e3 / steps)
     return {"ms": statistics.median(times), "first_step_s": first}
 
 

@@ -87,6 +87,7 @@ void parse_and_run(int argc, const char* const* argv, Ranks& ranks, Console& con
       .with_length()
       .with_lora()
       .with_accumulation()
+      .with_loss_scale()
       .with_device()
       .with_steps();
   add(bench, "sample", "Time a language model's sampling", bench_sample_command)

@@ -164,11 +164,16 @@ class Flags {
     command_.add_flag_callback(
         "--multi-label", [&request = request_] { request.run.set_multi_label(true); },
         "An image may have any number of classes");
-    text("--loss-scale", "SCALE", "dynamic (default for fp16 and fp8), none, or a fixed number", set_loss_scale);
+    with_loss_scale();
     text("--layer-precision", "LAYER=MODE", "Another precision for a layer; may be repeated",
          [](Run& run, Text value) { *add_override(run, value).mutable_layer() = value.substr(0, value.find('=')); });
     text("--op-precision", "OP=MODE", "Another precision for an op; may be repeated",
          [](Run& run, Text value) { *add_override(run, value).mutable_op() = value.substr(0, value.find('=')); });
+    return *this;
+  }
+
+  Flags& with_loss_scale() {
+    text("--loss-scale", "SCALE", "dynamic (default for fp16 and fp8), none, or a fixed number", set_loss_scale);
     return *this;
   }
 

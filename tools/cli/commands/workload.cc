@@ -120,7 +120,7 @@ Optimizer Workload::make_optimizer(const Group& group) const {
   resolve_optimizer(own);
   rule.set_lr(rule.kind() == config::Optimizer::sgd ? 0.01F : 1e-4F);
   // As in the peer of `make bench`: the size of the gradients changes the power that a GPU draws.
-  if (model_entry(run.model()).wants_adamw) own.mutable_loss_scale()->set_initial(1024);
+  if (model_entry(run.model()).wants_adamw && !run.has_loss_scale()) own.mutable_loss_scale()->set_initial(1024);
   Optimizer optimizer = mezzo::make_optimizer(own, *model, 1);
   optimizer.distribute(group);
   return optimizer;
