@@ -69,10 +69,19 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
   }
   std::string whole(int64_t value) { return argument("int", static_cast<int>(value)); }
 
+  bool is_in_pairs(const Program::Index& index) const {
+    return program_.pack > 1 && index.pair_step != 0 && !index.is_uniform;
+  }
+  bool starts_pairs(const Program::Index& index) const {
+    return is_in_pairs(index) && program_.indices[index.parent].pair_step == 0;
+  }
+
   void write_index(size_t number) {
     const Program::Index& index = program_.indices[number];
     std::string steps;
-    if (const auto& window = index.window) {
+    if (starts_pairs(index)) {
+      steps = "place = rest / 2; ";
+    } else if (const auto& window = index.window) {
       const std::string row = argument("Divisor", Divisor(window->row));
       const std::string begin = whole(window->begin);
       steps = fmt::format(
@@ -104,8 +113,13 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
       return;
     }
     use_ += fmt::format("Words<{}, N> v{}{{}};\n", type_in_source(value.dtype), number);
-    for (size_t part = 0; part < value.operands.size(); ++part)
-      use_ += fmt::format("if (i{} >= 0) v{} = v{};\n", value.windows[part], number, value.operands[part]);
+    for (size_t part = 0; part < value.operands.size(); ++part) {
+      const Program::Index& window = program_.indices[value.windows[part]];
+      const std::string own = fmt::format("v{}", value.operands[part]);
+      use_ += fmt::format(
+          "if (i{} >= 0) v{} = {};\n", value.windows[part], number,
+          starts_pairs(window) ? fmt::format("with_every_other<{}>(v{}, {})", window.window->begin, number, own) : own);
+    }
   }
 
   // A thread that sums columns stays with them, and within one group.
@@ -123,8 +137,12 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
   // What repeats is mostly in L1, so it takes no registers while the other loads are in flight.
   void write_load(size_t number, const Program::Value& value, const Program::Index& index) {
     const std::string_view type = type_in_source(value.dtype);
-    std::string load = fmt::format("{}<{}, N>({}, i{})", index.is_uniform ? "load_one" : "load", type,
-                                   argument("const char*", own_address(value.tensor)), value.index);
+    const std::string function =
+        index.is_uniform     ? fmt::format("load_one<{}, N>", type)
+        : is_in_pairs(index) ? fmt::format("load_for_pairs<{}, N, {}, {:d}>", type, index.pair_step, index.is_odd)
+                             : fmt::format("load<{}, N>", type);
+    std::string load =
+        fmt::format("{}({}, i{})", function, argument("const char*", own_address(value.tensor)), value.index);
     if (index.has_gaps) load = fmt::format("i{} < 0 ? Words<{}, N>{{}} : {}", value.index, type, load);
     if (is_same_down_columns(index)) {
       held_ += fmt::format("Words<{}, N> v{};\n", type, number);

@@ -134,6 +134,29 @@ MEZZO_INLINE Words<T, N> load_one(const char* tensor, int place) {
   return words;
 }
 
+// Both lanes of each pair get one element: the next one or, with a step of 2, the even or odd one of its own pair.
+template <class T, int N, int kStep, int kOdd>
+MEZZO_INLINE Words<T, N> load_for_pairs(const char* tensor, int place) {
+  const auto given = load<T, N / 2 * kStep>(tensor, place - kOdd);
+  Words<T, N> words;
+  MEZZO_EACH(i, words.kWords) {
+    const int element = (T::kBytes == 4 ? i / 2 : i) * kStep + kOdd;
+    words.at[i] =
+        T::kBytes == 4 ? given.at[element] : __byte_perm(given.at[element / 2], 0, element % 2 == 0 ? 0x1010 : 0x3232);
+  }
+  return words;
+}
+
+// With the even or the odd lanes of `part`.
+template <int kOdd, class T, int N>
+MEZZO_INLINE Words<T, N> with_every_other(Words<T, N> words, const Words<T, N>& part) {
+  MEZZO_EACH(i, words.kWords) {
+    if (T::kBytes == 2) words.at[i] = __byte_perm(words.at[i], part.at[i], kOdd ? 0x7610 : 0x3254);
+    if (T::kBytes == 4 && i % 2 == kOdd) words.at[i] = part.at[i];
+  }
+  return words;
+}
+
 template <class T, int N>
 MEZZO_INLINE void store(char* tensor, int place, const Words<T, N>& words) {
   char* to = tensor + int64_t{place} * T::kBytes;

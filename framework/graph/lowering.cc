@@ -152,8 +152,17 @@ class Lowering {
   }
 
   Index child_of(int parent) const {
-    const Index& from = program_.indices[parent];
-    return {.parent = parent, .is_uniform = from.is_uniform, .repeats = from.repeats, .has_gaps = from.has_gaps};
+    Index child = program_.indices[parent];
+    child.parent = parent;
+    child.axes.clear();
+    child.offset = 0;
+    child.window.reset();
+    return child;
+  }
+
+  // A pack's places must not cross a multiple of that. Those of its pairs may be half as many.
+  void keep_within(const Index& index, int64_t multiple) {
+    if (!index.is_uniform) keep_together(index.pair_step == 1 ? 2 * multiple : multiple);
   }
 
   int strided_index(int parent, const Shape& shape, const Layout& layout) {
@@ -162,12 +171,14 @@ class Lowering {
     index.offset = layout.offset;
     const Index::Axis inner = index.axes[0];
     if (index.axes.size() == 1 && inner.stride == 1 && index.offset == 0) return parent;
-    if (!index.is_uniform && (index.axes.size() > 1 || inner.stride != 0))
-      keep_together(inner.stride > 1 ? 1 : inner.size);
+    if (index.axes.size() > 1 || inner.stride != 0) keep_within(index, inner.size);
+    const bool spreads_pairs = index.pair_step == 1 && inner.stride == 2 && !index.is_uniform;
+    if (spreads_pairs) std::tie(index.pair_step, index.is_odd) = std::pair(2, index.offset % 2 == 1);
+    if (inner.stride > 1 && !spreads_pairs && !index.is_uniform) keep_together(1);
     index.is_uniform = index.is_uniform || inner.stride == 0;
-    if (!index.is_uniform) keep_together(index.offset);
+    keep_within(index, spreads_pairs ? index.offset / 2 * 2 : index.offset);
     for (size_t axis = 0; axis < index.axes.size(); ++axis) {
-      if (!index.is_uniform && axis > 0) keep_together(index.axes[axis].stride);
+      if (axis > 0) keep_within(index, index.axes[axis].stride);
       index.repeats = index.repeats || index.axes[axis].stride == 0;
     }
     return number_of(program_.indices, std::move(index));
@@ -177,7 +188,11 @@ class Lowering {
     Index index = child_of(parent);
     index.window = window;
     index.has_gaps = true;
-    if (!index.is_uniform) keep_together(std::gcd(window.row, std::gcd(window.begin, window.end)));
+    if (window.is_every_other() && index.pair_step == 0 && !index.is_uniform) {
+      index.pair_step = 1;
+    } else {
+      keep_within(index, std::gcd(window.row, std::gcd(window.begin, window.end)));
+    }
     return number_of(program_.indices, std::move(index));
   }
 
@@ -185,6 +200,7 @@ class Lowering {
     const bool is_in_step = place.index == 0 && x.numel() == program_.count;
     if (!light_node_of(x) || (!is_in_step && !place.is_sparse && is_worth_storing(x))) {
       materialize(x);
+      if (program_.indices[place.index].pair_step == 2) keep_within(program_.indices[place.index], x.numel());
       return number_of(program_.values, {Value::Kind::kLoad, place.index, x.dtype(), x});
     }
     const std::tuple key(storage_of(x), place.index, place.is_whole);
@@ -215,6 +231,7 @@ class Lowering {
     }
     if (op.key.defined()) {
       const int run = strided_index(place.index, {count / op.drop.run, op.drop.run}, {{1, 0}});
+      if (program_.indices[run].pair_step != 0 && !program_.indices[run].is_uniform) keep_together(1);
       value.operands[1] =
           number_of(program_.values, {Value::Kind::kDraw, run, DType::kFloat32, op.key, {.b = op.drop.probability}});
     }

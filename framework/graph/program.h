@@ -37,6 +37,7 @@ struct Program {
     // The part of each row that one operand of a concatenation fills. Elsewhere the index has no place.
     struct Window {
       bool operator==(const Window&) const = default;
+      bool is_every_other() const { return row == 2 && end - begin == 1; }
 
       int64_t row;
       int64_t begin;
@@ -52,6 +53,10 @@ struct Program {
     bool is_uniform = false;  // over the elements of a pack; otherwise they are neighbours
     bool repeats = false;
     bool has_gaps = false;
+    // Where two tensors are interleaved, each is computed for both lanes of a pair. Neighbouring pairs then lie 1 or 2
+    // places apart, the latter at even or odd places. That holds only for packs of more than one.
+    int pair_step = 0;
+    bool is_odd = false;
   };
 
   struct Value {

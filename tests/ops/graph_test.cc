@@ -35,6 +35,14 @@ const std::vector<Idiom>& idioms() {
   using X = const Tensor&;
   static const std::vector<Idiom> all = {
       {"rotary embedding", {2, 24, 32}, [](P, X x) { return rotary(x); }, {1, 1, 1, 1}},
+      {"interleaved halves",
+       {2, 24, 32},
+       [](P parts, X x) {
+         const Tensor even = slice(x, 2, 0, 32, 2) * parts.leaf({16});
+         const Tensor odd = tanh(slice(x, 2, 1, 32, 2)) + slice(x, 2, 8, 24);
+         return reshape(stack({-odd, cast(even, x.dtype())}, 3), x.shape()) * x;
+       },
+       {1, 1, 7, 3}},
       {"SwiGLU",
        {2, 24, 32},
        [](P parts, X x) {

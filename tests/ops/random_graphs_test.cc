@@ -38,6 +38,19 @@ Tensor shuffled(const MoveInputs& in) {
   return reshape(transpose(in.x, first, in.axis()), in.x.shape());
 }
 
+// Of halves that are each either every other element or a run of them.
+Tensor interleaved(const MoveInputs& in) {
+  const int64_t length = in.x.size(-1);
+  if (length % 2 != 0) return in.x;
+  const auto half_of = [&](const Tensor& x) {
+    const int64_t first = in.below(2);
+    return in.below(3) > 0 ? slice(x, -1, first, length, 2)
+                           : slice(x, -1, first * length / 2, (first + 1) * length / 2);
+  };
+  const Tensor even = tanh(half_of(in.x));
+  return reshape(stack({cast(even, in.y.dtype()), half_of(in.y)}, -1), in.x.shape());
+}
+
 Tensor masked(const MoveInputs& in) {
   const Tensor mask = log(random_normal({in.x.size(-1)}).to(in.x.device()) > 0);
   return sigmoid(in.x + cast(mask, in.x.dtype()));
@@ -74,6 +87,7 @@ const std::map<std::string, Tensor (*)(const MoveInputs&)>& moves() {
       {"widen", [](In in) { return cast(in.x, DType::kFloat32); }},
       {"dropout", [](In in) { return dropout(in.x, 0.25F); }},
       {"drop_path", [](In in) { return drop_path(in.x, 0.25F); }},
+      {"interleave", interleaved},
       {"roll", rolled},
       {"shuffle", shuffled},
       {"repeat", [](In in) { return expand(slice(in.x, in.axis(), 0, 1), in.x.shape()); }},
