@@ -69,9 +69,7 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
   }
   std::string whole(int64_t value) { return argument("int", static_cast<int>(value)); }
 
-  bool is_in_pairs(const Program::Index& index) const {
-    return program_.pack > 1 && index.pair_step != 0 && !index.is_uniform;
-  }
+  bool is_in_pairs(const Program::Index& index) const { return program_.pack > 1 && index.is_in_pairs(); }
   bool starts_pairs(const Program::Index& index) const {
     return is_in_pairs(index) && program_.indices[index.parent].pair_step == 0;
   }

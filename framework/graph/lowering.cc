@@ -6,6 +6,7 @@
 #include <set>
 
 #include "mezzo/framework/graph/program.h"
+#include "mezzo/framework/graph/views.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
 namespace mezzo {
@@ -67,6 +68,15 @@ bool breaks_packs(const Tensor& x) {
       breaks = breaks || node->operands[0].size(op->axis) * strides_of(node->shape)[op->axis] < kLeastPack;
   });
   return breaks;
+}
+
+// The same broadcast of a contiguous copy, which has each element once.
+View in_order(const View& view) {
+  Shape own = view.shape;
+  for (size_t axis = 0; axis < own.size(); ++axis) own[axis] = view.layout.strides[axis] != 0 ? own[axis] : 1;
+  Layout layout{strides_of(own)};
+  for (size_t axis = 0; axis < own.size(); ++axis) layout.strides[axis] *= own[axis] > 1 ? 1 : 0;
+  return {gather_strided(own, view.base, view.layout), view.shape, layout};
 }
 
 class Lowering {
@@ -231,7 +241,7 @@ class Lowering {
     }
     if (op.key.defined()) {
       const int run = strided_index(place.index, {count / op.drop.run, op.drop.run}, {{1, 0}});
-      if (program_.indices[run].pair_step != 0 && !program_.indices[run].is_uniform) keep_together(1);
+      if (program_.indices[run].is_in_pairs()) keep_together(1);
       value.operands[1] =
           number_of(program_.values, {Value::Kind::kDraw, run, DType::kFloat32, op.key, {.b = op.drop.probability}});
     }
@@ -250,11 +260,8 @@ class Lowering {
     // A small tensor that repeats is put in order first, or the whole program would take one element at a time.
     if (is_large() && 8 * distinct <= numel_of(node->shape) &&
         merged_axes(node->shape, op.layout.strides)[0].stride > 1) {
-      Shape own = node->shape;
-      for (size_t axis = 0; axis < own.size(); ++axis) own[axis] = op.layout.strides[axis] != 0 ? own[axis] : 1;
-      Layout layout{strides_of(own)};
-      for (size_t axis = 0; axis < own.size(); ++axis) layout.strides[axis] *= own[axis] > 1 ? 1 : 0;
-      return value_of(gather_strided(own, base, op.layout), {strided_index(place.index, node->shape, layout)});
+      const View ordered = in_order({base, node->shape, op.layout});
+      return value_of(ordered.base, {strided_index(place.index, ordered.shape, ordered.layout)});
     }
     return value_of(base,
                     {strided_index(place.index, node->shape, op.layout), place.is_whole && distinct == base.numel(),

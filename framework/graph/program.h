@@ -44,6 +44,7 @@ struct Program {
       int64_t end;
     };
     bool operator==(const Index&) const = default;
+    bool is_in_pairs() const { return pair_step != 0 && !is_uniform; }
 
     int parent = 0;
     std::vector<Axis> axes;  // innermost first

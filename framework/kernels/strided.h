@@ -7,6 +7,8 @@ namespace mezzo {
 
 // Where the elements of an index space lie in a tensor. A stride of 0 repeats.
 struct Layout {
+  bool operator==(const Layout&) const = default;
+
   Shape strides;
   int64_t offset = 0;
 };

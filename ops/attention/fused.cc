@@ -44,7 +44,7 @@ bool lie_side_by_side(const std::array<View, 3>& inputs) {
   for (int i = 0; i < 3; ++i) {
     const Layout expected = by_position(inputs[0].shape, 3, i);
     if (inputs[i].base.impl().storage != inputs[0].base.impl().storage || inputs[i].shape != inputs[0].shape ||
-        inputs[i].layout.strides != expected.strides || inputs[i].layout.offset != expected.offset)
+        inputs[i].layout != expected)
       return false;
   }
   return true;

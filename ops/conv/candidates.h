@@ -31,7 +31,7 @@ ConvCandidates row_tile_wgrad_candidates(Cuda, const ConvTask& task);
 ConvCandidates stem_gradient_candidates(Cuda, const ConvTask& task);
 ConvCandidates depthwise_candidates(Cuda, const ConvTask& task);
 ConvCandidates patch_candidates(Cuda, const ConvTask& task);
-ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit);
+ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit, bool may_compile = true);
 
 // Whether a kernel that is launched now may read the weight, and the backward epilogue's coefficients, before
 // await_inputs().

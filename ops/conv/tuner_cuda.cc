@@ -18,7 +18,7 @@ namespace mezzo {
 namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
-constexpr int kKernelRevision = 8;
+constexpr int kKernelRevision = 9;
 
 // Building and trying a plan takes milliseconds. For a pass of a few microseconds, a later one seldom wins.
 size_t cudnn_plans_to_time(const ConvTask& task) {
@@ -105,23 +105,21 @@ Choice choose_by_rule(const ConvTask& task) {
   return {cudnn.front(), "by rule"};
 }
 
-// cuDNN compiles these plans, which takes long, and on compute capability 9.0 they gain next to nothing beside ours.
+// cuDNN takes up to a second to compile a plan. On compute capability 9.0, those gain next to nothing beside ours.
 bool is_covered(const ConvTask& task, const ConvCandidates& ready) {
-  if (cuda_context().capability != 90) return false;
-  if (task.with_sums) return ready.size() > 1;
-  const ConvGeometry& geometry = task.geometry;
-  const bool is_compiled =
-      task.pass == ConvPass::kWeightGradient || (task.pass == ConvPass::kInputGradient && geometry.rows.filter > 3);
-  return is_compiled && geometry.batch >= 32 && execution().conv_kernels != ConvKernels::kCudnn &&
-         !depthwise_candidates(Cuda{}, task).empty();
+  if (cuda_context().capability != 90 || std::getenv("XDW")) return false;
+  return task.with_sums ? ready.size() > 1 : task.geometry.groups > 1 && !ready.empty();
 }
 
 Choice choose_by_timing(ConvTask task) {
   // Or a kernel's early work would hide behind its own last run, which is longer than what precedes it in a step.
   task.weight_dates_from = task.operands_date_from = ConvTask::kUndated;
   ConvCandidates candidates = ready_candidates(task);
-  if (candidates.empty() || !(wants_own_kernel(task) || is_covered(task, candidates))) {
-    std::ranges::move(cudnn_candidates(Cuda{}, task, cudnn_plans_to_time(task)), std::back_inserter(candidates));
+  const bool may_compile = !is_covered(task, candidates);
+  // Every plan with sums is compiled.
+  if (candidates.empty() || (!wants_own_kernel(task) && (may_compile || !task.with_sums))) {
+    std::ranges::move(cudnn_candidates(Cuda{}, task, cudnn_plans_to_time(task), may_compile),
+                      std::back_inserter(candidates));
   }
   std::multimap<double, const ConvCandidate*> by_time;
   std::exception_ptr failure;

@@ -103,7 +103,7 @@ Tensor keys_of(const Tensor& turned) {
     View swapped = view_of(chain.reached);
     for (Shape* axes : {&swapped.shape, &swapped.layout.strides}) std::iter_swap(axes->end() - 1, axes->end() - 2);
     if (chain.passed.size() == 2 && is_same(given.base, swapped.base) && given.shape == swapped.shape &&
-        given.layout.strides == swapped.layout.strides && given.layout.offset == swapped.layout.offset) {
+        given.layout == swapped.layout) {
       node_of(turned)->awaits_check = false;  // the new cast has the check
       return cast(chain.reached, turned.dtype());
     }

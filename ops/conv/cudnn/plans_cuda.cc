@@ -136,6 +136,11 @@ bool is_allowed(const Descriptor& engine, const ConvTask& task) {
   });
 }
 
+bool is_compiled_at_run_time(const Descriptor& engine) {
+  const auto notes = engine.get<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE);
+  return std::ranges::count(notes, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) > 0;
+}
+
 WithSums execute(const Descriptor& plan, int64_t workspace_bytes, const ConvTask& task) {
   WithSums result = task.new_result();
   const auto operand = [&](ConvPass writer, const Tensor& input) {
@@ -190,7 +195,7 @@ std::optional<ConvCandidate> build(const ConvTask& task, const std::string& name
 
 using NamedConfigs = std::vector<std::pair<std::string, Descriptor>>;
 
-NamedConfigs suggest(const ConvTask& task, cudnnBackendHeurMode_t mode) {
+NamedConfigs suggest(const ConvTask& task, cudnnBackendHeurMode_t mode, bool may_compile) {
   constexpr int64_t kMaxSuggestions = 48;
   const std::vector<Descriptor> configs =
       Descriptor(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
@@ -201,7 +206,7 @@ NamedConfigs suggest(const ConvTask& task, cudnnBackendHeurMode_t mode) {
   NamedConfigs allowed;
   for (const Descriptor& config : configs) {
     const Descriptor engine = config.get_parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
-    if (!is_allowed(engine, task)) continue;
+    if (!is_allowed(engine, task) || (!may_compile && is_compiled_at_run_time(engine))) continue;
     // The engines that are compiled for a fusion carry no such note.
     const bool tensor_cores =
         task.with_sums || std::ranges::count(notes_of(engine), CUDNN_NUMERICAL_NOTE_TENSOR_CORE) > 0;
@@ -275,16 +280,16 @@ ConvCandidates build_first(std::span<const NamedConfigs::value_type> configs, si
 
 }  // namespace
 
-ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit) {
+ConvCandidates cudnn_candidates(Cuda, const ConvTask& task, size_t limit, bool may_compile) {
   const bool can_sum = task.pass == ConvPass::kForward && is_half(task.dtype) && task.geometry.out_channels % 8 == 0 &&
                        task.geometry.groups == 1;
   if (task.with_sums && !can_sum) return {};
   cudnn_handle();  // a missing library must not pass for a missing kernel
   const auto from = [&](cudnnBackendHeurMode_t mode) {
-    return build_first(attempt([&] { return suggest(task, mode); }), limit, task);
+    return build_first(attempt([&] { return suggest(task, mode, may_compile); }), limit, task);
   };
   ConvCandidates candidates = from(CUDNN_HEUR_MODE_A);
-  return candidates.empty() && !task.with_sums ? from(CUDNN_HEUR_MODE_FALLBACK) : candidates;
+  return candidates.empty() && !task.with_sums && may_compile ? from(CUDNN_HEUR_MODE_FALLBACK) : candidates;
 }
 
 std::optional<ConvCandidate> restore_cudnn(const ConvTask& task, const std::string& name, const std::string& saved) {
