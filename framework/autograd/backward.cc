@@ -5,6 +5,7 @@
 
 #include "mezzo/framework/autograd/leaf_sink.h"
 #include "mezzo/framework/autograd/observer.h"
+#include "mezzo/framework/autograd/sparse_rows.h"
 #include "mezzo/framework/autograd/tape_pass.h"
 #include "mezzo/framework/graph/evaluate.h"
 #include "mezzo/framework/graph/patterns.h"
@@ -143,7 +144,7 @@ class BackwardPass final : public TapePass {
         for_leaves_.push_back(std::move(delivery));
         continue;
       }
-      materialize(delivery.gradient);
+      if (!TaskOf<SparseRows>(delivery.gradient)) materialize(delivery.gradient);
       delivery.gradient = in_scale_of(*delivery.leaf, delivery.gradient);
       if (sink_ == nullptr) arrived_.push_back(delivery.leaf->accumulation_of(delivery.gradient));
       if (sink_ != nullptr) sink_->deliver(*delivery.leaf, delivery.gradient);

@@ -7,6 +7,7 @@
 #include "mezzo/framework/autograd/observer.h"
 #include "mezzo/framework/autograd/origin.h"
 #include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/autograd/sparse_rows.h"
 #include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
@@ -197,7 +198,9 @@ Tensor record_constant(std::string_view op, const Shape& shape, DType dtype, con
 }
 
 Accumulation Node::accumulation_of(const Tensor& gradient) const {
-  return {total, gradient, reached.defined() ? reached.data<float>() + slot : nullptr};
+  const TaskOf<SparseRows> sparse(gradient);
+  return {total, sparse ? sparse->rows : gradient, reached.defined() ? reached.data<float>() + slot : nullptr,
+          sparse ? sparse->places : Tensor()};
 }
 
 }  // namespace mezzo

@@ -1,5 +1,5 @@
 #include "mezzo/framework/optim/kernels.h"
-#include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/framework/tensor/addend.cuh"
 #include "mezzo/framework/tensor/pass.cuh"
 
 namespace mezzo {
@@ -7,6 +7,8 @@ namespace {
 
 // Four floats make a 16-byte access, and divide the length of every flat tensor.
 constexpr int kWidth = 4;
+constexpr int kFloatsInLine = 32;
+constexpr int kScansPerSm = 5;
 
 __device__ int32_t slot_at(const StepMemory& step, int64_t offset) {
   return step.slots.slot_of_block[offset / ModelState::kBlock];
@@ -14,7 +16,7 @@ __device__ int32_t slot_at(const StepMemory& step, int64_t offset) {
 
 // One parameter's GradientTerms.
 struct Terms {
-  DeviceElements addends[kMostGradientTerms];
+  DeviceAddend addends[kMostGradientTerms];
   int64_t begin;  // in the flat tensors
   int64_t count;
   bool has_total;  // else the total is 0, and need be neither read nor cleared
@@ -22,38 +24,43 @@ struct Terms {
 
 // As many as fit in a kernel's 4 KB of arguments.
 struct TermsBatch {
-  static constexpr int kCapacity = 72;
+  static constexpr int kCapacity = 44;
   Terms of_slot[kCapacity];
 };
 
 __global__ void list_terms_kernel(const __grid_constant__ TermsBatch batch, Terms* table, float* reached) {
   Terms terms = batch.of_slot[threadIdx.x];
   await_inputs();
-  terms.has_total = !terms.addends[0] || reached[threadIdx.x] > 0;
-  if (terms.addends[0]) reached[threadIdx.x] = 1;
+  terms.has_total = !terms.addends[0].values || reached[threadIdx.x] > 0;
+  if (terms.addends[0].values) reached[threadIdx.x] = 1;
   table[threadIdx.x] = terms;
 }
 
-__device__ __forceinline__ Terms terms_of(const StepMemory& step, int32_t slot) {
-  Terms terms = step.terms != nullptr ? static_cast<const Terms*>(step.terms)[slot] : Terms{.has_total = true};
-  terms.has_total &= step.gradients != nullptr;
-  return terms;
+__device__ const Terms kOnlyTotal{.has_total = true};
+
+__device__ __forceinline__ const Terms& terms_of(const StepMemory& step, int32_t slot) {
+  return step.terms != nullptr ? static_cast<const Terms*>(step.terms)[slot] : kOnlyTotal;
+}
+__device__ __forceinline__ bool has_total(const StepMemory& step, const Terms& terms) {
+  return step.gradients != nullptr && terms.has_total;
 }
 
 // It adds in the order that accumulate() would.
 template <int N>
 __device__ __forceinline__ Floats<N> gradients_at(const StepMemory& step, const Terms& terms, int64_t offset) {
-  Floats<N> sums = terms.has_total ? load_pack<N>(step.gradients + offset) : Floats<N>{};
+  Floats<N> sums = has_total(step, terms) ? load_pack<N>(step.gradients + offset) : Floats<N>{};
   const int64_t first = offset - terms.begin;
 #pragma unroll
-  for (const DeviceElements& addend : terms.addends) {
-    if (!addend) break;
+  for (const DeviceAddend& addend : terms.addends) {
+    if (!addend.values || first >= terms.count) break;
+    const int64_t source = addend.source_of(first);
+    if (source < 0) continue;
     Floats<N> values;
     if (first + N <= terms.count) {
-      values = addend.load<N>(first);
+      values = addend.values.load<N>(source);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = first + i < terms.count ? addend.get(first + i) : 0;
+      for (int i = 0; i < N; ++i) values[i] = first + i < terms.count ? addend.values.get(source + i) : 0;
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] += values[i];
@@ -61,7 +68,19 @@ __device__ __forceinline__ Floats<N> gradients_at(const StepMemory& step, const 
   return sums;
 }
 
-__global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
+// A gradient's address is known only once its slot is. So both are brought into L2 for a later thread, which most
+// likely has the same terms.
+__device__ __forceinline__ void prefetch_gradients(const StepMemory& step, const Terms& terms, int64_t offset) {
+  if (offset % ModelState::kBlock != 0 || offset - terms.begin >= terms.count) return;
+  if (offset % (kFloatsInLine * ModelState::kBlock) == 0)
+    prefetch_line(step.slots.slot_of_block + offset / ModelState::kBlock);
+  for (const DeviceAddend& addend : terms.addends) {
+    if (addend.values && addend.places == nullptr) addend.values.prefetch(offset - terms.begin);
+  }
+}
+
+__global__ void __launch_bounds__(kBlockThreads, kScansPerSm)
+    scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x == 0) step.note_backward_overflow();
   const float inverse_scale = 1 / step.state->scaler.scale;
@@ -69,7 +88,9 @@ __global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans
   for_each_index(step.weight_count / kPackSize, [&](int64_t pack) {
     const int32_t slot = slot_at(step, pack * kPackSize);
     if (slot < 0) return;
-    const Floats<kPackSize> gradients = gradients_at<kPackSize>(step, terms_of(step, slot), pack * kPackSize);
+    const Terms& terms = terms_of(step, slot);
+    prefetch_gradients(step, terms, (pack + 2 * gridDim.x * kBlockThreads) * kPackSize);
+    const Floats<kPackSize> gradients = gradients_at<kPackSize>(step, terms, pack * kPackSize);
     const auto sample = GradientSample::of<kPackSize>(gradients.at, inverse_scale);
     squares += sample.squares;
     step.slots.note(slot, sample.largest);
@@ -133,7 +154,10 @@ __device__ void update_pack(const StepMemory& step, const SlotStep& own, const T
   store_pack(step.average + offset, average);
 }
 
-__global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceElements low_copies) {
+__global__ void __launch_bounds__(kBlockThreads, 4)
+    commit_kernel(const __grid_constant__ StepMemory step, DeviceElements low_copies) {
+  // Each thread has few bytes in flight. Prefetches for the blocks that come a little later make up for that.
+  constexpr int kAhead = 1 << 18;
   await_inputs();
   const Decision decision = step.state->decision;
   for_each_index(step.weight_count / kWidth, [&](int64_t pack) {
@@ -144,10 +168,16 @@ __global__ void commit_kernel(const __grid_constant__ StepMemory step, DeviceEle
     Loaded loaded{load(step.masters), load(step.first), load(step.second)};
     asm volatile("" ::: "memory");  // or the compiler would move the loads below the branch
     if (slot < 0) return;
-    const Terms terms = terms_of(step, slot);
+    const Terms& terms = terms_of(step, slot);
+    prefetch_gradients(step, terms, pack * kWidth + kAhead);
+    if (const int64_t ahead = pack * kWidth + kAhead; ahead % kFloatsInLine == 0 && ahead < step.weight_count) {
+      for (const float* flat : {step.masters, step.first, step.second}) {
+        if (flat != nullptr) prefetch_line(flat + ahead);
+      }
+    }
     if (decision.update)
       update_pack(step, SlotStep(step.slots.steps[slot]), terms, decision, low_copies, pack * kWidth, loaded);
-    if (terms.has_total) store_pack(step.gradients + pack * kWidth, Floats<kWidth>{});
+    if (has_total(step, terms)) store_pack(step.gradients + pack * kWidth, Floats<kWidth>{});
   });
   for_each_index(step.buffer_count, [&](int64_t i) {
     if (decision.update) {
@@ -170,7 +200,7 @@ Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
     for (unsigned i = 0; i < count; ++i) {
       Terms& own = batch.of_slot[i];
       for (int place = 0; const Accumulation& term : terms[first + i]) {
-        own.addends[place++] = DeviceElements(term.addend);
+        own.addends[place++] = DeviceAddend(term);
         own.begin = term.total.impl().byte_offset / size_of(DType::kFloat32);
         own.count = term.total.numel();
       }
@@ -181,7 +211,6 @@ Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
 }
 
 Tensor scan_step(Cuda, const StepMemory& step, Device device) {
-  constexpr int kScansPerSm = 5;  // as many as its registers let run at once
   const unsigned count = std::min<unsigned>(grid_for_step(step).blocks.x, cuda_context().sm_count * kScansPerSm);
   Tensor scans = Tensor::empty({count, sizeof(Scan)}, DType::kUInt8, device);
   launch(scan_kernel, {count}, step, scans.data<Scan>());

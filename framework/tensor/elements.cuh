@@ -174,6 +174,11 @@ class DeviceElements {
     return values;
   }
 
+  // For a floating-point tensor.
+  __device__ __forceinline__ void prefetch(int64_t offset) const {
+    prefetch_line(static_cast<const char*>(data_) + offset * (dtype_ == DType::kFloat32 ? 4 : 2));
+  }
+
   __device__ float get(int64_t offset) const { return load<1>(offset)[0]; }
   __device__ void set(int64_t offset, float value) const { store<1>(offset, {value}); }
 

@@ -5,6 +5,19 @@
 #include "mezzo/framework/tensor/kernels.h"
 
 namespace mezzo {
+namespace {
+
+void add_rows(const Tensor& total, const Tensor& addend, const Tensor& places) {
+  const int64_t width = addend.size(1);
+  const Elements from(addend);
+  auto* to = total.data<float>();
+  for (const int32_t place : std::span(places.data<int32_t>(), places.numel())) {
+    if (place >= 0) std::ranges::transform(from.read(place * width, width), std::span(to, width), to, std::plus());
+    to += width;
+  }
+}
+
+}  // namespace
 
 void fill(Cpu, const Tensor& tensor, float value) {
   const Elements out(tensor);
@@ -32,8 +45,8 @@ void add_tensors(Cpu, const Tensor& a, const Tensor& b, const Tensor& out) {
 }
 
 void accumulate(Cpu cpu, std::span<const Accumulation> accumulations) {
-  for (const auto& [total, addend, reached] : accumulations) {
-    add_tensors(cpu, total, addend, total);
+  for (const auto& [total, addend, reached, places] : accumulations) {
+    places.defined() ? add_rows(total, addend, places) : add_tensors(cpu, total, addend, total);
     if (reached != nullptr) *reached = 1;
   }
 }

@@ -1,5 +1,6 @@
 #include <unordered_set>
 
+#include "mezzo/framework/tensor/addend.cuh"
 #include "mezzo/framework/tensor/any_elements.h"
 #include "mezzo/framework/tensor/draws.h"
 #include "mezzo/framework/tensor/elements.cuh"
@@ -57,16 +58,17 @@ __global__ void add_kernel(DeviceElements a, DeviceElements b, DeviceElements ou
 }
 
 template <int N>
-__device__ void add_to(float* total, DeviceElements addend, int64_t offset) {
-  store_pack(total + offset, plus(load_pack<N>(total + offset), addend.load<N>(offset)));
+__device__ void add_to(float* total, const DeviceAddend& addend, int64_t offset) {
+  if (const int64_t source = addend.source_of(offset); source >= 0)
+    store_pack(total + offset, plus(load_pack<N>(total + offset), addend.values.load<N>(source)));
 }
 
 // As many accumulations as fit in a kernel's 4 KB of arguments. Each has a run of blocks to itself.
 struct AccumulationBatch {
-  static constexpr int kCapacity = 88;
+  static constexpr int kCapacity = 64;
   float* totals[kCapacity];
   float* reached[kCapacity];
-  DeviceElements addends[kCapacity];
+  DeviceAddend addends[kCapacity];
   int64_t counts[kCapacity];
   unsigned first_blocks[kCapacity + 1];
   int size;
@@ -74,12 +76,12 @@ struct AccumulationBatch {
 
 __global__ void accumulate_kernel(const __grid_constant__ AccumulationBatch batch) {
   int entry = 0;
-  for (int step = 64; step > 0; step /= 2) {
+  for (int step = AccumulationBatch::kCapacity / 2; step > 0; step /= 2) {
     if (entry + step < batch.size && batch.first_blocks[entry + step] <= blockIdx.x) entry += step;
   }
   await_inputs();
   float* total = batch.totals[entry];
-  const DeviceElements addend = batch.addends[entry];
+  const DeviceAddend& addend = batch.addends[entry];
   const int64_t offset = (int64_t{blockIdx.x - batch.first_blocks[entry]} * kBlockThreads + threadIdx.x) * kPackSize;
   if (offset == 0 && batch.reached[entry] != nullptr) *batch.reached[entry] = 1;
   if (offset + kPackSize <= batch.counts[entry]) return add_to<kPackSize>(total, addend, offset);
@@ -116,12 +118,13 @@ void accumulate(Cuda, std::span<const Accumulation> accumulations) {
   while (!accumulations.empty()) {
     AccumulationBatch batch{};
     std::unordered_set<void*> totals;  // two additions to one total must not share a launch
-    for (const auto& [total, addend, reached] : accumulations) {
+    for (const Accumulation& each : accumulations) {
+      const Tensor& total = each.total;
       if (batch.size == AccumulationBatch::kCapacity || !totals.insert(total.data()).second) break;
       const int entry = batch.size++;
       batch.totals[entry] = total.data<float>();
-      batch.reached[entry] = reached;
-      batch.addends[entry] = DeviceElements(addend);
+      batch.reached[entry] = each.reached;
+      batch.addends[entry] = DeviceAddend(each);
       batch.counts[entry] = total.numel();
       batch.first_blocks[entry + 1] = batch.first_blocks[entry] + grid_for_packs(total.numel()).blocks.x;
     }

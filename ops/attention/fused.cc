@@ -71,18 +71,18 @@ FusedAttention::Sums run(const FusedAttention& fused, const FusedTask& task, con
   });
 }
 
-// Mezzo's backward pass finds the scores twice. On an H100, that costs more than cuDNN's atomics from these lengths on,
-// and for wider heads.
+// Mezzo's backward pass finds the scores twice. On an H100, that costs more than cuDNN's atomics from these lengths on.
 bool suits_library(const FusedTask& task, const Tensor& mask) {
-  const bool is_large = task.width() > 64 || std::min(task.queries(), task.keys()) >= (task.rule.causal ? 4096 : 768);
+  const int64_t least = task.width() > 64 ? (task.rule.causal ? 2048 : 0) : (task.rule.causal ? 4096 : 768);
+  const bool is_large = std::min(task.queries(), task.keys()) >= least;
   return is_large && !mask.defined() && !task.rule.key.defined() && !execution().deterministic;
 }
 
-void plan_gradients(FusedTask& task, bool for_each_query_head) {
+void plan_gradients(FusedTask& task, int64_t heads_together) {
   for (int i = 0; i < 3; ++i) {
     const View& input = task.inputs[i];
     View& own = task.of_gradients[i] = {.shape = input.shape, .layout = input.layout};
-    if (for_each_query_head) own.shape[1] = task.heads();
+    if (i > 0) own.shape[1] = task.heads() / heads_together;
     const bool is_by_position = input.layout.strides[2] > input.layout.strides[1] && own.shape == input.shape;
     if (!task.is_packed) own.layout = is_by_position ? by_position(own.shape) : Layout{strides_of(own.shape)};
   }
@@ -93,13 +93,13 @@ std::shared_ptr<const FusedAttention> choose_kernel(const AttentionTask& given, 
                                                     bool with_backward) {
   std::shared_ptr<const FusedAttention> fused;
   const auto try_library = [&] {
-    plan_gradients(task, false);
+    plan_gradients(task, task.heads() / task.inputs[1].shape[1]);
     if_cuda(given.queries.device(), [&](auto cuda) { fused = cudnn_attention(cuda, task, with_backward); });
   };
   const bool has_documents = task.rule.positions.defined();  // which only the warpgroup kernels take
   if (!has_documents && suits_library(task, given.mask)) try_library();
   if (fused) return fused;
-  plan_gradients(task, true);
+  plan_gradients(task, 1);
   if_cuda(given.queries.device(), [&](auto cuda) {
     if (!has_documents) fused = short_attention(cuda, task);
     if (!fused) fused = warpgroup_attention(cuda, task);
@@ -108,6 +108,7 @@ std::shared_ptr<const FusedAttention> choose_kernel(const AttentionTask& given, 
     const Tensor whole_rows = expand(given.mask, *broadcast_shape(given.mask.shape(), {task.keys()}));
     task.bias = split_of(whole_rows, {.opens_dead_rows = false}, given.queries.dtype(), kTensorCoreMultiple).bias;
   }
+  if (fused) plan_gradients(task, fused->heads_together(task));
   if (fused || given.mask_is_learned || has_documents) return fused;
   if (given.mask.defined()) {
     const SplitMask split = split_with_causality(given, kTensorCoreMultiple);

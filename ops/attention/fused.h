@@ -18,7 +18,7 @@ struct FusedTask {
 
   std::array<View, 3> inputs;  // queries, keys and values
   Layout of_output;            // and of its gradient
-  // With no base. Mezzo's kernels write one for each head of the queries, and cuDNN one for each of the input's.
+  // With no base. Those of shared keys and values may have more heads, which are yet to be added up.
   std::array<View, 3> of_gradients;
   // Optional: [period, heads or 1, queries or 1, keys or more], of their type. For cuDNN the period is 1 or the batch.
   Tensor bias;
@@ -47,6 +47,8 @@ class FusedAttention {
   // Fills in the result or, given dy, the gradients, by the task's layouts.
   virtual Sums run(const FusedTask& task, const Result& result, const Tensor& dy,
                    const std::array<Tensor, 3>& gradients) const = 0;
+  // Of so many heads of queries, it adds up the gradients of the keys and values that they share.
+  virtual int64_t heads_together(const FusedTask&) const { return 1; }
   virtual std::string_view name() const = 0;
 };
 

@@ -21,6 +21,45 @@ struct TilePlace {
   int row;
 };
 
+// Which tile of which head each block takes. The blocks of a section of heads go rank by rank. With the longest tiles
+// first, no long one starts near the end, and a section's tensors still fit in L2.
+class BlockOrder {
+ public:
+  BlockOrder() = default;
+  BlockOrder(int64_t samples, int64_t heads, int64_t ranks, int64_t heads_in_section = 1)
+      : all_heads_(static_cast<int>(samples * heads)),
+        ranks_(static_cast<int>(ranks)),
+        section_(static_cast<int>(std::min(heads_in_section, samples * heads))),
+        by_heads_(heads),
+        by_section_(section_ * ranks),
+        by_size_{Divisor(section_), Divisor((all_heads_ - 1) % section_ + 1)} {}
+
+  constexpr unsigned blocks() const { return all_heads_ * ranks_; }
+
+  struct Turn {
+    int sample;
+    int head;
+    int rank;
+  };
+  // Counted from the end, so that the last section is whole.
+  __device__ __forceinline__ Turn turn_of(unsigned block) const {
+    int section = static_cast<int>(blocks() - 1 - block);
+    int shorter = by_section_.split(section);
+    const int left = all_heads_ - section * section_;
+    int sample = left - 1 - by_size_[left < section_ ? 1 : 0].split(shorter);
+    const int head = by_heads_.split(sample);
+    return {sample, head, ranks_ - 1 - shorter};
+  }
+
+ private:
+  int all_heads_ = 0;
+  int ranks_ = 0;
+  int section_ = 0;
+  Divisor by_heads_;
+  Divisor by_section_;
+  Divisor by_size_[2];  // of a whole section, and of the first
+};
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <int kChunks>
@@ -93,13 +132,20 @@ __device__ __forceinline__ void pin(TileSums (&all)[kChunks]) {
   for (TileSums& sums : all) pin(sums);
 }
 
-template <class Work, class... Sums>
-__device__ __forceinline__ void multiply_now(Work start, Sums&... sums) {
+// other() runs while the wgmmas do.
+template <class Other, class Work, class... Sums>
+__device__ __forceinline__ void multiply_beside(Other other, Work start, Sums&... sums) {
   wgmma_fence();
   start();
   wgmma_commit();
+  other();
   wgmma_wait();
   (pin(sums), ...);
+}
+
+template <class Work, class... Sums>
+__device__ __forceinline__ void multiply_now(Work start, Sums&... sums) {
+  multiply_beside([] {}, start, sums...);
 }
 
 // Through a tile of shared memory that no GEMM reads any more.
@@ -170,28 +216,48 @@ struct TileRing {
   __device__ Barrier own_filled() const { return filled(kStages); }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // load(stage, row) fills a stage, and use(stage, row) works on it, for each tile of rows from `begin` up to `end`.
-  // prepare() may read global memory, while the first loads are in flight.
+  // For each tile of rows from `begin` up to `end`, in each round: load(stage, row, round) fills a stage, and
+  // use(stage, row, refill) works on it. That calls refill() once its first wgmmas have started, so that they hide the
+  // barrier and the next load; or it skips the tile and returns false. prepare() may read global memory, while the
+  // first loads are in flight.
   template <class LoadOwn, class Load, class Prepare, class Use>
-  __device__ __forceinline__ void run(int begin, int end, LoadOwn load_own, Load load, Prepare prepare, Use use) const {
+  __device__ __forceinline__ void run(int begin, int end, int rounds, LoadOwn load_own, Load load, Prepare prepare,
+                                      Use use) const {
     if (threadIdx.x <= kStages) filled(threadIdx.x).start(1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    const bool is_first_warp = own_warp() == 0;
+    int next_row = begin;
+    int next_round = begin < end ? 0 : rounds;
+    const auto load_next = [&](int stage) {
+      if (next_round == rounds) return;
+      if (is_elected()) load(stage, next_row, next_round);
+      if (next_row += kTileSide; next_row >= end) next_row = begin, ++next_round;
+    };
     __syncthreads();
     await_inputs();
-    if (threadIdx.x == 0) {
-      load_own();
-      for (int stage = 0; stage < kStages && begin + stage * kTileSide < end; ++stage)
-        load(stage, begin + stage * kTileSide);
+    if (is_first_warp) {
+      if (is_elected()) load_own();
+#pragma unroll 1
+      for (int stage = 0; stage < kStages; ++stage) load_next(stage);
     }
     prepare();
     own_filled().await(0);
-    for (int row = begin, stage = 0, parity = 0; row < end; row += kTileSide) {
+    int stage = 0;
+    int parity = 0;
+    int previous = -1;
+    const auto refill = [&] {
+      // Warpgroups may come here by different paths.
+      asm volatile("bar.sync 7, %0;" ::"r"(blockDim.x) : "memory");
+      if (is_first_warp && previous >= 0) load_next(previous);
+    };
+    for (int round = 0, row = begin; round < rounds && begin < end;) {
       filled(stage).await(parity);
-      use(stage, row);
-      __syncthreads();
-      if (const int next = row + kStages * kTileSide; threadIdx.x == 0 && next < end) load(stage, next);
+      if (!use(stage, row, refill)) refill();
+      previous = stage;
       if (++stage == kStages) stage = 0, parity ^= 1;
+      if (row += kTileSide; row >= end) row = begin, ++round;
     }
+    sync_group();  // its own tiles may now be overwritten
   }
 #endif
 

@@ -7,8 +7,8 @@
 namespace mezzo {
 namespace {
 
-// With kRich, a kernel also has dropout and a bias for each query, which cost registers. With kDocuments it has
-// the rule's positions.
+// With kRich, a kernel also has dropout and a bias for each query, which cost registers. With kDocuments it may
+// have the rule's positions.
 template <class Type, int kChunksOfHead, bool kIsRich, bool kHasDocuments = false>
 struct Form {
   using T = Type;
@@ -18,22 +18,33 @@ struct Form {
   static constexpr bool kDocuments = kHasDocuments;
 };
 
+// So many blocks share an SM.
+constexpr int blocks_in_forward(int chunks, bool is_rich) { return chunks == 2 && is_rich ? 1 : 2; }
+constexpr int blocks_in_backward(int chunks) { return chunks == 1 ? 3 : 2; }
+
 struct Problem : ScoreRule {
   constexpr int padded_queries() const { return (queries + kTileSide - 1) / kTileSide * kTileSide; }
-  // A block's head is blockIdx.y.
-  __device__ int sample() const { return first_sample + blockIdx.z; }
-  __device__ int64_t head_of_all(int of_sample) const { return int64_t{of_sample} * heads + blockIdx.y; }
-  __device__ TilePlace by_query(int row) const { return {sample(), static_cast<int>(blockIdx.y), row}; }
-  __device__ TilePlace by_key(int row) const { return {sample(), static_cast<int>(blockIdx.y) / group, row}; }
+  __device__ int64_t head_of_all(TilePlace place) const { return int64_t{place.sample} * heads + place.head; }
+  __device__ const float2* notes_of(TilePlace place) const {
+    return notes + head_of_all(place) * padded_queries() + place.row;
+  }
+  __device__ TilePlace by_key(TilePlace of_query, int row) const {
+    return {of_query.sample, by_group.quotient(of_query.head), row};
+  }
   // Of the keys that a tile of queries sees.
   __device__ int end_of_keys(int first_query) const { return min(keys, first_query + kTileSide + diagonal); }
-  __device__ int first_key_of(int query) const {
+  __device__ int first_key_of(int sample, int query) const {
     query = min(query, queries - 1);
-    return query + diagonal - min(max(positions[int64_t{sample()} * queries + query], -1), keys);
+    return query + diagonal - min(max(positions[int64_t{sample} * queries + query], -1), keys);
   }
 
   CUtensorMap q, k, v, out, dy, gradients[3];
-  int first_sample;  // of this launch, since a grid takes 65,535 at most
+  Divisor by_group = Divisor(group);
+  BlockOrder order = BlockOrder();
+  // In backward, a block of keys adds up the gradients from so many heads. If they are several, such blocks take long,
+  // and so come before the others.
+  int heads_together;
+  BlockOrder order_of_keys = BlockOrder();
   float inverse_scale;
   float* statistics;  // for each query: the base-2 logarithm of its softmax's divisor
   // For each of the padded queries: that, and the dot product of its output and dy times the scale.
@@ -82,10 +93,12 @@ class LiveTiles {
 template <class F>
 class Documents {
  public:
-  __device__ __forceinline__ void find(const Problem& problem, int first_query) {
+  __device__ __forceinline__ void find(const Problem& problem, int sample, int first_query) {
     if constexpr (F::kDocuments) {
+      if (problem.positions == nullptr) return;
+      sample_ = sample;
       const int query = first_query + static_cast<int>(threadIdx.x % kWarpSize) * 2;
-      const int two[] = {problem.first_key_of(query), problem.first_key_of(query + 1)};
+      const int two[] = {problem.first_key_of(sample, query), problem.first_key_of(sample, query + 1)};
       earliest_ = __reduce_min_sync(kFullWarp, min(two[0], two[1]));
       latest_ = __reduce_max_sync(kFullWarp, max(two[0], two[1]));
     }
@@ -102,12 +115,13 @@ class Documents {
       for (int i = 0; i < N; ++i) {
         const int query = first_query + (kByKey ? column_of_score(i) : row_of_score(i));
         const int key = first_key + (kByKey ? row_of_score(i) : column_of_score(i));
-        if (key < problem.first_key_of(query)) scores[i] = -INFINITY;
+        if (key < problem.first_key_of(sample_, query)) scores[i] = -INFINITY;
       }
     }
   }
 
  private:
+  int sample_ = 0;
   int earliest_ = 0;
   int latest_ = 0;
 };
@@ -177,16 +191,37 @@ __device__ __forceinline__ void load_two(const CUtensorMap& first, const CUtenso
   load_head_tiles<F::kChunks>(to + F::Ring::kHeadBytes, second, place, barrier);
 }
 
-// The product rounds as the row's largest did. A fused one would leave a huge score's rounding error in the exponent.
 __device__ __forceinline__ float weight_of(float score, float factor, float offset) {
-  return quick_exp2(__fmul_rn(score, factor) - offset);
+  return quick_exp2(fmaf(score, factor, -offset));
+}
+
+// An offset is the rounded product of a row's largest score. If it is huge, weight_of() would leave that rounding error
+// in the exponent.
+__device__ __forceinline__ bool has_huge(float offset, float other) {
+  constexpr float kHuge = 1024;
+  const auto is_huge = [](float size) { return size >= kHuge && size < FLT_MAX; };
+  return __any_sync(kFullWarp, is_huge(fabsf(offset)) || is_huge(fabsf(other)));
+}
+
+// So the scores are then multiplied first. Returns the factor that is left.
+template <int N>
+__device__ __forceinline__ float multiply_if(bool is_huge, float (&scores)[N], float factor) {
+  // As a loop, since predicated products would take their time on the common path too.
+#pragma unroll 1
+  for (; is_huge; is_huge = __any_sync(kFullWarp, factor != 1)) {
+#pragma unroll
+    for (float& score : scores) score *= factor;
+    asm volatile("mov.f32 %0, 1.0;" : "=f"(factor));
+  }
+  return factor;
 }
 
 // And the gradients of their weights.
-template <class F, int N>
+template <class F, int N, class Refill>
 __device__ __forceinline__ void find_scores(const typename F::Ring& ring, int stage, float (&scores)[N],
-                                            float (&gradients)[N]) {
-  multiply_now(
+                                            float (&gradients)[N], Refill refill) {
+  multiply_beside(
+      refill,
       [&] {
         start_dots<typename F::T, F::kChunks>(scores, ring.own(0), ring.passing(stage, 0));
         start_dots<typename F::T, F::kChunks>(gradients, ring.own(1), ring.passing(stage, 1));
@@ -195,8 +230,9 @@ __device__ __forceinline__ void find_scores(const typename F::Ring& ring, int st
 }
 
 // Turns a score into its weight after dropout, and that weight's gradient into the dot product's.
-__device__ __forceinline__ void send_back(float& score, float& gradient, float2 note, float scale, float kept) {
-  const float weight = weight_of(score, scale * kLog2E, note.x);
+__device__ __forceinline__ void send_back(float& score, float& gradient, float2 note, float factor, float scale,
+                                          float kept) {
+  const float weight = weight_of(score, factor, note.x);
   gradient = weight * fmaf(gradient, scale * kept, -note.y);
   score = weight * kept;
 }
@@ -210,47 +246,54 @@ __device__ __forceinline__ void with_dropout(const Problem& problem, Factor fact
 
 // `which` is 0 for the queries, 1 for the keys and 2 for the values.
 template <class F>
-__device__ __forceinline__ void store_gradient(const Problem& problem, int which, int first,
+__device__ __forceinline__ void store_gradient(const Problem& problem, int which, TilePlace place,
                                                const TileSums (&sums)[F::kChunks], uint32_t tiles) {
 #pragma unroll
   for (int chunk = 0; chunk < F::kChunks; ++chunk) {
     const uint32_t tile = tiles + chunk * kTileBytes;
-    store_head_tile<typename F::T>(problem.gradients[which], problem.by_query(first), chunk, sums[chunk], tile);
+    store_head_tile<typename F::T>(problem.gradients[which], place, chunk, sums[chunk], tile);
     if (problem.column_sums.of[which] == nullptr) continue;
-    const int64_t part = int64_t{problem.sample()} * (gridDim.x / 2) + first / kTileSide;
-    sum_columns<typename F::T>(tile, problem.queries - first, problem.width - chunk * kTileSide,
+    const int64_t part = (int64_t{place.sample} * problem.padded_queries() + place.row) / kTileSide;
+    sum_columns<typename F::T>(tile, problem.queries - place.row, problem.width - chunk * kTileSide,
                                problem.column_sums.of[which] + part * problem.column_sums.pitch +
-                                   blockIdx.y * problem.width + chunk * kTileSide);
+                                   place.head * problem.width + chunk * kTileSide);
   }
 }
 
 template <class F>
-__device__ __forceinline__ void send_back_to_keys(const Problem& problem, const typename F::Ring& ring, int first) {
+__device__ __forceinline__ void send_back_to_keys(const Problem& problem, const typename F::Ring& ring,
+                                                  TilePlace place) {
   using T = F::T;
-  const float2* notes = problem.notes + problem.head_of_all(problem.sample()) * problem.padded_queries();
-  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  const int first = place.row;
+  const T* biases = problem.biases_of<T>(place.sample, place.head);
   WeightDrop drop;
   LiveTiles live;
   TileSums dk[F::kChunks] = {};
   TileSums dv[F::kChunks] = {};
-  const auto load = [&](int stage, int query) {
-    load_two<F>(problem.q, problem.dy, problem.by_query(query), ring.passing(stage, 0), ring.filled(stage),
-                ring.kNoteBytes);
+  const auto load = [&](int stage, int query, int round) {
+    const TilePlace of_query{place.sample, place.head + round, query};
+    load_two<F>(problem.q, problem.dy, of_query, ring.passing(stage, 0), ring.filled(stage), ring.kNoteBytes);
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      ring.notes(stage)),
-                 "l"(notes + query), "n"(F::Ring::kNoteBytes), "r"(ring.filled(stage).address)
+                 "l"(problem.notes_of(of_query)), "n"(F::Ring::kNoteBytes), "r"(ring.filled(stage).address)
                  : "memory");
   };
-  const auto use = [&](int stage, int query) {
+  const auto use = [&](int stage, int query, auto refill) {
     Documents<F> documents;
-    documents.find(problem, query);
-    if (!live.has(first) || !documents.reach(first)) return;
+    documents.find(problem, place.sample, query);
+    if (!live.has(first) || !documents.reach(first)) return false;
     with_columns(problem.queries - query, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
-      find_scores<F>(ring, stage, weights, gradients);
+      bool is_huge = false;
+      find_scores<F>(ring, stage, weights, gradients, [&] {
+        refill();
+        const uint4 two = load_shared(ring.notes(stage) + threadIdx.x % kWarpSize * 2 * sizeof(float2));
+        is_huge = has_huge(__uint_as_float(two.x), __uint_as_float(two.z));
+      });
       mask_by_key<F>(problem, biases, weights, query, first, live.has_bias(first));
       documents.template mask<true>(problem, weights, query, first);
+      const float factor = multiply_if(is_huge, weights, problem.scale * kLog2E);
       with_dropout<F>(
           problem, [&](int i) { return drop_by_key(drop, query, first, i); },
           [&](auto kept) {
@@ -261,7 +304,7 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
                                     {__uint_as_float(words.z), __uint_as_float(words.w)}};
 #pragma unroll
               for (int i = 4 * eighth; i < 4 * eighth + 4; ++i)
-                send_back(weights[i], gradients[i], two[i % 2], problem.scale, kept(i));
+                send_back(weights[i], gradients[i], two[i % 2], factor, problem.scale, kept(i));
             }
           });
       uint4 rounded[2][kColumns / 16];
@@ -274,80 +317,90 @@ __device__ __forceinline__ void send_back_to_keys(const Problem& problem, const 
           },
           dk, dv);
     });
+    return true;
   };
   ring.run(
-      max(first - problem.diagonal, 0) / kTileSide * kTileSide, problem.queries,
-      [&] { load_two<F>(problem.k, problem.v, problem.by_key(first), ring.own(0), ring.own_filled()); }, load,
+      max(first - problem.diagonal, 0) / kTileSide * kTileSide, problem.queries, problem.heads_together,
+      [&] { load_two<F>(problem.k, problem.v, problem.by_key(place, first), ring.own(0), ring.own_filled()); }, load,
       [&] {
-        drop = problem.drop_of(problem.sample(), blockIdx.y);
+        drop = problem.drop_of(place.sample, place.head);
         live.find(problem, biases, first, first + 1);
       },
       use);
-  store_gradient<F>(problem, 1, first, dk, ring.own(0));
-  store_gradient<F>(problem, 2, first, dv, ring.own(1));
+  place.head /= problem.heads_together;
+  store_gradient<F>(problem, 1, place, dk, ring.own(0));
+  store_gradient<F>(problem, 2, place, dv, ring.own(1));
 }
 
 template <class F>
-__device__ __forceinline__ void send_back_to_queries(const Problem& problem, const typename F::Ring& ring, int first) {
+__device__ __forceinline__ void send_back_to_queries(const Problem& problem, const typename F::Ring& ring,
+                                                     TilePlace place) {
   using T = F::T;
-  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  const int first = place.row;
+  const T* biases = problem.biases_of<T>(place.sample, place.head);
   WeightDrop drop;
   LiveTiles live;
   Documents<F> documents;
   float2 own[2] = {};
+  bool is_huge = false;
   TileSums dq[F::kChunks] = {};
   const auto prepare = [&] {
-    const float2* notes = problem.notes + problem.head_of_all(problem.sample()) * problem.padded_queries() + first;
+    const float2* notes = problem.notes_of(place);
     own[0] = notes[row_of_score(0)], own[1] = notes[row_of_score(2)];
-    drop = problem.drop_of(problem.sample(), blockIdx.y);
+    is_huge = has_huge(own[0].x, own[1].x);
+    drop = problem.drop_of(place.sample, place.head);
     live.find(problem, biases, 0, problem.end_of_keys(first));
-    documents.find(problem, first);
+    documents.find(problem, place.sample, first);
   };
-  const auto use = [&](int stage, int key) {
-    if (!live.has(key) || !documents.reach(key)) return;
+  const auto use = [&](int stage, int key, auto refill) {
+    if (!live.has(key) || !documents.reach(key)) return false;
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> weights;
       Scores<kColumns> gradients;
-      find_scores<F>(ring, stage, weights, gradients);
+      find_scores<F>(ring, stage, weights, gradients, refill);
       mask_by_query<F>(problem, biases, weights, first, key, live.has_bias(key));
       documents.template mask<false>(problem, weights, first, key);
+      const float factor = multiply_if(is_huge, weights, problem.scale * kLog2E);
       with_dropout<F>(
           problem, [&](int i) { return drop_by_query(drop, first, key, i); },
           [&](auto kept) {
 #pragma unroll
             for (int i = 0; i < kColumns / 2; ++i)
-              send_back(weights[i], gradients[i], own[i / 2 % 2], problem.scale, kept(i));
+              send_back(weights[i], gradients[i], own[i / 2 % 2], factor, problem.scale, kept(i));
           });
       uint4 rounded[kColumns / 16];
       round_scores<T>(gradients, rounded);
       multiply_now([&] { start_weighted_sum<T>(dq, rounded, ring.passing(stage, 0)); }, dq);
     });
+    return true;
   };
   ring.run(
-      0, problem.end_of_keys(first),
-      [&] { load_two<F>(problem.q, problem.dy, problem.by_query(first), ring.own(0), ring.own_filled()); },
-      [&](int stage, int key) {
-        load_two<F>(problem.k, problem.v, problem.by_key(key), ring.passing(stage, 0), ring.filled(stage));
+      0, problem.end_of_keys(first), 1,
+      [&] { load_two<F>(problem.q, problem.dy, place, ring.own(0), ring.own_filled()); },
+      [&](int stage, int key, int) {
+        load_two<F>(problem.k, problem.v, problem.by_key(place, key), ring.passing(stage, 0), ring.filled(stage));
       },
       prepare, use);
-  store_gradient<F>(problem, 0, first, dq, ring.own(0));
+  store_gradient<F>(problem, 0, place, dq, ring.own(0));
 }
 
 #endif
 
 // Each of two warpgroups takes a tile of queries. The last tiles come first, since with causality they take longest.
 template <class F>
-__global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
+__global__ void __launch_bounds__(2 * kGroupThreads, blocks_in_forward(F::kChunks, F::kRich))
     attention_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using T = F::T;
   const typename F::Ring ring{start_of_tiles()};
   const int group = own_group();
-  const int top = (gridDim.x - 1 - blockIdx.x) * 2 * kTileSide;
+  const BlockOrder::Turn turn = problem.order.turn_of(blockIdx.x);
+  const int top = ((problem.queries - 1) / (2 * kTileSide) - turn.rank) * 2 * kTileSide;
   const int first = top + group * kTileSide;
+  const TilePlace place{turn.sample, turn.head, first};
   const int end = first < problem.queries ? problem.end_of_keys(first) : 0;
   const float factor = problem.scale * kLog2E;
-  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  const T* biases = problem.biases_of<T>(place.sample, place.head);
   WeightDrop drop;
   LiveTiles live;
   Documents<F> documents;
@@ -359,11 +412,12 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
 #pragma unroll
     for (int i = 0; i < F::kChunks * 32; ++i) out[i / 32][i % 32] *= by[i / 2 % 2];
   };
-  const auto use = [&](int stage, int key) {
-    if (key >= end || !live.has(key) || !documents.reach(key)) return;
+  const auto use = [&](int stage, int key, auto refill) {
+    if (key >= end || !live.has(key) || !documents.reach(key)) return false;
     with_columns(problem.keys - key, [&]<int kColumns>(Int<kColumns>) {
       Scores<kColumns> scores;
-      multiply_now([&] { start_dots<T, F::kChunks>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
+      multiply_beside(
+          refill, [&] { start_dots<T, F::kChunks>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
       mask_by_query<F>(problem, biases, scores, first, key, live.has_bias(key));
       documents.template mask<false>(problem, scores, first, key);
       float shrink[2] = {-INFINITY, -INFINITY};
@@ -376,9 +430,10 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
         divisors[half] *= shrink[half];
         largest[half] = now;
       }
+      const float left = multiply_if(has_huge(largest[0], largest[1]), scores, factor);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i)
-        divisors[i / 2 % 2] += scores[i] = weight_of(scores[i], factor, largest[i / 2 % 2]);
+        divisors[i / 2 % 2] += scores[i] = weight_of(scores[i], left, largest[i / 2 % 2]);
       with_dropout<F>(
           problem, [&](int i) { return drop_by_query(drop, first, key, i); },
           [&](auto kept) {
@@ -391,52 +446,59 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 2 / F::kChunks)
       pin(out);
       multiply_now([&] { start_weighted_sum<T>(out, weights, ring.passing(stage, 1)); }, out);
     });
+    return true;
   };
   const auto load_queries = [&] {
     ring.own_filled().arrive_and_announce(2 * ring.kHeadBytes);
     for (int which = 0; which < 2; ++which)
-      load_head_tiles<F::kChunks>(ring.own(which), problem.q, problem.by_query(top + which * kTileSide),
+      load_head_tiles<F::kChunks>(ring.own(which), problem.q, {place.sample, place.head, top + which * kTileSide},
                                   ring.own_filled());
   };
   ring.run(
-      0, problem.end_of_keys(top + kTileSide), load_queries,
-      [&](int stage, int key) {
-        load_two<F>(problem.k, problem.v, problem.by_key(key), ring.passing(stage, 0), ring.filled(stage));
+      0, problem.end_of_keys(top + kTileSide), 1, load_queries,
+      [&](int stage, int key, int) {
+        load_two<F>(problem.k, problem.v, problem.by_key(place, key), ring.passing(stage, 0), ring.filled(stage));
       },
       [&] {
-        drop = problem.drop_of(problem.sample(), blockIdx.y);
+        drop = problem.drop_of(place.sample, place.head);
         live.find(problem, biases, 0, end);
-        documents.find(problem, first);
+        documents.find(problem, place.sample, first);
       },
       use);
   if (first >= problem.queries) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float divisor = across_row(divisors[half], Plus());
-    const bool sees_no_key = divisor == 0 && (F::kDocuments || problem.bias != nullptr || problem.diagonal < 0);
+    const bool sees_no_key = divisor == 0 && ((F::kDocuments && problem.positions != nullptr) ||
+                                              problem.bias != nullptr || problem.diagonal < 0);
     divisors[half] = sees_no_key ? 0 : 1 / divisor;
     if (const int query = first + row_of_score(2 * half); query < problem.queries && threadIdx.x % 4 == 0)
-      problem.statistics[problem.head_of_all(problem.sample()) * problem.queries + query] =
+      problem.statistics[problem.head_of_all(place) * problem.queries + query] =
           sees_no_key ? INFINITY : largest[half] + log2f(divisor);
   }
   scale_rows(divisors);
 #pragma unroll
   for (int chunk = 0; chunk < F::kChunks; ++chunk)
-    store_head_tile<T>(problem.out, problem.by_query(first), chunk, out[chunk], ring.own(group) + chunk * kTileBytes);
+    store_head_tile<T>(problem.out, place, chunk, out[chunk], ring.own(group) + chunk * kTileBytes);
   finish_stores();
 #endif
 }
 
 template <class F>
-__global__ void __launch_bounds__(kGroupThreads, F::kChunks == 1 ? 3 : 2)
+__global__ void __launch_bounds__(kGroupThreads, blocks_in_backward(F::kChunks))
     attention_gradient_kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const typename F::Ring ring{start_of_tiles()};
-  const int first = blockIdx.x / 2 * kTileSide;
-  if (blockIdx.x % 2 == 0) {
-    if (first < problem.keys) send_back_to_keys<F>(problem, ring, first);
+  const unsigned early = problem.order_of_keys.blocks();
+  auto [sample, head, rank] =
+      blockIdx.x < early ? problem.order_of_keys.turn_of(blockIdx.x) : problem.order.turn_of(blockIdx.x - early);
+  // Otherwise the two kinds alternate, and find each other's tensors in L2.
+  const bool takes_keys = early > 0 ? blockIdx.x < early : rank % 2 == 0;
+  const int first = (early > 0 ? rank : rank / 2) * kTileSide;
+  if (takes_keys) {
+    if (first < problem.keys) send_back_to_keys<F>(problem, ring, {sample, head * problem.heads_together, first});
   } else if (first < problem.queries) {
-    send_back_to_queries<F>(problem, ring, problem.padded_queries() - kTileSide - first);
+    send_back_to_queries<F>(problem, ring, {sample, head, problem.padded_queries() - kTileSide - first});
   }
   finish_stores();
 #endif
@@ -450,48 +512,54 @@ __global__ void __launch_bounds__(kGroupThreads, 2) bias_gradient_kernel(const _
   using T = F::T;
   const typename F::Ring ring{start_of_tiles()};
   const int key_tiles = ceil_div(problem.keys, kTileSide);
-  const int query = blockIdx.x / key_tiles * kTileSide;
-  const int key = blockIdx.x % key_tiles * kTileSide;
+  const BlockOrder::Turn turn = problem.order.turn_of(blockIdx.x);
+  const int query = turn.rank / key_tiles * kTileSide;
+  const int key = turn.rank % key_tiles * kTileSide;
+  const TilePlace place{turn.sample, turn.head, query};
   const int step = problem.parts_of_bias * problem.period;
-  const auto sample_at = [&](int row) { return problem.sample() + row / (2 * kTileSide) * step; };
-  const T* biases = problem.biases_of<T>(problem.sample(), blockIdx.y);
+  const auto place_at = [&](int row) {
+    return TilePlace{place.sample + row / (2 * kTileSide) * step, place.head, query};
+  };
+  const T* biases = problem.biases_of<T>(place.sample, place.head);
   TileSums scores = {};
   TileSums sums = {};
-  const auto load = [&](int stage, int row) {
+  const auto load = [&](int stage, int row, int) {
     const bool is_second = row / kTileSide % 2 == 1;
-    const int head = blockIdx.y;
     ring.filled(stage).arrive_and_announce(2 * ring.kHeadBytes);
-    load_head_tiles<F::kChunks>(ring.passing(stage, 0), is_second ? problem.dy : problem.q,
-                                {sample_at(row), head, query}, ring.filled(stage));
+    load_head_tiles<F::kChunks>(ring.passing(stage, 0), is_second ? problem.dy : problem.q, place_at(row),
+                                ring.filled(stage));
     load_head_tiles<F::kChunks>(ring.passing(stage, 1), is_second ? problem.v : problem.k,
-                                {sample_at(row), head / problem.group, key}, ring.filled(stage));
+                                problem.by_key(place_at(row), key), ring.filled(stage));
   };
-  const auto use = [&](int stage, int row) {
+  const auto use = [&](int stage, int row, auto refill) {
     TileSums dots;
-    multiply_now([&] { start_dots<T, F::kChunks>(dots, ring.passing(stage, 0), ring.passing(stage, 1)); }, dots);
+    multiply_beside(
+        refill, [&] { start_dots<T, F::kChunks>(dots, ring.passing(stage, 0), ring.passing(stage, 1)); }, dots);
     if (row / kTileSide % 2 == 0) {
       mask_by_query<F>(problem, biases, dots, query, key, true);
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = dots[i];
-      return;
+      return true;
     }
-    const float2* notes = problem.notes + problem.head_of_all(sample_at(row)) * problem.padded_queries() + query;
+    const float2* notes = problem.notes_of(place_at(row));
     const float2 own[] = {notes[row_of_score(0)], notes[row_of_score(2)]};
-    const WeightDrop drop = problem.drop_of(sample_at(row), blockIdx.y);
+    const float factor = multiply_if(has_huge(own[0].x, own[1].x), scores, problem.scale * kLog2E);
+    const WeightDrop drop = problem.drop_of(place_at(row).sample, place.head);
     with_dropout<F>(
         problem, [&](int i) { return drop_by_query(drop, query, key, i); },
         [&](auto kept) {
 #pragma unroll
           for (int i = 0; i < 32; ++i) {
-            send_back(scores[i], dots[i], own[i / 2 % 2], problem.scale, kept(i));
+            send_back(scores[i], dots[i], own[i / 2 % 2], factor, problem.scale, kept(i));
             sums[i] = fmaf(dots[i], problem.inverse_scale, sums[i]);
           }
         });
+    return true;
   };
-  const int samples = key < problem.end_of_keys(query) ? ceil_div(problem.batch - problem.sample(), step) : 0;
-  ring.run(0, samples * 2 * kTileSide, [&] { ring.own_filled().arrive_and_announce(0); }, load, [] {}, use);
+  const int samples = key < problem.end_of_keys(query) ? ceil_div(problem.batch - place.sample, step) : 0;
+  ring.run(0, samples * 2 * kTileSide, 1, [&] { ring.own_filled().arrive_and_announce(0); }, load, [] {}, use);
   store_bias_gradient(problem, sums, query, key,
-                      problem.of_bias + problem.head_of_all(problem.sample()) * problem.queries * problem.keys);
+                      problem.of_bias + problem.head_of_all(place) * problem.queries * problem.keys);
 #endif
 }
 
@@ -504,18 +572,19 @@ template <class T, int kChunks>
 __global__ void notes_kernel(const __grid_constant__ Problem problem, const T* out, const T* dy, Strides strides) {
   constexpr int kRows = kBlockThreads / 8;
   Pack<T, kPackSize> packs[2][kTileSide / kRows][kChunks] = {};
+  const BlockOrder::Turn turn = problem.order.turn_of(blockIdx.x);
+  const TilePlace place{turn.sample, turn.head, turn.rank * kTileSide};
   await_inputs();
 #pragma unroll
   for (int k = 0; k < kTileSide / kRows * kChunks; ++k) {
-    const int query = min(blockIdx.x * kTileSide + k / kChunks * kRows + threadIdx.x / 8, problem.queries - 1);
+    const int query = min(place.row + k / kChunks * kRows + static_cast<int>(threadIdx.x / 8), problem.queries - 1);
     const int column = k % kChunks * kTileSide + threadIdx.x % 8 * kPackSize;
     if (column >= problem.width) continue;
-    const int64_t offset =
-        problem.sample() * strides.of[0] + blockIdx.y * strides.of[1] + query * strides.of[2] + column;
+    const int64_t offset = place.sample * strides.of[0] + place.head * strides.of[1] + query * strides.of[2] + column;
     packs[0][k / kChunks][k % kChunks] = load_pack<kPackSize>(out + offset);
     packs[1][k / kChunks][k % kChunks] = load_pack<kPackSize>(dy + offset);
   }
-  const int64_t head = problem.head_of_all(problem.sample());
+  const int64_t head = problem.head_of_all(place);
 #pragma unroll
   for (int k = 0; k < kTileSide / kRows; ++k) {
     float dot = 0;
@@ -524,7 +593,7 @@ __global__ void notes_kernel(const __grid_constant__ Problem problem, const T* o
       dot = fmaf(static_cast<float>(packs[0][k][i / kPackSize][i % kPackSize]),
                  static_cast<float>(packs[1][k][i / kPackSize][i % kPackSize]), dot);
     for (int step = 1; step < 8; step *= 2) dot += __shfl_xor_sync(kFullWarp, dot, step);
-    const int query = blockIdx.x * kTileSide + k * kRows + threadIdx.x / 8;
+    const int query = place.row + k * kRows + threadIdx.x / 8;
     if (threadIdx.x % 8 != 0) continue;
     problem.notes[head * problem.padded_queries() + query] =
         query < problem.queries ? float2{problem.statistics[head * problem.queries + query], dot * problem.scale}
@@ -532,15 +601,16 @@ __global__ void notes_kernel(const __grid_constant__ Problem problem, const T* o
   }
 }
 
-template <class... Params, class... Args>
-void launch_over_samples(void (*kernel)(Problem, Params...), Grid grid, int samples, Problem problem,
-                         const Args&... args) {
-  constexpr int kMostInGrid = 65535;
-  allow_shared_memory(kernel, grid.shared_bytes);
-  for (problem.first_sample = 0; problem.first_sample < samples; problem.first_sample += kMostInGrid) {
-    grid.blocks = dim3(grid.blocks.x, problem.heads, std::min(samples - problem.first_sample, kMostInGrid));
-    launch(kernel, grid, problem, args...);
-  }
+template <class F>
+void launch_with_ring(void (*kernel)(Problem), unsigned threads, const Problem& problem) {
+  allow_shared_memory(kernel, F::Ring::kBytes);
+  launch(kernel, {problem.order_of_keys.blocks() + problem.order.blocks(), threads, F::Ring::kBytes}, problem);
+}
+
+// For so many blocks to a head. Causal ones differ in length, and a section of them fills the GPU four times.
+BlockOrder order_of(const FusedTask& task, int64_t ranks, int blocks_per_sm) {
+  const int64_t section = task.rule.causal ? 4 * blocks_per_sm * cuda_context().sm_count / ranks : 1;
+  return {task.batch(), task.heads(), ranks, std::max<int64_t>(section, 1)};
 }
 
 template <class F>
@@ -558,10 +628,16 @@ FusedAttention::Sums run_backward(Problem problem, const FusedTask& task, const 
   FusedAttention::Sums sums;
   if (task.queries() == task.keys()) problem.column_sums = {task, task.batch() * query_tiles, sums};
   const Shape& strides = task.of_output.strides;
-  launch_over_samples(notes_kernel<T, F::kChunks>, {query_tiles}, problem.batch, problem, output.data<T>(),
-                      dy.data<T>(), Strides{{strides[0], strides[1], strides[2]}});
-  launch_over_samples(attention_gradient_kernel<F>,
-                      {2 * std::max(query_tiles, key_tiles), kGroupThreads, F::Ring::kBytes}, problem.batch, problem);
+  problem.order = {task.batch(), task.heads(), query_tiles};
+  launch(notes_kernel<T, F::kChunks>, {problem.order.blocks()}, problem, output.data<T>(), dy.data<T>(),
+         Strides{{strides[0], strides[1], strides[2]}});
+  const int64_t heads_of_keys = task.of_gradients[1].shape[1];
+  const bool keys_come_first = heads_of_keys < task.heads();
+  problem.heads_together = static_cast<int>(task.heads() / heads_of_keys);
+  if (keys_come_first) problem.order_of_keys = {task.batch(), heads_of_keys, key_tiles};
+  problem.order = order_of(task, keys_come_first ? query_tiles : 2 * std::max(query_tiles, key_tiles),
+                           blocks_in_backward(F::kChunks));
+  launch_with_ring<F>(attention_gradient_kernel<F>, kGroupThreads, problem);
   if (!task.bias_is_learned) return sums;
   const int64_t period = problem.period;
   problem.parts_of_bias = parts_of_samples(task.batch() / period, period * task.heads() * query_tiles * key_tiles,
@@ -569,9 +645,8 @@ FusedAttention::Sums run_backward(Problem problem, const FusedTask& task, const 
   sums.of_bias = Tensor::empty({problem.parts_of_bias, period, task.heads(), task.queries(), task.keys()},
                                DType::kFloat32, dy.device());
   problem.of_bias = sums.of_bias.data<float>();
-  launch_over_samples(bias_gradient_kernel<Form<T, F::kChunks, true>>,
-                      {query_tiles * key_tiles, kGroupThreads, F::Ring::kBytes}, problem.parts_of_bias * period,
-                      problem);
+  problem.order = {problem.parts_of_bias * period, task.heads(), query_tiles * key_tiles};
+  launch_with_ring<F>(bias_gradient_kernel<Form<T, F::kChunks, true>>, kGroupThreads, problem);
   return sums;
 }
 
@@ -589,17 +664,26 @@ class WarpgroupAttention final : public FusedAttention {
     const auto run_as = [&]<class F>(F) {
       if (dy.defined()) return void(sums = run_backward<F>(problem, task, result.output, dy, gradients));
       problem.out = heads_of(result.output, task.inputs[0].shape, task.of_output);
-      const unsigned blocks = ceil_div(problem.queries, 2 * kTileSide);
-      launch_over_samples(attention_kernel<F>, {blocks, 2 * kGroupThreads, F::Ring::kBytes}, problem.batch, problem);
+      problem.order = order_of(task, ceil_div(problem.queries, 2 * kTileSide), blocks_in_forward(F::kChunks, F::kRich));
+      launch_with_ring<F>(attention_kernel<F>, 2 * kGroupThreads, problem);
     };
     with_half_type(result.output.dtype(), [&]<class T>(T) {
-      if (task.rule.positions.defined())
-        return task.width() > kTileSide ? run_as(Form<T, 2, false, true>()) : run_as(Form<T, 1, false, true>());
-      if (task.width() > kTileSide) return run_as(Form<T, 2, true>());
-      problem.draw_key != nullptr || problem.bias_strides[2] != 0 ? run_as(Form<T, 1, true>())
-                                                                  : run_as(Form<T, 1, false>());
+      const bool is_rich = problem.draw_key != nullptr || problem.bias_strides[2] != 0;
+      if (task.width() > kTileSide) return is_rich ? run_as(Form<T, 2, true>()) : run_as(Form<T, 2, false, true>());
+      if (problem.positions != nullptr) return run_as(Form<T, 1, false, true>());
+      is_rich ? run_as(Form<T, 1, true>()) : run_as(Form<T, 1, false>());
     });
     return sums;
+  }
+  // The longest block of keys must end before the blocks of queries do, which take about two fifths of the time.
+  int64_t heads_together(const FusedTask& task) const override {
+    if (task.bias.defined() || task.rule.key.defined()) return 1;
+    const int64_t resident = blocks_in_backward(task.width() > kTileSide ? 2 : 1) * cuda_context().sm_count;
+    const int64_t blocks = task.batch() * task.heads() * ceil_div(task.keys(), kTileSide) / (task.rule.causal ? 2 : 1);
+    const int64_t group = task.heads() / task.inputs[1].shape[1];
+    int64_t together = std::clamp<int64_t>(4 * blocks / (5 * resident), 1, group);
+    while (group % together != 0) --together;
+    return together;
   }
   std::string_view name() const override { return "Mezzo's warpgroup attention"; }
 };
@@ -607,8 +691,9 @@ class WarpgroupAttention final : public FusedAttention {
 }  // namespace
 
 std::shared_ptr<const FusedAttention> warpgroup_attention(Cuda, const FusedTask& task) {
-  const bool fits = task.width() <= 2 * kTileSide && task.heads() < 1 << 16 &&
-                    std::max({task.batch(), task.queries(), task.keys()}) < 1 << 23;
+  const int64_t length = std::max(task.queries(), task.keys());
+  const bool fits = task.width() <= 2 * kTileSide && length < 1 << 23 &&
+                    task.batch() * task.heads() * ceil_div(length, kTileSide) < 1 << 30;
   return has_warpgroups() && fits ? std::make_shared<WarpgroupAttention>() : nullptr;
 }
 

@@ -44,7 +44,12 @@ struct WindowPlace {
   template <int N, class T>
   __device__ __forceinline__ SlidingWindow<T, N> window(T* data, Plane plane, int sharing, int row, int end,
                                                         int column) const {
-    return {data + (first_filter + lane) / sharing, plane, planes.filters / sharing, image, row, has_work ? end : 0,
+    return {data + (first_filter + lane) / sharing,
+            plane,
+            planes.filters / sharing,
+            image,
+            row,
+            has_work ? end : 0,
             column};
   }
 
@@ -141,13 +146,15 @@ __global__ void __launch_bounds__(kWindowThreads, 3)
 #pragma unroll
     for (int r = 0; r < S::kUp; ++r) {
       if (done + r < own.first_row) continue;
-      if (sharing == 2) {
+      Pack<T, 1> results[S::kOutputs] = {};
+      if (r < S::kRows) {
+        if (sharing == 2) {
 #pragma unroll
-        for (float& sum : sums[r]) sum += __shfl_xor_sync(kFullWarp, sum, 1);
+          for (float& sum : sums[r % S::kRows]) sum += __shfl_xor_sync(kFullWarp, sum, 1);
+        }
+#pragma unroll
+        for (int c = 0; c < S::kOutputs; ++c) results[c] = {static_cast<T>(sums[r % S::kRows][c])};
       }
-      Pack<T, 1> results[S::kOutputs];
-#pragma unroll
-      for (int c = 0; c < S::kOutputs; ++c) results[c] = {static_cast<T>(sums[r][c])};
       outputs.store(results, [](int) {});
     }
   }
@@ -215,8 +222,9 @@ Grid share_out(Planes& planes) {
   const int64_t blocks =
       ceil_div(int64_t{planes.images} * planes.across, planes.windows_in_block()) * planes.filter_blocks();
   // A small filter needs more warps to hide its loads. Each band reads its neighbours' rows again.
-  const int64_t bands = std::min<int64_t>(48 / S::K * cuda_context().sm_count / blocks, planes.out.rows / (2 * S::K));
-  planes.band = static_cast<int>(ceil_div(planes.out.rows, std::max<int64_t>(bands, 1)));
+  const int64_t bands =
+      std::min<int64_t>(48 / std::max(S::K, 3) * cuda_context().sm_count / blocks, planes.out.rows / (2 * S::K));
+  planes.band = static_cast<int>(round_up(ceil_div(planes.out.rows, std::max<int64_t>(bands, 1)), S::kUp));
   return {dim3(blocks, ceil_div(planes.out.rows, planes.band)), kWindowThreads};
 }
 
@@ -264,13 +272,13 @@ ConvCandidates depthwise_candidates(Cuda, const ConvTask& task) {
     return axis.filter == side && axis.stride == stride && axis.dilation == 1 && axis.padding < side;
   };
   if (task.with_sums || !is_half(task.dtype) || in != groups || out > 2 * groups || !fits(rows) || !fits(columns) ||
-      stride > 2 || (side != 3 && side != 5 && side != 7) ||
+      stride > 2 || side % 2 == 0 || side > 7 ||
       batch * (columns.length + side) * (out + kWarpSize) >= int64_t{1} << 31)
     return {};
   ConvCandidate candidate{"Mezzo's depthwise sliding windows" + std::string(kOnCudaCores)};
   with_half_type(task.dtype, [&]<class T>(T) {
     const auto of_side = [&]<int K>(Int<K>) { return stride == 1 ? run_depthwise<T, K, 1> : run_depthwise<T, K, 2>; };
-    candidate.run = side == 3 ? of_side(Int<3>()) : side == 5 ? of_side(Int<5>()) : of_side(Int<7>());
+    candidate.run = std::array{of_side(Int<1>()), of_side(Int<3>()), of_side(Int<5>()), of_side(Int<7>())}[side / 2];
   });
   return {candidate};
 }

@@ -18,7 +18,7 @@ namespace mezzo {
 namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
-constexpr int kKernelRevision = 9;
+constexpr int kKernelRevision = 11;
 
 // Building and trying a plan takes milliseconds. For a pass of a few microseconds, a later one seldom wins.
 size_t cudnn_plans_to_time(const ConvTask& task) {
@@ -105,22 +105,23 @@ Choice choose_by_rule(const ConvTask& task) {
   return {cudnn.front(), "by rule"};
 }
 
-// cuDNN takes up to a second to compile a plan. On compute capability 9.0, those gain next to nothing beside ours.
-bool is_covered(const ConvTask& task, const ConvCandidates& ready) {
-  if (cuda_context().capability != 90 || std::getenv("XDW")) return false;
-  return task.with_sums ? ready.size() > 1 : task.geometry.groups > 1 && !ready.empty();
+// cuDNN takes up to a second to compile a plan, and on compute capability 9.0 those gain next to nothing beside ours.
+// Its other depthwise kernels are ten times slower than ours, but for small filters on whole packs.
+ConvCandidates cudnn_rivals(const ConvTask& task, const ConvCandidates& ready) {
+  const auto& [batch, rows, columns, in, out, groups] = task.geometry;
+  const bool is_covered =
+      cuda_context().capability == 90 && (task.with_sums ? ready.size() > 1 : groups > 1 && !ready.empty());
+  const bool may_win = !task.with_sums && task.pass != ConvPass::kWeightGradient && rows.filter <= 3 && in == out &&
+                       in % kTensorCoreMultiple == 0;
+  if ((is_covered && !may_win) || (wants_own_kernel(task) && !ready.empty())) return {};
+  return cudnn_candidates(Cuda{}, task, is_covered ? 3 : cudnn_plans_to_time(task), !is_covered);
 }
 
 Choice choose_by_timing(ConvTask task) {
   // Or a kernel's early work would hide behind its own last run, which is longer than what precedes it in a step.
   task.weight_dates_from = task.operands_date_from = ConvTask::kUndated;
   ConvCandidates candidates = ready_candidates(task);
-  const bool may_compile = !is_covered(task, candidates);
-  // Every plan with sums is compiled.
-  if (candidates.empty() || (!wants_own_kernel(task) && (may_compile || !task.with_sums))) {
-    std::ranges::move(cudnn_candidates(Cuda{}, task, cudnn_plans_to_time(task), may_compile),
-                      std::back_inserter(candidates));
-  }
+  std::ranges::move(cudnn_rivals(task, candidates), std::back_inserter(candidates));
   std::multimap<double, const ConvCandidate*> by_time;
   std::exception_ptr failure;
   for (const ConvCandidate& candidate : candidates) {

@@ -5,6 +5,8 @@
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
 #include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/autograd/sparse_rows.h"
+#include "mezzo/framework/graph/node.h"
 #include "mezzo/framework/runtime/util/require.h"
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
@@ -12,6 +14,28 @@
 #include "mezzo/ops/embedding/kernels.h"
 
 namespace mezzo {
+namespace {
+
+Tensor summed_by_id(const Shape& shape, const Tensor& ids, const Tensor& dy) {
+  Tensor totals = Tensor::zeros(shape, DType::kFloat32, ids.device());
+  dispatch(ids.device(), [&](auto backend) { add_by_id(backend, ids, dy, totals); });
+  return totals;
+}
+
+// Of a large vocabulary, a batch names few rows. The zeros of the others are then neither written nor read.
+Tensor gradient_of_table(const Shape& shape, const Tensor& ids, const Tensor& dy) {
+  const Device device = ids.device();
+  if (!execution().fuse || shape[0] < 2 * ids.numel() || shape[1] % 8 != 0 ||
+      numel_of(shape) < execution().recompute_from / 4)
+    return summed_by_id(shape, ids, dy);
+  const Tensor places = Tensor::empty({shape[0]}, DType::kInt32, device);
+  const Tensor new_ids = empty_like(ids);
+  dispatch(device, [&](auto backend) { place_rows(backend, ids, places, new_ids); });
+  const SparseRows sparse{summed_by_id({ids.numel(), shape[1]}, new_ids, dy), places};
+  return add_node(make_node(sparse, shape, DType::kFloat32, device));
+}
+
+}  // namespace
 
 Tensor embedding(const Tensor& ids, const Tensor& table) {
   if (ids.dtype() == DType::kInt64) return embedding(narrowed_ids(ids), table);
@@ -34,9 +58,7 @@ Tensor embedding(const Tensor& ids, const Tensor& table) {
   dispatch(device, [&](auto backend) { look_up(backend, ids, copy.defined() ? copy : table, out); });
   return record(name_of(Op::kEmbedding), OverflowCheck::kMakes, out, {table},
                 [ids, whole = table.shape()](Gradients& gradients) {
-                  const Tensor totals = Tensor::zeros(whole, DType::kFloat32, ids.device());
-                  dispatch(ids.device(), [&](auto backend) { add_by_id(backend, ids, gradients.of_output(), totals); });
-                  gradients.set(0, totals);
+                  gradients.set(0, gradient_of_table(whole, ids, gradients.of_output()));
                 });
 }
 

@@ -16,6 +16,18 @@ void look_up(Cpu, const Tensor& ids, const Tensor& table, const Tensor& out) {
   }
 }
 
+void place_rows(Cpu, const Tensor& ids, const Tensor& places, const Tensor& new_ids) {
+  const std::span of_row(places.data<int32_t>(), places.numel());
+  const int32_t* rows = ids.data<int32_t>();
+  auto* to = new_ids.data<int32_t>();
+  std::ranges::fill(of_row, -1);
+  for (int32_t i = 0; i < ids.numel(); ++i) {
+    const bool known = rows[i] >= 0 && rows[i] < places.numel();
+    if (known && of_row[rows[i]] < 0) of_row[rows[i]] = i;
+    to[i] = known ? of_row[rows[i]] : -1;
+  }
+}
+
 void add_by_id(Cpu, const Tensor& ids, const Tensor& dy, const Tensor& totals) {
   const Elements from(dy);
   const int64_t width = totals.size(1);

@@ -1,5 +1,6 @@
 #include "mezzo/framework/runtime/execution.h"
 #include "mezzo/framework/tensor/elements.cuh"
+#include "mezzo/framework/tensor/kernels.h"
 #include "mezzo/ops/embedding/kernels.h"
 
 namespace mezzo {
@@ -29,6 +30,18 @@ __global__ void look_up_kernel(Lookup lookup, DeviceElements table, DeviceElemen
     Floats<N> values;
     for (int i = 0; i < N; ++i) values[i] = NAN;
     out.store(pack * N, source < 0 ? values : table.load<N>(source));
+  });
+}
+
+// Whichever id comes first takes the row, which changes no sum.
+__global__ void place_rows_kernel(const int32_t* ids, int64_t count, int32_t* places, int64_t rows, int32_t* new_ids) {
+  await_inputs();
+  for_each_index(count, [&](int64_t i) {
+    const int32_t id = ids[i];
+    const auto own = static_cast<int32_t>(i);
+    if (id < 0 || id >= rows) return void(new_ids[i] = -1);
+    const int32_t earlier = atomicCAS(places + id, -1, own);
+    new_ids[i] = earlier < 0 ? own : earlier;
   });
 }
 
@@ -63,6 +76,12 @@ void look_up(Cuda, const Tensor& ids, const Tensor& table, const Tensor& out) {
   launch(packed ? look_up_kernel<kPackSize> : look_up_kernel<1>,
          packed ? grid_for_packs(out.numel()) : grid_for(out.numel()), Lookup(ids, table), DeviceElements(table),
          DeviceElements(out));
+}
+
+void place_rows(Cuda cuda, const Tensor& ids, const Tensor& places, const Tensor& new_ids) {
+  fill(cuda, places, -1);
+  launch(place_rows_kernel, grid_for(ids.numel()), ids.data<int32_t>(), ids.numel(), places.data<int32_t>(),
+         places.numel(), new_ids.data<int32_t>());
 }
 
 void add_by_id(Cuda, const Tensor& ids, const Tensor& dy, const Tensor& totals) {

@@ -24,29 +24,53 @@ bool can_cast(const TaskOf<GemmTask>& gemm, bool backward) {
   return can;
 }
 
-Tensor run_activated(const TaskOf<GemmTask>& gemm, Op activation, const Tensor& x, const Fp8Copies* activated,
-                     const Fp8Copies* of_x) {
-  for (const Tensor& operand : {gemm->a, gemm->b, x}) materialize(operand);
+Fp8Cast cast_of(const std::optional<Fp8Copies>& copies) { return copies ? copies->cast() : Fp8Cast{}; }
+
+// The copies that its epilogue writes.
+struct EpilogueCasts {
+  std::optional<Fp8Copies> activated;
+  std::optional<Fp8Copies> of_x;
+  std::optional<Fp8Copies> of_up;
+};
+
+// The unit's `up` is optional.
+Tensor run_activated(const TaskOf<GemmTask>& gemm, const GatedUnit& unit, const EpilogueCasts& casts) {
+  for (const Tensor& operand : {gemm->a, gemm->b, unit.gate, unit.up}) {
+    if (operand.defined()) materialize(operand);
+  }
   const auto label = gemm.as_its_op();
-  const WorkScope scope(x.device());
-  const auto cast_of = [](const Fp8Copies* copies) { return copies != nullptr ? copies->cast() : Fp8Cast{}; };
+  const WorkScope scope(unit.gate.device());
   Tensor partial_sums;
-  if_cuda(x.device(), [&](auto cuda) {
-    partial_sums = multiply_and_activate(cuda, {*gemm, activation, x, cast_of(activated), cast_of(of_x)});
+  if_cuda(unit.gate.device(), [&](auto cuda) {
+    partial_sums = multiply_and_activate(cuda, {*gemm, unit.op, unit.gate, cast_of(casts.activated),
+                                                cast_of(casts.of_x), unit.up, cast_of(casts.of_up)});
   });
   if (WorkWatcher* watcher = thread_context().watcher)
     watcher->note({gemm->flops(), Math::kFp8, true, "Mezzo's warpgroup kernel: FP8 was asked for"});
   return partial_sums;
 }
 
-// The pending cast, among those that a weight's gradient expects, of a matrix that fits.
-template <class Predicate>
-Tensor expected_transpose(int64_t columns, Predicate fits) {
+// Whether that unit is pending on the matrix. With no `up`, it is a plain activation.
+bool is_result_of(const GatedUnit& unit, const Tensor& matrix) {
+  if (!unit.up.defined()) {
+    const std::optional<Activation> own = activation_of(matrix);
+    return own && !own->dy.defined() && own->op == unit.op && own->x.impl().storage == unit.gate.impl().storage;
+  }
+  const std::optional<GatedUnit> own = gated_unit_of(matrix);
+  return own && own->op == unit.op && is_same(own->gate, unit.gate) && is_same(own->up, unit.up);
+}
+
+// run(copies) also casts the unit's recomputed result, if the weight's gradient of the next layer expects that.
+template <class Run>
+void with_expected_result(const GatedUnit& unit, int64_t columns, Run run) {
   for (const Tensor& expected : expected_reads()) {
     const TaskOf<Fp8TransposeTask> waiting(expected);
-    if (waiting && waiting->copies.columns == columns && fits(waiting->copies.matrix)) return expected;
+    if (!waiting || waiting->copies.columns != columns || !is_result_of(unit, waiting->copies.matrix)) continue;
+    const Fp8Copies result = waiting->with_room();
+    run(result);
+    return materialize_as(expected, result.transposed);
   }
-  return {};
+  run(std::nullopt);
 }
 
 }  // namespace
@@ -85,24 +109,20 @@ bool cast_in_gemm(const Fp8InputCall& call) {
   const TaskOf<GemmTask> gemm(activation && !activation->dy.defined() ? activation->x : Tensor());
   if (!activation || !can_cast(gemm, false)) return false;
   const Tensor memory = empty_like(activation->x);
-  run_activated(gemm, activation->op, memory, &call.input, nullptr);
+  run_activated(gemm, {activation->op, memory}, {call.input});
   materialize_as(activation->x, memory);
   return true;
 }
 
-// The same kernel casts the recomputed activation, for the weight's gradient of its own layer.
 Tensor cast_in_gemm(const Fp8GradientCall& call) {
   const std::optional<Activation> derivative = activation_of(call.gradient.matrix);
   const TaskOf<GemmTask> gemm(derivative ? derivative->dy : Tensor());
   if (!derivative || !can_cast(gemm, true)) return {};
-  const Tensor expected = expected_transpose(call.gradient.columns, [&](const Tensor& matrix) {
-    const std::optional<Activation> own = activation_of(matrix);
-    return own && own->op == derivative->op && own->x.impl().storage == derivative->x.impl().storage;
+  const GatedUnit unit{derivative->op, derivative->x};
+  Tensor partial_sums;
+  with_expected_result(unit, call.gradient.columns, [&](const std::optional<Fp8Copies>& result) {
+    partial_sums = run_activated(gemm, unit, {result, call.gradient});
   });
-  if (!expected.defined()) return run_activated(gemm, derivative->op, derivative->x, nullptr, &call.gradient);
-  const Fp8Copies activated = TaskOf<Fp8TransposeTask>(expected)->with_room();
-  Tensor partial_sums = run_activated(gemm, derivative->op, derivative->x, &activated, &call.gradient);
-  materialize_as(expected, activated.transposed);
   return partial_sums;
 }
 
@@ -110,7 +130,6 @@ Fp8PrologueCall::Result gate_in_cast(const Fp8PrologueCall& call) {
   return call.matrix.device().is_cuda() ? gated_unit_of(call.matrix) : std::nullopt;
 }
 
-// Likewise with the recomputed result.
 bool cast_gated_unit_gradients(const Fp8GradientsCall& call) {
   if (!call.gradient.device().is_cuda()) return false;
   std::vector<Tensor> due = expected_reads();
@@ -119,20 +138,17 @@ bool cast_gated_unit_gradients(const Fp8GradientsCall& call) {
   const Fp8GradientPlan* for_gate = unit ? by_product_of<Fp8GradientPlan>(unit->gate) : nullptr;
   const Fp8GradientPlan* for_up = unit ? by_product_of<Fp8GradientPlan>(unit->up) : nullptr;
   if (!unit || for_gate == nullptr || for_up == nullptr || for_gate->columns != for_up->columns) return false;
-  const Tensor expected = expected_transpose(for_gate->columns, [&](const Tensor& matrix) {
-    const std::optional<GatedUnit> own = gated_unit_of(matrix);
-    return own && own->op == unit->op && is_same(own->gate, unit->gate) && is_same(own->up, unit->up);
-  });
   Fp8Copies of_gate = for_gate->copies_of(unit->of_gate);
   Fp8Copies of_up = for_up->copies_of(unit->of_up);
-  std::optional<Fp8Copies> result;
-  if (expected.defined()) result = TaskOf<Fp8TransposeTask>(expected)->with_room();
-  materialize(unit->dy);
-  if_cuda(call.gradient.device(), [&](auto cuda) {
-    const WorkScope scope(call.gradient.device());
-    cast_gated_unit(cuda, {*unit, unit->dy, result ? result->cast() : Fp8Cast{}, of_gate.cast(), of_up.cast()});
+  with_expected_result(*unit, for_gate->columns, [&](const std::optional<Fp8Copies>& result) {
+    if (const TaskOf<GemmTask> gemm(unit->dy); can_cast(gemm, true) && gemm->problem.columns == for_gate->columns)
+      return void(run_activated(gemm, *unit, {result, of_gate, of_up}));
+    materialize(unit->dy);
+    if_cuda(call.gradient.device(), [&](auto cuda) {
+      const WorkScope scope(call.gradient.device());
+      cast_gated_unit(cuda, {*unit, unit->dy, cast_of(result), of_gate.cast(), of_up.cast()});
+    });
   });
-  if (result) materialize_as(expected, result->transposed);
   for (Fp8Copies* copies : {&of_gate, &of_up}) {
     const Tensor gradient = std::exchange(copies->matrix, {});  // or it would hold itself
     attach(gradient, *copies);

@@ -18,7 +18,7 @@ constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, in pairs", "Me
                                        "the product, then a pass"};
 
 // Raise it when the kernels change, so that cached choices are timed again.
-constexpr int kKernelVersion = 2;
+constexpr int kKernelVersion = 3;
 
 struct Choices : std::map<std::tuple<std::string, int, bool>, size_t> {};
 

@@ -134,12 +134,24 @@ TEST_P(Fp8Training, AClippedGradientChangesNothingAndNanIsNotClipped) {
   EXPECT_EQ(step(100, x), Overflow::kNone);
 }
 
+// Layers of one input would share its cast when fused, and so count it less often.
+class GatedLayer : public Module {
+ public:
+  Tensor forward(const Tensor& x) override { return silu(gate_(x)) * up_(tanh(x)); }
+
+ private:
+  Module& gate_ = add("gate", Linear(32, 144, {.bias = false}));
+  Module& up_ = add("up", Linear(32, 144, {.bias = false}));
+};
+
 // With trusted scales, the kernels that make a tensor write it in FP8 themselves.
 TEST_P(Fp8Training, FusingHidesNoClipping) {
-  const auto observe = [&](bool fuse, float jump) {
+  const auto observe = [&](bool fuse, float jump, bool is_gated) {
     const ExecutionScope execution({.deterministic = true, .fuse = fuse});
     manual_seed(4);
-    Sequential model(Linear(16, 32), LayerNorm(32), Linear(32, 144), Lambda(gelu), Linear(144, 16));
+    Sequential model(Linear(16, 32), LayerNorm(32));
+    model.append(is_gated ? Sequential(GatedLayer()) : Sequential(Linear(32, 144), Lambda(gelu)));
+    model.append(Linear(144, 16));
     model.to(device);
     model.set_precision(Op::kLinear, Precision::kFp8);
     Sgd optimizer(model, {.lr = 0, .loss_scale = LossScaleOptions::fixed(256)});
@@ -154,9 +166,9 @@ TEST_P(Fp8Training, FusingHidesNoClipping) {
     for (const NamedTensor& parameter : model.parameters()) seen.push_back(grad(parameter.tensor).values());
     return seen;
   };
-  for (const float jump : {1.0F, 8.0F}) {
-    const auto fused = observe(true, jump);
-    const auto plain = observe(false, jump);
+  for (const auto& [jump, is_gated] : {std::pair{1.0F, false}, {8.0F, false}, {1.0F, true}, {4.0F, true}}) {
+    const auto fused = observe(true, jump, is_gated);
+    const auto plain = observe(false, jump, is_gated);
     int clipped_tensors = 0;
     for (size_t i = 0; i < plain[0].size(); ++i) {
       EXPECT_NEAR(fused[0][i], plain[0][i], i % 3 == 2 ? 0 : 0.01 * plain[0][i]) << i;

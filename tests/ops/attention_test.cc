@@ -276,6 +276,32 @@ TEST_F(AttentionOnGpu, VeryLowScoresUnderAMaskHaveFiniteGradients) {
 }
 
 // Equal samples have equal results, in a batch that no grid's last axis takes.
+// With enough blocks, one adds up the gradients from two or four of the heads that share its keys.
+TEST_F(AttentionOnGpu, ManyGroupedHeads) {
+  for (const auto [width, causal, has_documents] :
+       {std::tuple{16, false, false}, {16, true, false}, {16, true, true}, {72, true, true}}) {
+    constexpr int64_t kBatch = 61;
+    constexpr int64_t kLength = 265;
+    std::vector<int64_t> positions(kBatch * kLength);
+    for (int64_t i = 0; i < kBatch * kLength; ++i) positions[i] = i % kLength % (40 + 3 * (i / kLength));
+    const Tensor places = Tensor::from_integers(positions, {kBatch, kLength}, DType::kInt64, device);
+    const auto run = [&](bool fuse) {
+      const ExecutionScope execution({.fuse = fuse});
+      manual_seed(4);
+      Tensors x;
+      for (const int64_t heads : {8, 2, 2})
+        x.push_back(require_grad(random_normal({kBatch, heads, kLength, width}).to(DType::kFloat16).to(device)));
+      const Tensor y = attention(x[0], x[1], x[2], {.causal = causal, .positions = has_documents ? places : Tensor()});
+      backward(y, x[0].detach());
+      return std::vector{y.values(), grad(x[0]).values(), grad(x[1]).values(), grad(x[2]).values()};
+    };
+    const auto fused = run(true);
+    const auto plain = run(false);
+    for (size_t i = 0; i < fused.size(); ++i)
+      EXPECT_TRUE(is_close_overall(fused[i], plain[i], tolerance_of(Precision::kFp16))) << width << " " << i;
+  }
+}
+
 TEST_F(AttentionOnGpu, MoreThan65535Windows) {
   for (const int64_t keys : {4, 65}) {
     const auto run = [&](int64_t batch) {

@@ -271,13 +271,11 @@ TEST_F(ConvKernelsOnGpu, DeterministicOnesRepeatEveryBit) {
 }
 
 TEST_F(ConvKernelsOnGpu, DepthwiseAndPatches) {
-  const ConvGeometry all[] = {{3, {9, 7, 1, 3, 1}, {17, 7, 1, 3, 1}, 40, 40, 40},
-                              {2, {2, 7, 1, 3, 1}, {1, 7, 1, 3, 1}, 8, 8, 8},
-                              {5, {8, 5, 1, 4, 1}, {7, 5, 1, 0, 1}, 96, 96, 96},
-                              {1, {6, 3, 1, 0, 1}, {15, 3, 1, 1, 1}, 3, 3, 3},
-                              {3, {40, 3, 2, 1, 1}, {32, 3, 2, 1, 1}, 72, 72, 72},
-                              {2, {61, 7, 2, 3, 1}, {18, 7, 2, 2, 1}, 24, 48, 24},
-                              {2, {8, 4, 4, 0, 1}, {6, 2, 2, 0, 1}, 4, 16, 1}};
+  const ConvGeometry all[] = {
+      {3, {9, 7, 1, 3, 1}, {17, 7, 1, 3, 1}, 40, 40, 40},  {2, {2, 7, 1, 3, 1}, {1, 7, 1, 3, 1}, 8, 8, 8},
+      {5, {8, 5, 1, 4, 1}, {7, 5, 1, 0, 1}, 96, 96, 96},   {1, {6, 3, 1, 0, 1}, {15, 3, 1, 1, 1}, 3, 3, 3},
+      {3, {40, 3, 2, 1, 1}, {32, 3, 2, 1, 1}, 72, 72, 72}, {2, {61, 7, 2, 3, 1}, {18, 7, 2, 2, 1}, 24, 48, 24},
+      {2, {8, 4, 4, 0, 1}, {6, 2, 2, 0, 1}, 4, 16, 1}};
   for (const ConvGeometry& of : all) {
     for (const ConvPass pass : {ConvPass::kForward, ConvPass::kInputGradient, ConvPass::kWeightGradient}) {
       if_cuda(device, [&](auto cuda) {
@@ -293,12 +291,12 @@ TEST_F(ConvKernelsOnGpu, DepthwiseAndPatches) {
 TEST_F(ConvKernelsOnGpu, DepthwiseOfRandomSizes) {
   std::mt19937 random(5);
   const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
-  for (int i = 0; i < 120; ++i) {
-    const int64_t side = 3 + i % 3 * 2;
-    const int64_t stride = 1 + i / 3 % 2;
+  for (int i = 0; i < 160; ++i) {
+    const int64_t side = 1 + i % 4 * 2;
+    const int64_t stride = 1 + i / 4 % 2;
     const auto axis = [&](int64_t longest) { return ConvAxis{side + below(longest), side, stride, below(side), 1}; };
     const int64_t channels = 2 + below(80);
-    const ConvGeometry of{1 + below(3), axis(70), axis(30), channels, channels * (1 + i / 6 % 2), channels};
+    const ConvGeometry of{1 + below(3), axis(70), axis(30), channels, channels * (1 + i / 8 % 2), channels};
     for (const ConvPass pass : {ConvPass::kForward, ConvPass::kInputGradient, ConvPass::kWeightGradient}) {
       const Problem problem{of, Precision::kFp16, pass};
       const ConvTask task = problem.on(device, 1);

@@ -23,6 +23,33 @@ TEST_P(EmbeddingOp, MatchesTheReference) {
   }
 }
 
+// Each of the gradient's readers: the step itself, the totals, and an op.
+TEST_P(EmbeddingOp, ASparseGradientTrainsAsADenseOne) {
+  const auto weights_after = [&](bool is_sparse, int batches, bool is_tied, bool is_scaled) {
+    const ExecutionScope execution({.deterministic = true, .recompute_from = is_sparse ? 0 : 1 << 20});
+    manual_seed(2);
+    Embedding model(97, 24);
+    model.to(device, Precision::kFp16);
+    AdamW optimizer(model, {.lr = 0.1F, .loss_scale = LossScaleOptions::fixed(8)});
+    for (int32_t batch = 0; batch < 3 * batches; ++batch) {
+      const Tensor ids = Tensor::from_labels({96, batch, 40, batch, 0, 96, 7 * batch}, device);
+      optimizer.backward(model.call([&] {
+        const Tensor rows = embedding(ids, is_scaled ? model.weight * 2 : model.weight);
+        return is_tied ? cross_entropy(linear(rows, model.weight), ids) : mean(sin(rows));
+      }));
+      if ((batch + 1) % batches == 0) optimizer.step();
+    }
+    EXPECT_EQ(optimizer.status().updates(), 3);
+    return model.weight.values();
+  };
+  for (int kind = 0; kind < 8; ++kind) {
+    const auto run = [&](bool is_sparse) {
+      return weights_after(is_sparse, 1 + kind % 2, kind / 2 % 2 == 1, kind >= 4);
+    };
+    EXPECT_EQ(run(true), run(false)) << kind;
+  }
+}
+
 TEST_P(EmbeddingOp, AnIdThatIsNoRowIsBlamedOnTheInput) {
   Sequential model(Embedding(3, 2));
   model.to(device);

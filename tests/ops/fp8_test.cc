@@ -149,6 +149,13 @@ TEST_P(Fp8Ops, EachBlockTakesManyTiles) {
     return parts.linear(gelu(parts.linear(parts.layer_norm(x), 1552)), 144);
   };
   check_fused_in_fp8(layers, device, {4001, 144});
+  const Expression unit = [](Parts& parts, const Tensor& x) {
+    const Tensor normed = parts.layer_norm(x);
+    // Its two forms agree in every bit, where the product would magnify those in which a SiLU's differ.
+    const Tensor gate = relu(linear(normed, parts.leaf({1552, 144}, 0.1F)));
+    return parts.linear(gate * linear(normed, parts.leaf({1552, 144}, 0.1F)), 144);
+  };
+  check_fused_in_fp8(unit, device, {4001, 144});
 }
 
 TEST_P(Fp8Ops, ResultsMayHaveOtherReadersAndTypes) {

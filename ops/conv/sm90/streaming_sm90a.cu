@@ -252,7 +252,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   await_inputs();
   if (const int group = own_group(); group == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (thread_in_group() == 0) load_tiles<kEpilogue == EpilogueKind::kGate>(problem, share);
+    if (own_warp() % 4 == 0) load_tiles<kEpilogue == EpilogueKind::kGate>(problem, share);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     take_tiles<T, kEpilogue>(problem, share, group);

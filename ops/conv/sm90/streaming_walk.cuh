@@ -182,25 +182,27 @@ __device__ void load_tiles(const Walk& walk, const Share& share) {
         share.emptied(index).await(parity);
         const Barrier filled = share.filled(index);
         const uint32_t stage = share.stage(index);
-        filled.arrive_and_announce(has_filters ? kStageBytes / 2 : kStageBytes);
-        if (walk.gathers) {
-          asm volatile(
-              "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
-              "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(stage),
-              "l"(&walk.source), "r"(chunk * kTileSide), "r"(left), "r"(upper), "r"(image), "r"(filled.address),
-              "h"(uint16_t{tap.across}), "h"(uint16_t{tap.down})
-              : "memory");
-        } else if (chunk < walk.own_chunks) {
-          copy_tile(stage, walk.source, top, chunk * kTileSide, filled);
-        } else {
-          copy_tile(stage, walk.more, top, (chunk - walk.own_chunks) * kTileSide, filled);
-        }
-        // Forward, one copy takes the filters of all 128 channels.
-        for (int half = 0; half < (kTransposed ? 2 : 1) && !has_filters; ++half) {
-          const int channel = share.first_channel + half * kTileSide;
-          copy_tile(stage + (2 + half) * kTileBytes, walk.filters, kTransposed ? chunk * kTileSide : channel,
-                    kTransposed ? tap.index * walk.channels + channel : (tap.index * walk.chunks + chunk) * kTileSide,
-                    filled);
+        if (is_elected()) {
+          filled.arrive_and_announce(has_filters ? kStageBytes / 2 : kStageBytes);
+          if (walk.gathers) {
+            asm volatile(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+                "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(stage),
+                "l"(&walk.source), "r"(chunk * kTileSide), "r"(left), "r"(upper), "r"(image), "r"(filled.address),
+                "h"(uint16_t{tap.across}), "h"(uint16_t{tap.down})
+                : "memory");
+          } else if (chunk < walk.own_chunks) {
+            copy_tile(stage, walk.source, top, chunk * kTileSide, filled);
+          } else {
+            copy_tile(stage, walk.more, top, (chunk - walk.own_chunks) * kTileSide, filled);
+          }
+          // Forward, one copy takes the filters of all 128 channels.
+          for (int half = 0; half < (kTransposed ? 2 : 1) && !has_filters; ++half) {
+            const int channel = share.first_channel + half * kTileSide;
+            copy_tile(stage + (2 + half) * kTileBytes, walk.filters, kTransposed ? chunk * kTileSide : channel,
+                      kTransposed ? tap.index * walk.channels + channel : (tap.index * walk.chunks + chunk) * kTileSide,
+                      filled);
+          }
         }
         if (++index == walk.stages) index = 0, parity ^= 1, has_filters = walk.keeps_filters;
       }

@@ -1,7 +1,8 @@
 // A GEMM of FP8 operands whose activation, or whose derivative, is cast to FP8 on the way out. The GEMM rounds to FP16
 // before the activation sees it, and each result does before its cast.
 
-#include "mezzo/ops/elementwise/fp8_cast.cuh"
+#include "mezzo/ops/elementwise/gated_unit.cuh"
+#include "mezzo/ops/matmul/fp8/cast_tiles.cuh"
 #include "mezzo/ops/matmul/fp8/kernels.h"
 #include "mezzo/ops/matmul/sm90/tile_pipeline.cuh"
 
@@ -18,8 +19,10 @@ struct Fp8Problem : Operands {
   Op activation;
   const __half* bias;
   const __half* x;
+  const __half* up;
   Fp8Cast activated;
   Fp8Cast of_x;
+  Fp8Cast of_up;
   float* partial_sums;
   OverflowFlag flag;
   bool is_second_turn;
@@ -53,11 +56,14 @@ class Squares {
     asm volatile("" : "+r"(thread_));
   }
 
-  __device__ __forceinline__ void fetch(int side, Words& to) const {
-    const __half* from = problem_.x + int64_t{top()} * problem_.columns + column_of(side);
+  // Of x, and then of `up`.
+  template <int kInputs>
+  __device__ __forceinline__ void fetch(int side, Words (&to)[kInputs]) const {
 #pragma unroll
-    for (int r = 0; r < kPackSize; ++r, from += problem_.columns)
-      to[r] = r < rows_of(side) ? stream_in(reinterpret_cast<const uint4*>(from)) : uint4{};
+    for (int input = 0; input < kInputs; ++input) {
+      const __half* from = (input == 0 ? problem_.x : problem_.up) + int64_t{top()} * problem_.columns;
+      cast_tiles::load_square(from + column_of(side), problem_.columns, rows_of(side), to[input]);
+    }
   }
 
   // Of the upper sums, or with `first_row` 8 of the lower. Each lane has two biases of each side.
@@ -110,36 +116,51 @@ class Squares {
     if (activated.writes()) codes.store_straight(problem_.activated, top(), column_of(side));
   }
 
-  // `inputs` comes with the first square of x.
-  template <class Function>
-  __device__ __forceinline__ void finish_backward(Words& inputs, Encoder& activated, Encoder& of_x,
-                                                  Function function) const {
+  // `inputs` come with their first squares.
+  template <int kInputs, class Function>
+  __device__ __forceinline__ void finish_backward(Words (&inputs)[kInputs], Encoder& activated, Encoder& of_x,
+                                                  Encoder& of_up, Function function) const {
     __syncwarp();
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
       Words products;
       read(side, products);
       Fp8Square codes[2];
+      Fp8Square codes_of_up;
       Eight sums{};
 #pragma unroll
       for (int r = 0; r < kPackSize; ++r) {
-        Eight x = widen(as_halves(inputs[r]));
+        Eight x = widen(as_halves(inputs[0][r]));
         Eight g = widen(as_halves(products[r]));
+        if constexpr (kInputs == 2) {
+          const Eight up = widen(as_halves(inputs[1][r]));
+          Eight taints{};
+          const GatedPack<__half> unit(x, up, taints, function);
+          codes[0].rows[r] = activated.encode(unit.result, true);
+          codes[1].rows[r] = of_x.encode(unit.of_gate(g, up), false);
+          codes_of_up.rows[r] = of_up.encode(unit.of_up(g), false);
+        } else {
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) g[i] *= function(x[i]);
-        const Halves rounded = narrow<__half>(g);
-        g = widen(rounded);
+          for (int i = 0; i < kPackSize; ++i) g[i] *= function(x[i]);
+          const Halves rounded = narrow<__half>(g);
+          g = widen(rounded);
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) sums[i] += g[i];
-        codes[0].rows[r] = activated.encode(narrow<__half>(x), true);
-        codes[1].rows[r] = of_x.encode(rounded, false);
+          for (int i = 0; i < kPackSize; ++i) sums[i] += g[i];
+          codes[0].rows[r] = activated.encode(narrow<__half>(x), true);
+          codes[1].rows[r] = of_x.encode(rounded, false);
+        }
       }
       if (side == 0) fetch(1, inputs);
       store_transposes(side, codes, {activated.writes(), of_x.writes() && problem_.of_x.transposed != nullptr});
       if (of_x.writes()) codes[1].store_straight(problem_.of_x, top(), column_of(side));
-      add_down_squares(sums);
-      if (thread_ % kWarpSize < 8 && column_of(side) < problem_.columns)
-        store_pack(problem_.partial_sums + int64_t{top() / kWarpRows} * problem_.columns + column_of(side), sums);
+      if constexpr (kInputs == 2) {
+        // The side's room holds only two transposes.
+        if (of_up.writes()) cast_tiles::store_codes(codes_of_up, problem_.of_up, top(), column_of(side));
+      } else {
+        add_down_squares(sums);
+        if (thread_ % kWarpSize < 8 && column_of(side) < problem_.columns)
+          store_pack(problem_.partial_sums + int64_t{top() / kWarpRows} * problem_.columns + column_of(side), sums);
+      }
     }
   }
 
@@ -192,30 +213,26 @@ class Squares {
   unsigned thread_;
 };
 
-// What the tile's end will read. Backward has no registers for it yet.
-template <bool kBackward>
-__device__ __forceinline__ uint2 prepare_end(const Fp8Problem& problem, int2 corner) {
-  uint32_t biases[2] = {};
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const int left = corner.x + side * kTileSide;
-    if (const int row = corner.y + thread_in_group(); kBackward && row < problem.rows && left < problem.columns)
-      prefetch_line(problem.x + int64_t{row} * problem.columns + left);
-    if (const int column = left + threadIdx.x % kWarpSize * 2;
-        !kBackward && problem.bias != nullptr && column < problem.columns)
-      biases[side] = *reinterpret_cast<const uint32_t*>(problem.bias + column);
-  }
-  return {biases[0], biases[1]};
+// This lane's two of each side.
+__device__ __forceinline__ uint2 biases_of(const Fp8Problem& problem, int2 corner) {
+  const auto of_side = [&](int side) {
+    const int column = corner.x + side * kTileSide + threadIdx.x % kWarpSize * 2;
+    const bool has_bias = problem.bias != nullptr && column < problem.columns;
+    return has_bias ? *reinterpret_cast<const uint32_t*>(problem.bias + column) : 0;
+  };
+  return {of_side(0), of_side(1)};
 }
 
-template <bool kBackward>
+template <int kInputs>
 __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const Pipeline& pipeline, int group) {
+  constexpr bool kBackward = kInputs > 0;
   const float factor = *problem.inverse_scales[0][0] * *problem.inverse_scales[0][1];
   Encoder activated(problem.activated, problem.is_second_turn);
   Encoder of_x(problem.of_x, problem.is_second_turn);
+  Encoder of_up(problem.of_up, problem.is_second_turn);
   for (int tile = group; tile < pipeline.tiles; tile += 2) {
     const int2 corner = pipeline.corner_of(tile);
-    const uint2 biases = prepare_end<kBackward>(problem, corner);
+    const uint2 biases = kBackward ? uint2{} : biases_of(problem, corner);
     Accumulator upper;
     Accumulator lower;
     MainLoop loop(problem, pipeline, tile, group, upper, lower);
@@ -231,12 +248,12 @@ __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const 
     if constexpr (kBackward) sync_group();
     const Squares squares(problem, corner, pipeline.room_of_group(group));
     squares.stage<!kBackward>(upper, 0, factor, biases);
-    Words x;
-    if constexpr (kBackward) squares.fetch(0, x);
+    Words inputs[kBackward ? kInputs : 1];
+    if constexpr (kBackward) squares.fetch(0, inputs);
     squares.stage<!kBackward>(lower, 8, factor, biases);
     if constexpr (kBackward) {
       with_activation(problem.activation,
-                      [&](auto function) { squares.finish_backward(x, activated, of_x, function); });
+                      [&](auto function) { squares.finish_backward(inputs, activated, of_x, of_up, function); });
     } else {
       squares.finish_forward([&](int side, const Words& products) {
         with_activation(problem.activation,
@@ -250,19 +267,21 @@ __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const 
   const bool leader = blockIdx.x == 0 && threadIdx.x == 0;
   activated.report(leader);
   if constexpr (kBackward) of_x.report(leader);
+  if constexpr (kInputs == 2) of_up.report(leader);
 }
 
 #endif
 
-template <bool kBackward>
+// The epilogue reads so many matrices: none in forward, and in backward x, or a gated unit's two.
+template <int kInputs>
 __global__ void __launch_bounds__(kThreads, 1) activated_fp8_gemm_kernel(const __grid_constant__ Fp8Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (problem.is_second_turn) {
     await_inputs();
-    if (!problem.activated.measures() && !problem.of_x.measures()) return;
+    if (!problem.activated.measures() && !problem.of_x.measures() && !problem.of_up.measures()) return;
   }
-  run_pipeline<false>(
-      problem, [&](const Pipeline& pipeline, int group) { take_fp8_tiles<kBackward>(problem, pipeline, group); });
+  run_pipeline<false>(problem,
+                      [&](const Pipeline& pipeline, int group) { take_fp8_tiles<kInputs>(problem, pipeline, group); });
 #endif
 }
 
@@ -282,8 +301,10 @@ bool has_activating_fp8_kernel(Cuda, const GemmTask& task) {
 
 Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task) {
   const Gemm& gemm = task.product.problem;
-  const Operands operands = operands_of(task.product, true);
-  Tensor parts = task.is_backward() ? room_for_sums(operands, task.x.device()) : Tensor();
+  Operands operands = operands_of(task.product, true);
+  if (task.is_backward()) add_epilogue_input(operands, task.x);
+  if (task.up.defined()) add_epilogue_input(operands, task.up);
+  Tensor parts = task.is_backward() && !task.up.defined() ? room_for_sums(operands, task.x.device()) : Tensor();
   Fp8Problem problem{
       operands,
       tiles_of(task.x.data(), {gemm.columns, gemm.rows, 1}, {1, gemm.columns, gemm.columns * gemm.rows}, kWarpRows),
@@ -291,11 +312,15 @@ Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task) {
       task.activation,
       data_or_null<__half>(task.product.bias),
       task.x.data<__half>(),
+      data_or_null<__half>(task.up),
       task.activated,
       task.of_x,
+      task.of_up,
       data_or_null<float>(parts),
       overflow_flag(task.x.device())};
-  const auto kernel = task.is_backward() ? activated_fp8_gemm_kernel<true> : activated_fp8_gemm_kernel<false>;
+  const auto kernel = task.up.defined()    ? activated_fp8_gemm_kernel<2>
+                      : task.is_backward() ? activated_fp8_gemm_kernel<1>
+                                           : activated_fp8_gemm_kernel<0>;
   launch_on_tiles(kernel, problem);
   problem.is_second_turn = true;
   if (task.is_backward()) launch_on_tiles(kernel, problem);

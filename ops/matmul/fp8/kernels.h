@@ -60,8 +60,11 @@ struct ActivatedFp8Gemm {
   Tensor x;
   Fp8Cast activated;  // straight in forward, and transposed in backward
   Fp8Cast of_x;
+  // Optional, in backward: the activation is then that of a gated unit, activation(x) * up.
+  Tensor up;
+  Fp8Cast of_up{};
 };
-// Mezzo's own kernel, for compute capability 9.0. Backward returns the partial sums of what it gated.
+// Mezzo's own kernel, for compute capability 9.0. Backward with no `up` returns the partial sums of `of_x`.
 bool has_activating_fp8_kernel(Cuda, const GemmTask& task);
 Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task);
 

@@ -50,19 +50,7 @@ class TileEnd {
   __device__ __forceinline__ TileEnd(const Problem<T>& problem, int2 corner)
       : problem_(problem),
         column_(corner.x + threadIdx.x % 16 * kPackSize),
-        top_(corner.y + thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 16) {
-    // After a long main loop, a prefetch would have left L2 again.
-    constexpr int kManySteps = 24;
-    if (kHasUp && problem.streams && problem.steps > kManySteps) return;
-    for (int input = 0; input < kInputs; ++input) {
-      const int row = corner.y + thread_in_group();
-      for (int half = 0; half < 2; ++half) {
-        const int column = corner.x + half * kTileSide;
-        if (row < problem.rows && column < problem.columns)
-          prefetch_line(address_of(input) + int64_t{row} * problem.columns + column);
-      }
-    }
-  }
+        top_(corner.y + thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 16) {}
 
   __device__ __forceinline__ void fetch(int round) {
 #pragma unroll
@@ -321,8 +309,10 @@ bool has_activating_kernel(Cuda, const GemmTask& task, bool backward) {
 Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
   const GemmTask& product = task.product;
   const bool backward = task.of_x.defined();
-  const Operands operands = operands_of(product, in_pairs, task.gate);
+  Operands operands = operands_of(product, in_pairs, task.gate);
   const bool has_up = task.up.defined();
+  if (backward || (has_up && task.gate == nullptr)) add_epilogue_input(operands, task.x);
+  if (backward && has_up) add_epilogue_input(operands, task.up);
   Tensor parts = backward && !has_up ? room_for_sums(operands, task.x.device()) : Tensor();
   with_half_type(task.x.dtype(), [&]<class T>(T) {
     auto* kernel = has_up ? (backward ? activated_gemm_kernel<T, true, true> : activated_gemm_kernel<T, false, true>)

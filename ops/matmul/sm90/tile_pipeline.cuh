@@ -42,6 +42,9 @@ struct Operands {
   CUtensorMap right_b;
   const float* inverse_scale_of_right_b;
   bool is_right[kMostGemmTerms];
+  // Matrices of the result's shape that the epilogue reads.
+  CUtensorMap epilogue_inputs[2];
+  int epilogue_reads;
 };
 
 inline bool fits(const Gemm& problem) {
@@ -89,6 +92,11 @@ inline Operands operands_of(const GemmTask& sum, bool in_pairs, const GemmTask* 
   constexpr int kBand = 16;
   all.band = int64_t{all.columns} * all.steps * kRowBytes > kMostBytesOfB ? kBand / all.blocks_together : 1;
   return all;
+}
+
+inline void add_epilogue_input(Operands& operands, const Tensor& matrix) {
+  operands.epilogue_inputs[operands.epilogue_reads++] =
+      tiles_of(matrix.data(), {operands.columns, operands.rows}, {1, operands.columns}, kSide);
 }
 
 // Room for each warp's sums of the columns of each of its tiles.
@@ -142,26 +150,50 @@ struct Pipeline {
   int tiles;
 };
 
-template <bool kAlongColumns>
-__device__ void load_tiles(const Operands& problem, const Pipeline& pipeline) {
+// One half of a tile of b, through the steps of a term.
+struct HalfOfB {
+  __device__ __forceinline__ HalfOfB(const Operands& problem, int left, int term, int half)
+      : map(problem.side_by_side && term == 0 && half == 1 ? &problem.right_b : &problem.b[term]),
+        column(problem.side_by_side ? left / 2 : left + half * kTileSide) {
+    if (problem.side_by_side && term > 0 && problem.is_right[term] != (half == 1)) column = -kTileSide;
+  }
+
+  const CUtensorMap* map;
+  int column;
+};
+
+// A step takes the Tensor Cores 512 cycles, and this warp competes with two busy ones. So its whole warp runs the loop,
+// which then stays in uniform registers, and all that can be is settled outside it.
+template <bool kAlongColumns, bool kInPairs>
+__device__ __forceinline__ void load_tiles(const Operands& problem, const Pipeline& pipeline) {
+  const int own = kInPairs ? pipeline.rank : 0;
   for (int tile = 0, index = 0, parity = 1; tile < pipeline.tiles; ++tile) {
     const int2 corner = pipeline.corner_of(tile);
     for (int term = 0; term < problem.terms; ++term) {
       const bool along_columns = kAlongColumns && term >= problem.fp8_terms;
-      for (int depth = 0; depth < problem.steps_of_term[term] * kTileSide; depth += kTileSide) {
-        pipeline.emptied(index).await(parity);
+      const HalfOfB halves[] = {{problem, corner.x, term, own}, {problem, corner.x, term, 1}};
+#pragma unroll 1
+      for (int depth = 0, end = problem.steps_of_term[term] * kTileSide; depth < end; depth += kTileSide) {
         const Barrier filled = pipeline.filled(index);
-        filled.arrive_and_announce(kStageBytes);
-        copy_tile(pipeline.stage(index), problem.a[term], corner.y, depth, filled);
-        for (int half = pipeline.rank; half < 2; half += pipeline.together) {
-          int column = problem.side_by_side ? corner.x / 2 : corner.x + half * kTileSide;
-          if (problem.side_by_side && term > 0 && problem.is_right[term] != (half == 1)) column = -kTileSide;
-          copy_tile(pipeline.stage(index) + (2 + half) * kTileBytes,
-                    problem.side_by_side && term == 0 && half == 1 ? problem.right_b : problem.b[term],
-                    along_columns ? depth : column, along_columns ? column : depth, filled, pipeline.together == 2);
+        const uint32_t stage = pipeline.stage(index);
+        pipeline.emptied(index).await(parity);
+        if (is_elected()) {
+          filled.arrive_and_announce(kStageBytes);
+          copy_tile(stage, problem.a[term], corner.y, depth, filled);
+#pragma unroll
+          for (int i = 0; i < (kInPairs ? 1 : 2); ++i) {
+            copy_tile(stage + (2 + own + i) * kTileBytes, *halves[i].map, along_columns ? depth : halves[i].column,
+                      along_columns ? halves[i].column : depth, filled, kInPairs);
+          }
         }
         if (++index == kStages) index = 0, parity ^= 1;
       }
+    }
+    // What the epilogue reads comes into L2 no sooner, or it would leave again.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i / 2 < problem.epilogue_reads && is_elected())
+        prefetch_tile(problem.epilogue_inputs[i / 2], corner.y, corner.x + i % 2 * kTileSide);
     }
   }
 }
@@ -265,8 +297,10 @@ __device__ __forceinline__ void run_pipeline(const Operands& problem, Work take_
   // No block may end while its partner can still write to it.
   if (const int group = own_group(); group == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (thread_in_group() == 0) load_tiles<kAlongColumns>(problem, pipeline);
-    __syncwarp();
+    if (own_warp() % 4 == 0) {
+      pipeline.together == 2 ? load_tiles<kAlongColumns, true>(problem, pipeline)
+                             : load_tiles<kAlongColumns, false>(problem, pipeline);
+    }
     sync_cluster();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

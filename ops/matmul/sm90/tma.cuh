@@ -83,6 +83,13 @@ struct Barrier {
   uint32_t address;
 };
 
+// For one lane of a whole warp. The compiler then knows that a single thread starts a copy.
+__device__ __forceinline__ bool is_elected() {
+  int elected;
+  asm volatile("{.reg .pred is;\nelect.sync _|is, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, is;}" : "=r"(elected));
+  return elected != 0;
+}
+
 // With `to_both`, it goes to that place and barrier in both blocks of a pair.
 __device__ __forceinline__ void copy_tile(uint32_t to, const CUtensorMap& from, int row, int column, Barrier barrier,
                                           bool to_both = false) {
@@ -97,6 +104,12 @@ __device__ __forceinline__ void copy_tile(uint32_t to, const CUtensorMap& from, 
                  : "memory");
   }
 #undef MEZZO_COPY
+}
+
+// Starts bringing it into L2.
+__device__ __forceinline__ void prefetch_tile(const CUtensorMap& from, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&from), "r"(column), "r"(row)
+               : "memory");
 }
 
 // Of a tensor with four axes, the innermost first.

@@ -26,6 +26,7 @@ inline bool has_warpgroups() {
 
 // The compiler keeps descriptors in uniform registers only if it can see that a warp agrees on them.
 __device__ __forceinline__ int own_group() { return __shfl_sync(kFullWarp, threadIdx.x / kGroupThreads, 0); }
+__device__ __forceinline__ int own_warp() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 __device__ __forceinline__ int thread_in_group() { return threadIdx.x % kGroupThreads; }
 
 __device__ __forceinline__ int swizzled(int row, int piece) { return row * kRowBytes + (piece ^ (row & 7)) * 16; }
