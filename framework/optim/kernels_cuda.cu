@@ -22,9 +22,9 @@ struct Terms {
   bool has_total;  // else the total is 0, and need be neither read nor cleared
 };
 
-// As many as fit in a kernel's 4 KB of arguments.
+// They travel as a kernel's arguments, which a recorded step keeps.
 struct TermsBatch {
-  static constexpr int kCapacity = 44;
+  static constexpr int kCapacity = 72;
   Terms of_slot[kCapacity];
 };
 
@@ -157,7 +157,7 @@ __device__ void update_pack(const StepMemory& step, const SlotStep& own, const T
 __global__ void __launch_bounds__(kBlockThreads, 4)
     commit_kernel(const __grid_constant__ StepMemory step, DeviceElements low_copies) {
   // Each thread has few bytes in flight. Prefetches for the blocks that come a little later make up for that.
-  constexpr int kAhead = 1 << 18;
+  constexpr int kAhead = 1 << 19;
   await_inputs();
   const Decision decision = step.state->decision;
   for_each_index(step.weight_count / kWidth, [&](int64_t pack) {

@@ -63,7 +63,7 @@ constexpr uint64_t random_bits(uint64_t key, uint64_t counter) {
 // Division by a number known at launch, as a multiplication. Exact for dividends below 2^31.
 class Divisor {
  public:
-  explicit Divisor(int64_t divisor = 1) : divisor_(static_cast<int>(divisor)) {
+  constexpr explicit Divisor(int64_t divisor = 1) : divisor_(static_cast<int>(divisor)) {
     while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
     multiplier_ = static_cast<uint32_t>(((uint64_t{1} << shift_) + divisor - 1) / divisor);
   }

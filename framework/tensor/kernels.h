@@ -23,7 +23,8 @@ struct Accumulation {
   Tensor total;  // FP32
   Tensor addend;
   float* reached = nullptr;  // set to 1, if it is given
-  // Optional, int32: for each row of the total, the addend's row that it gets, or -1 for none. Rows are whole packs.
+  // Optional, int32: for each row of the total, the addend's row that it gets, or -1 for none. Rows are whole packs,
+  // and the total has under 2^31 elements.
   Tensor places;
 };
 

@@ -63,9 +63,9 @@ __device__ void add_to(float* total, const DeviceAddend& addend, int64_t offset)
     store_pack(total + offset, plus(load_pack<N>(total + offset), addend.values.load<N>(source)));
 }
 
-// As many accumulations as fit in a kernel's 4 KB of arguments. Each has a run of blocks to itself.
+// Accumulations that travel as one kernel's arguments. Each has a run of blocks to itself.
 struct AccumulationBatch {
-  static constexpr int kCapacity = 64;
+  static constexpr int kCapacity = 88;
   float* totals[kCapacity];
   float* reached[kCapacity];
   DeviceAddend addends[kCapacity];
@@ -76,7 +76,7 @@ struct AccumulationBatch {
 
 __global__ void accumulate_kernel(const __grid_constant__ AccumulationBatch batch) {
   int entry = 0;
-  for (int step = AccumulationBatch::kCapacity / 2; step > 0; step /= 2) {
+  for (int step = 64; step > 0; step /= 2) {
     if (entry + step < batch.size && batch.first_blocks[entry + step] <= blockIdx.x) entry += step;
   }
   await_inputs();

@@ -2,58 +2,16 @@
 // gradient, round before they are multiplied. Backward computes the scores once by keys, once by queries, and once more
 // for a learned bias, so that no sum is shared between blocks.
 
-#include "mezzo/ops/attention/tiles.cuh"
+#include "mezzo/ops/attention/warpgroup_masks.cuh"
 
 namespace mezzo {
 namespace {
 
-// With kRich, a kernel also has dropout and a bias for each query, which cost registers. With kDocuments it may
-// have the rule's positions.
-template <class Type, int kChunksOfHead, bool kIsRich, bool kHasDocuments = false>
-struct Form {
-  using T = Type;
-  using Ring = TileRing<kChunksOfHead>;
-  static constexpr int kChunks = kChunksOfHead;
-  static constexpr bool kRich = kIsRich;
-  static constexpr bool kDocuments = kHasDocuments;
-};
+using namespace flash;
 
 // So many blocks share an SM.
 constexpr int blocks_in_forward(int chunks, bool is_rich) { return chunks == 2 && is_rich ? 1 : 2; }
 constexpr int blocks_in_backward(int chunks) { return chunks == 1 ? 3 : 2; }
-
-struct Problem : ScoreRule {
-  constexpr int padded_queries() const { return (queries + kTileSide - 1) / kTileSide * kTileSide; }
-  __device__ int64_t head_of_all(TilePlace place) const { return int64_t{place.sample} * heads + place.head; }
-  __device__ const float2* notes_of(TilePlace place) const {
-    return notes + head_of_all(place) * padded_queries() + place.row;
-  }
-  __device__ TilePlace by_key(TilePlace of_query, int row) const {
-    return {of_query.sample, by_group.quotient(of_query.head), row};
-  }
-  // Of the keys that a tile of queries sees.
-  __device__ int end_of_keys(int first_query) const { return min(keys, first_query + kTileSide + diagonal); }
-  __device__ int first_key_of(int sample, int query) const {
-    query = min(query, queries - 1);
-    return query + diagonal - min(max(positions[int64_t{sample} * queries + query], -1), keys);
-  }
-
-  CUtensorMap q, k, v, out, dy, gradients[3];
-  Divisor by_group = Divisor(group);
-  BlockOrder order = BlockOrder();
-  // In backward, a block of keys adds up the gradients from so many heads. If they are several, such blocks take long,
-  // and so come before the others.
-  int heads_together;
-  BlockOrder order_of_keys = BlockOrder();
-  float inverse_scale;
-  float* statistics;  // for each query: the base-2 logarithm of its softmax's divisor
-  // For each of the padded queries: that, and the dot product of its output and dy times the scale.
-  float2* notes;
-  ColumnSums column_sums;  // a part for each sample and tile
-  float* of_bias;
-  int parts_of_bias;
-  const int32_t* positions;
-};
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -61,126 +19,6 @@ struct Problem : ScoreRule {
 template <class Work>
 __device__ __forceinline__ void with_columns(int rows_left, Work work) {
   rows_left <= 16 ? work(Int<16>{}) : work(Int<kTileSide>{});
-}
-
-// What a padding mask does to each tile of keys: it hides most of them whole, or leaves them alone. Each warp finds
-// that for itself. The last of the bits stands for all later tiles.
-class LiveTiles {
- public:
-  template <class T>
-  __device__ __forceinline__ void find(const Problem& problem, const T* biases, int begin, int end) {
-    if (problem.bias == nullptr) flags_ = ~0U << kBits;
-    if (problem.bias == nullptr || problem.bias_strides[2] != 0) return;
-#pragma unroll 4
-    for (int first = begin; first < min(end, (kBits - 1) * kTileSide); first += kTileSide) {
-      const int key = min(first + static_cast<int>(threadIdx.x % kWarpSize) * 2, (problem.keys - 1) & ~1);
-      const Floats<2> two = widen(load_pack<2>(biases + key));
-      if (__all_sync(kFullWarp, two[0] == -INFINITY && two[1] == -INFINITY)) flags_ |= bit_of(first);
-      if (__all_sync(kFullWarp, two[0] == 0 && two[1] == 0)) flags_ |= bit_of(first) << kBits;
-    }
-  }
-  __device__ __forceinline__ bool has(int key) const { return (flags_ & bit_of(key)) == 0; }
-  __device__ __forceinline__ bool has_bias(int key) const { return (flags_ & bit_of(key) << kBits) == 0; }
-
- private:
-  static constexpr int kBits = 16;
-  __device__ __forceinline__ static uint32_t bit_of(int key) { return 1U << min(key / kTileSide, kBits - 1); }
-
-  uint32_t flags_ = 0;  // hidden tiles, and above them those whose bias is 0
-};
-
-// Where the documents of a tile of queries begin. Each warp finds the same.
-template <class F>
-class Documents {
- public:
-  __device__ __forceinline__ void find(const Problem& problem, int sample, int first_query) {
-    if constexpr (F::kDocuments) {
-      if (problem.positions == nullptr) return;
-      sample_ = sample;
-      const int query = first_query + static_cast<int>(threadIdx.x % kWarpSize) * 2;
-      const int two[] = {problem.first_key_of(sample, query), problem.first_key_of(sample, query + 1)};
-      earliest_ = __reduce_min_sync(kFullWarp, min(two[0], two[1]));
-      latest_ = __reduce_max_sync(kFullWarp, max(two[0], two[1]));
-    }
-  }
-  __device__ __forceinline__ bool reach(int first_key) const {
-    return !F::kDocuments || first_key + kTileSide > earliest_;
-  }
-  template <bool kByKey, int N>
-  __device__ __forceinline__ void mask(const Problem& problem, float (&scores)[N], int first_query,
-                                       int first_key) const {
-    if constexpr (F::kDocuments) {
-      if (first_key >= latest_) return;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const int query = first_query + (kByKey ? column_of_score(i) : row_of_score(i));
-        const int key = first_key + (kByKey ? row_of_score(i) : column_of_score(i));
-        if (key < problem.first_key_of(sample_, query)) scores[i] = -INFINITY;
-      }
-    }
-  }
-
- private:
-  int sample_ = 0;
-  int earliest_ = 0;
-  int latest_ = 0;
-};
-
-// For rows of queries. The scale comes later, so a bias is divided by it.
-template <class F, int N>
-__device__ __forceinline__ void mask_by_query(const Problem& problem, const typename F::T* biases, float (&scores)[N],
-                                              int first_query, int first_key, bool has_bias) {
-  if (has_bias) {
-    const auto row_of = [&](int half) {
-      return biases + min(first_query + row_of_score(2 * half), problem.queries - 1) * problem.bias_strides[2];
-    };
-    const bool has_rows = F::kRich && problem.bias_strides[2] != 0;
-#pragma unroll
-    for (int eighth = 0; eighth < N / 4; ++eighth) {
-      const int key = min(first_key + column_of_score(4 * eighth), (problem.keys - 1) & ~1);
-      const Floats<2> upper = widen(load_pack<2>((F::kRich ? row_of(0) : biases) + key));
-      const Floats<2> lower = has_rows ? widen(load_pack<2>(row_of(1) + key)) : upper;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        scores[4 * eighth + i] = fmaf((i < 2 ? upper : lower)[i % 2], problem.inverse_scale, scores[4 * eighth + i]);
-    }
-  }
-  if (!problem.hides(first_query, first_key + 2 * N - 1)) return;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (problem.hides(first_query + row_of_score(i), first_key + column_of_score(i))) scores[i] = -INFINITY;
-  }
-}
-
-// For rows of keys. Those beyond the last reach no result that is stored.
-template <class F, int N>
-__device__ __forceinline__ void mask_by_key(const Problem& problem, const typename F::T* biases, float (&scores)[N],
-                                            int first_query, int first_key, bool has_bias) {
-  if (has_bias) {
-    const bool has_rows = F::kRich && problem.bias_strides[2] != 0;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto* of_key = biases + min(first_key + row_of_score(2 * half), problem.keys - 1);
-      const auto add = [&](auto bias_at) {
-#pragma unroll
-        for (int column = 0; column < N / 2; ++column) {
-          const int i = column / 2 * 4 + 2 * half + column % 2;
-          scores[i] = fmaf(bias_at(first_query + column_of_score(i)), problem.inverse_scale, scores[i]);
-        }
-      };
-      if (has_rows) {
-        add([&](int query) {
-          return static_cast<float>(of_key[min(query, problem.queries - 1) * problem.bias_strides[2]]);
-        });
-      } else {
-        add([bias = static_cast<float>(*of_key)](int) { return bias; });
-      }
-    }
-  }
-  const int lead = first_query + problem.diagonal - first_key;
-  if (lead >= kTileSide - 1) return;
-#pragma unroll
-  for (int i = 0; i < N; ++i) scores[i] = row_of_score(i) > column_of_score(i) + lead ? -INFINITY : scores[i];
 }
 
 template <class F>

@@ -65,7 +65,7 @@ struct WindowPlace {
 
 // The dgrad is a convolution with the filter turned round, of an input that has kUp - 1 zeros between its pixels.
 template <int kSide, int kStrideOfFilter, int kUpsampling = 1>
-struct Sweep {
+struct Stencil {
   static constexpr int K = kSide;
   static constexpr int kStride = kStrideOfFilter;
   static constexpr int kUp = kUpsampling;
@@ -240,22 +240,22 @@ WithSums run_depthwise(const ConvTask& task) {
                 narrowed(rows.padding),
                 narrowed(columns.padding)};
   const Tensor result = task.new_result().values;
-  const auto sweep = [&]<class S>(S, const Tensor& input, bool turned) {
+  const auto slide = [&]<class S>(S, const Tensor& input, bool turned) {
     const Grid grid = share_out<S>(planes);
     launch(depthwise_kernel<T, S>, grid, planes, input.data<T>(), task.weight.data<T>(), turned, result.data<T>());
   };
   if (task.pass == ConvPass::kForward) {
-    sweep(Sweep<K, kStride>(), task.x, false);
+    slide(Stencil<K, kStride>(), task.x, false);
   } else if (task.pass == ConvPass::kInputGradient) {
     std::swap(planes.in, planes.out);
     planes.top = K - 1 - planes.top;
     planes.left = K - 1 - planes.left;
-    sweep(Sweep<K, 1, kStride>(), task.dy, true);
+    slide(Stencil<K, 1, kStride>(), task.dy, true);
   } else {
-    const Grid grid = share_out<Sweep<K, kStride>>(planes);
+    const Grid grid = share_out<Stencil<K, kStride>>(planes);
     const int64_t count = int64_t{grid.blocks.x / planes.filter_blocks()} * grid.blocks.y;
     const Tensor parts = Tensor::empty({count, result.numel()}, DType::kFloat32, task.device);
-    launch(depthwise_weight_kernel<T, Sweep<K, kStride>>, grid, planes, task.x.data<T>(), task.dy.data<T>(),
+    launch(depthwise_weight_kernel<T, Stencil<K, kStride>>, grid, planes, task.x.data<T>(), task.dy.data<T>(),
            parts.data<float>());
     sum_rows(Cuda{}, parts, result);
   }

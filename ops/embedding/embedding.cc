@@ -26,7 +26,7 @@ Tensor summed_by_id(const Shape& shape, const Tensor& ids, const Tensor& dy) {
 Tensor gradient_of_table(const Shape& shape, const Tensor& ids, const Tensor& dy) {
   const Device device = ids.device();
   if (!execution().fuse || shape[0] < 2 * ids.numel() || shape[1] % 8 != 0 ||
-      numel_of(shape) < execution().recompute_from / 4)
+      numel_of(shape) < execution().recompute_from / 4 || numel_of(shape) >= int64_t{1} << 31)
     return summed_by_id(shape, ids, dy);
   const Tensor places = Tensor::empty({shape[0]}, DType::kInt32, device);
   const Tensor new_ids = empty_like(ids);

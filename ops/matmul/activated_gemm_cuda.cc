@@ -18,7 +18,7 @@ constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, in pairs", "Me
                                        "the product, then a pass"};
 
 // Raise it when the kernels change, so that cached choices are timed again.
-constexpr int kKernelVersion = 3;
+constexpr int kKernelVersion = 4;
 
 struct Choices : std::map<std::tuple<std::string, int, bool>, size_t> {};
 
@@ -101,7 +101,9 @@ Tensor run_fastest(Cuda, const ActivatedGemm& task) {
                                                [&] { run(kTwoKernels, task); }};
     // Only Mezzo's kernel casts, and trials would count in the cast's amax.
     if (task.cast.is_wanted()) ways.resize(1);
-    const size_t way = chosen[key] = fastest_of(fmt::format("kernels {}, {}", kKernelVersion, problem), ways);
+    // cuBLAS's larger tiles draw less power, which holds down the clock of a long step but not of a trial.
+    const double bonus = task.product.flops() >= 5e10 ? 0.025 : 0;
+    const size_t way = chosen[key] = fastest_of(fmt::format("kernels {}, {}", kKernelVersion, problem), ways, bonus);
     note_kernel_choice(
         {problem, std::string(kNames[way]), may_time_kernels() && ways.size() > 1 ? "the fastest of 3" : "by rule"});
   }

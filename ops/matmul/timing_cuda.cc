@@ -17,7 +17,7 @@ void plan_library_call(std::string_view library, const std::vector<Tensor>& oper
   plan_launch({library});
 }
 
-size_t fastest_of(const std::string& problem, const std::vector<std::function<void()>>& ways) {
+size_t fastest_of(const std::string& problem, const std::vector<std::function<void()>>& ways, double bonus_of_last) {
   if (ways.size() == 1 || !may_time_kernels()) return 0;
   const PlanCache cache;
   const std::string key = fmt::format("{}, {} SMs, CUDA {}, {} ways: {}", cuda_context().gpu.name,
@@ -28,6 +28,7 @@ size_t fastest_of(const std::string& problem, const std::vector<std::function<vo
   }
   std::vector<double> times(ways.size());
   std::ranges::transform(ways, times.begin(), [](const auto& way) { return time_in_microseconds(way); });
+  times.back() *= 1 - bonus_of_last;
   const auto winner = static_cast<size_t>(std::ranges::min_element(times) - times.begin());
   cache.store(key, std::to_string(winner));
   return winner;

@@ -234,6 +234,16 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
       if (gradients.earlier != nullptr) earlier[pack].load(gradients.earlier + offset);
       if constexpr (kHasBranch) branch[pack].load(gradients.branch + offset);
     });
+    // Few warps fit, and they have no registers for the next rows.
+    if (const int64_t ahead = int64_t{gridDim.x} * in_block; row + ahead < rows.count && threadIdx.x % 4 == 0) {
+      each_pack([&](int, int, int64_t own, bool) {
+        const int64_t offset = own + ahead * rows.width;
+        prefetch_line(gradients.x + offset);
+        prefetch_line(gradients.dy + offset);
+        if (gradients.earlier != nullptr) prefetch_line(gradients.earlier + offset);
+        if constexpr (kHasBranch) prefetch_line(gradients.branch + offset);
+      });
+    }
     const RowScale scale = norm.scales[row];
     Eight normalized[kPacks];
     Eight weighted[kPacks];

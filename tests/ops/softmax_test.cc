@@ -48,6 +48,30 @@ TEST_P(Softmax, CrossEntropyOverAVocabulary) {
   }
 }
 
+// On a GPU, the end of such a row does not fit in shared memory.
+TEST_P(Softmax, EveryPartOfALongRowCounts) {
+  constexpr int32_t kClasses = 131'080;
+  const auto results = [&](const Tensor& values, Device on) {
+    const Tensor logits = require_grad(values.to(on));
+    const Tensor loss = cross_entropy(logits, Tensor::from_labels({70'000, 3}, on), {.label_smoothing = 0.1F}) * 1024;
+    backward(loss);
+    return Tensors{loss, grad(logits)};
+  };
+  for (const Precision precision : supported(device, {Precision::kFp32, Precision::kFp16, Precision::kBf16})) {
+    for (const int64_t place : {5, kClasses / 2, kClasses - 1}) {
+      std::vector<float> values = random_normal({2, kClasses}).values();
+      values[place] = 200;
+      const Tensor given = Tensor::from_values(values, {2, kClasses}, storage_type(precision));
+      const Tensors actual = results(given, device);
+      const Tensors expected = results(given.to(DType::kFloat32), Device::cpu());
+      for (size_t i = 0; i < actual.size(); ++i)
+        EXPECT_TRUE(is_close(actual[i], expected[i], tolerance_of(precision))) << place;
+      values[place] = kInf;
+      EXPECT_TRUE(std::isnan(results(Tensor::from_values(values, {2, kClasses}, given.dtype()), device)[0].item()));
+    }
+  }
+}
+
 TEST_P(Softmax, IsForcedToFp32) {
   const PrecisionScope scope(Precision::kFp16);
   const Tensor logits = Tensor::zeros({1, 3}, DType::kFloat16, device);

@@ -165,6 +165,7 @@ struct Share {
   int shift;
 };
 
+// For a whole warp, which keeps the loops in uniform registers.
 template <bool kTransposed>
 __device__ void load_tiles(const Walk& walk, const Share& share) {
   bool has_filters = false;

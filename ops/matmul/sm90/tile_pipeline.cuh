@@ -162,8 +162,8 @@ struct HalfOfB {
   int column;
 };
 
-// A step takes the Tensor Cores 512 cycles, and this warp competes with two busy ones. So its whole warp runs the loop,
-// which then stays in uniform registers, and all that can be is settled outside it.
+// The producer. A step takes the Tensor Cores only 512 cycles, and a lone thread beside two busy warps took longer to
+// start its loads. So a whole warp runs this, which keeps the inner loop short and in uniform registers.
 template <bool kAlongColumns, bool kInPairs>
 __device__ __forceinline__ void load_tiles(const Operands& problem, const Pipeline& pipeline) {
   const int own = kInPairs ? pipeline.rank : 0;
