@@ -8,7 +8,6 @@ namespace {
 // Four floats make a 16-byte access, and divide the length of every flat tensor.
 constexpr int kWidth = 4;
 constexpr int kFloatsInLine = 32;
-constexpr int kScansPerSm = 5;
 
 __device__ int32_t slot_at(const StepMemory& step, int64_t offset) {
   return step.slots.slot_of_block[offset / ModelState::kBlock];
@@ -79,8 +78,7 @@ __device__ __forceinline__ void prefetch_gradients(const StepMemory& step, const
   }
 }
 
-__global__ void __launch_bounds__(kBlockThreads, kScansPerSm)
-    scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
+__global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x == 0) step.note_backward_overflow();
   const float inverse_scale = 1 / step.state->scaler.scale;
@@ -211,6 +209,7 @@ Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
 }
 
 Tensor scan_step(Cuda, const StepMemory& step, Device device) {
+  constexpr int kScansPerSm = 5;  // as many as its registers let run at once
   const unsigned count = std::min<unsigned>(grid_for_step(step).blocks.x, cuda_context().sm_count * kScansPerSm);
   Tensor scans = Tensor::empty({count, sizeof(Scan)}, DType::kUInt8, device);
   launch(scan_kernel, {count}, step, scans.data<Scan>());
