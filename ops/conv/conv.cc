@@ -1,7 +1,10 @@
 #include "mezzo/ops/conv/conv.h"
 #include "mezzo/framework/amp/precision.h"
 #include "mezzo/framework/autograd/autograd.h"
+#include "mezzo/framework/autograd/node.h"
 #include "mezzo/framework/autograd/overflow_check.h"
+#include "mezzo/framework/graph/by_products.h"
+#include "mezzo/framework/graph/light_ops.h"
 #include "mezzo/framework/graph/patterns.h"
 #include "mezzo/framework/graph/recompute.h"
 #include "mezzo/framework/runtime/device/side_branch.h"
@@ -164,6 +167,27 @@ struct PaddedConv {
   DType dtype;
 };
 
+// A by-product of an FP32 activation: its cast, for as long as a convolution keeps that.
+struct NarrowedInput {
+  std::weak_ptr<Storage> storage;
+  DType dtype;
+};
+
+// So parallel branches store one copy. Each has its own entry on the tape, and their gradients add up in FP32.
+Tensor operand_of(const Tensor& x, const PaddedConv& padded) {
+  Tensor own = resize_rows(x, padded.in, padded.geometry.x_shape(), padded.dtype);
+  if (own.dtype() == x.dtype() || !light_node_of(own) || !x.impl().node || x.impl().node->is_leaf()) return own;
+  const NarrowedInput* earlier = by_product_of<NarrowedInput>(x);
+  const auto storage = earlier != nullptr && earlier->dtype == own.dtype() ? earlier->storage.lock() : nullptr;
+  if (storage && !storage->pending) {
+    note_checked(own);
+    materialize_as(own, tensor_on(storage, 0, own.shape(), own.dtype()));
+  } else {
+    attach(x, NarrowedInput{own.impl().storage, own.dtype()});
+  }
+  return own;
+}
+
 Tensor with_bias(const Tensor& y, const Tensor& bias) { return bias.defined() ? y + cast(bias, y.dtype()) : y; }
 
 template <class Convolve>
@@ -208,8 +232,7 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Conv2dOptions& op
   const Tensor x = with_odd_zeros(input, given);
   const PaddedConv padded(given, x.device(), types);
   const Tensor filters = padded.filters(weight);
-  const Tensor product = convolve_on_tape(resize_rows(x, padded.in, padded.geometry.x_shape(), types.input), filters,
-                                          padded.geometry, types.tf32);
+  const Tensor product = convolve_on_tape(operand_of(x, padded), filters, padded.geometry, types.tf32);
   return with_bias(resize_rows(product, {padded.out.to, padded.out.from}, given.y_shape(), types.output), options.bias);
 }
 

@@ -99,6 +99,20 @@ const std::vector<Idiom>& idioms() {
                             3);
        },
        {1, 1, 2, 1}},
+      {"two convolutions of an FP32 stream",
+       {2, 6, 6, 16},
+       [](P parts, X x) {
+         const Tensor stream = cast(x, DType::kFloat32) * parts.leaf({16});
+         const Tensor wide = conv2d(stream, parts.leaf({8, 3, 3, 16}, 0.1F), {.padding = 1});
+         return wide * conv2d(stream, parts.leaf({8, 1, 1, 16}, 0.2F));
+       },
+       {1, 1, 3, 1}},
+      {"a batch norm before a 1x1 convolution with a bias",
+       {2, 6, 6, 16},
+       [](P parts, X x) {
+         return conv2d(parts.batch_norm(x), parts.leaf({24, 1, 1, 16}, 0.2F), {.bias = parts.leaf({24})});
+       },
+       {0, 0, 0, 0}},
       {"batch norms of a growing stream",
        {2, 6, 6, 16},
        [](P parts, Tensor x) {
