@@ -21,18 +21,19 @@ struct Terms {
   bool has_total;  // else the total is 0, and need be neither read nor cleared
 };
 
-// They travel as a kernel's arguments, which a recorded step keeps.
+// As many as fit in 4 KB of a kernel's arguments.
 struct TermsBatch {
-  static constexpr int kCapacity = 72;
+  static constexpr int kCapacity = 38;
   Terms of_slot[kCapacity];
 };
 
+// A block for each, since one block would read the arguments one after another.
 __global__ void list_terms_kernel(const __grid_constant__ TermsBatch batch, Terms* table, float* reached) {
-  Terms terms = batch.of_slot[threadIdx.x];
+  Terms terms = batch.of_slot[blockIdx.x];
   await_inputs();
-  terms.has_total = !terms.addends[0].values || reached[threadIdx.x] > 0;
-  if (terms.addends[0].values) reached[threadIdx.x] = 1;
-  table[threadIdx.x] = terms;
+  terms.has_total = !terms.addends[0].values || reached[blockIdx.x] > 0;
+  if (terms.addends[0].values) reached[blockIdx.x] = 1;
+  table[blockIdx.x] = terms;
 }
 
 __device__ const Terms kOnlyTotal{.has_total = true};
@@ -203,7 +204,7 @@ Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
         own.count = term.total.numel();
       }
     }
-    launch(list_terms_kernel, {1, count}, batch, table.data<Terms>() + first, reached.data<float>() + first);
+    launch(list_terms_kernel, {count, 1}, batch, table.data<Terms>() + first, reached.data<float>() + first);
   }
   return table;
 }

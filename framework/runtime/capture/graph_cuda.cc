@@ -73,13 +73,16 @@ double time_in_microseconds(const std::function<void()>& work, double to_beat) {
   const Scoped<UseLog*> no_log(thread_context().use_log, nullptr);
   const Scoped<WorkWatcher*> unwatched(thread_context().watcher, nullptr);
   work();  // loads the kernels, and fills the pool so that recording takes no new memory
-  if (const double once = microseconds_of(work); once > std::max(1.3 * to_beat, kSurelyOnGpu)) return once;
+  const double once = microseconds_of(work);
+  if (once > std::max(1.3 * to_beat, kSurelyOnGpu)) return once;
   const auto launch = record_graph(Cuda{}, [&] {
     for (int run = 0; run < kRunsPerGraph; ++run) work();
   });
 
   double best = std::numeric_limits<double>::max();
   for (int trial = 0; trial < (best < kShortRun ? 3 * kTrials : kTrials); ++trial) {
+    // Behind other work, the time leaves out the host's, which varies by more than short runs differ.
+    if (std::min(once, best) < kSurelyOnGpu) launch();
     best = std::min(best, microseconds_of(launch) / kRunsPerGraph);
     // Noise is nothing beside a long run, or beside a clear loss once the graph has been uploaded.
     if (best > kLongRun || best > 1.15 * to_beat + (trial == 0 ? 5 : 0)) break;

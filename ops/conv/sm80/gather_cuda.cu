@@ -164,8 +164,8 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == EpilogueKind::
   auto* taps = reinterpret_cast<Reach*>(filters + problem.steps * kTiles * kWarpSize);
   const Gather& gather = problem.gather;
   const WarpTileResult<T>& result = problem.result;
-  using End = StripEnding<T, kTiles, kEpilogue>;
-  End kind_of_epilogue(result);
+  using End = WarpEpilogue<T, kTiles, kEpilogue>;
+  End epilogue(result);
 
   for (int i = threadIdx.x; i < problem.steps * kStep / P; i += blockDim.x) taps[i] = gather.tap(i * P);
   // The filters have left L2 since the last step, and can come back while the kernel before this one still runs.
@@ -173,8 +173,8 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == EpilogueKind::
       first < result.channels * gather.patch_size)
     prefetch_line(problem.weight + first);
   if (!problem.has_settled_weight) await_inputs();
-  kind_of_epilogue.stage_coefficients();
-  stage_filters<T, P, kTiles>(problem, kind_of_epilogue.first_channel, reinterpret_cast<T*>(filters));
+  epilogue.stage_coefficients();
+  stage_filters<T, P, kTiles>(problem, epilogue.first_channel, reinterpret_cast<T*>(filters));
   if (problem.has_settled_weight) await_inputs();
   __syncthreads();
 
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == EpilogueKind::
         kByCorner ? problem.corners.pixel_of(warp_tile, gather) : warp_tile * kWarpSize + threadIdx.x % kWarpSize;
     if constexpr (kEpilogue == EpilogueKind::kGate) {
       const int pixel = min(own_pixel, gather.pixels - 1);
-      result.epilogue.prefetch(pixel * result.channels + kind_of_epilogue.first_channel, pixel);
+      result.epilogue.prefetch(pixel * result.channels + epilogue.first_channel, pixel);
     }
     const int corner = Corners::of_warp_tile(warp_tile);
     typename End::Sums sums = {};
@@ -204,23 +204,22 @@ __global__ void __launch_bounds__(most_warps(kTiles, kEpilogue == EpilogueKind::
 #pragma unroll
     for (int pack = 0; pack < Tiling<kTiles>::kPacks; ++pack) {
       typename End::GateInputs gate_inputs;
-      kind_of_epilogue.load_gate(pack, rows, gate_inputs);
-      kind_of_epilogue.store(pack, rows, sums, gate_inputs);
+      epilogue.load_gate(pack, rows, gate_inputs);
+      epilogue.store(pack, rows, sums, gate_inputs);
     }
   }
-  kind_of_epilogue.store_sums();
+  epilogue.store_sums();
 }
 
 template <class T, int P, int kTiles>
 auto* kernel_for(const ConvTask& task, bool by_corner) {
-  return with_epilogue_of(task, [&](auto kind_of_epilogue) {
+  return with_epilogue_of(task, [&](auto kind) {
     // Only the dgrad has backward epilogues and corners, and it reads whole packs.
-    if constexpr (P == kPackSize && kind_of_epilogue != EpilogueKind::kMoments) {
-      return by_corner ? gather_kernel<T, P, kTiles, kind_of_epilogue, true>
-                       : gather_kernel<T, P, kTiles, kind_of_epilogue, false>;
+    if constexpr (P == kPackSize && kind != EpilogueKind::kMoments) {
+      return by_corner ? gather_kernel<T, P, kTiles, kind, true> : gather_kernel<T, P, kTiles, kind, false>;
     } else {
       constexpr EpilogueKind kForwardEpilogue =
-          kind_of_epilogue == EpilogueKind::kStore ? EpilogueKind::kStore : EpilogueKind::kMoments;
+          kind == EpilogueKind::kStore ? EpilogueKind::kStore : EpilogueKind::kMoments;
       return gather_kernel<T, P, kTiles, kForwardEpilogue, false>;
     }
   });

@@ -80,11 +80,11 @@ __global__ void __launch_bounds__(kMaxGatherWarps* kWarpSize)
     __pipeline_commit();
   };
 
-  using End = StripEnding<T, kHaloPacks, kEpilogue>;
-  End kind_of_epilogue(problem.result);
+  using End = WarpEpilogue<T, kHaloPacks, kEpilogue>;
+  End epilogue(problem.result);
   if (!problem.has_settled_weight) await_inputs();
-  kind_of_epilogue.stage_coefficients();
-  stage_halo_filters(problem, kind_of_epilogue.first_channel, reinterpret_cast<T*>(staged_filters));
+  epilogue.stage_coefficients();
+  stage_halo_filters(problem, epilogue.first_channel, reinterpret_cast<T*>(staged_filters));
   if (problem.has_settled_weight) await_inputs();
 
   int first = problem.result.part() * halo_tile_length;
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kMaxGatherWarps* kWarpSize)
     typename End::Rows rows;
     share_rows(positions.pixel_at(first + threadIdx.x), rows);
     typename End::GateInputs gate_inputs;
-    kind_of_epilogue.load_gate(0, rows, gate_inputs);
+    epilogue.load_gate(0, rows, gate_inputs);
     __pipeline_wait_prior(kHaloTilesInFlight - 2);
     __syncthreads();
     start_loading((slot + kHaloTilesInFlight - 1) % kHaloTilesInFlight, first + (kHaloTilesInFlight - 1) * stride);
@@ -114,9 +114,9 @@ __global__ void __launch_bounds__(kMaxGatherWarps* kWarpSize)
       multiply_add<T>(sums[half][0], pixels, {filters[tap].x, filters[tap].y});
       multiply_add<T>(sums[half][1], pixels, {filters[tap].z, filters[tap].w});
     }
-    kind_of_epilogue.store(0, rows, sums, gate_inputs);
+    epilogue.store(0, rows, sums, gate_inputs);
   }
-  kind_of_epilogue.store_sums();
+  epilogue.store_sums();
 }
 
 template <class T>
@@ -134,7 +134,7 @@ ConvCandidate halo_tile_candidate(const ConvTask& example, int blocks_per_sm, in
   const auto plane_length = static_cast<int>(round_up(threads + 2 * positions.halo, 8)) + 8 / kHaloPacks;
   const Grid grid{static_cast<unsigned>(parts * channel_blocks), threads,
                   sizeof(uint4) * kHaloTilesInFlight * kHaloPacks * plane_length};
-  auto* kernel = with_epilogue_of(example, [](auto kind_of_epilogue) { return halo_tile_kernel<T, kind_of_epilogue>; });
+  auto* kernel = with_epilogue_of(example, [](auto kind) { return halo_tile_kernel<T, kind>; });
   // Enough for the longest rows, and within every GPU's means.
   constexpr int kMostSharedBytes = 88 << 10;
   allow_shared_memory(kernel, kMostSharedBytes);

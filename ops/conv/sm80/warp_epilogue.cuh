@@ -58,7 +58,7 @@ struct WarpTileResult {
 };
 
 template <class T, int kTiles, EpilogueKind kEpilogue>
-class StripEnding {
+class WarpEpilogue {
   using Tiles = Tiling<kTiles>;
   static constexpr int N = Tiles::kPack;
 
@@ -67,7 +67,7 @@ class StripEnding {
   using Rows = int[kRowsPerLane];  // pixels, of which those outside the result are left out
   using GateInputs = typename DeviceBackwardEpilogue<T>::template Loaded<N>[kRowsPerLane];
 
-  __device__ __forceinline__ explicit StripEnding(const WarpTileResult<T>& result)
+  __device__ __forceinline__ explicit WarpEpilogue(const WarpTileResult<T>& result)
       : first_channel(blockIdx.x % result.channel_blocks * Tiles::kChannels), result_(result) {}
 
   // A barrier must follow.
