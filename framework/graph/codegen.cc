@@ -4,7 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <cstring>
+#include <map>
 
+#include "mezzo/framework/graph/index_algebra.h"
 #include "mezzo/framework/tensor/elements.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 
@@ -15,11 +17,11 @@ std::string_view type_in_source(DType dtype) {
   return dtype == DType::kFloat32 ? "Fp32" : dtype == DType::kFloat16 ? "Fp16" : "Bf16";
 }
 
-// Index n is `i<n>`, which is negative where it has no place. Value n is `v<n>`.
+// Index n is `i<n>`, and if it has gaps, `in<n>` is whether it has a place. Variable n is `x<n>`, and value n `v<n>`.
 class CudaWriter {
  public:
   explicit CudaWriter(const Program& program) : program_(program) {
-    for (size_t i = 1; i < program.indices.size(); ++i) write_index(i);
+    write_indices(in_closed_form(program));
     for (size_t i = 0; i < program.values.size(); ++i) write_value(i);
     for (const Program::Store& store : program.stores)
       use_ += fmt::format("store({}, i0, v{});\n", argument("char*", own_address(store.memory)), store.value);
@@ -67,35 +69,40 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
     parameters_ += fmt::format(", {} {}", type, name);
     return name;
   }
-  std::string whole(int64_t value) { return argument("int", static_cast<int>(value)); }
+  std::string whole(int64_t value) { return argument("uint32_t", static_cast<uint32_t>(value)); }
 
-  bool is_in_pairs(const Program::Index& index) const { return program_.pack > 1 && index.is_in_pairs(); }
-  bool starts_pairs(const Program::Index& index) const {
-    return is_in_pairs(index) && program_.indices[index.parent].pair_step == 0;
+  // Equal terms get the same arguments, so that the compiler computes them once.
+  std::string text_of(const QuotientSum::Term& term) {
+    if (const auto known = terms_.find(term); known != terms_.end()) return known->second;
+    const auto& [variable, divisor, factor] = term;
+    std::string text = fmt::format("x{}", variable);
+    if (factor != 1) {
+      text = text_of({variable, divisor, 1});
+      text += " * " + whole(factor);
+    } else if (divisor > 1) {
+      text = fmt::format("uint32_t({}.quotient({}))", argument("Divisor", Divisor(divisor)), text);
+    }
+    return terms_[term] = text;
+  }
+  std::string text_of(const QuotientSum& sum) {
+    std::string text;
+    for (const QuotientSum::Term& term : sum.terms) text += text_of(term) + " + ";
+    return text + (sum.offset != 0 ? whole(sum.offset) : "0");
   }
 
-  void write_index(size_t number) {
-    const Program::Index& index = program_.indices[number];
-    std::string steps;
-    if (starts_pairs(index)) {
-      steps = "place = rest / 2; ";
-    } else if (const auto& window = index.window) {
-      const std::string row = argument("Divisor", Divisor(window->row));
-      const std::string begin = whole(window->begin);
-      steps = fmt::format(
-          "const int column = {0}.split(rest) - {1}; place = column >= 0 && column < {2} ? rest * {2} + column : -1; ",
-          row, begin, whole(window->end - window->begin));
-    } else if (index.offset != 0) {
-      steps = fmt::format("place = {}; ", whole(index.offset));
+  void write_indices(const ClosedIndices& closed) {
+    for (size_t i = 0; i < closed.variables.size(); ++i)
+      indices_ += fmt::format("const uint32_t x{} = {};\n", i, i == 0 ? "i0" : text_of(closed.variables[i].value));
+    for (size_t i = 1; i < closed.indices.size(); ++i) {
+      const auto& [place, column] = closed.indices[i];
+      indices_ += fmt::format("const int i{} = {};\n", i, text_of(place));
+      const Program::Index& index = program_.indices[i];
+      if (!index.has_gaps) continue;
+      indices_ +=
+          fmt::format("const bool in{} = {} && {};\n", i,
+                      program_.indices[index.parent].has_gaps ? fmt::format("in{}", index.parent) : "true",
+                      column ? fmt::format("x{} < {}", *column, whole(closed.variables[*column].bound)) : "true");
     }
-    for (const auto& [size, stride] : index.axes) {
-      const std::string digit =
-          &size == &index.axes.back().size ? "rest" : argument("Divisor", Divisor(size)) + ".split(rest)";
-      steps += fmt::format("place += {} * {}; ", digit, stride <= 1 ? std::to_string(stride) : whole(stride));
-    }
-    indices_ +=
-        fmt::format("const int i{} = [&] {{ int rest = i{}, place = 0; {}return {}place; }}();\n", number, index.parent,
-                    steps, program_.indices[index.parent].has_gaps ? fmt::format("i{} < 0 ? -1 : ", index.parent) : "");
   }
 
   void write_value(size_t number) {
@@ -106,17 +113,18 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
     if (value.kind == Kind::kMap) return write_map(number, value, index);
     if (value.kind == Kind::kDraw) {
       const std::string key = argument("const uint64_t*", own_address(value.tensor));
-      use_ += fmt::format("const auto v{} = draw<N>(*{}, {}, i{}, {});\n", number, key, argument("float", value.rule.b),
-                          value.index, index.is_uniform ? 0 : 1);
+      use_ += fmt::format("const auto v{} = draw<N, {}>(*{}, {}, i{});\n", number, index.is_uniform, key,
+                          argument("float", value.rule.b), value.index);
       return;
     }
     use_ += fmt::format("Words<{}, N> v{}{{}};\n", type_in_source(value.dtype), number);
     for (size_t part = 0; part < value.operands.size(); ++part) {
       const Program::Index& window = program_.indices[value.windows[part]];
       const std::string own = fmt::format("v{}", value.operands[part]);
-      use_ += fmt::format(
-          "if (i{} >= 0) v{} = {};\n", value.windows[part], number,
-          starts_pairs(window) ? fmt::format("with_every_other<{}>(v{}, {})", window.window->begin, number, own) : own);
+      use_ += fmt::format("if (in{}) v{} = {};\n", value.windows[part], number,
+                          program_.starts_pairs(window)
+                              ? fmt::format("with_every_other<{}>(v{}, {})", window.window->begin, number, own)
+                              : own);
     }
   }
 
@@ -135,13 +143,13 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
   // What repeats is mostly in L1, so it takes no registers while the other loads are in flight.
   void write_load(size_t number, const Program::Value& value, const Program::Index& index) {
     const std::string_view type = type_in_source(value.dtype);
-    const std::string function =
-        index.is_uniform     ? fmt::format("load_one<{}, N>", type)
-        : is_in_pairs(index) ? fmt::format("load_for_pairs<{}, N, {}, {:d}>", type, index.pair_step, index.is_odd)
-                             : fmt::format("load<{}, N>", type);
+    const std::string function = index.is_uniform              ? fmt::format("load_one<{}, N>", type)
+                                 : program_.is_in_pairs(index) ? fmt::format("load_for_pairs<{}, N, {}, {:d}>", type,
+                                                                             index.pair_step, index.is_odd)
+                                                               : fmt::format("load<{}, N>", type);
     std::string load =
         fmt::format("{}({}, i{})", function, argument("const char*", own_address(value.tensor)), value.index);
-    if (index.has_gaps) load = fmt::format("i{} < 0 ? Words<{}, N>{{}} : {}", value.index, type, load);
+    if (index.has_gaps) load = fmt::format("in{} ? {} : Words<{}, N>{{}}", value.index, load, type);
     if (is_same_down_columns(index)) {
       held_ += fmt::format("Words<{}, N> v{};\n", type, number);
       prepare_ += fmt::format("v{} = {};\n", number, load);
@@ -193,7 +201,8 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
     const std::string_view type = type_in_source(value.dtype);
     std::string result = fmt::format("apply<{}, N, {}, MapResult({})>({}, {}, {}, {})", type, op,
                                      static_cast<int>(rule.result), a, b, operand(2, c), c);
-    if (const std::optional<PairOp> pairs = as_pair_op(value)) {
+    const std::optional<PairOp> pairs = as_pair_op(value);
+    if (pairs) {
       const auto halves = [&](int which) {
         return value.operands[which] >= 0 ? fmt::format("v{}", value.operands[which])
                                           : fmt::format("narrow<{}, N>({})", type, b);
@@ -202,19 +211,20 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
                            halves(pairs->first), halves(pairs->second));
     }
     if (value.is_cast) result = fmt::format("narrow<{}, N>({})", type, a);
-    // A warp that lies outside a window skips its work.
-    use_ += index.has_gaps ? fmt::format("Words<{0}, N> v{1}{{}};\nif (i{2} >= 0) v{1} = {3};\n", type, number,
-                                         value.index, result)
-                           : fmt::format("const auto v{} = {};\n", number, result);
+    // A warp that lies outside a window skips its work, unless asking costs as much.
+    use_ += index.has_gaps && !pairs
+                ? fmt::format("Words<{0}, N> v{1}{{}};\nif (in{2}) v{1} = {3};\n", type, number, value.index, result)
+                : fmt::format("const auto v{} = {};\n", number, result);
     if (!value.watch) return;
     const auto& [checks_a, checks_b, makes_mask, adds_mask_a, adds_mask_b] = *value.watch;
     use_ += fmt::format("overflows |= {}sees<N, {}>({{{}, {}, {}, {}, {}}}, {}, {}, v{});\n",
-                        index.has_gaps ? fmt::format("i{} >= 0 && ", value.index) : "", op, checks_a, checks_b,
-                        makes_mask, adds_mask_a, adds_mask_b, a, b, number);
+                        index.has_gaps ? fmt::format("in{} && ", value.index) : "", op, checks_a, checks_b, makes_mask,
+                        adds_mask_a, adds_mask_b, a, b, number);
   }
 
   const Program& program_;
   std::vector<GeneratedKernel::Argument> arguments_;
+  std::map<QuotientSum::Term, std::string> terms_;
   int64_t streamed_bytes_ = 0;  // for each pack
   std::string parameters_;
   std::string members_;

@@ -174,11 +174,12 @@ MEZZO_INLINE void store(char* tensor, int place, const Words<T, N>& words) {
   }
 }
 
-template <int N>
-MEZZO_INLINE Lanes<N> draw(uint64_t key, float probability, int place, int step) {
+template <int N, bool kIsUniform>
+MEZZO_INLINE Lanes<N> draw(uint64_t key, float probability, uint32_t place) {
+  const DropRule rule{probability, 1};
   Lanes<N> lanes;
-  MEZZO_EACH(i, N) lanes.at[i] = DropRule{probability, 1}.factor(key, place + i * step);
-  return lanes;
+  rule.factors(key, place, lanes.at);
+  return kIsUniform ? constant<N>(rule.factor(key, place)) : lanes;
 }
 
 template <class T, int N, Op kOp, MapResult kResult>
@@ -226,9 +227,15 @@ MEZZO_INLINE bool are_finite(const Lanes<N>& values) {
 
 template <class T, int N>
 MEZZO_INLINE bool are_finite(const Words<T, N>& values) {
-  if constexpr (T::kIsFp16) {
+  if constexpr (T::kIsFp16 || (T::kBytes == 2 && __CUDA_ARCH__ >= 800)) {
     uint32_t taints = 0;
-    MEZZO_EACH(i, values.kWords) asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(taints) : "r"(values.at[i]), "r"(0));
+    MEZZO_EACH(i, values.kWords) {
+      if constexpr (T::kIsFp16) {
+        asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(taints) : "r"(values.at[i]), "r"(0));
+      } else {
+        asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(taints) : "r"(values.at[i]), "r"(0));
+      }
+    }
     return taints == 0;
   } else {
     return are_finite<N>(static_cast<Lanes<N>>(values));

@@ -153,14 +153,6 @@ class Lowering {
 
   void keep_together(int64_t multiple) { program_.pack = std::gcd(program_.pack, multiple); }
 
-  // Equal things get one number (value numbering).
-  template <class T>
-  static int number_of(std::vector<T>& known, T item) {
-    const auto found = std::ranges::find(known, item) - known.begin();
-    if (found == std::ssize(known)) known.push_back(std::move(item));
-    return static_cast<int>(found);
-  }
-
   Index child_of(int parent) const {
     Index child = program_.indices[parent];
     child.parent = parent;

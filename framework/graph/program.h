@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "mezzo/framework/graph/light_ops.h"
@@ -88,6 +89,9 @@ struct Program {
 
   int64_t largest_tensor() const;
   int64_t rows() const { return count / groups / width; }
+  bool is_in_pairs(const Index& index) const { return pack > 1 && index.is_in_pairs(); }
+  // Such a window has a place for every pack.
+  bool starts_pairs(const Index& index) const { return is_in_pairs(index) && indices[index.parent].pair_step == 0; }
 
   Device device;
   int64_t count = 0;
@@ -102,6 +106,14 @@ struct Program {
   std::vector<std::shared_ptr<const GraphNode>> checked;
   std::vector<std::string> ops;  // whose nodes it holds, if a profile is watching
 };
+
+// Equal things get one number (value numbering).
+template <class T>
+int number_of(std::vector<T>& known, T item) {
+  const auto found = std::ranges::find(known, item) - known.begin();
+  if (found == std::ssize(known)) known.push_back(std::move(item));
+  return static_cast<int>(found);
+}
 
 // Computes what the program cannot hold, and allocates what it stores.
 Program lower(const Request& request);

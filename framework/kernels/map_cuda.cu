@@ -45,10 +45,7 @@ __global__ void map_kernel(MapRule rule, Operand first, Operand second, Operand 
   for_each_index(count / N, [&](int64_t pack) {
     const Floats<N> a = first.load<N>(pack * N);
     Floats<N> b = second.load<N>(pack * N);
-    if (key != nullptr) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) b[i] = drop.factor(*key, pack * N + i);
-    }
+    if (key != nullptr) drop.factors(*key, pack * N, b.at);
     Floats<N> values = third.load<N>(pack * N);
     using enum Op;
     apply_to_pack<kAdd, kSubtract, kMultiply, kScale, kDivide, kRelu, kGelu, kSilu, kSigmoid, kTanh, kHardSigmoid>(

@@ -260,8 +260,21 @@ struct MapRule {
 // The mask is a function of the key, so backward needs nothing else kept.
 struct DropRule {
   constexpr float factor(uint64_t key, int64_t index) const {
-    const float draw = static_cast<float>(random_bits(key, run == 1 ? index : index / run) >> 40) * 0x1p-24F;
-    return draw < probability ? 0 : factor_if_kept();
+    const uint64_t draw = run == 1 ? index : index / run;
+    return factor_from(random_bits(key, draw / 4), draw % 4);
+  }
+  // Of the N elements from `first`, which is a multiple of N.
+  template <int N>
+  constexpr void factors(uint64_t key, int64_t first, float (&all)[N]) const {
+    for (int i = 0; i < N; ++i)
+      all[i] =
+          N % 4 == 0 && run == 1 ? factor_from(random_bits(key, (first >> 2) + i / 4), i % 4) : factor(key, first + i);
+  }
+  // Four draws share a hash, which would cost more than their memory traffic. Each has a quarter of it as its leading
+  // bits, and another quarter only breaks ties.
+  constexpr float factor_from(uint64_t bits, unsigned quarter) const {
+    const auto own = static_cast<uint32_t>(bits >> 16 * quarter | bits << (64 - 16 * quarter) % 64);
+    return probability < 1 && own >= static_cast<uint32_t>(probability * 0x1p32F) ? factor_if_kept() : 0;
   }
   constexpr float factor_if_kept() const { return probability < 1 ? 1 / (1 - probability) : 0; }
 

@@ -73,6 +73,23 @@ TEST_P(DropoutOp, DropsItsShareAndSendsTheGradientThroughTheSameMask) {
   EXPECT_TRUE(refuses([&] { dropout(x, kNan); }, {"dropout", "probability"}));
 }
 
+TEST_P(DropoutOp, NeighboursAreDrawnApartAndARareDropKeepsItsRate) {
+  constexpr int64_t kCount = 1 << 21;
+  manual_seed(3);
+  const Tensor ones = Tensor::full({kCount}, 1, DType::kFloat16, device);
+  const std::vector<float> values = dropout(ones, 0.5F).values();
+  std::array<int, 32> patterns{};
+  for (int64_t i = 0; i + 8 <= kCount; i += 8) {
+    int pattern = 0;
+    for (int64_t k = i; k < i + 5; ++k) pattern = 2 * pattern + (values[k] == 0 ? 1 : 0);
+    ++patterns[pattern];
+  }
+  for (const int count : patterns) EXPECT_NEAR(count, 8192, 400);
+  int64_t dropped = 0;
+  for (int i = 0; i < 8; ++i) dropped += std::ranges::count(dropout(ones, 0x1p-18F).values(), 0);
+  EXPECT_NEAR(dropped, 64, 30);
+}
+
 TEST_P(DropoutOp, DrawsAfreshAtEachReplayAndAlikeOnEveryDevice) {
   const auto masks_on = [](Device where, uint64_t seed) {
     manual_seed(seed);
