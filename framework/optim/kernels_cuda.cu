@@ -7,6 +7,11 @@ namespace {
 
 // Four floats make a 16-byte access, and divide the length of every flat tensor.
 constexpr int kWidth = 4;
+// Finding a parameter's gradient and its step takes more instructions than moving a pack. So in a model of at least so
+// many weights, a thread takes several packs of one parameter.
+constexpr int64_t kManyWeights = 1 << 22;
+constexpr int kScannedPacks = 4;
+constexpr int kCommittedPacks = 2;
 constexpr int kFloatsInLine = 32;
 
 __device__ int32_t slot_at(const StepMemory& step, int64_t offset) {
@@ -21,9 +26,9 @@ struct Terms {
   bool has_total;  // else the total is 0, and need be neither read nor cleared
 };
 
-// As many as fit in 4 KB of a kernel's arguments.
+// A kernel's arguments may take 32 KB.
 struct TermsBatch {
-  static constexpr int kCapacity = 38;
+  static constexpr int kCapacity = 128;
   Terms of_slot[kCapacity];
 };
 
@@ -45,54 +50,107 @@ __device__ __forceinline__ bool has_total(const StepMemory& step, const Terms& t
   return step.gradients != nullptr && terms.has_total;
 }
 
-// It adds in the order that accumulate() would.
-template <int N>
-__device__ __forceinline__ Floats<N> gradients_at(const StepMemory& step, const Terms& terms, int64_t offset) {
-  Floats<N> sums = has_total(step, terms) ? load_pack<N>(step.gradients + offset) : Floats<N>{};
-  const int64_t first = offset - terms.begin;
+// A thread's packs of N elements. Each lies a warp's packs behind the one before.
+template <int N, int kPacks>
+struct OwnPacks {
+  static constexpr int kStride = kWarpSize * N;
+
+  // Calls work(the pack's number, its offset).
+  template <class Work>
+  __device__ __forceinline__ void each(Work work) const {
 #pragma unroll
-  for (const DeviceAddend& addend : terms.addends) {
-    if (!addend.values || first >= terms.count) break;
-    const int64_t source = addend.source_of(first);
-    if (source < 0) continue;
-    Floats<N> values;
-    if (first + N <= terms.count) {
-      values = addend.values.load<N>(source);
-    } else {
+    for (int pack = 0; pack < kPacks; ++pack) work(pack, offset + pack * kStride);
+  }
+
+  struct Values {
+    __device__ Floats<N>& operator[](int pack) { return at[pack]; }
+
+    Floats<N> at[kPacks];
+  };
+  // Zeros for null.
+  __device__ __forceinline__ Values load(const float* flat) const {
+    Values values{};
+    if (flat != nullptr) each([&](int pack, int64_t place) { values[pack] = load_pack<N>(flat + place); });
+    return values;
+  }
+
+  // It adds in the order that accumulate() would. Only a single pack may reach past the parameter's end.
+  __device__ __forceinline__ Values gradients(const StepMemory& step) const {
+    const Terms terms = terms_of(step, slot);
+    Values sums = load(has_total(step, terms) ? step.gradients : nullptr);
+    const int64_t left = terms.begin + terms.count - offset;
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = first + i < terms.count ? addend.values.get(source + i) : 0;
+    for (const DeviceAddend& addend : terms.addends) {
+      if (!addend.values || left <= 0) break;
+      int64_t sources[kPacks];
+      each([&](int pack, int64_t place) { sources[pack] = addend.source_of(place - terms.begin); });
+      addend.values.with_type([&]<class T>(const T* data) {
+        Pack<T, N> loaded[kPacks] = {};
+        each([&](int pack, int64_t) {
+          if (sources[pack] < 0) return;
+          if (kPacks > 1 || left >= N) {
+            loaded[pack] = load_pack<N>(data + sources[pack]);
+          } else {
+#pragma unroll
+            for (int i = 0; i < N; ++i) loaded[pack][i] = i < left ? data[sources[pack] + i] : T();
+          }
+        });
+        each([&](int pack, int64_t) {
+          const Floats<N> values = widen(loaded[pack]);
+#pragma unroll
+          for (int i = 0; i < N; ++i) sums[pack][i] += values[i];
+        });
+      });
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += values[i];
+    return sums;
   }
-  return sums;
+
+  int32_t slot;
+  int64_t offset;
+};
+
+// Calls work(OwnPacks) for all that the optimizer owns: with kPacks inside a parameter, and with single ones where it
+// ends.
+template <int N, int kPacks, class Work>
+__device__ __forceinline__ void for_each_pack(const StepMemory& step, Work work) {
+  constexpr int64_t kAhead = 1 << 22;
+  constexpr int kStride = OwnPacks<N, kPacks>::kStride;
+  for_each_index(ceil_div(step.weight_count, kPacks * kStride) * kWarpSize, [&](int64_t thread) {
+    const int64_t begin = thread / kWarpSize * kPacks * kStride;
+    const int64_t end = min(begin + kPacks * kStride, step.weight_count);
+    int64_t offset = begin + thread % kWarpSize * N;
+    if (offset % (kFloatsInLine * ModelState::kBlock) == 0 && offset + kAhead < step.weight_count)
+      prefetch_line(step.slots.slot_of_block + (offset + kAhead) / ModelState::kBlock);
+    if (kPacks > 1 && end < step.weight_count) {
+      const int32_t slot = slot_at(step, begin);
+      if (slot == slot_at(step, end) && slot >= 0) return work(OwnPacks<N, kPacks>{slot, offset});
+    }
+#pragma unroll 1
+    for (; offset < end; offset += kStride) {
+      if (const int32_t slot = slot_at(step, offset); slot >= 0) work(OwnPacks<N, 1>{slot, offset});
+    }
+  });
 }
 
-// A gradient's address is known only once its slot is. So both are brought into L2 for a later thread, which most
-// likely has the same terms.
-__device__ __forceinline__ void prefetch_gradients(const StepMemory& step, const Terms& terms, int64_t offset) {
-  if (offset % ModelState::kBlock != 0 || offset - terms.begin >= terms.count) return;
-  if (offset % (kFloatsInLine * ModelState::kBlock) == 0)
-    prefetch_line(step.slots.slot_of_block + offset / ModelState::kBlock);
-  for (const DeviceAddend& addend : terms.addends) {
-    if (addend.values && addend.places == nullptr) addend.values.prefetch(offset - terms.begin);
-  }
-}
+constexpr int kScansPerSm = 3;
 
-__global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
+template <int kPacks>
+__global__ void __launch_bounds__(kBlockThreads, kScansPerSm)
+    scan_kernel(const __grid_constant__ StepMemory step, Scan* scans) {
+  if (threadIdx.x == 0) prefetch_line(step.state);
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x == 0) step.note_backward_overflow();
   const float inverse_scale = 1 / step.state->scaler.scale;
   double squares = 0;
-  for_each_index(step.weight_count / kPackSize, [&](int64_t pack) {
-    const int32_t slot = slot_at(step, pack * kPackSize);
-    if (slot < 0) return;
-    const Terms& terms = terms_of(step, slot);
-    prefetch_gradients(step, terms, (pack + 2 * gridDim.x * kBlockThreads) * kPackSize);
-    const Floats<kPackSize> gradients = gradients_at<kPackSize>(step, terms, pack * kPackSize);
-    const auto sample = GradientSample::of<kPackSize>(gradients.at, inverse_scale);
-    squares += sample.squares;
-    step.slots.note(slot, sample.largest);
+  for_each_pack<kPackSize, kPacks>(step, [&](const auto& own) {
+    auto gradients = own.gradients(step);
+    float largest = 0;
+    own.each([&](int pack, int64_t) {
+      const auto sample = GradientSample::of<kPackSize>(gradients[pack].at, inverse_scale);
+      squares += sample.squares;
+      largest = fmaxf(largest, sample.largest);
+    });
+    step.slots.note(own.slot, largest);
   });
   float tainted = 0;
   for_each_index(step.buffer_count, [&](int64_t i) { tainted += taint_of_change(step.staged[i], step.committed[i]); });
@@ -102,6 +160,13 @@ __global__ void scan_kernel(const __grid_constant__ StepMemory step, Scan* scans
 
 // Every thread decides, on a copy of its own, and plans some slots.
 __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Scan* scans, int scan_count, bool dry) {
+  // These have left L2 since the last step, and can come back while the scan runs.
+  for_each_index(step.slots.count, [&](int64_t slot) {
+    for (const void* address :
+         std::initializer_list<const void*>{step.slots.plans + slot, step.slots.plans + slot + 1,
+                                            step.slots.counts + slot, step.slots.steps + slot, step.draws})
+      prefetch_line(address);
+  });
   await_inputs();
   StepState state = *step.state;
   Scan total{};
@@ -111,8 +176,8 @@ __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Sca
   });
   total = {block_reduce(total.gradient_squares), block_reduce(total.buffers_taint)};
   decide(state, step.limits, total);
-  if (step.may_overflow(state)) {
-    const auto gradient_at = [&](int32_t slot, int64_t i) { return gradients_at<1>(step, terms_of(step, slot), i)[0]; };
+  if (step.may_overflow(state)) [[unlikely]] {
+    const auto gradient_at = [&](int32_t slot, int64_t i) { return OwnPacks<1, 1>{slot, i}.gradients(step)[0][0]; };
     int overflows = 0;
     for_each_index(step.weight_count / ModelState::kBlock,
                    [&](int64_t block) { overflows |= step.update_overflows(block, state.decision, gradient_at); });
@@ -128,55 +193,54 @@ __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Sca
   if (threadIdx.x == 0) step.publish(state, faint, dry);
 }
 
-// What nearly every update reads. It is loaded before the slot is known, so that the two waits overlap.
-struct Loaded {
-  Floats<kWidth> weights;
-  Floats<kWidth> first;
-  Floats<kWidth> second;
-};
-
-__device__ void update_pack(const StepMemory& step, const SlotStep& own, const Terms& terms, const Decision& decision,
-                            DeviceElements low_copies, int64_t offset, Loaded loaded) {
-  auto& [weights, first, second] = loaded;
-  if (own.is_fused()) {
-    const bool has_second = own.kind == UpdateRule::Kind::kAdamW;
-    const Floats<kWidth> gradients = gradients_at<kWidth>(step, terms, offset);
-    for (int i = 0; i < kWidth; ++i) own.move(decision.true_gradient(gradients[i]), weights[i], first[i], second[i]);
-    store_pack(step.masters + offset, weights);
-    store_pack(step.first + offset, first);
-    if (has_second) store_pack(step.second + offset, second);
+template <int kPacks>
+__device__ __forceinline__ void update_packs(const StepMemory& step, const Decision& decision,
+                                             DeviceElements low_copies, const OwnPacks<kWidth, kPacks>& own) {
+  const SlotStep rule = step.slots.steps[own.slot];
+  auto weights = own.load(step.masters);
+  if (rule.is_fused()) {
+    const bool has_second = rule.kind == UpdateRule::Kind::kAdamW;
+    auto first = own.load(step.first);
+    auto second = own.load(has_second ? step.second : nullptr);
+    auto gradients = own.gradients(step);
+    own.each([&](int pack, int64_t offset) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i)
+        rule.move(decision.true_gradient(gradients[pack][i]), weights[pack][i], first[pack][i], second[pack][i]);
+      store_pack(step.masters + offset, weights[pack]);
+      store_pack(step.first + offset, first[pack]);
+      if (has_second) store_pack(step.second + offset, second[pack]);
+    });
   }
-  if (own.moves && low_copies) low_copies.store(offset, weights);
-  if (!own.averaged) return;
-  Floats<kWidth> average = decision.earlier_updates == 0 ? weights : load_pack<kWidth>(step.average + offset);
-  for (int i = 0; i < kWidth; ++i) average[i] = own.followed(average[i], weights[i]);
-  store_pack(step.average + offset, average);
+  if (rule.moves && low_copies) own.each([&](int pack, int64_t offset) { low_copies.store(offset, weights[pack]); });
+  if (!rule.averaged) return;
+  auto average = decision.earlier_updates == 0 ? weights : own.load(step.average);
+  own.each([&](int pack, int64_t offset) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) average[pack][i] = rule.followed(average[pack][i], weights[pack][i]);
+    store_pack(step.average + offset, average[pack]);
+  });
 }
 
-__global__ void __launch_bounds__(kBlockThreads, 4)
+// An SM's next block starts only when a whole one has ended, so small ones keep more loads in flight.
+constexpr int kCommitThreads = 128;
+
+template <int kPacks>
+__global__ void __launch_bounds__(kCommitThreads, 6)
     commit_kernel(const __grid_constant__ StepMemory step, DeviceElements low_copies) {
-  // Each thread has few bytes in flight. Prefetches for the blocks that come a little later make up for that.
-  constexpr int kAhead = 1 << 19;
+  // The block's lines are on their way while it finds their parameter.
+  constexpr int kOfBlock = kCommitThreads * kPacks * kWidth;
+  const int64_t line = int64_t{blockIdx.x} * kOfBlock + threadIdx.x * kFloatsInLine;
+  for (const float* flat : {step.masters, step.first, step.second}) {
+    if (flat != nullptr && threadIdx.x < kOfBlock / kFloatsInLine && line < step.weight_count)
+      prefetch_line(flat + line);
+  }
   await_inputs();
   const Decision decision = step.state->decision;
-  for_each_index(step.weight_count / kWidth, [&](int64_t pack) {
-    const auto load = [&](const float* flat) {
-      return flat != nullptr ? load_pack<kWidth>(flat + pack * kWidth) : Floats<kWidth>{};
-    };
-    const int32_t slot = slot_at(step, pack * kWidth);
-    Loaded loaded{load(step.masters), load(step.first), load(step.second)};
-    asm volatile("" ::: "memory");  // or the compiler would move the loads below the branch
-    if (slot < 0) return;
-    const Terms& terms = terms_of(step, slot);
-    prefetch_gradients(step, terms, pack * kWidth + kAhead);
-    if (const int64_t ahead = pack * kWidth + kAhead; ahead % kFloatsInLine == 0 && ahead < step.weight_count) {
-      for (const float* flat : {step.masters, step.first, step.second}) {
-        if (flat != nullptr) prefetch_line(flat + ahead);
-      }
-    }
-    if (decision.update)
-      update_pack(step, SlotStep(step.slots.steps[slot]), terms, decision, low_copies, pack * kWidth, loaded);
-    if (has_total(step, terms)) store_pack(step.gradients + pack * kWidth, Floats<kWidth>{});
+  for_each_pack<kWidth, kPacks>(step, [&](const auto& own) {
+    if (decision.update) update_packs(step, decision, low_copies, own);
+    if (has_total(step, terms_of(step, own.slot)))
+      own.each([&](int, int64_t offset) { store_pack(step.gradients + offset, Floats<kWidth>{}); });
   });
   for_each_index(step.buffer_count, [&](int64_t i) {
     if (decision.update) {
@@ -187,7 +251,9 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   });
 }
 
-Grid grid_for_step(const StepMemory& step) { return grid_for(std::max(step.weight_count, step.buffer_count) / kWidth); }
+unsigned blocks_for_step(const StepMemory& step, int elements_each) {
+  return std::max<unsigned>(ceil_div(std::max(step.weight_count, step.buffer_count), elements_each), 1);
+}
 
 }  // namespace
 
@@ -210,10 +276,11 @@ Tensor list_terms(Cuda, const GradientTerms& terms, const Tensor& reached) {
 }
 
 Tensor scan_step(Cuda, const StepMemory& step, Device device) {
-  constexpr int kScansPerSm = 5;  // as many as its registers let run at once
-  const unsigned count = std::min<unsigned>(grid_for_step(step).blocks.x, cuda_context().sm_count * kScansPerSm);
+  const unsigned count =
+      std::min<unsigned>(blocks_for_step(step, kBlockThreads * kPackSize), cuda_context().sm_count * kScansPerSm);
   Tensor scans = Tensor::empty({count, sizeof(Scan)}, DType::kUInt8, device);
-  launch(scan_kernel, {count}, step, scans.data<Scan>());
+  launch(step.weight_count >= kManyWeights ? scan_kernel<kScannedPacks> : scan_kernel<1>, {count}, step,
+         scans.data<Scan>());
   return scans;
 }
 
@@ -222,7 +289,9 @@ void decide_step(Cuda, const StepMemory& step, const Tensor& scans, bool dry) {
 }
 
 void commit_step(Cuda, const StepMemory& step, const Tensor& low_copies) {
-  launch(commit_kernel, grid_for_step(step), step, DeviceElements(low_copies));
+  const int packs = step.weight_count >= kManyWeights ? kCommittedPacks : 1;
+  launch(packs > 1 ? commit_kernel<kCommittedPacks> : commit_kernel<1>,
+         {blocks_for_step(step, kCommitThreads * packs * kWidth), kCommitThreads}, step, DeviceElements(low_copies));
 }
 
 MEZZO_GPU_PASS(LossNote);

@@ -33,6 +33,18 @@ struct GroupRate {
   int64_t table_size = 0;
 };
 
+// A GPU's correctly rounded root and quotient are subroutines, which would hold up the commit. These are off by two
+// units in the last place at most, over all of FP32's range.
+MEZZO_PORTABLE float over_root(float numerator, float square, float epsilon) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(square));
+  asm("div.full.f32 %0, %0, %1;" : "+f"(numerator) : "f"(square + epsilon));
+  return numerator;
+#else
+  return numerator / (sqrtf(square) + epsilon);
+#endif
+}
+
 // All that moving one parameter in one step takes.
 struct alignas(16) SlotStep {
   // All in FP32; only the low-precision copy is rounded afterwards.
@@ -41,7 +53,7 @@ struct alignas(16) SlotStep {
       if (adds_decay_to_gradient) gradient += weight_decay * weight;
       first = beta1 * first + (1 - beta1) * gradient;
       second = beta2 * second + (1 - beta2) * gradient * gradient;
-      const float direction = first * first_correction / (sqrtf(second * second_correction) + epsilon);
+      const float direction = over_root(first * first_correction, second * second_correction, epsilon);
       weight -= lr * (direction + (adds_decay_to_gradient ? 0 : weight_decay) * weight);
     } else {
       gradient += weight_decay * weight;

@@ -174,15 +174,10 @@ class DeviceElements {
     return values;
   }
 
-  // For a floating-point tensor.
-  __device__ __forceinline__ void prefetch(int64_t offset) const {
-    prefetch_line(static_cast<const char*>(data_) + offset * (dtype_ == DType::kFloat32 ? 4 : 2));
-  }
-
   __device__ float get(int64_t offset) const { return load<1>(offset)[0]; }
   __device__ void set(int64_t offset, float value) const { store<1>(offset, {value}); }
 
- private:
+  // Calls work(typed pointer). Loads within one call are in flight together.
   template <class Work>
   __device__ __forceinline__ void with_type(Work work) const {
     switch (dtype_) {
@@ -199,6 +194,7 @@ class DeviceElements {
     }
   }
 
+ private:
   void* data_ = nullptr;
   DType dtype_ = DType::kFloat32;
 };

@@ -54,7 +54,7 @@ TEST_P(Optimizers, AdamWDecaysApartFromTheGradient) {
 class Reusing : public Module {
  public:
   Reusing() {
-    for (int i = 0; i < 40; ++i) layers_.push_back(&add(std::to_string(i), Linear(5, 5)));
+    for (int i = 0; i < 70; ++i) layers_.push_back(&add(std::to_string(i), Linear(5, 5)));
   }
 
  private:
@@ -95,6 +95,51 @@ TEST_P(Optimizers, GradientsGiveTheSameStepWhetherOrNotTheyWereAddedUpFirst) {
     return all;
   };
   EXPECT_EQ(weights_after_training(false), weights_after_training(true));
+}
+
+// A table that is read by rows and as a whole, between parameters of ragged sizes.
+class Ragged : public Module {
+ public:
+  explicit Ragged(int64_t filler) {
+    for (const int64_t size : {int64_t{2051}, int64_t{3}, filler})
+      others_.push_back(add_parameter("p" + std::to_string(others_.size()), Tensor::full({size}, 0.5F)));
+  }
+
+ private:
+  Tensor forward(const Tensor& ids) override {
+    Tensor loss = cross_entropy(linear(embedding(ids, table_), table_), ids);
+    for (const Tensor& other : others_) loss = loss + sum(other * sin(arange(0, other.numel(), 1, ids.device())));
+    return loss;
+  }
+
+  Tensor first_ = add_parameter("first", random_normal({70}));
+  Tensor table_ = add_parameter("table", random_normal({301, 24}, 0.3F));
+  std::vector<Tensor> others_;
+};
+
+// A GPU's threads then take several packs each.
+TEST_P(Optimizers, AParameterMovesAlikeInALargeModel) {
+  const ExecutionScope execution({.deterministic = true, .recompute_from = 0});
+  const auto after_training = [&](int64_t filler, bool is_adam) {
+    manual_seed(2);
+    Ragged model(filler);
+    model.to(device, Precision::kFp16);
+    const auto scale = LossScaleOptions::fixed(4);
+    Optimizer optimizer = is_adam ? Optimizer(AdamW(model, {.lr = 0.01F, .loss_scale = scale}))
+                                  : Optimizer(Sgd(model, {.lr = 0.01F, .momentum = 0.9F, .loss_scale = scale}));
+    const Tensor ids = Tensor::from_labels({300, 7, 7, 0, 150}, device);
+    for (int i = 0; i < 4; ++i) {
+      if (i == 2) optimizer.accumulate(model(ids));
+      optimizer.backward(model(ids) * (i == 1 ? 1e38F : 1));
+      optimizer.step();
+    }
+    EXPECT_EQ(optimizer.status().updates(), 3);
+    std::vector<std::vector<float>> starts;
+    for (const auto& [name, parameter] : model.parameters())
+      starts.emplace_back(parameter.values()).resize(std::min<int64_t>(parameter.numel(), 9000));
+    return starts;
+  };
+  for (const bool is_adam : {false, true}) EXPECT_EQ(after_training(1 << 22, is_adam), after_training(9000, is_adam));
 }
 
 TEST_P(Optimizers, AGradientThatIsWrittenBetweenReplaysCounts) {
