@@ -3,6 +3,8 @@
 
 #include <cuda_pipeline.h>
 
+#include <cfloat>
+
 #include "mezzo/framework/kernels/quick_math.cuh"
 #include "mezzo/framework/runtime/device/overflow_flag.h"
 #include "mezzo/framework/tensor/elements.cuh"
@@ -44,15 +46,12 @@ struct OwnLogits {
     return first;
   }
 
-  // Calls work(column, logit) for each class.
+  // Calls work(first, logits) for the classes: with whole packs, and then with single ones.
   template <class Work>
   __device__ __forceinline__ void each(Work work) const {
-    int column = each_pack(classes, [&](int first, const Floats<N>& values) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) work(first + i, values[i]);
-    });
+    int column = each_pack(classes, work);
 #pragma unroll 1
-    for (; column < classes; ++column) work(column, static_cast<float>(row[column]));
+    for (; column < classes; ++column) work(column, Floats<1>{static_cast<float>(row[column])});
   }
 
   const T* row;
@@ -69,33 +68,54 @@ __global__ void __launch_bounds__(kMaxThreads, 1) loss_rows_kernel(const __grid_
   const OwnLogits<T, N> own{task.logits + start, reinterpret_cast<const T*>(kept), task.kept,
                             static_cast<int>(rule.classes)};
   await_inputs();
-  for (int first = threadIdx.x * N; first < task.kept; first += blockDim.x * N) {
-    for (int word = 0; word < static_cast<int>(N * sizeof(T) / 16); ++word)
-      __pipeline_memcpy_async(kept + first / N * (N * sizeof(T) / 16) + word,
-                              reinterpret_cast<const uint4*>(own.row + first) + word, 16);
-  }
-  __pipeline_commit();
-  constexpr int kLine = 128 / sizeof(T);
-  for (int first = task.kept + threadIdx.x * kLine; task.kept > 0 && first < task.pitch; first += blockDim.x * kLine)
-    prefetch_line(own.row + first);
+  const auto fetch = [&](int first) {
+    if (first < task.kept) {
+      for (int word = 0; word < static_cast<int>(N * sizeof(T) / 16); ++word)
+        __pipeline_memcpy_async(kept + first / N * (N * sizeof(T) / 16) + word,
+                                reinterpret_cast<const uint4*>(own.row + first) + word, 16);
+    } else if (task.kept > 0 && first < task.pitch) {
+      prefetch_line(own.row + first);
+    }
+    __pipeline_commit();
+  };
+  constexpr int kAhead = 6;
+  for (int pack = 0; pack < kAhead; ++pack) fetch((pack * blockDim.x + threadIdx.x) * N);
   const int32_t label = task.labels[blockIdx.x];
   const float label_logit = rule.is_class(label) ? static_cast<float>(own.row[label]) : NAN;
+
+  // An online softmax, so that the exponentials run while later packs arrive. It starts finite for masked classes.
+  float maximum = -FLT_MAX;
+  float total = 0;
+  float tainted = 0;
+  const auto exponential = [&](float logit) { return quick_exp2((logit - maximum) * kLog2E); };
+  const auto raise_maximum = [&](float to) {
+    const float earlier = maximum;
+    maximum = to;
+    total *= exponential(earlier);
+  };
+  __pipeline_wait_prior(kAhead - 1);
+  own.each([&]<int kCount>(int first, const Floats<kCount>& logits) {
+    if (kCount == N) fetch(first + kAhead * blockDim.x * N);
+    float largest = maximum;
+#pragma unroll
+    for (const float logit : logits.at) largest = fmaxf(largest, logit), tainted = fmaf(logit, 0, tainted);
+    raise_maximum(largest);
+#pragma unroll
+    for (const float logit : logits.at) total += exponential(logit);
+    __pipeline_wait_prior(kAhead - 1);
+  });
   __pipeline_wait_prior(0);
+  raise_maximum(block_reduce(maximum, [](float a, float b) { return fmaxf(a, b); }));
+  const RowSummary summary{maximum, block_reduce(total)};
 
   const auto sum = [&](auto term) {
-    float total = 0;
-    own.each([&](int column, float logit) { total += term(column, logit); });
-    return block_reduce(total);
+    float terms = 0;
+    own.each([&]<int kCount>(int first, const Floats<kCount>& logits) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) terms += term(first + i, logits[i]);
+    });
+    return block_reduce(terms);
   };
-  float maximum = -INFINITY;
-  float tainted = 0;
-  own.each([&](int, float logit) {
-    maximum = fmaxf(maximum, logit);
-    tainted = fmaf(logit, 0, tainted);
-  });
-  maximum = block_reduce(maximum, [](float a, float b) { return fmaxf(a, b); });
-  const auto exponential = [&](float logit) { return quick_exp2((logit - maximum) * kLog2E); };
-  const RowSummary summary{maximum, sum([&](int, float logit) { return exponential(logit); })};
   if (task.losses != nullptr) {
     const bool overflows = __syncthreads_or(task.checks && tainted != 0);
     const float loss = rule.row_loss(summary, label, label_logit, sum);

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "mezzo/tests/support/op_check.h"
 
@@ -70,6 +71,21 @@ TEST_P(Softmax, EveryPartOfALongRowCounts) {
       EXPECT_TRUE(std::isnan(results(Tensor::from_values(values, {2, kClasses}, given.dtype()), device)[0].item()));
     }
   }
+}
+
+TEST_P(Softmax, MaskedClassesOfALongRowCountForNothing) {
+  constexpr int32_t kClasses = 40'003;
+  std::vector<float> mask(kClasses, -kInf);
+  mask[kClasses - 9] = mask[kClasses - 1] = -300;
+  const Tensor logits = require_grad(Tensor::zeros({1, kClasses}, DType::kFloat16, device));
+  const Tensor loss = cross_entropy(logits + Tensor::from_values(mask, {kClasses}, DType::kFloat16, device),
+                                    Tensor::from_labels({kClasses - 1}, device));
+  backward(loss);
+  EXPECT_NEAR(loss.item(), std::numbers::ln2, 1e-6);
+  std::vector<float> expected(kClasses);
+  expected[kClasses - 9] = 0.5F;
+  expected[kClasses - 1] = -0.5F;
+  EXPECT_TRUE(has_values(grad(logits), expected));
 }
 
 TEST_P(Softmax, IsForcedToFp32) {
