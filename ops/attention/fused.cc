@@ -99,7 +99,6 @@ std::shared_ptr<const FusedAttention> choose_kernel(const AttentionTask& given, 
   const bool has_documents = task.rule.positions.defined();  // which only the warpgroup kernels take
   if (!has_documents && suits_library(task, given.mask)) try_library();
   if (fused) return fused;
-  plan_gradients(task, 1);
   if_cuda(given.queries.device(), [&](auto cuda) {
     if (!has_documents) fused = short_attention(cuda, task);
     if (!fused) fused = warpgroup_attention(cuda, task);

@@ -242,13 +242,32 @@ __global__ void __launch_bounds__(2 * kGroupThreads, blocks_in_forward(F::kChunk
   WeightDrop drop;
   LiveTiles live;
   Documents<F> documents;
-  // Times the factor. It starts finite, so that a tile which is all hidden gives weights of 0.
+  // Times the factor. It starts finite, so that a tile which is all hidden gives weights of 0. It is brought up to
+  // date only when a thread's weights of one tile add up to too much for FP16 (lazy rescaling).
   float largest[2] = {-FLT_MAX, -FLT_MAX};
+  const float most_of_tile = 1024 * (1 - problem.dropout);
+  bool updates_largest = true;
   float divisors[2] = {};
   TileSums out[F::kChunks] = {};
   const auto scale_rows = [&](const float (&by)[2]) {
 #pragma unroll
     for (int i = 0; i < F::kChunks * 32; ++i) out[i / 32][i % 32] *= by[i / 2 % 2];
+  };
+  // Returns the factor that is left.
+  const auto update_largest = [&]<int N>(float (&scores)[N]) {
+    float shrink[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+    for (int i = 0; i < N; ++i) shrink[i / 2 % 2] = fmaxf(shrink[i / 2 % 2], scores[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float now = fmaxf(largest[half], __fmul_rn(largest_across_row(shrink[half]), factor));
+      shrink[half] = quick_exp2(largest[half] - now);
+      divisors[half] *= shrink[half];
+      largest[half] = now;
+    }
+    scale_rows(shrink);
+    updates_largest = has_huge(largest[0], largest[1]);
+    return multiply_if(updates_largest, scores, factor);
   };
   const auto use = [&](int stage, int key, auto refill) {
     if (key >= end || !live.has(key) || !documents.reach(key)) return false;
@@ -258,31 +277,29 @@ __global__ void __launch_bounds__(2 * kGroupThreads, blocks_in_forward(F::kChunk
           refill, [&] { start_dots<T, F::kChunks>(scores, ring.own(group), ring.passing(stage, 0)); }, scores);
       mask_by_query<F>(problem, biases, scores, first, key, live.has_bias(key));
       documents.template mask<false>(problem, scores, first, key);
-      float shrink[2] = {-INFINITY, -INFINITY};
+      uint4 rounded[kColumns / 16];
+      float sums[2];
+#pragma unroll 1
+      for (bool is_current = updates_largest;; is_current = true) {
+        const float left = is_current ? update_largest(scores) : factor;
+        Scores<kColumns> weights;
 #pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) shrink[i / 2 % 2] = fmaxf(shrink[i / 2 % 2], scores[i]);
+        for (int i = 0; i < kColumns / 2; ++i) {
+          weights[i] = weight_of(scores[i], left, largest[i / 2 % 2]);
+          sums[i / 2 % 2] = i < 4 && i % 2 == 0 ? weights[i] : sums[i / 2 % 2] + weights[i];
+        }
+        with_dropout<F>(
+            problem, [&](int i) { return drop_by_query(drop, first, key, i); },
+            [&](auto kept) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float now = fmaxf(largest[half], __fmul_rn(largest_across_row(shrink[half]), factor));
-        shrink[half] = quick_exp2(largest[half] - now);
-        divisors[half] *= shrink[half];
-        largest[half] = now;
+              for (int i = 0; i < kColumns / 2; ++i) weights[i] *= kept(i);
+            });
+        round_scores<T>(weights, rounded);
+        if (is_current || __all_sync(kFullWarp, sums[0] + sums[1] <= most_of_tile)) break;
       }
-      const float left = multiply_if(has_huge(largest[0], largest[1]), scores, factor);
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i)
-        divisors[i / 2 % 2] += scores[i] = weight_of(scores[i], left, largest[i / 2 % 2]);
-      with_dropout<F>(
-          problem, [&](int i) { return drop_by_query(drop, first, key, i); },
-          [&](auto kept) {
-#pragma unroll
-            for (int i = 0; i < kColumns / 2; ++i) scores[i] *= kept(i);
-          });
-      if (__any_sync(kFullWarp, shrink[0] != 1 || shrink[1] != 1)) scale_rows(shrink);
-      uint4 weights[kColumns / 16];
-      round_scores<T>(scores, weights);
+      divisors[0] += sums[0], divisors[1] += sums[1];
       pin(out);
-      multiply_now([&] { start_weighted_sum<T>(out, weights, ring.passing(stage, 1)); }, out);
+      multiply_now([&] { start_weighted_sum<T>(out, rounded, ring.passing(stage, 1)); }, out);
     });
     return true;
   };

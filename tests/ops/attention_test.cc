@@ -407,6 +407,33 @@ TEST_F(AttentionOnGpu, KeysOfAnotherLengthAndLargeScores) {
   }
 }
 
+// A kernel keeps a row's old maximum for as long as the later weights fit.
+TEST_F(AttentionOnGpu, ScoresThatRiseFromKeyToKey) {
+  constexpr int64_t kLength = 400;
+  for (const auto [width, dropout] : {std::pair{64, 0.0F}, {128, 0.0F}, {64, 0.99F}}) {
+    if (dropout > 0 && describe_gpu(device).capability != 90) continue;
+    // For each head, by how much over 64 keys.
+    const Tensor rises = Tensor::from_values({1, 3, 4.5, 6, 12, 100, -5}, {1, 7, 1, 1});
+    const Tensor first_column = arange(0, width) < 1;
+    const Tensor keys = reshape(arange(0, kLength), {kLength, 1}) * rises / 64 * first_column;
+    const Tensor queries = (sin(reshape(arange(0, 7 * kLength), {1, 7, kLength, 1})) * 0.25F + 1) * first_column;
+    const auto run = [&](bool fuse) {
+      const ExecutionScope execution({.deterministic = true, .fuse = fuse});
+      manual_seed(4);
+      const auto leaf = [&](const Tensor& x) { return require_grad(x.to(DType::kFloat16).to(device)); };
+      const Tensors x = {leaf(queries), leaf(keys), leaf(random_normal(keys.shape())),
+                         leaf(random_normal(keys.shape()))};
+      const Tensor y = attention(x[0], x[1], x[2], {.causal = true, .scale = 1, .dropout = dropout});
+      backward(y, x[3]);
+      return std::vector{y.values(), grad(x[2]).values(), grad(x[1]).values()};
+    };
+    const auto actual = run(true);
+    const auto expected = run(false);
+    for (size_t i = 0; i < actual.size(); ++i)
+      EXPECT_TRUE(is_close_overall(actual[i], expected[i], tolerance_of(Precision::kFp16))) << width << ", " << i;
+  }
+}
+
 TEST(AttentionErrors, NameTheShapes) {
   const Tensor x = Tensor::zeros({1, 2, 3, 4});
   EXPECT_TRUE(refuses([&] { attention(x, x, Tensor::zeros({1, 2, 3, 5})); }, {"attention", "[1, 2, 3, 5]"}));
