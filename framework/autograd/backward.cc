@@ -119,7 +119,11 @@ class BackwardPass final : public TapePass {
       if (node.inputs[i]) --node.inputs[i]->senders;
       if (sink_ != nullptr && gradients.is_leaf(i) && !result.defined()) sink_->deliver(*node.inputs[i], {});
       if (!gradients.wanted(i) || !result.defined()) continue;
-      if (observer_ != nullptr) observer_->on_gradient(node, result, true);
+      if (observer_ != nullptr) {
+        materialize(result);
+        join_side_branch(result.device());
+        observer_->on_gradient(node, result, true);
+      }
       send(node.inputs[i], result, is_sent_twice(result, gradients, node.inputs.size()));
     }
     node.inputs.clear();

@@ -1,3 +1,6 @@
+#include "mezzo/framework/autograd/observer.h"
+#include "mezzo/framework/runtime/context.h"
+#include "mezzo/framework/runtime/util/scoped.h"
 #include "mezzo/tests/support/op_check.h"
 
 namespace mezzo {
@@ -47,6 +50,23 @@ TEST_P(Conv, DilationAndGroups) {
          {{3, 8, 7, 10}, {10, 5, 2, 1}, {.stride = 2, .padding = 2, .dilation = {1, 2}, .groups = 10}},
          {{1, 5, 4, 18}, {20, 3, 3, 9}, {.stride = 2, .padding = 1, .groups = 2}}},
         device);
+}
+
+// Blame reads them so, while a weight's gradient is still on the side branch.
+TEST_P(Conv, AnObserverSeesFinishedGradients) {
+  if (!device.is_cuda()) GTEST_SKIP() << "the CPU has no side branch";
+  struct LastGradient final : Observer {
+    void on_forward(std::string_view, const Tensors&, const Tensor&) override {}
+    void on_gradient(const Node&, const Tensor& gradient, bool) override { values = gradient.values(); }
+
+    std::vector<float> values;
+  } last;
+  const ExecutionScope execution({.deterministic = true, .fuse = false});
+  const Tensor x = random_normal({16, 64, 64, 32}).to(device);
+  const Tensor weight = require_grad(random_normal({32, 7, 7, 32}).to(device));
+  const Scoped<Observer*> observing(thread_context().observer, &last);
+  backward(conv2d(x, weight, {.padding = 3}), x);
+  EXPECT_EQ(last.values, grad(weight).values());
 }
 
 TEST(ConvErrors, NameTheCause) {
