@@ -18,7 +18,7 @@ namespace mezzo {
 namespace {
 
 // Raise it when a change to our kernels makes saved timings stale.
-constexpr int kKernelRevision = 11;
+constexpr int kKernelRevision = 12;
 
 // Building and trying a plan takes milliseconds. For a pass of a few microseconds, a later one seldom wins.
 size_t cudnn_plans_to_time(const ConvTask& task) {
@@ -122,20 +122,26 @@ Choice choose_by_timing(ConvTask task) {
   task.weight_dates_from = task.operands_date_from = ConvTask::kUndated;
   ConvCandidates candidates = ready_candidates(task);
   std::ranges::move(cudnn_rivals(task, candidates), std::back_inserter(candidates));
+  // A small pass runs otherwise between its neighbours than alone. The better guess then mostly wins a tie within a
+  // microsecond.
+  constexpr double kNearTie = 1;
   std::multimap<double, const ConvCandidate*> by_time;
+  const ConvCandidate* winner = nullptr;
+  double best = INFINITY;
   std::exception_ptr failure;
   for (const ConvCandidate& candidate : candidates) {
     try {
-      const double to_beat = by_time.empty() ? INFINITY : by_time.begin()->first;
-      by_time.emplace(time_in_microseconds([&] { candidate.run(task); }, to_beat), &candidate);
+      const double time = time_in_microseconds([&] { candidate.run(task); }, best);
+      by_time.emplace(time, &candidate);
+      if (time < best - kNearTie) std::tie(best, winner) = std::pair(time, &candidate);
     } catch (const MachineError&) {
       failure = std::current_exception();  // another may need less workspace
     }
   }
-  if (by_time.empty() && failure) std::rethrow_exception(failure);
-  if (by_time.empty()) fail_for_lack_of_kernels(task);
-  const auto& [time, winner] = *by_time.begin();
-  std::string reason = fmt::format("{:.1f} us, the fastest of {}", time, by_time.size());
+  if (winner == nullptr && failure) std::rethrow_exception(failure);
+  if (winner == nullptr) fail_for_lack_of_kernels(task);
+  std::string reason = fmt::format("{:.1f} us, {}the fastest of {}", best,
+                                   winner == by_time.begin()->second ? "" : "about as fast as ", by_time.size());
   const auto rival = std::ranges::find_if(
       by_time, [&](const auto& entry) { return !entry.second->name.starts_with(winner->name.substr(0, 4)); });
   if (rival != by_time.end()) reason += fmt::format("; {} took {:.1f} us", rival->second->name, rival->first);

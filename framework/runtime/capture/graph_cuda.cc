@@ -60,10 +60,7 @@ double microseconds_of(const std::function<void()>& work) {
 }  // namespace
 
 double time_in_microseconds(const std::function<void()>& work, double to_beat) {
-  constexpr int kRunsPerGraph = 4;
   constexpr int kTrials = 3;
-  // Short runs are the noisiest, and cheap to repeat.
-  constexpr double kShortRun = 30;
   constexpr double kLongRun = 5000;
   // Outside a graph, a shorter time may be that of the host's work.
   constexpr double kSurelyOnGpu = 150;
@@ -75,15 +72,17 @@ double time_in_microseconds(const std::function<void()>& work, double to_beat) {
   work();  // loads the kernels, and fills the pool so that recording takes no new memory
   const double once = microseconds_of(work);
   if (once > std::max(1.3 * to_beat, kSurelyOnGpu)) return once;
+  // Short runs are the noisiest, and cheap to repeat.
+  const int runs = once < 60 ? 16 : 4;
   const auto launch = record_graph(Cuda{}, [&] {
-    for (int run = 0; run < kRunsPerGraph; ++run) work();
+    for (int run = 0; run < runs; ++run) work();
   });
 
   double best = std::numeric_limits<double>::max();
-  for (int trial = 0; trial < (best < kShortRun ? 3 * kTrials : kTrials); ++trial) {
+  for (int trial = 0; trial < kTrials; ++trial) {
     // Behind other work, the time leaves out the host's, which varies by more than short runs differ.
     if (std::min(once, best) < kSurelyOnGpu) launch();
-    best = std::min(best, microseconds_of(launch) / kRunsPerGraph);
+    best = std::min(best, microseconds_of(launch) / runs);
     // Noise is nothing beside a long run, or beside a clear loss once the graph has been uploaded.
     if (best > kLongRun || best > 1.15 * to_beat + (trial == 0 ? 5 : 0)) break;
   }

@@ -132,12 +132,17 @@ ConvCandidate halo_tile_candidate(const ConvTask& example, int blocks_per_sm, in
   const int64_t parts = std::min(most_parts, ceil_div(positions.count, threads));
   // The planes start in different banks.
   const auto plane_length = static_cast<int>(round_up(threads + 2 * positions.halo, 8)) + 8 / kHaloPacks;
-  const Grid grid{static_cast<unsigned>(parts * channel_blocks), threads,
-                  sizeof(uint4) * kHaloTilesInFlight * kHaloPacks * plane_length};
+  // Launched while the kernel before it drains, it could get two blocks on one SM and none on another. So each asks for
+  // over half of the shared memory. In backward they are too large for that, and the side branch needs the room.
+  const size_t half_of_sm = cuda_context().shared_memory_per_block / 2 + 1024;
+  const bool keeps_apart = blocks_per_sm == 1 && !transposed && cuda_context().capability >= 90;
+  const Grid grid{
+      static_cast<unsigned>(parts * channel_blocks), threads,
+      std::max(sizeof(uint4) * kHaloTilesInFlight * kHaloPacks * plane_length, keeps_apart ? half_of_sm : 0)};
   auto* kernel = with_epilogue_of(example, [](auto kind) { return halo_tile_kernel<T, kind>; });
   // Enough for the longest rows, and within every GPU's means.
-  constexpr int kMostSharedBytes = 88 << 10;
-  allow_shared_memory(kernel, kMostSharedBytes);
+  constexpr size_t kMostSharedBytes = 88 << 10;
+  allow_shared_memory(kernel, std::max(kMostSharedBytes, half_of_sm));
   return {"Mezzo halo tiles, " + std::to_string(blocks_per_sm) + " blocks per SM", [=](const ConvTask& task) {
             const WithSums result = task.new_result(parts);
             launch(kernel, grid,
