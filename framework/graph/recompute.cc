@@ -26,9 +26,8 @@ Tensor saved_for_backward(const Tensor& x) {
 Tensor recomputed_by_reader(const Tensor& x) {
   const bool is_cheap = node_of(x) && node_of(x)->traits.is_cheap;
   if (!is_cheap || !is_worth_recomputing(x, execution().recompute_from, 0)) return {};
-  // For an op that a pattern may yet put in this reader's place.
-  x.impl().storage->recomputed = second_result(x);
-  return second_result(x);
+  // Also for an op that a pattern may yet put in this reader's place.
+  return x.impl().storage->recomputed = second_result(x);
 }
 
 Tensor second_result(const Tensor& x) { return node_of(x)->result().alias(x.shape()); }

@@ -11,6 +11,7 @@
 #include "mezzo/framework/tensor/op_node.h"
 #include "mezzo/framework/tensor/tensor_impl.h"
 #include "mezzo/ops/elementwise/calls.h"
+#include "mezzo/ops/elementwise/epilogue.h"
 #include "mezzo/ops/embedding/kernels.h"
 
 namespace mezzo {
@@ -25,7 +26,7 @@ Tensor summed_by_id(const Shape& shape, const Tensor& ids, const Tensor& dy) {
 // Of a large vocabulary, a batch names few rows. The zeros of the others are then neither written nor read.
 Tensor gradient_of_table(const Shape& shape, const Tensor& ids, const Tensor& dy) {
   const Device device = ids.device();
-  if (!execution().fuse || shape[0] < 2 * ids.numel() || shape[1] % 8 != 0 ||
+  if (!execution().fuse || shape[0] < 2 * ids.numel() || !has_packed_rows(dy, shape[1]) ||
       numel_of(shape) < execution().recompute_from / 4 || numel_of(shape) >= int64_t{1} << 31)
     return summed_by_id(shape, ids, dy);
   const Tensor places = Tensor::empty({shape[0]}, DType::kInt32, device);

@@ -50,16 +50,6 @@ Tensor run_activated(const TaskOf<GemmTask>& gemm, const GatedUnit& unit, const 
   return partial_sums;
 }
 
-// Whether that unit is pending on the matrix. With no `up`, it is a plain activation.
-bool is_result_of(const GatedUnit& unit, const Tensor& matrix) {
-  if (!unit.up.defined()) {
-    const std::optional<Activation> own = activation_of(matrix);
-    return own && !own->dy.defined() && own->op == unit.op && own->x.impl().storage == unit.gate.impl().storage;
-  }
-  const std::optional<GatedUnit> own = gated_unit_of(matrix);
-  return own && own->op == unit.op && is_same(own->gate, unit.gate) && is_same(own->up, unit.up);
-}
-
 // run(copies) also casts the unit's recomputed result, if the weight's gradient of the next layer expects that.
 template <class Run>
 void with_expected_result(const GatedUnit& unit, int64_t columns, Run run) {

@@ -48,8 +48,7 @@ bool have_one_input(const GemmTask& first, const GemmTask& second) {
 // The recomputed activation that the weight's gradient of the same layer is about to read, if there is one.
 Tensor expected_activation(const Activation& gradient) {
   for (const Tensor& expected : expected_reads()) {
-    const std::optional<Activation> own = activation_of(expected);
-    if (own && !own->dy.defined() && own->op == gradient.op && is_same(own->x, gradient.x)) return expected;
+    if (is_result_of({gradient.op, gradient.x}, expected)) return expected;
   }
   return {};
 }

@@ -91,6 +91,15 @@ std::optional<GatedUnit> gated_unit_of(const Tensor& y) {
   return std::nullopt;
 }
 
+bool is_result_of(const GatedUnit& unit, const Tensor& y) {
+  if (!unit.up.defined()) {
+    const std::optional<Activation> own = activation_of(y);
+    return own && !own->dy.defined() && own->op == unit.op && is_same(own->x, unit.gate);
+  }
+  const std::optional<GatedUnit> own = gated_unit_of(y);
+  return own && own->op == unit.op && is_same(own->gate, unit.gate) && is_same(own->up, unit.up);
+}
+
 namespace {
 
 std::optional<GatedUnitGradients> from_gradient_of_gate(const Tensor& of_gate, const std::vector<Tensor>& siblings) {
@@ -111,11 +120,9 @@ std::optional<GatedUnitGradients> from_gradient_of_gate(const Tensor& of_gate, c
   GatedUnitGradients found{{activation->op, activation->x, factors->second}, factors->first, of_gate};
   for (const Tensor& sibling : siblings) {
     const auto own = factors_of(sibling);
-    const auto value = own && is_same(own->first, found.dy) ? activation_of(own->second) : std::nullopt;
-    if (value && !value->dy.defined() && value->op == found.op && is_same(value->x, found.gate)) found.of_up = sibling;
-    const std::optional<GatedUnit> unit = gated_unit_of(sibling);
-    if (unit && unit->op == found.op && is_same(unit->gate, found.gate) && is_same(unit->up, found.up))
-      found.result = sibling;
+    if (own && is_same(own->first, found.dy) && is_result_of({found.op, found.gate}, own->second))
+      found.of_up = sibling;
+    if (is_result_of(found, sibling)) found.result = sibling;
   }
   return found.of_up.defined() ? std::optional(found) : std::nullopt;
 }

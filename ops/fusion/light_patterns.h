@@ -14,6 +14,9 @@ std::optional<Activation> activation_of(const Tensor& y);
 
 std::optional<GatedUnit> gated_unit_of(const Tensor& y);
 
+// Whether that unit is pending on y. With no `up`, it is a plain activation.
+bool is_result_of(const GatedUnit& unit, const Tensor& y);
+
 // The pending gradients of one from the same dy, and its recomputed result if that is expected.
 struct GatedUnitGradients : GatedUnit {
   Tensor dy;

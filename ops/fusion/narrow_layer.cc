@@ -6,8 +6,9 @@ namespace mezzo {
 
 // A layer with very few inputs, such as LoRA's second factor, spends its backward pass reading dy twice.
 LinearGradientsCall::Result gradients_in_one_pass(const LinearGradientsCall& call) {
-  constexpr int64_t kLeastSide = 1024;
-  if (!is_half(call.dy.dtype()) || std::min(call.sizes.rows, call.sizes.out) < kLeastSide ||
+  constexpr int64_t kLeastRows = 1024;
+  constexpr int64_t kLeastOutputs = 256;
+  if (!is_half(call.dy.dtype()) || call.sizes.rows < kLeastRows || call.sizes.out < kLeastOutputs ||
       execution().matmul_unit == MatmulUnit::kCudaCores)
     return std::nullopt;
   LinearGradientsCall::Result result;

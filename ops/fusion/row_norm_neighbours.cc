@@ -11,7 +11,7 @@ HeldRowsCall::Result add_in_gemm_before_row_norm(const HeldRowsCall& call) {
   const Tensor& sum = call.norm.x;
   const std::optional<EpiloguePass> before = epilogue_of(sum);
   const TaskOf<GemmTask> gemm(before ? before->x : Tensor());
-  if (!before || !gemm || !gemm->more.empty() || before->x.impl().storage->readers > 1) return std::nullopt;
+  if (!before || !gemm || before->x.impl().storage->readers > 1) return std::nullopt;
   // A norm that writes FP8 gains less than a short matmul loses.
   if (call.cast.is_wanted() && gemm->problem.inner < 4096) return std::nullopt;
   const Epilogue& epilogue = before->epilogue;

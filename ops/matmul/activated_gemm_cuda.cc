@@ -67,7 +67,7 @@ Tensor multiply_then_activate(Cuda, const ActivatedGemm& task) {
 
 Tensor run_fastest(Cuda, const ActivatedGemm& task) {
   const Gemm& gemm = task.product.problem;
-  std::vector<Tensor> operands = {task.x, task.up};
+  std::vector<Tensor> operands = {task.x, task.up, task.product.addend};
   std::vector<std::string> inner;
   for (const GemmTask* sum : {&task.product, task.gate}) {
     if (sum == nullptr) continue;
@@ -86,6 +86,7 @@ Tensor run_fastest(Cuda, const ActivatedGemm& task) {
                   : task.up.defined()  ? "gated "
                                        : "",
                   task.of_x.defined() || task.activated.defined() || task.cast.is_wanted() ? name_of(task.activation)
+                  : task.product.addend.defined()                                          ? "an addend"
                   : gemm.transpose_b                                                       ? "its check"
                                                                                            : "their sum");
   const std::string problem =

@@ -81,7 +81,7 @@ struct Affine {
     if (gradients.wanted(0)) gradients.set(0, input_gradient(dy));
     if (!gradients.wanted(1)) return;
     expect_read(x);
-    send_to_weight(weight_gradient(dy));
+    send_to_weight(weight_gradient(dy, gradients.is_leaf(1)));
   }
 
   void send_to_bias(Gradients& gradients, const Tensor& dy) const {
@@ -117,10 +117,14 @@ struct Affine {
     return add_gemm(task_of(problem, dy, w, shape_of_x));
   }
 
-  Tensor weight_gradient(const Tensor& dy) const {
+  Tensor weight_gradient(const Tensor& dy, bool is_of_leaf) const {
     Gemm problem = sizes.weight_gradient();
     if (!transposed) std::swap(problem.rows, problem.columns);
-    return add_gemm(task_of(problem, transposed ? dy : x, transposed ? x : dy, w.shape()));
+    GemmTask task = task_of(problem, transposed ? dy : x, transposed ? x : dy, w.shape());
+    // A larger one fills the GPU by itself.
+    constexpr double kMostFlopsAside = 1e9;
+    task.is_aside = is_of_leaf && problem.flops() <= kMostFlopsAside;
+    return add_gemm(task);
   }
 
   LinearShape sizes;

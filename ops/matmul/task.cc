@@ -1,7 +1,7 @@
 #include "mezzo/ops/matmul/task.h"
 
 #include "mezzo/framework/graph/node.h"
-#include "mezzo/framework/runtime/device/backend.h"
+#include "mezzo/framework/runtime/device/side_branch.h"
 #include "mezzo/ops/matmul/fp8/kernels.h"
 #include "mezzo/ops/matmul/routes.h"
 
@@ -86,9 +86,14 @@ void GemmTask::compute_in_turn(const Tensor& out) const {
 
 Tensor GemmTask::compute() const {
   Tensor out = Tensor::empty(shape, dtype(), a.device());
+  if (is_aside) {
+    for (const Tensor& operand : {a, b}) materialize(operand);
+    run_on_side_branch(out.device(), [&] { compute_in_turn(out); });
+    return out;
+  }
   bool is_done = false;
   if_cuda(out.device(), [&](auto cuda) {
-    if (more.empty() || addend.defined() || !has_activating_kernel(cuda, *this, !problem.transpose_b)) return;
+    if (more.empty() || !has_activating_kernel(cuda, *this, !problem.transpose_b)) return;
     const WorkScope scope(out.device());
     run_fastest(cuda, {*this, Op::kRelu, out});
     is_done = true;

@@ -52,9 +52,10 @@ struct GemmTask {
   Tensor b;
   Shape shape;
   Tensor bias;
-  Tensor addend;  // only if can_add_to(); it joins the sum before that rounds
+  Tensor addend;  // only if can_add_to(); in cuBLAS it joins the sum before that rounds
   std::vector<GemmTerm> more;
   std::optional<Fp8Operands> fp8;
+  bool is_aside = false;  // on the side branch
 };
 
 // Its pending result.

@@ -81,7 +81,7 @@ TEST_P(Epilogues, BothGradientsOfANarrowLayer) {
   if (!device.is_cuda()) GTEST_SKIP() << "the CPU has no such kernel";
   const ExecutionOptions variants[] = {{.deterministic = true}};
   for (const Precision precision : supported(device, {Precision::kFp16, Precision::kBf16})) {
-    for (const auto& [rank, out] : {std::pair{16, 1096}, {8, 2048}}) {
+    for (const auto& [rank, out] : {std::pair{16, 1096}, {8, 2048}, {16, 264}}) {
       FusionTrial{device, precision, {3, 371, rank}}.check(
           [&](Parts& parts, const Tensor& x) { return parts.linear(x, out); }, variants, tolerance_of(precision));
     }

@@ -207,20 +207,21 @@ TEST_P(Fp8Ops, LayersShareAnInputAndSumWithTheirAdapters) {
     const Tensor base = parts.linear(x, out);
     return base + linear(narrow, parts.leaf({out, 8}, 0.2F)) * 0.5F;
   };
-  const Expression expressions[] = {[](Parts& parts, const Tensor& x) {
-                                      const Tensor normed = parts.layer_norm(x);
-                                      const Tensor gate = silu(parts.linear(normed, 208));
-                                      return parts.linear(gate * parts.linear(normed, 208), 80);
-                                    },
-                                    [&](Parts& parts, const Tensor& x) {
-                                      const Tensor gate = silu(adapted(parts, x, 208));
-                                      return adapted(parts, gate * adapted(parts, x, 208), 80);
-                                    },
-                                    [&](Parts& parts, const Tensor& x) {
-                                      const Tensors three = {adapted(parts, x, 80), adapted(parts, x, 144),
-                                                             adapted(parts, x, 96)};
-                                      return concatenate(three, 2);
-                                    }};
+  const Expression expressions[] = {
+      [](Parts& parts, const Tensor& x) {
+        const Tensor normed = parts.layer_norm(x);
+        const Tensor gate = silu(parts.linear(normed, 208));
+        return parts.linear(gate * parts.linear(normed, 208), 80);
+      },
+      [&](Parts& parts, const Tensor& x) {
+        const Tensor gate = silu(adapted(parts, x, 208));
+        return adapted(parts, gate * adapted(parts, x, 208), 80);
+      },
+      [&](Parts& parts, const Tensor& x) {
+        const Tensors three = {adapted(parts, x, 80), adapted(parts, x, 144), adapted(parts, x, 96)};
+        return concatenate(three, 2);
+      },
+      [&](Parts& parts, const Tensor& x) { return parts.layer_norm(x + adapted(parts, tanh(x), 80)); }};
   const ExecutionOptions variants[] = {{.deterministic = true},
                                        {.deterministic = true, .recompute_above = 0, .recompute_from = 0}};
   for (const Expression& expression : expressions) {

@@ -14,6 +14,7 @@ template <class T>
 struct Problem : Operands {
   Op activation;
   const T* bias;
+  const T* addend;  // only with no activation
   T* x;
   T* activated;
   T* of_x;
@@ -43,7 +44,8 @@ __device__ __forceinline__ int staged_place(int row, int piece) { return row * k
 template <class T, bool kBackward, bool kHasUp>
 class TileEnd {
   static constexpr int kAtOnce = 4;
-  static constexpr int kInputs = int{kBackward} + int{kHasUp};  // x, and then up
+  static constexpr bool kReadsX = kBackward || kHasUp;
+  static constexpr int kInputs = kBackward && kHasUp ? 2 : 1;  // x or else the addend, and then up
   using Halves = Pack<T, kPackSize>;
 
  public:
@@ -53,6 +55,7 @@ class TileEnd {
         top_(corner.y + thread_in_group() / kWarpSize * 16 + threadIdx.x % kWarpSize / 16) {}
 
   __device__ __forceinline__ void fetch(int round) {
+    if (!kReadsX && problem_.addend == nullptr) return;
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
 #pragma unroll
@@ -65,8 +68,9 @@ class TileEnd {
     }
   }
 
-  template <class Function>
+  template <bool kIsPlain, class Function>
   __device__ __forceinline__ void finish(uint32_t staged, int part, Function function, bool checks = true) {
+    const bool adds = kIsPlain && !kReadsX && problem_.addend != nullptr;
     Eight sums{};
 #pragma unroll 1
     for (int round = 0; round < kWarpRows / 2 / kAtOnce; ++round) {
@@ -77,10 +81,11 @@ class TileEnd {
       for (int k = 0; k < kAtOnce; ++k) {
         products[k] = load_shared(
             staged + staged_place((round * kAtOnce + k) * 2 + threadIdx.x % kWarpSize / 16, threadIdx.x % 16));
-        inputs[k] = kInputs > 0 ? next_[0][k] : products[k];
+        inputs[k] = kReadsX ? next_[0][k] : products[k];
+        if (adds) products[k] = sum_of(products[k], next_[0][k]);
         ups[k] = kBackward ? next_[1][k] : products[k];
       }
-      if (round + 1 < kWarpRows / 2 / kAtOnce) fetch(round + 1);
+      if ((kReadsX || adds) && round + 1 < kWarpRows / 2 / kAtOnce) fetch(round + 1);
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
         const int row = row_of(round, k);
@@ -121,6 +126,15 @@ class TileEnd {
   }
 
  private:
+  __device__ __forceinline__ static uint4 sum_of(const uint4& first, const uint4& second) {
+    Eight sums = widen(reinterpret_cast<const Halves&>(first));
+    const Eight terms = widen(reinterpret_cast<const Halves&>(second));
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) sums[i] += terms[i];
+    const Halves rounded = narrow<T>(sums);
+    return reinterpret_cast<const uint4&>(rounded);
+  }
+
   template <class Function>
   __device__ __forceinline__ void finish_gated_unit(const Eight& x, const Eight& up, const Eight& dy, int row,
                                                     Eight& taints, Function function) const {
@@ -133,7 +147,9 @@ class TileEnd {
     }
   }
 
-  __device__ __forceinline__ const T* address_of(int input) const { return input == 0 ? problem_.x : problem_.up; }
+  __device__ __forceinline__ const T* address_of(int input) const {
+    return input == 1 ? problem_.up : kReadsX ? problem_.x : problem_.addend;
+  }
   __device__ __forceinline__ int row_of(int round, int k) const {
     return top_ + round / 2 * kTileSide + round % 2 * 8 + 2 * k;
   }
@@ -264,9 +280,9 @@ __device__ __forceinline__ void take_tiles(const Problem<T>& problem, const Pipe
     });
     const int part = corner.y / kWarpRows + thread_in_group() / kWarpSize;
     if (kAlongColumns != kBackward || (!kBackward && !kHasUp && problem.activated == nullptr)) {
-      end.finish(own, part, [](float&) { return 1.0F; }, !kAlongColumns);
+      end.template finish<true>(own, part, [](float&) { return 1.0F; }, !kAlongColumns);
     } else {
-      with_activation(problem.activation, [&](auto function) { end.finish(own, part, function); });
+      with_activation(problem.activation, [&](auto function) { end.template finish<false>(own, part, function); });
     }
     __syncwarp();
   }
@@ -313,6 +329,7 @@ Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
   const bool has_up = task.up.defined();
   if (backward || (has_up && task.gate == nullptr)) add_epilogue_input(operands, task.x);
   if (backward && has_up) add_epilogue_input(operands, task.up);
+  if (product.addend.defined()) add_epilogue_input(operands, product.addend);
   Tensor parts = backward && !has_up ? room_for_sums(operands, task.x.device()) : Tensor();
   with_half_type(task.x.dtype(), [&]<class T>(T) {
     auto* kernel = has_up ? (backward ? activated_gemm_kernel<T, true, true> : activated_gemm_kernel<T, false, true>)
@@ -320,11 +337,12 @@ Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs) {
     if (!backward && !product.problem.transpose_b) kernel = activated_gemm_kernel<T, false, false, true>;
     if (task.gate != nullptr) kernel = gated_gemm_kernel<T>;
     launch_on_tiles(
-        kernel, Problem<T>{operands, task.activation, data_or_null<T>(product.bias), task.x.data<T>(),
-                           data_or_null<T>(task.activated), data_or_null<T>(task.of_x), data_or_null<T>(task.up),
-                           data_or_null<T>(task.of_up), data_or_null<float>(parts), overflow_flag(task.x.device()),
-                           task.gate != nullptr ? data_or_null<T>(task.gate->bias) : nullptr,
-                           static_cast<int>(product.problem.columns), task.cast, task.x.bytes() >= int64_t{100} << 20});
+        kernel,
+        Problem<T>{operands, task.activation, data_or_null<T>(product.bias), data_or_null<T>(product.addend),
+                   task.x.data<T>(), data_or_null<T>(task.activated), data_or_null<T>(task.of_x),
+                   data_or_null<T>(task.up), data_or_null<T>(task.of_up), data_or_null<float>(parts),
+                   overflow_flag(task.x.device()), task.gate != nullptr ? data_or_null<T>(task.gate->bias) : nullptr,
+                   static_cast<int>(product.problem.columns), task.cast, task.x.bytes() >= int64_t{100} << 20});
   });
   return parts;
 }
