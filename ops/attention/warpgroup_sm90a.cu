@@ -245,6 +245,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, blocks_in_forward(F::kChunk
   // Times the factor. It starts finite, so that a tile which is all hidden gives weights of 0. It is brought up to
   // date only when a thread's weights of one tile add up to too much for FP16 (lazy rescaling).
   float largest[2] = {-FLT_MAX, -FLT_MAX};
+  constexpr bool kIsLazy = F::kChunks == 1;  // wider heads leave no registers for a second try
   const float most_of_tile = 1024 * (1 - problem.dropout);
   bool updates_largest = true;
   float divisors[2] = {};
@@ -265,7 +266,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, blocks_in_forward(F::kChunk
       divisors[half] *= shrink[half];
       largest[half] = now;
     }
-    scale_rows(shrink);
+    if (__any_sync(kFullWarp, shrink[0] != 1 || shrink[1] != 1)) scale_rows(shrink);
     updates_largest = has_huge(largest[0], largest[1]);
     return multiply_if(updates_largest, scores, factor);
   };
@@ -280,7 +281,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, blocks_in_forward(F::kChunk
       uint4 rounded[kColumns / 16];
       float sums[2];
 #pragma unroll 1
-      for (bool is_current = updates_largest;; is_current = true) {
+      for (bool is_current = !kIsLazy || updates_largest;; is_current = true) {
         const float left = is_current ? update_largest(scores) : factor;
         Scores<kColumns> weights;
 #pragma unroll
