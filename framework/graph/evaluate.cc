@@ -56,7 +56,7 @@ bool is_worth_generating(const Request& request, const Tensor& any) {
   if (!execution().fuse) return false;
   if (request.stored.size() != 1 || !request.terms.empty() || !request.targets.empty()) return true;
   const auto node = light_node_of(any);
-  if (is_too_large(*node)) return false;
+  if (is_too_large(*node) || is_large_transposition(*node)) return false;
   return std::ranges::any_of(node->operands, [](const Tensor& x) { return light_node_of(x) != nullptr; }) ||
          (any.device().is_cuda() &&
           (any.numel() >= kLarge || (node->as<Concatenation>() && node->operands.size() > 2)));

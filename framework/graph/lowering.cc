@@ -70,6 +70,9 @@ bool breaks_packs(const Tensor& x) {
   return breaks;
 }
 
+// A smaller program's time is that of its launch.
+bool is_large(int64_t count) { return count >= execution().recompute_from / 16; }
+
 // The same broadcast of a contiguous copy, which has each element once.
 View in_order(const View& view) {
   Shape own = view.shape;
@@ -147,9 +150,6 @@ class Lowering {
     if (light_node_of(x) && std::ranges::none_of(program_.stores, is_same))
       program_.stores.push_back({value, x, target.defined() ? target : empty_like(x)});
   }
-
-  // A smaller program's time is that of its launch.
-  bool is_large() const { return program_.count >= execution().recompute_from / 16; }
 
   void keep_together(int64_t multiple) { program_.pack = std::gcd(program_.pack, multiple); }
 
@@ -249,9 +249,10 @@ class Lowering {
     int64_t distinct = 1;
     for (const Index::Axis& axis : merged_axes(node->shape, op.layout.strides))
       distinct *= axis.stride != 0 ? axis.size : 1;
-    // A small tensor that repeats is put in order first, or the whole program would take one element at a time.
-    if (is_large() && 8 * distinct <= numel_of(node->shape) &&
-        merged_axes(node->shape, op.layout.strides)[0].stride > 1) {
+    // These are put in order first, or the whole program would take one element at a time.
+    const bool is_small_and_scattered = is_large(program_.count) && 8 * distinct <= numel_of(node->shape) &&
+                                        merged_axes(node->shape, op.layout.strides)[0].stride > 1;
+    if (is_small_and_scattered || (!place.is_sparse && is_large_transposition(*node))) {
       const View ordered = in_order({base, node->shape, op.layout});
       return value_of(ordered.base, {strided_index(place.index, ordered.shape, ordered.layout)});
     }
@@ -267,7 +268,8 @@ class Lowering {
     for (size_t i = 0; i < op.begins.size(); ++i) {
       const Tensor& part = node->operands[i];
       // Each element works out its place in every part. So such a part would slow the others, and they would slow it.
-      if (is_large() && 2 * part.numel() <= program_.count && is_in_packs && breaks_packs(part)) materialize(part);
+      if (is_large(program_.count) && 2 * part.numel() <= program_.count && is_in_packs && breaks_packs(part))
+        materialize(part);
       Place own = place;
       own.index = window_index(place.index, {node->shape[op.axis] * inner, op.begins[i] * inner,
                                              (op.begins[i] + part.size(op.axis)) * inner});
@@ -315,6 +317,14 @@ int64_t Program::largest_tensor() const {
     largest = std::max({largest, last, index.window ? index.window->row : 0});
   }
   return largest;
+}
+
+bool is_large_transposition(const GraphNode& node) {
+  const Strided* view = node.as<Strided>();
+  if (view == nullptr || !node.device.is_cuda() || !is_large(numel_of(node.shape))) return false;
+  const std::vector<Index::Axis> axes = merged_axes(node.shape, view->layout.strides);
+  const auto read = std::ranges::find(axes, 1, &Index::Axis::stride);
+  return axes[0].stride > 1 && read != axes.end() && std::min(axes[0].size, read->size) >= kLeastTransposedSide;
 }
 
 Program lower(const Request& request) { return Lowering(request).take(); }

@@ -18,6 +18,9 @@ void copy_strided(const Shape& sizes, const Tensor& from, const Layout& source, 
 // The same into a new tensor of that shape.
 Tensor gather_strided(const Shape& shape, const Tensor& from, const Layout& source);
 
+// A GPU copies in tiles where that reads along one axis and writes along another, both at least so long.
+inline constexpr int64_t kLeastTransposedSide = 16;
+
 // That copy with its axes merged, the innermost first. Strides are in bytes, and it moves `word` bytes at a time.
 struct StridedCopy {
   static constexpr int kMaxAxes = 8;

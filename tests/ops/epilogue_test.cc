@@ -182,6 +182,15 @@ TEST_P(Epilogues, RowsOfEveryWidth) {
   }
 }
 
+TEST_P(Epilogues, ALayerAlongTheTokens) {
+  check_fused(
+      [](Parts& parts, const Tensor& x) {
+        const Tensor mixed = parts.linear(transpose(parts.layer_norm(x), 1, 2), 47);
+        return parts.layer_norm(x + transpose(mixed, 1, 2));
+      },
+      device);
+}
+
 TEST_P(Epilogues, AResultThatIsUsedTwice) {
   check_fused(
       [](Parts& parts, const Tensor& x) {

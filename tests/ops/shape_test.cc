@@ -51,6 +51,23 @@ TEST_P(Shapes, CopiesKeepEveryBitOfAnInteger) {
   EXPECT_EQ(values, (std::vector{2'000'000'001, 2'000'000'003}));
 }
 
+// On a GPU, in tiles.
+TEST_P(Shapes, TranspositionsOfRaggedSizesKeepEveryElement) {
+  const std::function<Tensor(const Tensor&)> views[] = {
+      [](const Tensor& x) { return transpose(x, 2, 3); }, [](const Tensor& x) { return permute(x, {0, 3, 1, 2}); },
+      [](const Tensor& x) { return permute(slice(slice(x, 3, 3, 20), 2, 1, 130, 2), {1, 3, 0, 2}); },
+      [](const Tensor& x) { return expand(transpose(select(x, 0, 1), 1, 2), {4, 3, 70, 131}); }};
+  for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
+    const Tensor x = random_normal({2, 3, 131, 70}).to(dtype);
+    for (const auto& view : views) {
+      const ExecutionScope as_if_large({.recompute_from = 0});
+      const Tensor leaf = require_grad(x.to(device));
+      EXPECT_EQ(view(leaf).values(), view(x).values()) << &view - views;
+      EXPECT_EQ((view(leaf * 2) + 1).values(), (view(x * 2) + 1).values()) << &view - views;
+    }
+  }
+}
+
 TEST_P(Shapes, ArithmeticBroadcasts) {
   const std::tuple<Shape, Shape, Shape> cases[] = {{{3, 1}, {1, 8}, {3, 8}},
                                                    {{2, 1, 5}, {4, 1}, {2, 4, 5}},

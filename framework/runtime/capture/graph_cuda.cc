@@ -73,7 +73,7 @@ double time_in_microseconds(const std::function<void()>& work, double to_beat) {
   const double once = microseconds_of(work);
   if (once > std::max(1.3 * to_beat, kSurelyOnGpu)) return once;
   // Short runs are the noisiest, and cheap to repeat.
-  const int runs = once < 60 ? 16 : 4;
+  const int runs = once < 25 ? 16 : 4;
   const auto launch = record_graph(Cuda{}, [&] {
     for (int run = 0; run < runs; ++run) work();
   });
