@@ -198,7 +198,8 @@ bool store_with_waiting_sums(const Tensor& x) {
   const auto may_share = [&](const std::shared_ptr<WaitingSum>& sum) {
     return sum->x.defined() && sum->x.numel() == x.numel();
   };
-  return std::ranges::any_of(all, may_share) && SharedPass(x).run({x});
+  const auto node = light_node_of(x);
+  return std::ranges::any_of(all, may_share) && !(node && is_large_transposition(*node)) && SharedPass(x).run({x});
 }
 
 void run_waiting_passes() { std::ranges::for_each(waiting_sums(), run_pass_of); }

@@ -106,13 +106,17 @@ Choice choose_by_rule(const ConvTask& task) {
 }
 
 // cuDNN takes up to a second to compile a plan, and on compute capability 9.0 those gain next to nothing beside ours.
-// Its other depthwise kernels are ten times slower than ours, but for small filters on whole packs.
+// Its other depthwise kernels are ten times slower than ours, but for small filters on whole packs. For a plain GEMM it
+// gains a few microseconds at most over cuBLAS, and a DenseNet has so many that its plans would double the first step.
 ConvCandidates cudnn_rivals(const ConvTask& task, const ConvCandidates& ready) {
   const auto& [batch, rows, columns, in, out, groups] = task.geometry;
-  const bool is_covered =
-      cuda_context().capability == 90 && (task.with_sums ? ready.size() > 1 : groups > 1 && !ready.empty());
-  const bool may_win = !task.with_sums && task.pass != ConvPass::kWeightGradient && rows.filter <= 3 && in == out &&
-                       in % kTensorCoreMultiple == 0;
+  const bool is_gemm = is_half(task.dtype) && rows.filter * columns.filter == 1 &&
+                       (in | out) % kTensorCoreMultiple == 0 && execution().conv_kernels == ConvKernels::kFastest &&
+                       !patch_candidates(Cuda{}, task).empty();
+  const bool is_covered = cuda_context().capability == 90 &&
+                          (task.with_sums ? ready.size() > 1 : is_gemm || (groups > 1 && !ready.empty()));
+  const bool may_win = !task.with_sums && !is_gemm && task.pass != ConvPass::kWeightGradient && rows.filter <= 3 &&
+                       in == out && in % kTensorCoreMultiple == 0;
   if ((is_covered && !may_win) || (wants_own_kernel(task) && !ready.empty())) return {};
   return cudnn_candidates(Cuda{}, task, is_covered ? 3 : cudnn_plans_to_time(task), !is_covered);
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "mezzo/framework/runtime/capture/capture.h"
 #include "mezzo/framework/runtime/device/context_cuda.h"
@@ -26,8 +27,8 @@ size_t fastest_of(const std::string& problem, const std::vector<std::function<vo
   for (size_t i = 0; i < ways.size(); ++i) {
     if (entry == std::to_string(i)) return i;
   }
-  std::vector<double> times(ways.size());
-  std::ranges::transform(ways, times.begin(), [](const auto& way) { return time_in_microseconds(way); });
+  std::vector<double> times(ways.size(), INFINITY);
+  for (size_t i = 0; i < ways.size(); ++i) times[i] = time_in_microseconds(ways[i], std::ranges::min(times));
   times.back() *= 1 - bonus_of_last;
   const auto winner = static_cast<size_t>(std::ranges::min_element(times) - times.begin());
   cache.store(key, std::to_string(winner));

@@ -186,7 +186,7 @@ TEST_P(Epilogues, ALayerAlongTheTokens) {
   check_fused(
       [](Parts& parts, const Tensor& x) {
         const Tensor mixed = parts.linear(transpose(parts.layer_norm(x), 1, 2), 47);
-        return parts.layer_norm(x + transpose(mixed, 1, 2));
+        return rms_norm(x + transpose(mixed, 1, 2), parts.leaf({24}));
       },
       device);
 }
