@@ -115,7 +115,7 @@ int number_of(std::vector<T>& known, T item) {
   return static_cast<int>(found);
 }
 
-// Whether it is a view that a GPU copies in tiles, several times as fast as a program could.
+// Whether it is a view that a GPU copies in tiles, faster than a program could.
 bool is_large_transposition(const GraphNode& node);
 
 // Computes what the program cannot hold, and allocates what it stores.

@@ -107,7 +107,8 @@ Choice choose_by_rule(const ConvTask& task) {
 
 // cuDNN takes up to a second to compile a plan, and on compute capability 9.0 those gain next to nothing beside ours.
 // Its other depthwise kernels are ten times slower than ours, but for small filters on whole packs. For a plain GEMM it
-// gains a few microseconds at most over cuBLAS, and a DenseNet has so many that its plans would double the first step.
+// gains a few microseconds at most over cuBLAS, and a DenseNet has so many that its plans slow the first step by
+// seconds.
 ConvCandidates cudnn_rivals(const ConvTask& task, const ConvCandidates& ready) {
   const auto& [batch, rows, columns, in, out, groups] = task.geometry;
   const bool is_gemm = is_half(task.dtype) && rows.filter * columns.filter == 1 &&
