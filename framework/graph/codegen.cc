@@ -87,7 +87,7 @@ const auto use = [&](const Loaded& loaded, int i0, Lanes<N>* sums) {{
   std::string text_of(const QuotientSum& sum) {
     std::string text;
     for (const QuotientSum::Term& term : sum.terms) text += text_of(term) + " + ";
-    return text + (sum.offset != 0 ? whole(sum.offset) : "0");
+    return text + whole(sum.offset);  // even 0, so that a tensor's first slice shares its kernel with the others
   }
 
   void write_indices(const ClosedIndices& closed) {

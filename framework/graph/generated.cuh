@@ -177,11 +177,16 @@ MEZZO_INLINE void store(char* tensor, int place, const Words<T, N>& words) {
 template <int N, bool kIsUniform>
 MEZZO_INLINE Lanes<N> draw(uint64_t key, float probability, uint32_t place) {
   const DropRule rule{probability, 1};
-  Lanes<N> lanes;
-  rule.factors(key, place, lanes.at);
-  return kIsUniform ? constant<N>(rule.factor(key, place)) : lanes;
+  if constexpr (kIsUniform) {
+    return constant<N>(rule.factor(key, place));
+  } else {
+    Lanes<N> lanes;
+    rule.factors(key, place, lanes.at);
+    return lanes;
+  }
 }
 
+// It does not go through MapRule::at(), as inlining all three rules would take the compiler twice as long.
 template <class T, int N, Op kOp, MapResult kResult>
 MEZZO_INLINE Words<T, N> apply(Lanes<N> a, const Lanes<N>& b, Lanes<N> third, float c) {
   constexpr bool kIsQuick = T::kBytes == 2 && (kOp == Op::kGelu || kOp == Op::kGeluTanh || kOp == Op::kSilu ||
@@ -190,8 +195,12 @@ MEZZO_INLINE Words<T, N> apply(Lanes<N> a, const Lanes<N>& b, Lanes<N> third, fl
     if constexpr (kIsQuick) {
       const float derivative = activate_in_place<kOp>(a.at[i]);
       third.at[i] = kResult == MapResult::kValue ? a.at[i] : third.at[i] * derivative;
+    } else if constexpr (kResult == MapResult::kValue) {
+      third.at[i] = value_of(kOp, a.at[i], b.at[i], third.at[i]);
+    } else if constexpr (kResult == MapResult::kGradientOfA) {
+      third.at[i] = gradient_of_a(kOp, a.at[i], b.at[i], c, third.at[i]);
     } else {
-      third.at[i] = MapRule{kOp, kResult, 0, c}.at(a.at[i], b.at[i], third.at[i]);
+      third.at[i] = gradient_of_b(kOp, a.at[i], b.at[i], third.at[i]);
     }
   }
   return narrow<T>(third);
