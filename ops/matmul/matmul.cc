@@ -178,7 +178,7 @@ Tensor product(Op op, const Tensor& input, const Tensor& weight, const Tensor& g
   };
   Tensor y;
   if (length != outputs) {
-    affine.w = with_zeros_after(w, {length, affine.sizes.in});
+    if (!affine.fp8) affine.w = with_zeros_after(w, {length, affine.sizes.in});
     const Tensor shifts = bias.defined() ? with_zeros_after(bias, {length}) : bias;
     y = settled(tensor_of(start_of_rows(task({forward.rows, length}, shifts).compute(), result)), {x});
   } else {

@@ -14,6 +14,7 @@ enum class Source : uint8_t { kStored, kNorm, kActivation, kDerivative };
 
 struct Job {
   Fp8Cast cast;
+  int64_t given_rows;
   Source source;
   const __half* x;
   const __half* dy;
@@ -63,7 +64,7 @@ __device__ __forceinline__ void store_column_sums(Eight own, int place, int64_t 
 class Square {
  public:
   __device__ __forceinline__ Square(const Job& job, int64_t top, int64_t column)
-      : job_(job), top_(top), column_(column), rows_(rows_of_square(job.cast, top, column)) {
+      : job_(job), top_(top), column_(column), rows_(rows_of_square({job.given_rows, job.cast.columns}, top, column)) {
     load(job.x, words_);
   }
 
@@ -170,7 +171,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4) plain_cast_kernel(const __gr
   // row of the tile.
   const int64_t row = int64_t{tile / job.across} * kTile + threadIdx.x / 2;
   const int64_t column = int64_t{tile % job.across} * kTile + threadIdx.x % 2 * (kTile / 2);
-  if (jobs.count == 1 && row < job.cast.rows && column < job.cast.columns)
+  if (jobs.count == 1 && row < job.given_rows && column < job.cast.columns)
     prefetch_line(job.x + row * job.cast.columns + column);
   await_inputs();
   cast_tile<false>(job, tile, false, {});
@@ -207,7 +208,7 @@ __global__ void transpose_kernel(const uint8_t* from, int64_t pitch, unsigned ti
 }
 
 Job job_of(const Fp8Job& given) {
-  Job job{given.cast};
+  Job job{given.cast, given.matrix.numel() / given.cast.columns};
   Tensor x = given.matrix;
   if (const auto* pending = given.prologue ? std::get_if<Activation>(&*given.prologue) : nullptr) {
     job.source = pending->dy.defined() ? Source::kDerivative : Source::kActivation;

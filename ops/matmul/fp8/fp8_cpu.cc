@@ -14,8 +14,11 @@ Fp8Amax over_row_tiles(const Fp8Cast& cast, const Tensor& matrix, Work work) {
   std::vector<Fp8Amax> row_tiles(ceil_div(cast.rows, kFp8Multiple));
   parallel_for(std::ssize(row_tiles), 1, [&](int64_t row_tile, int64_t) {
     const int64_t first = row_tile * kFp8Multiple;
-    row_tiles[row_tile] =
-        work(first, source.read(first * cast.columns, std::min(kFp8Multiple, cast.rows - first) * cast.columns));
+    const int64_t count = std::min(kFp8Multiple, cast.rows - first) * cast.columns;
+    const int64_t start = std::min(first * cast.columns, matrix.numel());
+    std::vector<float> values = source.read(start, std::min(count, matrix.numel() - start));
+    values.resize(count);
+    row_tiles[row_tile] = work(first, values);
   });
   Fp8Amax total = *cast.amax;
   for (const Fp8Amax& row_tile : row_tiles)

@@ -119,8 +119,10 @@ Fp8Rows Fp8Gemms::transposed_input(const Tensor& x, std::vector<Fp8Copies>& cast
 }
 
 Fp8Rows Fp8Gemms::weight(const Tensor& w, bool transposed, std::vector<Fp8Copies>& casts) const {
-  if (!frozen_) return casts.emplace_back(site_, Fp8Tensor::kWeight, w, w.size(1)).want(transposed);
-  return transposed ? transposed_columns(*frozen_, 0, w.size(1)) : *frozen_;
+  if (frozen_) return transposed ? transposed_columns(*frozen_, 0, w.size(1)) : *frozen_;
+  Fp8Copies& copies = casts.emplace_back(site_, Fp8Tensor::kWeight, w, w.size(1));
+  if (is_linear_) copies.rows = sizes_.out;  // with any padding
+  return copies.want(transposed);
 }
 
 // Both operands of each GEMM need the summed axis innermost, which is why backward takes the transposes.

@@ -13,7 +13,7 @@ using Fp8Prologue = std::variant<Activation, GatedUnit, NormalizedRows>;
 
 struct Fp8Job {
   Fp8Cast cast;
-  Tensor matrix;
+  Tensor matrix;                // with fewer rows than the cast, zeros follow it
   bool had_first_turn = false;  // in the kernel that makes the matrix
   std::optional<Fp8Prologue> prologue;
 };
