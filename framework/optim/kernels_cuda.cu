@@ -162,11 +162,11 @@ __global__ void __launch_bounds__(kBlockThreads, kScansPerSm)
 __global__ void decide_kernel(const __grid_constant__ StepMemory step, const Scan* scans, int scan_count, bool dry) {
   // These have left L2 since the last step, and can come back while the scan runs.
   for_each_index(step.slots.count, [&](int64_t slot) {
-    for (const void* address :
-         std::initializer_list<const void*>{step.slots.plans + slot, step.slots.plans + slot + 1,
-                                            step.slots.counts + slot, step.slots.steps + slot, step.draws})
+    for (const void* address : std::initializer_list<const void*>{step.slots.plans + slot, step.slots.plans + slot + 1,
+                                                                  step.slots.counts + slot, step.slots.steps + slot})
       prefetch_line(address);
   });
+  if (threadIdx.x == 0) prefetch_line(step.draws);
   await_inputs();
   StepState state = *step.state;
   Scan total{};

@@ -200,7 +200,7 @@ struct Words {
   uint4 at[sizeof(T) / 2];
 };
 
-constexpr int resident_blocks(int packs, bool has_branch) { return packs < 4 && !has_branch ? 3 : 2; }
+constexpr int resident_blocks(int packs, bool has_branch) { return has_branch ? 2 : 6 - std::max(packs, 2); }
 
 // A thread beyond the edge reads a pack within it, and takes its dy for 0.
 template <int kPacks, class X, class Y, bool kHasBranch = false>
@@ -315,16 +315,19 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kPacks, kHasBranch))
 
 void normalize_held_rows(Cuda, const RowNorm& norm, const EpiloguePass& before, const Tensor& out,
                          const Fp8Cast& cast) {
-  const DeviceNorm on_device(norm);
-  const HeldRows& rows = on_device.rows;
+  DeviceNorm on_device(norm);
+  HeldRows& rows = on_device.rows;
+  const bool is_of_halves = is_half(norm.x.dtype()) && !before.out.defined() && out.defined();
+  // Where there are rows to spare, four packs a thread keep more bytes in flight than two.
+  constexpr int64_t kManyElements = 1 << 23;
+  if (is_of_halves && rows.packs() == 2 && rows.lanes > 1 && norm.x.numel() >= kManyElements) rows.lanes /= 2;
   const auto kernel_of = [&]<HeldForm kForm>(std::integral_constant<HeldForm, kForm>) {
     return rows.packs() <= 2   ? held_norm_kernel<2, kForm>
            : rows.packs() == 3 ? held_norm_kernel<3, kForm>
                                : held_norm_kernel<4, kForm>;
   };
   auto* kernel = kernel_of(std::integral_constant<HeldForm, HeldForm::kAny>());
-  if (is_half(norm.x.dtype()) && !before.out.defined())
-    kernel = kernel_of(std::integral_constant<HeldForm, HeldForm::kHalves>());
+  if (is_of_halves) kernel = kernel_of(std::integral_constant<HeldForm, HeldForm::kHalves>());
   if (!out.defined()) kernel = kernel_of(std::integral_constant<HeldForm, HeldForm::kCasts>());
   DeviceEpilogue epilogue(before, norm.x.device());
   float* wide_sum = before.out.defined() && before.out.dtype() == DType::kFloat32 ? before.out.data<float>() : nullptr;
