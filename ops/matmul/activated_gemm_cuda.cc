@@ -13,21 +13,53 @@
 namespace mezzo {
 namespace {
 
-enum Way : uint8_t { kInPairs, kAlone, kTwoKernels };
-constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, in pairs", "Mezzo's warpgroup kernel",
-                                       "the product, then a pass"};
+// A schedule of Mezzo's kernel, or none for two kernels.
+using Way = std::optional<TileSchedule>;
+
+std::string_view name_of_way(Way way) {
+  constexpr std::string_view kNames[] = {"Mezzo's warpgroup kernel, cooperative", "Mezzo's warpgroup kernel, in pairs",
+                                         "Mezzo's warpgroup kernel"};
+  return way ? kNames[static_cast<int>(*way)] : "the product, then a pass";
+}
 
 // Raise it when the kernels change, so that cached choices are timed again.
-constexpr int kKernelVersion = 4;
+constexpr int kKernelVersion = 5;
 
-struct Choices : std::map<std::tuple<std::string, int, bool>, size_t> {};
+struct Choices : std::map<std::tuple<std::string, int, bool>, Way> {};
 
-Tensor run(size_t way, const ActivatedGemm& task) {
-  if (way != kTwoKernels) return multiply_and_activate(Cuda{}, task, way == kInPairs);
+Tensor run(Way way, const ActivatedGemm& task) {
+  if (way) return multiply_and_activate(Cuda{}, task, *way);
   if (task.gate == nullptr) return multiply_then_activate(Cuda{}, task);
   ActivatedGemm rest = task;
   std::exchange(rest.gate, nullptr)->compute_in_turn(task.x);
   return run_fastest(Cuda{}, rest);
+}
+
+std::vector<Way> ways_for(const ActivatedGemm& task) {
+  std::vector<Way> ways = {TileSchedule::kPingPongInPairs, TileSchedule::kPingPong};
+  // A short main loop leaves its three warps too little time for the epilogues.
+  constexpr int64_t kLeastInner = 512;
+  if (task.product.problem.inner >= kLeastInner) ways.emplace_back(TileSchedule::kCooperative);
+  if (!task.cast.is_wanted()) ways.emplace_back();  // only Mezzo's kernel casts
+  return ways;
+}
+
+Way choose(const ActivatedGemm& task, const std::string& problem) {
+  ActivatedGemm trial = task;
+  trial.cast = {};  // or it would count in the cast's amax
+  const std::vector<Way> ways = ways_for(task);
+  std::vector<GemmWay> runs;
+  runs.reserve(ways.size());
+  for (const Way way : ways) {
+    const Tiles tiles = way == TileSchedule::kPingPong          ? Tiles::kSmallAndAlone
+                        : way == TileSchedule::kPingPongInPairs ? Tiles::kSmall
+                                                                : Tiles::kLarge;
+    runs.push_back({[&, way] { run(way, trial); }, tiles});
+  }
+  const Way way = ways[fastest_of(fmt::format("kernels {}, {}", kKernelVersion, problem), task.product.flops(), runs)];
+  note_kernel_choice({problem, std::string(name_of_way(way)),
+                      may_time_kernels() ? fmt::format("the fastest of {}", ways.size()) : "by rule"});
+  return way;
 }
 
 }  // namespace
@@ -97,22 +129,12 @@ Tensor run_fastest(Cuda, const ActivatedGemm& task) {
                                                                   : "");
   auto& chosen = thread_context().kept<Choices>();
   const std::tuple key(problem, cuda_context().index, execution().deterministic);
-  if (!chosen.contains(key)) {
-    std::vector<std::function<void()>> ways = {[&] { run(kInPairs, task); }, [&] { run(kAlone, task); },
-                                               [&] { run(kTwoKernels, task); }};
-    // Only Mezzo's kernel casts, and trials would count in the cast's amax.
-    if (task.cast.is_wanted()) ways.resize(1);
-    // cuBLAS's larger tiles draw less power, which holds down the clock of a long step but not of a trial.
-    const double bonus = task.product.flops() >= 5e10 ? 0.025 : 0;
-    const size_t way = chosen[key] = fastest_of(fmt::format("kernels {}, {}", kKernelVersion, problem), ways, bonus);
-    note_kernel_choice(
-        {problem, std::string(kNames[way]), may_time_kernels() && ways.size() > 1 ? "the fastest of 3" : "by rule"});
-  }
-  const size_t way = chosen.at(key);
-  if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way != kTwoKernels)
+  if (!chosen.contains(key)) chosen.emplace(key, choose(task, problem));
+  const Way way = chosen.at(key);
+  if (WorkWatcher* watcher = thread_context().watcher; watcher != nullptr && way)
     watcher->note({task.product.flops() * (task.gate != nullptr ? 2 : 1),
                    task.product.fp8 ? Math::kFp8 : math_of(task.x.dtype(), false), true,
-                   fmt::format("{}, with {}", kNames[way], work)});
+                   fmt::format("{}, with {}", name_of_way(way), work)});
   return run(way, task);
 }
 

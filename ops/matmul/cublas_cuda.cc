@@ -148,14 +148,19 @@ class Plan {
                           problem.inner, problem.columns);
   }
 
-  void keep_fastest(const std::string& problem, const Tensor& a, const Tensor& b, const Tensor& out,
+  void keep_fastest(const std::string& problem, double flops, const Tensor& a, const Tensor& b, const Tensor& out,
                     const Tensor& addend) {
-    std::vector<std::function<void()>> ways;
-    ways.reserve(kernels_.size());
-    for (const auto& kernel : kernels_) ways.emplace_back([&] { run_with(kernel, a, b, out, addend); });
-    kernels_ = {kernels_[fastest_of(problem, ways)]};
-    cublasLtNumericalImplFlags_t flags = 0;
+    std::vector<GemmWay> ways;
     size_t written = 0;
+    for (const auto& kernel : kernels_) {
+      uint32_t tile = 0;
+      CUBLAS(cublasLtMatmulAlgoConfigGetAttribute, &kernel.algo, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile,
+             &written);
+      const bool is_large = tile == CUBLASLT_MATMUL_TILE_128x256 || tile == CUBLASLT_MATMUL_TILE_256x128;
+      ways.push_back({[&] { run_with(kernel, a, b, out, addend); }, is_large ? Tiles::kLarge : Tiles::kSmall});
+    }
+    kernels_ = {kernels_[fastest_of(problem, flops, ways)]};
+    cublasLtNumericalImplFlags_t flags = 0;
     CUBLAS(cublasLtMatmulAlgoCapGetAttribute, &kernels_[0].algo, CUBLASLT_ALGO_CAP_NUMERICAL_IMPL_FLAGS, &flags,
            sizeof flags, &written);
     on_tensor_cores_ = (flags & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK) != 0;
@@ -214,8 +219,8 @@ bool run_plan(const Gemm& problem, const Operand& a, const Operand& b, const Ten
     Plan plan(problem, a, b, out, bias, sums_in_fp16);
     // Each trial would add to an addend that is also the result.
     const bool is_in_place = addend.defined() && addend.impl().storage == out.impl().storage;
-    plan.keep_fastest(fmt::format("cuBLASLt {} {}", MEZZO_IMPORT(library(), cublasLtGetVersion)(), key), a.values,
-                      b.values, is_in_place ? empty_like(out) : out, addend);
+    plan.keep_fastest(fmt::format("cuBLASLt {} {}", MEZZO_IMPORT(library(), cublasLtGetVersion)(), key),
+                      problem.flops(), a.values, b.values, is_in_place ? empty_like(out) : out, addend);
     found = plans.emplace(key, std::move(plan)).first;
   }
   return found->second.run(a, b, out, bias, addend);

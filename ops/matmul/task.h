@@ -112,10 +112,12 @@ struct ActivatedGemm {
 // Whether that GEMM can add to a tensor as it stores, at no cost.
 bool can_add_to(const GemmTask& task, const Tensor& addend);
 
-// Mezzo's own kernel, for compute capability 9.0. With `in_pairs`, two blocks share each load of b. Backward returns
-// the partial sums of `of_x`.
+// How Mezzo's own kernel shares out its tiles. In all but the plain ping-pong, two blocks share each load of b.
+enum class TileSchedule : uint8_t { kCooperative, kPingPongInPairs, kPingPong };
+
+// That kernel, for compute capability 9.0. Backward returns the partial sums of `of_x`.
 bool has_activating_kernel(Cuda, const GemmTask& task, bool backward);
-Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, bool in_pairs);
+Tensor multiply_and_activate(Cuda, const ActivatedGemm& task, TileSchedule schedule);
 
 // A plain GEMM, and then a pass.
 Tensor multiply_then_activate(Cuda, const ActivatedGemm& task);

@@ -305,26 +305,75 @@ TEST_F(ActivatingKernel, MatchesTheCpu) {
         product.problem = {rows, columns, inner, false, true};
         product.a = a.to(device);
         if (!has_activating_kernel(cuda, product, false)) return;
-        for (const bool in_pairs : {false, true}) {
-          SCOPED_TRACE(testing::Message() << rows << " rows of " << name_of(dtype) << (in_pairs ? ", in pairs" : ""));
+        for (const TileSchedule schedule :
+             {TileSchedule::kPingPong, TileSchedule::kPingPongInPairs, TileSchedule::kCooperative}) {
+          SCOPED_TRACE(testing::Message()
+                       << rows << " rows of " << name_of(dtype) << ", schedule " << static_cast<int>(schedule));
           product.b = b.to(device);
           product.bias = bias.to(device);
           product.problem.transpose_b = true;
           const ActivatedGemm forward{product, Op::kGelu, blank(), blank()};
-          multiply_and_activate(cuda, forward, in_pairs);
+          multiply_and_activate(cuda, forward, schedule);
           EXPECT_TRUE(is_close(forward.x, x, tolerance));
           EXPECT_TRUE(is_close(forward.activated, y, tolerance));
 
           product.b = transpose(b, 0, 1).to(device);
           product.problem.transpose_b = false;
           const ActivatedGemm back{product, Op::kGelu, x.detach().to(device), blank(), blank()};
-          const Tensor parts = multiply_and_activate(cuda, back, in_pairs);
+          const Tensor parts = multiply_and_activate(cuda, back, schedule);
           EXPECT_TRUE(is_close(back.of_x, grad(x), tolerance));
           EXPECT_TRUE(is_close(back.activated, y, tolerance));
           EXPECT_TRUE(is_close(sum_along(reshape(parts, {-1, columns}), 0), sum_along(back.of_x, 0), 1e-4));
         }
       });
     }
+  }
+}
+
+// They add in the same order. The sizes give a block several tiles, and end within a tile's left half.
+TEST_F(ActivatingKernel, EachScheduleGivesTheSameBitsInEachForm) {
+  constexpr int64_t kRows = 9000;
+  constexpr int64_t kColumns = 1096;
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const auto draw = [&](const Shape& shape) { return random_normal(shape, 0.3F).to(dtype).to(device); };
+    const auto blank = [&] { return Tensor::full({kRows, kColumns}, kNan, dtype, device); };
+    const auto product = [&](const Tensor& a, bool is_forward) {
+      const int64_t inner = a.size(1);
+      return GemmTask{{kRows, kColumns, inner, false, is_forward},
+                      a,
+                      draw(is_forward ? Shape{kColumns, inner} : Shape{inner, kColumns}),
+                      {kRows, kColumns}};
+    };
+    const Tensor input = draw({kRows, 328});
+    const Tensor narrow = draw({kRows, 16});
+    GemmTask gate = product(input, true);
+    gate.bias = draw({kColumns});
+    const GemmTask up = sum_of(product(input, true), product(narrow, true)).value();
+    const GemmTask gradient = sum_of(product(input, false), product(narrow, false)).value();
+    const Tensor given[] = {draw({kRows, kColumns}), draw({kRows, kColumns})};
+    GemmTask adding = up;
+    adding.addend = given[0];
+    if_cuda(device, [&](auto cuda) {
+      if (!has_activating_kernel(cuda, gate, false)) GTEST_SKIP() << "it needs compute capability 9.0";
+      const auto results_of = [&](TileSchedule schedule) {
+        std::vector<Tensor> results;
+        const auto result = [&] { return results.emplace_back(blank()); };
+        const ActivatedGemm forms[] = {{adding, Op::kRelu, result()},
+                                       {gradient, Op::kRelu, result()},
+                                       {up, Op::kSilu, given[0], result(), {}, result()},
+                                       {up, Op::kSilu, result(), result(), {}, result(), {}, &gate},
+                                       {gradient, Op::kSilu, given[0], result(), result(), given[1], result()}};
+        for (const ActivatedGemm& form : forms) multiply_and_activate(cuda, form, schedule);
+        return results;
+      };
+      const std::vector<Tensor> expected = results_of(TileSchedule::kPingPong);
+      for (const TileSchedule schedule : {TileSchedule::kPingPongInPairs, TileSchedule::kCooperative}) {
+        const std::vector<Tensor> actual = results_of(schedule);
+        for (size_t i = 0; i < expected.size(); ++i)
+          EXPECT_TRUE(has_values(sum(abs(actual[i] - expected[i])), {0}))
+              << i << " of schedule " << static_cast<int>(schedule);
+      }
+    });
   }
 }
 

@@ -297,13 +297,14 @@ TEST_P(Fp8Ops, TheWarpgroupKernelSumsTermsOfBothKinds) {
   const GemmTask gradient = sum_of(adapted(small, 8), adapted(large, 72)).value();
   if_cuda(device, [&](auto cuda) {
     if (!has_activating_kernel(cuda, gradient, true)) GTEST_SKIP() << "it needs compute capability 9.0";
-    for (const bool in_pairs : {false, true}) {
+    for (const TileSchedule schedule :
+         {TileSchedule::kPingPong, TileSchedule::kPingPongInPairs, TileSchedule::kCooperative}) {
       const ActivatedGemm unit{up, Op::kSilu, blank(), blank(), {}, blank(), {}, &gate};
-      multiply_and_activate(cuda, unit, in_pairs);
+      multiply_and_activate(cuda, unit, schedule);
       expect_result(unit.x, gate);
       expect_result(unit.up, up);
       const ActivatedGemm back{gradient, Op::kRelu, blank()};
-      multiply_and_activate(cuda, back, in_pairs);
+      multiply_and_activate(cuda, back, schedule);
       expect_result(back.x, gradient);
     }
   });

@@ -98,6 +98,8 @@ inline bool may_time_kernels() {
 // The GPU time of what `work` queues, without the host's launch cost. It runs `work` several times.
 // A time far above `to_beat` is a rough one.
 double time_in_microseconds(const std::function<void()>& work, double to_beat = INFINITY);
+// Numbers in proportion to the GPU times of several ways to do one thing. Those far above the least are rough.
+std::vector<double> relative_times(const std::vector<std::function<void()>>& ways);
 
 // Within its scope work runs at once, even while a graph is being recorded. It must use no tensor from outside.
 class [[nodiscard]] BesideRecording {

@@ -17,7 +17,6 @@ struct Fp8Problem : Operands {
   // memory spread over all banks.
   CUtensorMap transposes[2];
   Op activation;
-  const __half* bias;
   const __half* x;
   const __half* up;
   Fp8Cast activated;
@@ -66,14 +65,13 @@ class Squares {
     }
   }
 
-  // Of the upper sums, or with `first_row` 8 of the lower. Each lane has two biases of each side.
+  // Of the upper sums, or with `first_row` 8 of the lower.
   template <bool kAddsBias>
   __device__ __forceinline__ void stage(const Accumulator& sums, int first_row, float factor, uint2 biases) const {
     const int row = warp() * kWarpRows + first_row + thread_ / 8 % 2 * 16 + thread_ % 8;
-    stage_sums<__half, kAddsBias>(
-        sums, factor,
-        [&](int piece) { return __shfl_sync(kFullWarp, piece < 8 ? biases.x : biases.y, piece % 8 * 4 + thread_ % 4); },
-        [&](int piece) { return room_of(piece / 8) + swizzled(row, piece % 8 + thread_ / 16 % 2); });
+    stage_sums<__half, kAddsBias>(sums, factor, biases, [&](int piece) {
+      return room_of(piece / 8) + swizzled(row, piece % 8 + thread_ / 16 % 2);
+    });
   }
 
   // Stores the GEMM, and calls use(side, its words).
@@ -130,16 +128,14 @@ class Squares {
       Eight sums{};
 #pragma unroll
       for (int r = 0; r < kPackSize; ++r) {
-        Eight x = widen(as_halves(inputs[0][r]));
-        Eight g = widen(as_halves(products[r]));
         if constexpr (kInputs == 2) {
-          const Eight up = widen(as_halves(inputs[1][r]));
-          Eight taints{};
-          const GatedPack<__half> unit(x, up, taints, function);
+          const GatedPack<__half> unit(inputs[0][r], inputs[1][r], function);
           codes[0].rows[r] = activated.encode(unit.result, true);
-          codes[1].rows[r] = of_x.encode(unit.of_gate(g, up), false);
-          codes_of_up.rows[r] = of_up.encode(unit.of_up(g), false);
+          codes[1].rows[r] = of_x.encode(unit.of_gate(products[r]), false);
+          codes_of_up.rows[r] = of_up.encode(unit.of_up(products[r]), false);
         } else {
+          Eight x = widen(as_halves(inputs[0][r]));
+          Eight g = widen(as_halves(products[r]));
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) g[i] *= function(x[i]);
           const Halves rounded = narrow<__half>(g);
@@ -213,18 +209,8 @@ class Squares {
   unsigned thread_;
 };
 
-// This lane's two of each side.
-__device__ __forceinline__ uint2 biases_of(const Fp8Problem& problem, int2 corner) {
-  const auto of_side = [&](int side) {
-    const int column = corner.x + side * kTileSide + threadIdx.x % kWarpSize * 2;
-    const bool has_bias = problem.bias != nullptr && column < problem.columns;
-    return has_bias ? *reinterpret_cast<const uint32_t*>(problem.bias + column) : 0;
-  };
-  return {of_side(0), of_side(1)};
-}
-
 template <int kInputs>
-__device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const Pipeline& pipeline, int group) {
+__device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const Pipeline<false>& pipeline, int group) {
   constexpr bool kBackward = kInputs > 0;
   const float factor = *problem.inverse_scales[0][0] * *problem.inverse_scales[0][1];
   Encoder activated(problem.activated, problem.is_second_turn);
@@ -232,7 +218,7 @@ __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const 
   Encoder of_up(problem.of_up, problem.is_second_turn);
   for (int tile = group; tile < pipeline.tiles; tile += 2) {
     const int2 corner = pipeline.corner_of(tile);
-    const uint2 biases = kBackward ? uint2{} : biases_of(problem, corner);
+    const uint2 biases = kBackward ? uint2{} : biases_of(problem, corner.x);
     Accumulator upper;
     Accumulator lower;
     MainLoop loop(problem, pipeline, tile, group, upper, lower);
@@ -246,7 +232,7 @@ __device__ __forceinline__ void take_fp8_tiles(const Fp8Problem& problem, const 
     loop.finish();
     await_stores();
     if constexpr (kBackward) sync_group();
-    const Squares squares(problem, corner, pipeline.room_of_group(group));
+    const Squares squares(problem, corner, pipeline.room(group));
     squares.stage<!kBackward>(upper, 0, factor, biases);
     Words inputs[kBackward ? kInputs : 1];
     if constexpr (kBackward) squares.fetch(0, inputs);
@@ -280,8 +266,8 @@ __global__ void __launch_bounds__(kThreads, 1) activated_fp8_gemm_kernel(const _
     await_inputs();
     if (!problem.activated.measures() && !problem.of_x.measures() && !problem.of_up.measures()) return;
   }
-  run_pipeline<false>(problem,
-                      [&](const Pipeline& pipeline, int group) { take_fp8_tiles<kInputs>(problem, pipeline, group); });
+  run_pipeline<false, false>(
+      problem, [&](const Pipeline<false>& pipeline, int group) { take_fp8_tiles<kInputs>(problem, pipeline, group); });
 #endif
 }
 
@@ -301,7 +287,7 @@ bool has_activating_fp8_kernel(Cuda, const GemmTask& task) {
 
 Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task) {
   const Gemm& gemm = task.product.problem;
-  Operands operands = operands_of(task.product, true);
+  Operands operands = operands_of(task.product, TileSchedule::kPingPongInPairs);
   if (task.is_backward()) add_epilogue_input(operands, task.x);
   if (task.up.defined()) add_epilogue_input(operands, task.up);
   Tensor parts = task.is_backward() && !task.up.defined() ? room_for_sums(operands, task.x.device()) : Tensor();
@@ -310,7 +296,6 @@ Tensor multiply_and_activate(Cuda, const ActivatedFp8Gemm& task) {
       tiles_of(task.x.data(), {gemm.columns, gemm.rows, 1}, {1, gemm.columns, gemm.columns * gemm.rows}, kWarpRows),
       {tiles_of_transpose(task.activated), tiles_of_transpose(task.of_x)},
       task.activation,
-      data_or_null<__half>(task.product.bias),
       task.x.data<__half>(),
       data_or_null<__half>(task.up),
       task.activated,

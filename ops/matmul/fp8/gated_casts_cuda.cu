@@ -41,21 +41,20 @@ __device__ __forceinline__ void cast_gated_tile(const GatedJob& job, unsigned ti
   Fp8Encoder<true> encoders[] = {
       {job.result, is_second_turn}, {job.of_gate, is_second_turn}, {job.of_up, is_second_turn}};
   Fp8Square codes[3];
-  Eight taints{};
+  bool overflows = false;
   with_activation(job.activation, [&](auto function) {
 #pragma unroll
     for (int r = 0; r < kSquare; ++r) {
-      const Eight up = widen(as_halves(words[1][r]));
-      const GatedPack<__half> unit(widen(as_halves(words[0][r])), up, taints, function);
+      const GatedPack<__half> unit(words[0][r], words[1][r], function);
+      overflows |= unit.overflows();
       codes[0].rows[r] = encoders[0].encode(unit.result, true);
       if constexpr (kBackward) {
-        const Eight dy = widen(as_halves(words[2][r]));
-        codes[1].rows[r] = encoders[1].encode(unit.of_gate(dy, up), false);
-        codes[2].rows[r] = encoders[2].encode(unit.of_up(dy), false);
+        codes[1].rows[r] = encoders[1].encode(unit.of_gate(words[2][r]), false);
+        codes[2].rows[r] = encoders[2].encode(unit.of_up(words[2][r]), false);
       }
     }
   });
-  if constexpr (!kBackward) job.flag.raise_if(!are_finite(taints));
+  if constexpr (!kBackward) job.flag.raise_if(overflows);
   const Fp8Cast* const casts[] = {&job.result, &job.of_gate, &job.of_up};
 #pragma unroll
   for (int i = 0; i < (kBackward ? 3 : 1); ++i) {

@@ -78,36 +78,55 @@ using Accumulator = float[64];
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+#define MEZZO_4(sums, i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MEZZO_16(sums, i) MEZZO_4(sums, i), MEZZO_4(sums, i + 4), MEZZO_4(sums, i + 8), MEZZO_4(sums, i + 12)
+#define MEZZO_64(sums) MEZZO_16(sums, 0), MEZZO_16(sums, 16), MEZZO_16(sums, 32), MEZZO_16(sums, 48)
+#define MEZZO_TEN(d) ",%" #d "0,%" #d "1,%" #d "2,%" #d "3,%" #d "4,%" #d "5,%" #d "6,%" #d "7,%" #d "8,%" #d "9"
+#define MEZZO_FIRST_60 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" MEZZO_TEN(1) MEZZO_TEN(2) MEZZO_TEN(3) MEZZO_TEN(4) MEZZO_TEN(5)
+// `flag` and `transposes` name the last three operands.
+#define MEZZO_WGMMA_OF(columns, types, operands, flag, transposes, ...)                                             \
+  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, " flag ", 0;\nwgmma.mma_async.sync.aligned.m64n" columns types \
+               " " operands ", adds, 1, 1" transposes ";}"                                                          \
+               : __VA_ARGS__                                                                                        \
+               : "l"(a.describe(k)), "l"(b.describe(k)), "n"(int{kAlongRows}), "n"(int{kAlongColumns}),             \
+                 "r"(int{adds || k > 0}))
+#define MEZZO_WGMMAS(columns, operands, flag, transposes, ...)                               \
+  _Pragma("unroll") for (int k = 0; k < kInner; k += 16) {                                   \
+    if constexpr (std::is_same_v<T, E4m3>) {                                                 \
+      MEZZO_WGMMA_OF(columns, "k32.f32.e4m3.e4m3", operands, flag, "", __VA_ARGS__);         \
+    } else if constexpr (std::is_same_v<T, E5m2>) {                                          \
+      MEZZO_WGMMA_OF(columns, "k32.f32.e5m2.e4m3", operands, flag, "", __VA_ARGS__);         \
+    } else if constexpr (std::is_same_v<T, __half>) {                                        \
+      MEZZO_WGMMA_OF(columns, "k16.f32.f16.f16", operands, flag, transposes, __VA_ARGS__);   \
+    } else {                                                                                 \
+      MEZZO_WGMMA_OF(columns, "k16.f32.bf16.bf16", operands, flag, transposes, __VA_ARGS__); \
+    }                                                                                        \
+  }
+
 // Starts sums += a * b over the first kInner inner positions of a tile, in FP32. Without `adds`, the sums start anew.
 template <class T, int kInner = kTileSide, bool kAlongRows, bool kAlongColumns>
 __device__ __forceinline__ void issue_wgmma(Accumulator& sums, SharedOperand<kAlongRows> a,
                                             SharedOperand<kAlongColumns> b, bool adds = true) {
-#define MEZZO_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define MEZZO_16(i) MEZZO_4(i), MEZZO_4(i + 4), MEZZO_4(i + 8), MEZZO_4(i + 12)
-#define MEZZO_WGMMA(types, transposes)                                                                                \
-  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %68, 0;\nwgmma.mma_async.sync.aligned.m64n128" types             \
-               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26," \
-               "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51," \
-               "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, %64, %65, adds, 1, 1" transposes ";}"               \
-               : MEZZO_16(0), MEZZO_16(16), MEZZO_16(32), MEZZO_16(48)                                                \
-               : "l"(a.describe(k)), "l"(b.describe(k)), "n"(int{kAlongRows}), "n"(int{kAlongColumns}),               \
-                 "r"(int{adds || k > 0}))
-#pragma unroll
-  for (int k = 0; k < kInner; k += 16) {
-    if constexpr (std::is_same_v<T, E4m3>) {
-      MEZZO_WGMMA("k32.f32.e4m3.e4m3", "");
-    } else if constexpr (std::is_same_v<T, E5m2>) {
-      MEZZO_WGMMA("k32.f32.e5m2.e4m3", "");
-    } else if constexpr (std::is_same_v<T, __half>) {
-      MEZZO_WGMMA("k16.f32.f16.f16", ", %66, %67");
-    } else {
-      MEZZO_WGMMA("k16.f32.bf16.bf16", ", %66, %67");
-    }
-  }
-#undef MEZZO_WGMMA
+  MEZZO_WGMMAS("128", "{" MEZZO_FIRST_60 ",%60,%61,%62,%63}, %64, %65", "%68", ", %66, %67", MEZZO_64(sums))
+}
+
+// The same for 256 columns.
+template <class T, int kInner, bool kAlongRows, bool kAlongColumns>
+__device__ __forceinline__ void issue_wgmma(Accumulator& left, Accumulator& right, SharedOperand<kAlongRows> a,
+                                            SharedOperand<kAlongColumns> b, bool adds) {
+  MEZZO_WGMMAS("256",
+               "{" MEZZO_FIRST_60 MEZZO_TEN(6) MEZZO_TEN(7) MEZZO_TEN(8) MEZZO_TEN(9) MEZZO_TEN(10)
+                   MEZZO_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129",
+               "%132", ", %130, %131", MEZZO_64(left), MEZZO_64(right))
+}
+
+#undef MEZZO_WGMMAS
+#undef MEZZO_WGMMA_OF
+#undef MEZZO_FIRST_60
+#undef MEZZO_TEN
+#undef MEZZO_64
 #undef MEZZO_16
 #undef MEZZO_4
-}
 
 // Keeps the compiler from moving a use of the sums across this point.
 template <int N>
