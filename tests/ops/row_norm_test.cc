@@ -43,6 +43,21 @@ TEST_P(RowNorms, AShortRowIsDividedByEpsilon) {
   EXPECT_TRUE(has_values(grad(x), {2, 2, 2, 2}));
 }
 
+using RowNormsOnGpu = OnGpu;
+
+// A tensor this large gives each row half as many threads.
+TEST_F(RowNormsOnGpu, ManyRowsComeOutAsAFewDo) {
+  for (const int64_t width : {32, 504, 2048}) {
+    SCOPED_TRACE(width);
+    const int64_t few = (1 << 22) / width + 1;
+    const Tensor x = cast((random_normal({2 * few, width}, 2) + 1).to(device), DType::kFloat16);
+    const Tensor weight = random_normal({width}).to(device);
+    const Tensor in_halves =
+        concatenate({layer_norm(slice(x, 0, 0, few), weight), layer_norm(slice(x, 0, few, 2 * few), weight)}, 0);
+    EXPECT_TRUE(is_close(layer_norm(x, weight), in_halves, tolerance_of(Precision::kFp16)));
+  }
+}
+
 TEST(RowNormErrors, NameTheCause) {
   const Tensor x = Tensor::zeros({2, 3});
   EXPECT_TRUE(refuses([&] { layer_norm(x, Tensor::zeros({2})); }, {"layer_norm", "[3]", "[2]"}));
