@@ -411,7 +411,7 @@ TEST_F(AttentionOnGpu, KeysOfAnotherLengthAndLargeScores) {
 TEST_F(AttentionOnGpu, ScoresThatRiseFromKeyToKey) {
   constexpr int64_t kLength = 400;
   for (const auto [width, dropout] : {std::pair{64, 0.0F}, {128, 0.0F}, {64, 0.99F}}) {
-    if (dropout > 0 && describe_gpu(device).capability != 90) continue;
+    if (dropout > 0 && describe_gpu(device).capability != 90) GTEST_SKIP() << "needs capability 9.0";
     // For each head, by how much over 64 keys.
     const Tensor rises = Tensor::from_values({1, 3, 4.5, 6, 12, 100, -5}, {1, 7, 1, 1});
     const Tensor first_column = arange(0, width) < 1;
