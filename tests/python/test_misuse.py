@@ -144,6 +144,7 @@ assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
 other = threading.Thread(target=trainer.step, args=(x, y))
 other.start(), other.join()
 assert trainer.status().steps == 7
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits SIG_IGN
 threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     while True:
